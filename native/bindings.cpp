@@ -1,0 +1,214 @@
+// The private module octavo._core. src/octavo/_core.pyi describes it for type checkers.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "isa/select.h"
+#include "steps/steps.h"
+
+namespace nb = nanobind;
+
+namespace octavo {
+namespace {
+
+template <class T, size_t Rank>
+using Array = nb::ndarray<const T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const auto& [kernels, usable] : instruction_sets()) {
+    if (usable && name == kernels->name) return *kernels;
+  }
+  throw RunError("this CPU cannot run the instruction set " + name);
+}
+
+// The caller keeps the array alive. NumPy will not move or resize one that others refer to.
+Memory memory_of(nb::handle array, bool writable) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0))) {
+    throw nb::python_error();
+  }
+  const Memory memory{static_cast<std::byte*>(view.buf), static_cast<size_t>(view.len)};
+  PyBuffer_Release(&view);
+  return memory;
+}
+
+void run(const Program& program, const std::vector<int64_t>& symbols, nb::list inputs, nb::list outputs,
+         int threads, int cpus, nb::handle seconds) {
+  std::vector<Memory> input_memory, output_memory;
+  for (nb::handle array : inputs) input_memory.push_back(memory_of(array, false));
+  for (nb::handle array : outputs) output_memory.push_back(memory_of(array, true));
+  Memory times{};
+  if (!seconds.is_none()) {
+    times = memory_of(seconds, true);
+    require(times.bytes == program.step_count() * sizeof(double), "timing needs one double for each step");
+  }
+  const nb::gil_scoped_release released;
+  program.run(symbols, input_memory, output_memory, threads, cpus, reinterpret_cast<double*>(times.data));
+}
+
+// Calls function([(memory, shape), ...]) in Python, for an operator that has no kernel.
+Step python_step(nb::callable function, std::vector<TensorId> tensors) {
+  return {[=](Call& call) {
+    const nb::gil_scoped_acquire acquired;
+    nb::list views;
+    for (const TensorId id : tensors) {
+      const Tensor tensor = call.tensor(id);
+      PyObject* memory = PyMemoryView_FromMemory(reinterpret_cast<char*>(tensor.data),
+                                                 tensor.size * item_bytes(tensor.dtype), PyBUF_WRITE);
+      if (!memory) throw nb::python_error();
+      views.append(
+          nb::make_tuple(nb::steal(memory), std::vector<int64_t>(tensor.shape, tensor.shape + tensor.rank)));
+    }
+    function(views);
+  }};
+}
+
+// Multiply-adds a second of the instruction that limits int8 products, on all the threads together.
+double measure_limit(const std::string& isa, int threads, int64_t rounds) {
+  constexpr int kTasksPerThread = 64;
+  const Kernels& kernels = kernels_named(isa);
+  const nb::gil_scoped_release released;
+  const TeamLease lease(threads, threads);
+  std::atomic<int64_t> done{0};
+  const auto start = std::chrono::steady_clock::now();
+  lease.team().for_each(threads * kTasksPerThread,
+                        [&](int64_t, int) { done += kernels.spin_at_limit(rounds); });
+  return static_cast<double>(done) /
+         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+template <class T>
+PackedWeights pack(WeightPacker& packer, Array<T, 2> weights) {
+  return packer.pack(weights.data(), weights.shape(0), weights.shape(1));
+}
+
+std::vector<float> copy_of(const Array<float, 1>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+void bind_enums(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("float32", DType::float32)
+      .value("int64", DType::int64)
+      .value("bool", DType::boolean)
+      .value("bytes", DType::bytes);
+  nb::enum_<SizeOp>(m, "SizeOp")
+      .value("constant", SizeOp::constant)
+      .value("symbol", SizeOp::symbol)
+      .value("tokens", SizeOp::tokens)
+      .value("add", SizeOp::add)
+      .value("multiply", SizeOp::multiply)
+      .value("floordiv", SizeOp::floor_divide)
+      .value("min", SizeOp::min)
+      .value("max", SizeOp::max);
+  nb::enum_<Storage>(m, "Storage")
+      .value("input", Storage::input)
+      .value("output", Storage::output)
+      .value("constant", Storage::constant)
+      .value("slot", Storage::slot);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("silu", Activation::silu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("tanh", Activation::tanh)
+      .value("erf", Activation::erf)
+      .value("exp", Activation::exp);
+  nb::enum_<Reduction>(m, "Reduction")
+      .value("sum", Reduction::sum)
+      .value("max", Reduction::max)
+      .value("min", Reduction::min);
+}
+
+void bind_steps(nb::module_& m) {
+  using OptionalSize = std::optional<int64_t>;
+  const auto optional = [] { return nb::arg().none(); };
+  const auto given = [] { return nb::arg(); };
+  nb::class_<Step>(m, "Step");
+  nb::class_<Norm>(m, "Norm").def(nb::init<TensorId, TensorId, float, bool, OptionalTensor>(), given(),
+                                  given(), given(), given(), optional());
+  nb::class_<Quantization>(m, "Quantization")
+      .def(nb::init<OptionalTensor, OptionalTensor, TensorId>(), optional(), optional(), given());
+  nb::class_<HeadInput>(m, "HeadInput").def(nb::init<TensorId, int64_t, int64_t, bool>());
+  nb::class_<AttentionOptions>(m, "AttentionOptions")
+      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool>(), nb::arg("heads"),
+           nb::arg("key_heads"), nb::arg("scale"), nb::arg("reach_back").none(),
+           nb::arg("reach_ahead").none(), nb::arg("query_start"), nb::arg("quantized"));
+  nb::class_<Strided>(m, "Strided").def(nb::init<TensorId, SizeId, std::vector<SizeId>>());
+
+  m.def(
+      "linear_step",
+      [](TensorId input, const PackedWeights& weights, Array<float, 1> scale, Array<float, 1> bias,
+         Activation activation, OptionalTensor residual, TensorId output) {
+        return linear_step(input, weights, copy_of(scale), copy_of(bias), activation, residual, output);
+      },
+      given(), given(), given(), given(), given(), optional(), given());
+  m.def("matmul_step", matmul_step);
+  m.def("row_step", row_step, given(), optional(), optional());
+  m.def("softmax_step", softmax_step);
+  m.def("lookup_step", lookup_step, given(), optional(), optional(), given(), given());
+  m.def("attention_step", attention_step, given(), given(), given(), optional(), optional(), optional(),
+        given(), given());
+  m.def("layout_step", layout_step);
+  m.def("pack_step", pack_step);
+  m.def("unpack_step", unpack_step);
+  m.def("copy_step", copy_step);
+  m.def("gather_step", gather_step);
+  m.def("range_step", range_step);
+  m.def("require_step", require_step);
+  m.def("bounds_step", bounds_step);
+  m.def("elementwise_step", elementwise_step);
+  m.def("convert_step", convert_step);
+  m.def("reduce_step", reduce_step);
+  m.def("cumsum_step", cumsum_step);
+  m.def("python_step", python_step);
+}
+
+void bind(nb::module_& m) {
+  nb::set_leak_warnings(false);  // models that are still alive at exit are no fault
+  nb::exception<RunError>(m, "RunError");
+  bind_enums(m);
+
+  m.attr("MAX_INT8_DEPTH") = kMaxInt8Depth;
+  m.attr("LANES") = kLanes;
+  m.def("quantized_row_bytes", quantized_row_bytes);
+  m.def("measure_limit", measure_limit);
+  m.def("instruction_sets", [] {
+    std::vector<std::pair<std::string, bool>> sets;
+    for (const auto& [kernels, usable] : instruction_sets()) sets.emplace_back(kernels->name, usable);
+    return sets;
+  });
+
+  nb::class_<PackedWeights>(m, "PackedWeights");
+  nb::class_<WeightPacker>(m, "WeightPacker")
+      .def("__init__",
+           [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
+      .def("pack", pack<int8_t>, nb::arg().noconvert())
+      .def("pack", pack<float>, nb::arg().noconvert());
+  bind_steps(m);
+
+  nb::class_<Program>(m, "Program")
+      .def("__init__", [](Program* self, const std::string& isa) { new (self) Program(kernels_named(isa)); })
+      .def("add_size", &Program::add_size)
+      .def("add_tensor", &Program::add_tensor)
+      .def("add_buffer", &Program::add_buffer)
+      .def(
+          "add_constant",
+          [](Program& self, nb::handle array) { return self.add_constant(memory_of(array, false)); },
+          nb::keep_alive<1, 2>())
+      .def("add_step", &Program::add_step)
+      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+}
+
+}  // namespace
+}  // namespace octavo
+
+NB_MODULE(_core, m) { octavo::bind(m); }

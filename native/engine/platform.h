@@ -1,0 +1,31 @@
+// Everything that depends on the operating system or on the CPU's control registers.
+#pragma once
+
+#include <cstddef>
+
+namespace octavo::platform {
+
+// Rounds up to a size that map_pages can give.
+size_t whole_pages(size_t bytes);
+// Memory straight from the system, on huge pages when it is large. Throws std::bad_alloc.
+std::byte* map_pages(size_t bytes);
+void unmap_pages(std::byte* pages, size_t bytes);
+
+// Calls `handler` in the child after every fork.
+void after_fork(void (*handler)());
+
+// Tells the CPU that this thread is waiting in a loop.
+void relax();
+
+// Sets IEEE rounding and subnormals for a scope. Other libraries switch on flush-to-zero, which changes bits.
+class StandardFloatMode {
+ public:
+  StandardFloatMode();
+  StandardFloatMode(const StandardFloatMode&) = delete;
+  ~StandardFloatMode();
+
+ private:
+  [[maybe_unused]] unsigned saved_ = 0;
+};
+
+}  // namespace octavo::platform

@@ -1,0 +1,143 @@
+#include "engine/program.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "engine/platform.h"
+
+namespace octavo {
+namespace {
+
+int64_t checked_product(int64_t a, int64_t b) {
+  int64_t product;
+  require(!__builtin_mul_overflow(a, b, &product), "a size overflows 64 bits");
+  return product;
+}
+
+int64_t combine(SizeOp op, int64_t a, int64_t b) {
+  int64_t sum;
+  switch (op) {
+    case SizeOp::add:
+      require(!__builtin_add_overflow(a, b, &sum), "a size overflows 64 bits");
+      return sum;
+    case SizeOp::multiply:
+      return checked_product(a, b);
+    case SizeOp::floor_divide:
+      return floor_divide(a, b);
+    case SizeOp::min:
+      return std::min(a, b);
+    default:
+      return std::max(a, b);
+  }
+}
+
+size_t byte_count(const Tensor& tensor) { return checked_product(tensor.size, item_bytes(tensor.dtype)); }
+
+}  // namespace
+
+int64_t floor_divide(int64_t a, int64_t b) {
+  require(b != 0 && !(a == INT64_MIN && b == -1), "integer division by zero, or overflow");
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+size_t item_bytes(DType dtype) { return dtype == DType::float32 ? 4 : dtype == DType::int64 ? 8 : 1; }
+
+int64_t Tensor::count(int first_axis, int end_axis) const {
+  require(first_axis >= 0 && end_axis <= rank, "a tensor has too few axes");
+  int64_t product = 1;
+  for (int axis = first_axis; axis < end_axis; ++axis) product = checked_product(product, shape[axis]);
+  return product;
+}
+
+const Kernels& Call::kernels() const { return program_->kernels_; }
+
+void Call::evaluate_sizes() {
+  sizes_.clear();
+  for (const auto& [op, a, b] : program_->sizes_) {
+    sizes_.push_back(op == SizeOp::constant ? a
+                     : op == SizeOp::symbol ? symbols_->at(a)
+                     : op == SizeOp::tokens ? static_cast<int64_t>(layout.columns.size())
+                                            : combine(op, sizes_.at(a), sizes_.at(b)));
+  }
+}
+
+Tensor Call::describe(TensorId id) const {
+  const auto& rule = program_->tensors_.at(id);
+  Tensor tensor{buffers_.at(rule.buffer).data, rule.dtype, static_cast<int>(rule.shape.size()), {}, 0};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    tensor.shape[axis] = size(rule.shape[axis]);
+    require(tensor.shape[axis] >= 0, "an axis has a negative size");
+  }
+  tensor.size = tensor.count(0, tensor.rank);
+  return tensor;
+}
+
+Tensor Call::tensor(TensorId id) const {
+  const Tensor tensor = describe(id);
+  require(byte_count(tensor) == buffers_[program_->tensors_[id].buffer].bytes,
+          "a shape does not fit the number of elements that it is given");
+  return tensor;
+}
+
+SizeId Program::add_size(SizeOp op, int64_t a, int64_t b) {
+  sizes_.push_back({op, a, b});
+  return sizes_.size() - 1;
+}
+
+TensorId Program::add_tensor(DType dtype, std::vector<SizeId> shape, size_t buffer) {
+  require(shape.size() <= kMaxRank, "a tensor has more than 8 axes");
+  tensors_.push_back({dtype, std::move(shape), buffer});
+  return tensors_.size() - 1;
+}
+
+void Program::add_buffer(Storage storage, size_t index) { buffers_.push_back({storage, index}); }
+
+size_t Program::add_constant(Memory memory) {
+  constants_.push_back(memory);
+  return constants_.size() - 1;
+}
+
+void Program::add_step(std::string label, Step step, std::vector<TensorId> writes) {
+  steps_.push_back({std::move(label), std::move(step), std::move(writes)});
+}
+
+void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>& inputs,
+                  const std::vector<Memory>& outputs, int threads, int cpus, double* seconds) const {
+  using Clock = std::chrono::steady_clock;
+  require(threads >= 1, "a call needs at least one thread");
+  const platform::StandardFloatMode float_mode;
+  const TeamLease lease(threads, cpus);
+  thread_local Call reused;
+  Call& call = reused;
+  call.program_ = this;
+  call.team_ = &lease.team();
+  call.symbols_ = &symbols;
+  call.layout.offsets.assign(1, 0);
+  call.layout.columns.clear();
+  call.evaluate_sizes();
+  call.buffers_.clear();
+  for (const auto& [storage, index] : buffers_) {
+    call.buffers_.push_back(storage == Storage::input      ? inputs.at(index)
+                            : storage == Storage::output   ? outputs.at(index)
+                            : storage == Storage::constant ? constants_.at(index)
+                                                           : Memory{nullptr, 0});
+  }
+
+  for (const Entry& entry : steps_) {
+    const auto start = seconds ? Clock::now() : Clock::time_point();
+    try {
+      for (const TensorId id : entry.writes) {
+        const size_t buffer = tensors_.at(id).buffer;
+        if (buffers_.at(buffer).storage != Storage::slot) continue;
+        const size_t bytes = byte_count(call.describe(id));
+        call.buffers_[buffer] = {lease.team().slot(buffers_[buffer].index, bytes), bytes};
+      }
+      entry.step.run(call);
+    } catch (const RunError& error) {
+      throw RunError(entry.label + ": " + error.what());
+    }
+    if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
+  }
+}
+
+}  // namespace octavo

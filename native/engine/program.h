@@ -1,0 +1,157 @@
+// A program is an immutable list of steps over tensors whose shapes are expressions in the input sizes.
+// Python builds it once. Each call evaluates the sizes, checks them against the memory it has, and runs.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "engine/team.h"
+#include "kernels/api.h"
+
+namespace octavo {
+
+constexpr int kMaxRank = 8;
+
+using SizeId = size_t;
+using TensorId = size_t;
+using OptionalTensor = std::optional<TensorId>;
+
+// `boolean` is a byte that is 0 or 1, and `bytes` holds quantized rows.
+enum class DType { float32, int64, boolean, bytes };
+size_t item_bytes(DType dtype);
+
+// `constant` is the number a, `symbol` the a-th input size, and `tokens` the count of packed tokens.
+// The others combine the earlier sizes a and b.
+enum class SizeOp { constant, symbol, tokens, add, multiply, floor_divide, min, max };
+
+enum class Storage { input, output, constant, slot };
+
+// Inputs that this program cannot take. Python adds what it knows about them.
+struct RunError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+inline void require(bool holds, const char* otherwise) {
+  if (!holds) throw RunError(otherwise);
+}
+
+// Always contiguous, with the last axis fastest.
+struct Tensor {
+  std::byte* data;
+  DType dtype;
+  int rank;
+  int64_t shape[kMaxRank];
+  int64_t size;
+
+  template <class T>
+  T* as() const {
+    require(sizeof(T) == item_bytes(dtype), "a tensor has the wrong type");
+    return reinterpret_cast<T*>(data);
+  }
+  int64_t count(int first_axis, int end_axis) const;
+  int64_t width() const { return rank ? shape[rank - 1] : 1; }
+  int64_t rows() const { return count(0, rank - 1); }
+};
+
+// Which tokens of a [batch, length] input have rows in the packed tensors.
+struct TokenLayout {
+  std::vector<int64_t> offsets;  // each sequence's first row, and then the total
+  std::vector<int32_t> columns;  // each row's place in its sequence
+  int64_t length = 0;
+
+  int64_t batch() const { return static_cast<int64_t>(offsets.size()) - 1; }
+};
+
+struct Memory {
+  std::byte* data;
+  size_t bytes;
+};
+
+class Program;
+
+// One run of a program. A thread reuses its Call, so that a steady stream of calls allocates nothing.
+class Call {
+ public:
+  const Kernels& kernels() const;
+  Team& team() const { return *team_; }
+  int64_t size(SizeId id) const { return sizes_.at(id); }
+  Tensor tensor(TensorId id) const;
+
+  // Brings the sizes that depend on the number of packed tokens up to date with `layout`.
+  void evaluate_sizes();
+
+  TokenLayout layout;
+  std::vector<int32_t> indices;  // for a step's own lists
+  std::vector<int64_t> offsets;
+
+ private:
+  friend class Program;
+  Tensor describe(TensorId id) const;
+
+  const Program* program_ = nullptr;
+  Team* team_ = nullptr;
+  const std::vector<int64_t>* symbols_ = nullptr;
+  std::vector<int64_t> sizes_;
+  std::vector<Memory> buffers_;
+};
+
+struct Step {
+  std::function<void(Call&)> run;
+};
+
+class Program {
+ public:
+  explicit Program(const Kernels& kernels) : kernels_(kernels) {}
+
+  SizeId add_size(SizeOp op, int64_t a, int64_t b);
+  // Tensors that share a buffer are views of the same elements.
+  TensorId add_tensor(DType dtype, std::vector<SizeId> shape, size_t buffer);
+  // Buffers are numbered in the order of these calls. `index` counts within one kind of storage.
+  void add_buffer(Storage storage, size_t index);
+  size_t add_constant(Memory memory);
+  // `writes` are the tensors that need memory before the step runs.
+  void add_step(std::string label, Step step, std::vector<TensorId> writes);
+
+  size_t step_count() const { return steps_.size(); }
+
+  // Adds each step's time to `seconds` unless that is null.
+  void run(const std::vector<int64_t>& symbols, const std::vector<Memory>& inputs,
+           const std::vector<Memory>& outputs, int threads, int cpus, double* seconds) const;
+
+ private:
+  friend class Call;
+
+  struct SizeRule {
+    SizeOp op;
+    int64_t a, b;
+  };
+  struct TensorRule {
+    DType dtype;
+    std::vector<SizeId> shape;
+    size_t buffer;
+  };
+  struct Place {
+    Storage storage;
+    size_t index;
+  };
+  struct Entry {
+    std::string label;
+    Step step;
+    std::vector<TensorId> writes;
+  };
+
+  const Kernels& kernels_;
+  std::vector<SizeRule> sizes_;
+  std::vector<TensorRule> tensors_;
+  std::vector<Place> buffers_;
+  std::vector<Memory> constants_;
+  std::vector<Entry> steps_;
+};
+
+int64_t floor_divide(int64_t a, int64_t b);
+
+}  // namespace octavo

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/api.h"
+
+namespace octavo {
+
+// A matrix in the layout of one instruction set's product kernel.
+struct PackedWeights {
+  const Kernels* kernels;
+  bool quantized;
+  int64_t columns, depth;
+  const std::byte* data;
+  std::shared_ptr<const Buffer> owner;
+};
+
+// Packs a model's matrices one after another into large chunks, which can then lie on huge pages.
+class WeightPacker {
+ public:
+  explicit WeightPacker(const Kernels& kernels) : kernels_(kernels) {}
+
+  PackedWeights pack(const int8_t* weights, int64_t columns, int64_t depth);
+  PackedWeights pack(const float* weights, int64_t columns, int64_t depth);
+
+ private:
+  std::byte* take(size_t bytes);
+
+  const Kernels& kernels_;
+  std::shared_ptr<Buffer> chunk_;
+  size_t used_ = 0;
+  Buffer staging_;
+};
+
+}  // namespace octavo

@@ -1,0 +1,123 @@
+// AVX-512 with VNNI. A vector is one register.
+#ifdef OCTAVO_EMULATE_AVX512
+#include "isa/emulated_avx512.h"
+#else
+// GCC 12 takes its own intrinsics' deliberately undefined registers for mistakes.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "isa/isa.h"
+
+namespace octavo {
+namespace {
+
+// A tile of 6 rows by 4 vectors takes 24 of the 32 registers, and 10 loads for 24 multiplications.
+constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kAttentionTile = 16, kLimitRegisters = 1;
+
+struct Floats {
+  __m512 lanes;
+};
+struct Ints {
+  __m512i lanes;
+};
+using Mask = __mmask16;
+
+OCTAVO_INLINE Floats splat(float a) { return {_mm512_set1_ps(a)}; }
+OCTAVO_INLINE Ints splat(int32_t a) { return {_mm512_set1_epi32(a)}; }
+OCTAVO_INLINE Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
+OCTAVO_INLINE Ints load(const int32_t* from) { return {_mm512_loadu_si512(from)}; }
+OCTAVO_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a.lanes); }
+OCTAVO_INLINE void store(int32_t* to, Ints a) { _mm512_storeu_si512(to, a.lanes); }
+
+OCTAVO_INLINE Mask first_lanes(int64_t count) { return static_cast<Mask>((1u << count) - 1); }
+OCTAVO_INLINE Floats load_first(const float* from, int64_t count) {
+  return {_mm512_maskz_loadu_ps(first_lanes(count), from)};
+}
+OCTAVO_INLINE void store_first(float* to, Floats a, int64_t count) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), a.lanes);
+}
+OCTAVO_INLINE void store_bytes(uint8_t* to, Ints a) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm512_cvtusepi32_epi8(_mm512_max_epi32(a.lanes, _mm512_setzero_si512())));
+}
+
+#define OCTAVO_BINARY(Type, name, instruction) \
+  OCTAVO_INLINE Type name(Type a, Type b) { return {instruction(a.lanes, b.lanes)}; }
+OCTAVO_BINARY(Floats, operator+, _mm512_add_ps)
+OCTAVO_BINARY(Floats, operator-, _mm512_sub_ps)
+OCTAVO_BINARY(Floats, operator*, _mm512_mul_ps)
+OCTAVO_BINARY(Floats, operator/, _mm512_div_ps)
+OCTAVO_BINARY(Floats, min, _mm512_min_ps)
+OCTAVO_BINARY(Floats, max, _mm512_max_ps)
+OCTAVO_BINARY(Ints, operator+, _mm512_add_epi32)
+OCTAVO_BINARY(Ints, operator-, _mm512_sub_epi32)
+OCTAVO_BINARY(Ints, operator*, _mm512_mullo_epi32)
+OCTAVO_BINARY(Ints, operator&, _mm512_and_si512)
+OCTAVO_BINARY(Ints, operator|, _mm512_or_si512)
+OCTAVO_BINARY(Ints, max, _mm512_max_epi32)
+#undef OCTAVO_BINARY
+
+OCTAVO_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return {_mm512_fmadd_ps(a.lanes, b.lanes, c.lanes)};
+}
+OCTAVO_INLINE Mask operator<(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_LT_OQ); }
+OCTAVO_INLINE Floats select(Mask mask, Floats a, Floats b) {
+  return {_mm512_mask_blend_ps(mask, b.lanes, a.lanes)};
+}
+OCTAVO_INLINE Ints shift_left(Ints a, int by) { return {_mm512_slli_epi32(a.lanes, by)}; }
+
+OCTAVO_INLINE Ints as_ints(Floats a) { return {_mm512_castps_si512(a.lanes)}; }
+OCTAVO_INLINE Floats as_floats(Ints a) { return {_mm512_castsi512_ps(a.lanes)}; }
+OCTAVO_INLINE Floats to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.lanes)}; }
+OCTAVO_INLINE Ints round_to_ints(Floats a) { return {_mm512_cvtps_epi32(a.lanes)}; }
+OCTAVO_INLINE float first_lane(Floats a) { return a.lanes[0]; }
+
+template <class Combine>
+OCTAVO_INLINE float fold(Floats a, const Combine& combine) {
+  const __m256 eight = combine(_mm512_castps512_ps256(a.lanes), _mm512_extractf32x8_ps(a.lanes, 1));
+  const __m128 four = combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  const __m128 two = combine(four, _mm_movehl_ps(four, four));
+  return combine(two[0], two[1]);
+}
+
+// Interleaving rows i and i + 8 rotates an element's 8-bit address by one bit. Four times swaps its halves.
+OCTAVO_INLINE void transpose(Floats* rows) {
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  OCTAVO_UNROLL for (int round = 0; round < 4; ++round) {
+    Floats mixed[kLanes];
+    OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
+      mixed[2 * i] = {_mm512_permutex2var_ps(rows[i].lanes, low, rows[i + 8].lanes)};
+      mixed[2 * i + 1] = {_mm512_permutex2var_ps(rows[i].lanes, high, rows[i + 8].lanes)};
+    }
+    OCTAVO_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
+OCTAVO_INLINE Ints dot(Ints sums, Ints unsigned_words, Ints signed_words) {
+#ifdef OCTAVO_EMULATE_AVX512
+  return {_mm512_dpbusd_epi32(sums.lanes, unsigned_words.lanes, signed_words.lanes)};
+#else
+  // Given the intrinsic, GCC copies each accumulator before and after it, and then spills.
+  __m512i lanes = sums.lanes;
+  asm("vpdpbusd %2, %1, %0" : "+v"(lanes) : "v"(unsigned_words.lanes), "v"(signed_words.lanes));
+  return {lanes};
+#endif
+}
+
+OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }
+
+#include "kernels/common.h"
+#include "kernels/int8_dot_product.h"
+
+}  // namespace
+
+const Kernels kAvx512VnniKernels = kernels_with("avx512vnni", pack_int8, kInt8Product);
+
+}  // namespace octavo

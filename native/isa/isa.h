@@ -1,0 +1,18 @@
+// Each instruction set is one translation unit, whose only visible symbol is its table of kernels.
+#pragma once
+
+#include <cstring>
+
+#include "kernels/api.h"
+
+#define OCTAVO_INLINE inline __attribute__((always_inline))
+#define OCTAVO_INLINE_LAMBDA __attribute__((always_inline))
+#define OCTAVO_NOINLINE __attribute__((noinline))
+// Arrays of vectors stay in registers only if their loops are unrolled early.
+#define OCTAVO_UNROLL _Pragma("GCC unroll 16")
+
+namespace octavo {
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512VnniKernels;
+
+}  // namespace octavo

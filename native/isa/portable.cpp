@@ -1,0 +1,160 @@
+// Plain C++ for any CPU. These kernels define the bits that the others must give.
+#include "isa/isa.h"
+
+namespace octavo {
+namespace {
+
+constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kAttentionTile = 4, kLimitRegisters = 12;
+
+template <class T>
+struct alignas(64) Vector {
+  T lane[kLanes];
+};
+using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
+using Mask = Vector<bool>;
+
+template <class T, class LaneAt>
+OCTAVO_INLINE Vector<T> make(const LaneAt& lane_at) {
+  Vector<T> result;
+  for (int i = 0; i < kLanes; ++i) result.lane[i] = static_cast<T>(lane_at(i));
+  return result;
+}
+
+template <class To, class From>
+OCTAVO_INLINE To same_bits(const From& from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+Vector<T> splat(T value) {
+  return make<T>([&](int) { return value; });
+}
+template <class T>
+Vector<T> load(const T* from) {
+  Vector<T> result;
+  std::memcpy(&result, from, sizeof result);
+  return result;
+}
+template <class T>
+void store(T* to, const Vector<T>& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+Floats load_first(const float* from, int64_t count) {
+  return make<float>([&](int i) { return i < count ? from[i] : 0.0f; });
+}
+void store_first(float* to, const Floats& value, int64_t count) {
+  std::memcpy(to, &value, count * sizeof(float));
+}
+void store_bytes(uint8_t* to, const Ints& a) {
+  for (int i = 0; i < kLanes; ++i)
+    to[i] = static_cast<uint8_t>(a.lane[i] < 0 ? 0 : a.lane[i] > 255 ? 255 : a.lane[i]);
+}
+
+Floats operator+(const Floats& a, const Floats& b) {
+  return make<float>([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+Floats operator-(const Floats& a, const Floats& b) {
+  return make<float>([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+Floats operator*(const Floats& a, const Floats& b) {
+  return make<float>([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+Floats operator/(const Floats& a, const Floats& b) {
+  return make<float>([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+Floats fma(const Floats& a, const Floats& b, const Floats& c) {
+  return make<float>([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+}
+Floats min(const Floats& a, const Floats& b) {
+  return make<float>([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+template <class T>
+Vector<T> max(const Vector<T>& a, const Vector<T>& b) {
+  return make<T>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+Mask operator<(const Floats& a, const Floats& b) {
+  return make<bool>([&](int i) { return a.lane[i] < b.lane[i]; });
+}
+Floats select(const Mask& mask, const Floats& a, const Floats& b) {
+  return make<float>([&](int i) { return mask.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+
+// Integer lanes wrap around, as vector registers do.
+uint32_t bits(const Ints& a, int i) { return static_cast<uint32_t>(a.lane[i]); }
+Ints operator+(const Ints& a, const Ints& b) {
+  return make<int32_t>([&](int i) { return bits(a, i) + bits(b, i); });
+}
+Ints operator-(const Ints& a, const Ints& b) {
+  return make<int32_t>([&](int i) { return bits(a, i) - bits(b, i); });
+}
+Ints operator*(const Ints& a, const Ints& b) {
+  return make<int32_t>([&](int i) { return bits(a, i) * bits(b, i); });
+}
+Ints operator&(const Ints& a, const Ints& b) {
+  return make<int32_t>([&](int i) { return bits(a, i) & bits(b, i); });
+}
+Ints operator|(const Ints& a, const Ints& b) {
+  return make<int32_t>([&](int i) { return bits(a, i) | bits(b, i); });
+}
+Ints shift_left(const Ints& a, int by) {
+  return make<int32_t>([&](int i) { return bits(a, i) << by; });
+}
+
+Ints as_ints(const Floats& a) { return same_bits<Ints>(a); }
+Floats as_floats(const Ints& a) { return same_bits<Floats>(a); }
+Floats to_floats(const Ints& a) {
+  return make<float>([&](int i) { return a.lane[i]; });
+}
+// To nearest, ties to even, for magnitudes below 2^22: the sum's low bits are the integer.
+Ints round_to_ints(const Floats& a) { return as_ints(a + splat(12582912.0f)) - as_ints(splat(12582912.0f)); }
+float first_lane(const Floats& a) { return a.lane[0]; }
+
+template <class Combine>
+float fold(Floats a, const Combine& combine) {
+  for (int apart = kLanes / 2; apart > 0; apart /= 2) {
+    for (int i = 0; i < apart; ++i) a.lane[i] = combine(a.lane[i], a.lane[i + apart]);
+  }
+  return a.lane[0];
+}
+
+void transpose(Floats* rows) {
+  for (int i = 0; i < kLanes; ++i) {
+    for (int j = 0; j < i; ++j) {
+      const float kept = rows[i].lane[j];
+      rows[i].lane[j] = rows[j].lane[i];
+      rows[j].lane[i] = kept;
+    }
+  }
+}
+
+OCTAVO_INLINE Ints dot(const Ints& sums, const Ints& unsigned_words, const Ints& signed_words) {
+  // A product of two codes fits 16 bits, and in that form compilers vectorize it.
+  struct Halves {
+    uint16_t half[2 * kLanes];
+  } u = same_bits<Halves>(unsigned_words), s = same_bits<Halves>(signed_words), low, high;
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    low.half[i] = static_cast<uint16_t>((u.half[i] & 255) * (static_cast<int16_t>(s.half[i] << 8) >> 8));
+    high.half[i] = static_cast<uint16_t>((u.half[i] >> 8) * (static_cast<int16_t>(s.half[i]) >> 8));
+  }
+  const auto add_halves = [](const Ints& a) {
+    return make<int32_t>(
+        [&](int i) { return (a.lane[i] >> 16) + (static_cast<int32_t>(bits(a, i) << 16) >> 16); });
+  };
+  return sums + add_halves(same_bits<Ints>(low)) + add_halves(same_bits<Ints>(high));
+}
+
+OCTAVO_INLINE Ints limiting_instruction(const Ints& sums, const Ints& operand) {
+  return dot(sums, sums, sums + operand);
+}
+
+#include "kernels/common.h"
+#include "kernels/int8_dot_product.h"
+
+}  // namespace
+
+const Kernels kPortableKernels = kernels_with("portable", pack_int8, kInt8Product);
+
+}  // namespace octavo

@@ -1,0 +1,117 @@
+// The boundary between steps, which are built for any CPU, and kernels, which are built once for each
+// instruction set. Only plain data crosses it: an inline function used on both sides could be linked from the
+// AVX-512 unit into code for an older CPU. For the same reason, kernels use no standard-library templates.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "engine/buffer.h"
+
+namespace octavo {
+
+constexpr int64_t kLanes = 16;
+
+static constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
+static constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+
+enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp };
+
+// A quantized row is its uint8 codes, filled up to whole vectors with the zero point, and then this.
+struct RowScale {
+  float scale;
+  int32_t zero_point;
+};
+static constexpr int64_t row_scale_offset(int64_t depth) { return round_up(depth, kLanes); }
+static constexpr int64_t quantized_row_bytes(int64_t depth) {
+  return round_up(row_scale_offset(depth) + sizeof(RowScale), 64);
+}
+
+// The longest product of uint8 and int8 codes whose sum is sure to fit 32 bits.
+constexpr int64_t kMaxInt8Depth = 65536;
+
+// Work that needs a whole row: a norm, dynamic quantization, or the first and then the second.
+struct RowWork {
+  int64_t width;
+  const float* input;
+  bool normalize, centre;  // a norm that does not centre is RMS norm
+  float epsilon;
+  const float *gain, *shift;
+  float* normalized;                 // may be null when only the codes are wanted
+  const float *offset, *multiplier;  // smoothing; both or neither
+  uint8_t* codes;                    // null for a norm alone
+};
+
+// What happens to a product's sums, in this order.
+struct Epilogue {
+  const float* column_scale;  // int8 only; like the bias, padded to whole panels
+  const float* bias;
+  Activation activation;
+  const float* residual;
+  float* output;
+};
+
+// A block of rows times packed weights. A panel is a run of output columns whose weights are packed together.
+struct Product {
+  const std::byte* rows;  // float, or quantized rows
+  int64_t row_count, depth, columns;
+  const std::byte* weights;
+  Epilogue epilogue;
+  std::byte* scratch;
+};
+
+struct ProductKernel {
+  int64_t panel_width;
+  int64_t tile_rows;   // blocks should be multiples of this
+  int64_t block_rows;  // and at most this
+  size_t (*scratch_bytes)(int64_t depth);
+  // Fills the scratch from a block of rows, for any number of panels. Null if the kernel reads rows in place.
+  void (*prepare)(const Product&);
+  void (*multiply)(const Product&, int64_t panel);
+};
+
+// One head of one sequence. Only unmasked keys are listed; a column is a token's place before packing.
+struct Head {
+  const float *queries, *keys, *values;
+  float* output;
+  int64_t query_stride, key_stride, value_stride, output_stride;
+  int64_t depth, value_depth;
+  const int32_t *query_columns, *key_rows, *key_columns;
+  int64_t key_count;
+  float scale;
+  int64_t reach_back, reach_ahead;  // a query sees keys at most this many columns before and after it
+  const float* bias;  // bias[(query column - query_start) * bias_query_stride + key column * bias_key_stride]
+  int64_t query_start;
+  int64_t bias_query_stride, bias_key_stride;
+  const float* distance_bias;  // distance_bias[query column - key column]
+  std::byte* scratch;
+};
+constexpr int64_t kUnlimitedReach = int64_t{1} << 40;
+
+struct AttentionKernel {
+  size_t (*scratch_bytes)(int64_t keys, int64_t depth, int64_t value_depth);
+  void (*prepare)(const Head&);  // as for products
+  void (*attend)(const Head&, int64_t first_query, int64_t query_count);
+};
+
+struct Kernels {
+  const char* name;
+
+  // Packs int8 weights [columns, depth] into `packed`, and returns their size there.
+  size_t (*pack_int8)(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed);
+  // Packs float weights into round_up(columns, panel_width) * depth floats.
+  void (*pack_float)(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
+                     int64_t depth_stride, float* packed);
+  ProductKernel int8_product, float_product;
+  AttentionKernel int8_attention, float_attention;
+
+  void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
+  void (*softmax)(const float* input, float* output, int64_t width);
+  void (*activate)(Activation, const float* input, float* output, int64_t count);
+  void (*dequantize)(const int8_t* codes, float scale, float* output, int64_t count);
+
+  // Runs the instruction that limits int8 products `rounds` times over, and returns the multiply-adds done.
+  int64_t (*spin_at_limit)(int64_t rounds);
+};
+
+}  // namespace octavo

@@ -1,0 +1,294 @@
+// The int8 product for AVX2: exact sums from 16-bit arithmetic.
+//
+// vpmaddubsw does 32 multiply-adds where vpmaddwd does 16, but it saturates, and widening each of its results
+// costs another multiplication. This kernel adds four of them in 16 bits before it widens. A *block* is 16
+// steps of depth, and a *lane* the 8 of them that meet in one 16-bit sum (steps 0, 1, 4, 5, ... or the rest).
+//
+//   - Nothing saturates if each two neighbouring weights sum to at most 128 in magnitude.
+//   - Let codes be centred on 128. A lane starts at -128 * (its weights' sum) and may wrap around on the way;
+//     it ends as the sum of (code - 128) * weight, which by Cauchy-Schwarz fits 16 bits if the lengths of
+//     the two 8-vectors multiply to at most 32767.
+//
+// Real data nearly always meets those limits, and the rest is made to:
+//
+//   - Packing takes 64 off a weight until its block is within limits, and notes a *repair* for each time
+//   (about
+//     one weight in a hundred). Repairs are added up across rows, from a transposed copy of the codes.
+//   - Preparing rows halves a block that is too long, and lists the other half as a *spill*, which runs
+//     through the same code as one more row.
+//
+// So any input gives the exact sum, and unusual input is only slower.
+#pragma once
+
+constexpr int64_t kBlockDepth = 16, kBlockBytes = kBlockDepth * kPanelWidth;
+constexpr int64_t kBlockRows = 64;
+constexpr int64_t kRepairRows = 32;  // one register of transposed codes
+
+constexpr int kWeightSquares = 160 * 160, kCodeSquares = 204 * 204;
+static_assert(int64_t{kWeightSquares} * kCodeSquares <= int64_t{32767} * 32767);
+
+// For 32 signed bytes, which are two blocks: non-zero in the half of each that may be past `Squares`.
+template <int Squares>
+OCTAVO_INLINE __m256i too_long(__m256i values) {
+  // -128 is squared as 128 * 127. Three of them are past either limit, so the shortfall is at most 2 * 128.
+  const __m256i magnitudes = _mm256_abs_epi8(values);
+  __m256i squares = _mm256_maddubs_epi16(magnitudes, _mm256_min_epu8(magnitudes, _mm256_set1_epi8(127)));
+  squares = _mm256_adds_epu16(squares, _mm256_shuffle_epi32(squares, 0x4E));
+  squares = _mm256_adds_epu16(squares, _mm256_shuffle_epi32(squares, 0xB1));
+  return _mm256_subs_epu16(squares, _mm256_set1_epi16(static_cast<int16_t>(Squares - 256)));
+}
+
+// Two bits for each 16-bit element that is not zero.
+OCTAVO_INLINE uint32_t nonzero_bits(__m256i a) {
+  return ~static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi16(a, _mm256_setzero_si256())));
+}
+
+OCTAVO_INLINE __m128i load_block(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+OCTAVO_INLINE void store_block(void* to, __m128i a) { _mm_storeu_si128(static_cast<__m128i*>(to), a); }
+
+// Two repairs of one column: each adds or subtracts 64 times the code at one step of depth.
+struct RepairPair {
+  uint16_t depth[2];
+  int8_t sign[4];  // both signs, twice, to be broadcast; zero where there is no repair
+};
+
+// The packed matrix is a table of where each panel starts. A panel is this, then repairs[16][repair_pairs],
+// then for each block 4 x 16 words of weights.
+struct alignas(64) PanelHeader {
+  int32_t kept_sums[kPanelWidth], whole_sums[kPanelWidth];  // of each column, after and before the repairs
+  int64_t repair_pairs;
+};
+
+#include "kernels/int8_avx2_packing.h"
+
+// Half of a block that was too long.
+struct Spill {
+  uint8_t codes[kBlockDepth];
+  int32_t block, row;
+};
+
+struct PreparedRows {
+  uint8_t* blocks;      // [block][row][16], centred on 128
+  uint8_t* transposed;  // [row / 32][depth][32], as they came
+  int32_t *centres, *zero_points;
+  Spill* spills;  // in block order, and ended by one with no block
+  size_t bytes;
+
+  PreparedRows(std::byte* base, int64_t depth) {
+    const int64_t padded = round_up(depth, 2 * kBlockDepth);
+    Carver carver{base};
+    blocks = carver.take<uint8_t>(padded * kBlockRows);
+    transposed = carver.take<uint8_t>(padded * kBlockRows);
+    centres = carver.take<int32_t>(kBlockRows);
+    zero_points = carver.take<int32_t>(kBlockRows);
+    // Halving twice brings any code within 64 of the centre, and such a block is short enough.
+    spills = carver.take<Spill>(3 * padded / kBlockDepth * kBlockRows + 1);
+    bytes = carver.used;
+  }
+};
+
+// Appends spills that add up to 16 centred values of 16 bits.
+Spill* spill(__m256i values, int32_t block, int32_t row, Spill* next) {
+  const __m128i bytes = _mm_packs_epi16(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
+  const __m256i clipped = _mm256_xor_si256(_mm256_cvtepi8_epi16(bytes), values);
+  if (nonzero_bits(_mm256_or_si256(clipped, too_long<kCodeSquares>(_mm256_broadcastsi128_si256(bytes))))) {
+    const __m256i half = _mm256_srai_epi16(values, 1);
+    return spill(_mm256_sub_epi16(values, half), block, row, spill(half, block, row, next));
+  }
+  store_block(next->codes, _mm_xor_si128(bytes, _mm_set1_epi8(-128)));
+  next->block = block;
+  next->row = row;
+  return next + 1;
+}
+
+void centre_blocks(const Product& product, const PreparedRows& prepared) {
+  const int64_t rows = product.row_count, blocks = divide_up(product.depth, kBlockDepth);
+  const int64_t stride = quantized_row_bytes(product.depth);
+  const uint8_t* codes = row_codes(product, 0);
+  // Two rows to a register. An odd last row is paired with itself.
+  __m256i raise[kBlockRows / 2], lower[kBlockRows / 2];
+  for (int64_t row = 0; row < rows; row += 2) {
+    const auto shift = [&](int64_t of) {
+      return _mm_set1_epi8(static_cast<int8_t>(128 - prepared.centres[of]));
+    };
+    const __m256i shifts = _mm256_set_m128i(shift(least(row + 1, rows - 1)), shift(row));
+    raise[row / 2] = _mm256_max_epi8(shifts, _mm256_setzero_si256());
+    lower[row / 2] = _mm256_sub_epi8(raise[row / 2], shifts);
+  }
+  Spill* next = prepared.spills;
+  uint8_t* to = prepared.blocks;
+  for (int32_t block = 0; block < blocks; ++block, codes += kBlockDepth, to += rows * kBlockDepth) {
+    for (int32_t row = 0; row < rows; row += 2) {
+      const int64_t second = least<int64_t>(row + 1, rows - 1);
+      const __m256i raw =
+          _mm256_set_m128i(load_block(codes + second * stride), load_block(codes + row * stride));
+      const __m256i centred = _mm256_subs_epu8(_mm256_adds_epu8(raw, raise[row / 2]), lower[row / 2]);
+      const __m256i wrapped = _mm256_sub_epi8(_mm256_add_epi8(raw, raise[row / 2]), lower[row / 2]);
+      store_register(to + row * kBlockDepth, centred);
+      const __m256i excess = too_long<kCodeSquares>(_mm256_xor_si256(centred, _mm256_set1_epi8(-128)));
+      const uint32_t faults = nonzero_bits(_mm256_or_si256(excess, _mm256_xor_si256(centred, wrapped)));
+      if (__builtin_expect(faults == 0, 1)) continue;
+      for (int32_t at = row; at <= second; ++at) {
+        if (!(faults >> 16 * (at - row) & 0xFFFF)) continue;
+        const __m256i centre = _mm256_set1_epi16(static_cast<int16_t>(prepared.centres[at]));
+        const __m256i values =
+            _mm256_sub_epi16(_mm256_cvtepu8_epi16(load_block(codes + at * stride)), centre);
+        next = spill(values, block, at, next) - 1;  // the last part takes the block's own place
+        store_block(to + at * kBlockDepth, load_block(next->codes));
+      }
+    }
+  }
+  next->block = -1;
+}
+
+void transpose_codes(const Product& product, const PreparedRows& prepared) {
+  const int64_t depth = round_up(product.depth, kBlockDepth);
+  uint8_t* to = prepared.transposed;
+  for (int64_t first = 0; first < product.row_count; first += kRepairRows) {
+    const uint8_t* rows[kRepairRows];
+    for (int64_t i = 0; i < kRepairRows; ++i)
+      rows[i] = row_codes(product, least(first + i, product.row_count - 1));
+    for (int64_t k = 0; k < depth; k += kBlockDepth) {
+      // Two 16 x 16 transposes side by side. Four interleavings of i with i + 8 make one.
+      __m256i square[16];
+      OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] =
+          _mm256_set_m128i(load_block(rows[16 + i] + k), load_block(rows[i] + k));
+      OCTAVO_UNROLL for (int round = 0; round < 4; ++round) {
+        __m256i mixed[16];
+        OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
+          mixed[2 * i] = _mm256_unpacklo_epi8(square[i], square[i + 8]);
+          mixed[2 * i + 1] = _mm256_unpackhi_epi8(square[i], square[i + 8]);
+        }
+        OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] = mixed[i];
+      }
+      OCTAVO_UNROLL for (int i = 0; i < 16; ++i, to += kRepairRows) store_register(to, square[i]);
+    }
+  }
+}
+
+void prepare_int8(const Product& product) {
+  // Moving a row to 128 pushes its extremes out of the byte, and they spill. Leaving it off centre lengthens
+  // all its blocks. So a row moves only as far as brings its zero point within this distance.
+  constexpr int32_t kOffCentre = 24;
+  const PreparedRows prepared(product.scratch, product.depth);
+  for (int64_t row = 0; row < round_up(product.row_count, kRepairRows); ++row) {
+    const int32_t zero_point = row_scale(product, least(row, product.row_count - 1)).zero_point;
+    prepared.zero_points[row] = zero_point;
+    prepared.centres[row] = least(most(128, zero_point - kOffCentre), zero_point + kOffCentre);
+  }
+  centre_blocks(product, prepared);
+  transpose_codes(product, prepared);
+}
+
+// Starts 32 rows of sums with all that the blocks leave out: the repairs, the centre and the zero point.
+OCTAVO_INLINE void start_sums(const PanelHeader& header, const uint8_t* transposed, const int32_t* centres,
+                              const int32_t* zero_points, int64_t rows, int32_t* sums) {
+  constexpr int64_t kPairsIn16Bits = 32767 / (2 * 255);
+  const int64_t pairs = header.repair_pairs;
+  const auto* repair = reinterpret_cast<const RepairPair*>(&header + 1);
+  __m256i by_column[4][kPanelWidth];  // rows 0-7, 8-15, 16-23 and 24-31
+  for (int64_t column = 0; column < kPanelWidth; ++column) {
+    __m256i wide[4] = {};
+    for (int64_t done = 0; done < pairs; done += kPairsIn16Bits) {
+      __m256i low = _mm256_setzero_si256(), high = low;
+      for (const RepairPair* end = repair + least(kPairsIn16Bits, pairs - done); repair < end; ++repair) {
+        const __m256i a = load_register(transposed + repair->depth[0] * kRepairRows);
+        const __m256i b = load_register(transposed + repair->depth[1] * kRepairRows);
+        const __m256i signs = _mm256_set1_epi32(read<int32_t>(repair->sign));
+        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(_mm256_unpacklo_epi8(a, b), signs));
+        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(_mm256_unpackhi_epi8(a, b), signs));
+      }
+      wide[0] = _mm256_add_epi32(wide[0], _mm256_cvtepi16_epi32(_mm256_castsi256_si128(low)));
+      wide[1] = _mm256_add_epi32(wide[1], _mm256_cvtepi16_epi32(_mm256_castsi256_si128(high)));
+      wide[2] = _mm256_add_epi32(wide[2], _mm256_cvtepi16_epi32(_mm256_extracti128_si256(low, 1)));
+      wide[3] = _mm256_add_epi32(wide[3], _mm256_cvtepi16_epi32(_mm256_extracti128_si256(high, 1)));
+    }
+    OCTAVO_UNROLL for (int i = 0; i < 4; ++i) by_column[i][column] = wide[i];
+  }
+  for (int64_t first = 0; first < rows; first += 8) {
+    for (int64_t column = 0; column < kPanelWidth; column += 8) {
+      __m256 square[8];
+      OCTAVO_UNROLL for (int i = 0; i < 8; ++i) square[i] =
+          _mm256_castsi256_ps(by_column[first / 8][column + i]);
+      transpose_registers(square);
+      const __m256i kept = load_register(header.kept_sums + column),
+                    whole = load_register(header.whole_sums + column);
+      OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
+        const __m256i offset =
+            _mm256_sub_epi32(_mm256_mullo_epi32(kept, _mm256_set1_epi32(centres[first + i])),
+                             _mm256_mullo_epi32(whole, _mm256_set1_epi32(zero_points[first + i])));
+        store_register(sums + (first + i) * kPanelWidth + column,
+                       _mm256_add_epi32(_mm256_slli_epi32(_mm256_castps_si256(square[i]), 6), offset));
+      }
+    }
+  }
+}
+
+// One block of a panel, held in registers while the rows stream past.
+struct BlockWeights {
+  __m256i quads[4][2], starts[2];
+
+  OCTAVO_INLINE explicit BlockWeights(const std::byte* packed) {
+    OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
+      starts[half] = _mm256_setzero_si256();
+      OCTAVO_UNROLL for (int quad = 0; quad < 4; ++quad) {
+        quads[quad][half] = load_register(packed + (2 * quad + half) * 32);
+        starts[half] =
+            _mm256_sub_epi16(starts[half], _mm256_maddubs_epi16(_mm256_set1_epi8(-128), quads[quad][half]));
+      }
+    }
+  }
+
+  OCTAVO_INLINE void add_to(int32_t* sums, const uint8_t* codes, __m256i ones) const {
+    __m256i lanes[2] = {starts[0], starts[1]};
+    OCTAVO_UNROLL for (int quad = 0; quad < 4; ++quad) {
+      const __m256i word = _mm256_set1_epi32(read<int32_t>(codes + 4 * quad));
+      OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
+        lanes[half] = _mm256_add_epi16(lanes[half], _mm256_maddubs_epi16(word, quads[quad][half]));
+        asm("" : "+x"(lanes[half]));  // keeps the order, which needs no more registers than there are
+      }
+    }
+    OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
+      store_register(sums + 8 * half,
+                     _mm256_add_epi32(_mm256_madd_epi16(lanes[half], ones), load_register(sums + 8 * half)));
+    }
+  }
+};
+
+OCTAVO_NOINLINE void add_blocks(const std::byte* packed, int64_t blocks, int64_t ahead, const uint8_t* codes,
+                                int64_t rows, const Spill* spill, int32_t* sums) {
+  const __m256i ones = _mm256_set1_epi16(1);
+  for (int32_t block = 0; block < blocks; ++block, packed += kBlockBytes) {
+    OCTAVO_UNROLL for (int line = 0; line < kBlockBytes; line += 64)
+        __builtin_prefetch(packed + ahead + line, 0, 2);
+    const BlockWeights weights(packed);
+    _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row, codes += kBlockDepth) {
+      weights.add_to(sums + row * kPanelWidth, codes, ones);
+    }
+    for (; spill->block == block; ++spill)
+      weights.add_to(sums + spill->row * kPanelWidth, spill->codes, ones);
+  }
+}
+
+void multiply_int8(const Product& product, int64_t panel) {
+  constexpr int64_t kFetchAhead = 4096;
+  const PreparedRows prepared(product.scratch, product.depth);
+  const std::byte* start = product.weights + read<int64_t>(product.weights + panel * sizeof(int64_t));
+  const auto& header = *reinterpret_cast<const PanelHeader*>(start);
+  const int64_t rows = product.row_count, blocks = divide_up(product.depth, kBlockDepth);
+  alignas(64) int32_t sums[kBlockRows * kPanelWidth];
+  for (int64_t first = 0; first < rows; first += kRepairRows) {
+    start_sums(header, prepared.transposed + first * blocks * kBlockDepth, prepared.centres + first,
+               prepared.zero_points + first, least(kRepairRows, rows - first), sums + first * kPanelWidth);
+  }
+  add_blocks(start + blocks_offset(header.repair_pairs), blocks, kFetchAhead, prepared.blocks, rows,
+             prepared.spills, sums);
+  finish(product, panel, 0, rows, sums);
+}
+
+size_t int8_scratch_bytes(int64_t depth) { return PreparedRows(nullptr, depth).bytes; }
+
+constexpr ProductKernel kInt8Product = {kPanelWidth,  8, kBlockRows, int8_scratch_bytes, prepare_int8,
+                                        multiply_int8};

@@ -1,0 +1,97 @@
+// Kernels over one row of features: norms, dynamic quantization, softmax and table lookup.
+#pragma once
+
+constexpr float kSmallestScale = 1.17549435e-38f;  // the least normal float, whose reciprocal is finite
+
+OCTAVO_INLINE void normalize_row(const RowWork& work, const float* input, float* output) {
+  const int64_t width = work.width;
+  Floats mean = splat(0.0f);
+  if (work.centre) {
+    Floats sum = splat(0.0f);
+    for_each_vector(width, [&](int64_t at, auto lanes) { sum = sum + lanes.get(input + at); });
+    mean = splat(sum_lanes(sum) / static_cast<float>(width));
+  }
+  Floats squares = splat(0.0f);
+  for_each_vector(width, [&](int64_t at, auto lanes) {
+    const Floats centred = lanes.keep(lanes.get(input + at) - mean, 0.0f);
+    squares = fma(centred, centred, squares);
+  });
+  const float variance = sum_lanes(squares) / static_cast<float>(width);
+  const Floats inverse_deviation = splat(1.0f / __builtin_sqrtf(variance + work.epsilon));
+  const float *gain = work.gain, *shift = work.shift;
+  for_each_vector(width, [&](int64_t at, auto lanes) {
+    const Floats standard = (lanes.get(input + at) - mean) * inverse_deviation;
+    lanes.put(output + at, fma(standard, lanes.get(gain + at), lanes.get(shift + at)));
+  });
+}
+
+// Asymmetric uint8 over the row's range, widened to hold zero. `smoothed` may be `input`.
+OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, float* smoothed, uint8_t* codes) {
+  const int64_t width = work.width;
+  Floats lowest = splat(0.0f), highest = splat(0.0f), poison = splat(0.0f);
+  const auto observe = [&](Floats value) {
+    lowest = min(value, lowest);
+    highest = max(value, highest);
+    poison = as_floats(as_ints(poison) | as_ints(value - value));  // NaN unless every value is finite
+  };
+  if (const float *offset = work.offset, *multiplier = work.multiplier; offset) {
+    for_each_vector(width, [&](int64_t at, auto lanes) {
+      const Floats value = (lanes.get(input + at) - lanes.get(offset + at)) * lanes.get(multiplier + at);
+      lanes.put(smoothed + at, value);
+      observe(value);
+    });
+    input = smoothed;
+  } else {
+    for_each_vector(width, [&](int64_t at, auto lanes) { observe(lanes.get(input + at)); });
+  }
+
+  const float below = max_lane(splat(0.0f) - lowest), range = max_lane(highest) + below;
+  RowScale row{most(range / 255.0f, kSmallestScale), 0};
+  if (range + sum_lanes(poison) < kInfinity) {
+    const Floats inverse = splat(1.0f / row.scale);
+    const Ints zero_point = round_to_ints(splat(below) * inverse);
+    row.zero_point = static_cast<int32_t>(first_lane(to_floats(zero_point)));
+    for_each_vector(width, [&](int64_t at, auto lanes) {
+      store_bytes(codes + at, round_to_ints(lanes.get(input + at) * inverse) + zero_point);
+    });
+  } else {
+    // Integers cannot hold NaN or infinity, so the scale carries it to every output of the row.
+    row.scale = __builtin_nanf("");
+    std::memset(codes, 0, row_scale_offset(width));
+  }
+  std::memcpy(codes + row_scale_offset(width), &row, sizeof row);
+}
+
+void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
+  for (int64_t row = begin; row < end; ++row) {
+    const float* values = work.input + row * work.width;
+    if (work.normalize) {
+      float* normalized = work.normalized ? work.normalized + row * work.width : scratch_row;
+      normalize_row(work, values, normalized);
+      values = normalized;
+    }
+    if (work.codes)
+      quantize_row(work, values, scratch_row, work.codes + row * quantized_row_bytes(work.width));
+  }
+}
+
+void softmax(const float* input, float* output, int64_t width) {
+  Floats highest = splat(-kInfinity);
+  for_each_vector(width, [&](int64_t at, auto lanes) {
+    highest = max(lanes.keep(lanes.get(input + at), -kInfinity), highest);
+  });
+  highest = splat(max_lane(highest));
+  Floats sum = splat(0.0f);
+  for_each_vector(width, [&](int64_t at, auto lanes) {
+    const Floats weight = lanes.keep(decay(lanes.get(input + at) - highest), 0.0f);
+    lanes.put(output + at, weight);
+    sum = sum + weight;
+  });
+  sum = splat(sum_lanes(sum));
+  for_each_vector(width,
+                  [&](int64_t at, auto lanes) { lanes.put(output + at, lanes.get(output + at) / sum); });
+}
+
+void dequantize(const int8_t* codes, float scale, float* output, int64_t count) {
+  for (int64_t at = 0; at < count; ++at) output[at] = static_cast<float>(codes[at]) * scale;
+}

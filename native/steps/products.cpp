@@ -1,0 +1,116 @@
+#include "steps/steps.h"
+
+namespace octavo {
+namespace {
+
+// Below this many multiply-adds, handing work to another thread costs more than it saves.
+constexpr int64_t kLeastSharedWork = 1 << 15;
+
+// Splits rows into blocks of nearly equal size that a kernel can take.
+struct RowBlocks {
+  int64_t rows, count, step;
+
+  RowBlocks(int64_t row_count, const ProductKernel& kernel) : rows(row_count) {
+    step = round_up(divide_up(rows, divide_up(rows, kernel.block_rows)), kernel.tile_rows);
+    count = divide_up(rows, step);
+  }
+
+  int64_t first(int64_t block) const { return block * step; }
+  int64_t size(int64_t block) const { return std::min(step, rows - first(block)); }
+};
+
+}  // namespace
+
+Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> column_scale,
+                 std::vector<float> bias, Activation activation, OptionalTensor residual_id,
+                 TensorId output_id) {
+  const ProductKernel& kernel =
+      weights.quantized ? weights.kernels->int8_product : weights.kernels->float_product;
+  const int64_t columns = weights.columns, depth = weights.depth,
+                panels = divide_up(columns, kernel.panel_width);
+  require(static_cast<int64_t>(bias.size()) == columns, "a product needs one bias for each column");
+  require(!weights.quantized || column_scale.size() == bias.size(),
+          "a product needs one scale for each column");
+  column_scale.resize(panels * kernel.panel_width);
+  bias.resize(panels * kernel.panel_width);
+  const int64_t row_bytes = weights.quantized ? quantized_row_bytes(depth) : depth * sizeof(float);
+
+  return {[=, &kernel](Call& call) {
+    const Tensor input = call.tensor(input_id), output = call.tensor(output_id);
+    if (output.size == 0) return;
+    const int64_t rows = output.rows();
+    require(output.width() == columns && input.rows() == rows &&
+                static_cast<int64_t>(input.width() * item_bytes(input.dtype)) == row_bytes,
+            "the operands do not fit the weights");
+    const float* residual = nullptr;
+    if (residual_id) {
+      const Tensor tensor = call.tensor(*residual_id);
+      require(tensor.size == output.size, "the residual does not fit the result");
+      residual = tensor.as<float>();
+    }
+    float* results = output.as<float>();
+
+    // Tasks run through a block's panels before the next block. So with many rows a thread keeps to its own
+    // rows, as it does in the row steps, and with few it keeps to its own weights.
+    const RowBlocks blocks(rows, kernel);
+    Team& team = call.team();
+    team.reserve_scratch(kernel.scratch_bytes(depth));
+    const auto task = [&](int64_t index, int seat) {
+      const int64_t block = index / panels, first = blocks.first(block);
+      Team::Scratch& scratch = team.scratch(seat);
+      const Epilogue epilogue{column_scale.data(), bias.data(), activation,
+                              residual ? residual + first * columns : nullptr, results + first * columns};
+      const Product product{
+          input.data + first * row_bytes, blocks.size(block), depth, columns, weights.data, epilogue,
+          scratch.buffer.data()};
+      if (kernel.prepare && scratch.switch_to(block)) kernel.prepare(product);
+      kernel.multiply(product, index % panels);
+    };
+    if (output.size * depth < kLeastSharedWork) {
+      for (int64_t index = 0; index < blocks.count * panels; ++index) task(index, 0);
+    } else {
+      team.for_each(blocks.count * panels, task);
+    }
+  }};
+}
+
+Step matmul_step(TensorId left_id, TensorId right_id, TensorId output_id) {
+  return {[=](Call& call) {
+    const Tensor left = call.tensor(left_id), right = call.tensor(right_id), output = call.tensor(output_id);
+    if (output.size == 0) return;
+    const int64_t batch = output.count(0, output.rank - 2), columns = output.width(), depth = left.width();
+    const int64_t rows = output.rows() / batch;
+    require(left.rows() == output.rows() && right.width() == columns && right.rows() == batch * depth,
+            "the operands do not fit each other");
+    const float *lefts = left.as<float>(), *rights = right.as<float>();
+    float* results = output.as<float>();
+
+    const Kernels& kernels = call.kernels();
+    const ProductKernel& kernel = kernels.float_product;
+    const int64_t panels = divide_up(columns, kernel.panel_width);
+    const RowBlocks blocks(rows, kernel);
+    Team& team = call.team();
+    team.reserve_scratch(panels * kernel.panel_width * depth * sizeof(float));
+    team.for_each(batch * blocks.count, [&](int64_t index, int seat) {
+      const int64_t matrix = index / blocks.count, block = index % blocks.count;
+      const int64_t first = matrix * rows + blocks.first(block);
+      Team::Scratch& scratch = team.scratch(seat);
+      std::byte* packed = scratch.buffer.data();
+      if (scratch.switch_to(matrix)) {
+        kernels.pack_float(rights + matrix * depth * columns, columns, depth, 1, columns,
+                           reinterpret_cast<float*>(packed));
+      }
+      const Epilogue epilogue{nullptr, nullptr, Activation::none, nullptr, results + first * columns};
+      const Product product{reinterpret_cast<const std::byte*>(lefts + first * depth),
+                            blocks.size(block),
+                            depth,
+                            columns,
+                            packed,
+                            epilogue,
+                            nullptr};
+      for (int64_t panel = 0; panel < panels; ++panel) kernel.multiply(product, panel);
+    });
+  }};
+}
+
+}  // namespace octavo

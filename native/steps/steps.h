@@ -1,0 +1,100 @@
+// Every kind of step. A step checks its tensors' sizes, splits its work among the team, and calls kernels.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/program.h"
+#include "engine/weights.h"
+
+namespace octavo {
+
+// products.cpp
+
+// output = activation(input * weights + bias) + residual. For int8 weights the input is quantized rows.
+Step linear_step(TensorId input, PackedWeights weights, std::vector<float> column_scale,
+                 std::vector<float> bias, Activation activation, OptionalTensor residual, TensorId output);
+// [..., m, k] times [..., k, n] in float, with the same leading axes.
+Step matmul_step(TensorId left, TensorId right, TensorId output);
+
+// rows.cpp
+
+struct Norm {
+  TensorId gain, shift;
+  float epsilon;
+  bool centre;
+  OptionalTensor output;
+};
+struct Quantization {
+  OptionalTensor offset, multiplier;
+  TensorId codes;
+};
+Step row_step(TensorId input, std::optional<Norm> norm, std::optional<Quantization> quantization);
+Step softmax_step(TensorId input, TensorId output);
+// A table with `row_scale` holds int8 codes. `gain` multiplies each feature.
+Step lookup_step(TensorId table, OptionalTensor row_scale, OptionalTensor gain, TensorId ids,
+                 TensorId output);
+
+// attention.cpp
+
+// Features [first, first + width) of a [batch, length, features] tensor, or of a packed one.
+struct HeadInput {
+  TensorId tensor;
+  int64_t first, width;
+  bool packed;
+};
+struct AttentionOptions {
+  int64_t heads, key_heads;
+  float scale;
+  std::optional<int64_t> reach_back, reach_ahead;
+  int64_t query_start;  // the column of the first query, when they are not packed
+  bool quantized;
+};
+// `key_mask` is [batch, keys]; `bias` broadcasts to [batch, heads, queries, keys]; `distance_bias` is
+// [heads, 2 * radius + 1 + 16], by query column minus key column, with 16 entries of padding at the end.
+Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_mask,
+                    OptionalTensor bias, OptionalTensor distance_bias, AttentionOptions options,
+                    TensorId output);
+
+// tokens.cpp
+
+// Sets the call's token layout: the tokens of `mask`, and those in the `pinned` (first, count) columns.
+Step layout_step(TensorId mask, std::vector<std::pair<SizeId, SizeId>> pinned);
+// From [batch or 1, length or 1, ...] to [1, tokens, ...].
+Step pack_step(TensorId input, TensorId output);
+// From [1, tokens, ...] to the columns from `first` of [batch, columns, ...], with zeros for skipped tokens.
+Step unpack_step(TensorId input, SizeId first, TensorId output);
+
+// movement.cpp
+
+// Elements offset + sum(index * strides) of a tensor.
+struct Strided {
+  TensorId tensor;
+  SizeId offset;
+  std::vector<SizeId> strides;
+};
+Step copy_step(std::vector<SizeId> shape, Strided from, Strided to);
+// Indexes consecutive axes from `axis` with index tensors of one shape. Negative indices count from the end.
+Step gather_step(TensorId input, std::vector<TensorId> indices, int axis, TensorId output);
+// start, start + step, ...
+Step range_step(SizeId start, int64_t step, TensorId output);
+// Fails with `otherwise` if the size is negative.
+Step require_step(SizeId size, std::string otherwise);
+// Fails unless every element is in [lowest, end).
+Step bounds_step(TensorId input, int64_t lowest, int64_t end);
+
+// elementwise.cpp
+
+// Nothing if there is no kernel for this function and operand type.
+std::optional<Step> elementwise_step(const std::string& function, DType dtype, std::vector<TensorId> inputs,
+                                     TensorId output);
+Step convert_step(TensorId input, TensorId output);
+
+// reductions.cpp
+
+enum class Reduction { sum, max, min };
+Step reduce_step(Reduction reduction, TensorId input, int axis, TensorId output);
+Step cumsum_step(TensorId input, int axis, TensorId output);
+
+}  // namespace octavo
