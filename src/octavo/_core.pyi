@@ -1,0 +1,85 @@
+"""The native core. native/steps/steps.h documents each step. Ints that name sizes and tensors are ids."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any
+
+from numpy.typing import NDArray
+
+MAX_INT8_DEPTH: int
+LANES: int
+
+class RunError(Exception): ...
+
+DType = Enum("DType", "float32 int64 bool bytes")
+SizeOp = Enum("SizeOp", "constant symbol tokens add multiply floordiv min max")
+Storage = Enum("Storage", "input output constant slot")
+Activation = Enum("Activation", "none relu gelu gelu_tanh silu sigmoid tanh erf exp")
+Reduction = Enum("Reduction", "sum max min")
+
+def instruction_sets() -> list[tuple[str, bool]]: ...
+def measure_limit(isa: str, threads: int, rounds: int, /) -> float: ...
+def quantized_row_bytes(depth: int, /) -> int: ...
+
+class PackedWeights: ...
+
+class WeightPacker:
+    def __init__(self, isa: str, /) -> None: ...
+    def pack(self, weights: NDArray[Any], /) -> PackedWeights: ...
+
+class Step: ...
+
+class Program:
+    def __init__(self, isa: str, /) -> None: ...
+    def add_size(self, op: SizeOp, a: int, b: int, /) -> int: ...
+    def add_tensor(self, dtype: DType, shape: Sequence[int], buffer: int, /) -> int: ...
+    def add_buffer(self, storage: Storage, index: int, /) -> None: ...
+    def add_constant(self, array: NDArray[Any], /) -> int: ...
+    def add_step(self, label: str, step: Step, writes: Sequence[int], /) -> None: ...
+    def run(
+        self,
+        symbols: Sequence[int],
+        inputs: list[NDArray[Any]],
+        outputs: list[NDArray[Any]],
+        threads: int,
+        cpus: int,
+        seconds: NDArray[Any] | None,
+        /,
+    ) -> None: ...
+
+class AttentionOptions:
+    def __init__(
+        self,
+        heads: int,
+        key_heads: int,
+        scale: float,
+        reach_back: int | None,
+        reach_ahead: int | None,
+        query_start: int,
+        quantized: bool,
+    ) -> None: ...
+
+# Lowering calls these only through its assembler, which passes tensors by id.
+Norm: Callable[..., object]
+Quantization: Callable[..., object]
+HeadInput: Callable[..., object]
+Strided: Callable[..., object]
+attention_step: Callable[..., Step]
+bounds_step: Callable[..., Step]
+convert_step: Callable[..., Step]
+copy_step: Callable[..., Step]
+cumsum_step: Callable[..., Step]
+elementwise_step: Callable[..., Step | None]
+gather_step: Callable[..., Step]
+layout_step: Callable[..., Step]
+linear_step: Callable[..., Step]
+lookup_step: Callable[..., Step]
+matmul_step: Callable[..., Step]
+pack_step: Callable[..., Step]
+python_step: Callable[..., Step]
+range_step: Callable[..., Step]
+reduce_step: Callable[..., Step]
+require_step: Callable[..., Step]
+row_step: Callable[..., Step]
+softmax_step: Callable[..., Step]
+unpack_step: Callable[..., Step]

@@ -1,0 +1,1 @@
+"""Measures and describes compiled models."""

@@ -1,0 +1,70 @@
+"""Measures of agreement."""
+
+from __future__ import annotations
+
+import math
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from octavo.graph.ir import Array
+
+MOST_DECIBELS = 200.0  # stands for equal outputs, and keeps reports valid JSON
+
+
+@dataclass
+class SignalAndNoise:
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, reference: Array, other: Array) -> None:
+        """Infinities and NaN that both sides have are left out. Any others are endless noise."""
+        reference, other = reference.astype(np.float64), other.astype(np.float64)
+        counted = np.isfinite(reference) | ~((reference == other) | (np.isnan(reference) & np.isnan(other)))
+        with np.errstate(invalid="ignore"):
+            self.signal += float(np.square(reference[np.isfinite(reference)]).sum())
+            self.noise += float(np.square(reference[counted] - other[counted]).sum())
+
+    @property
+    def decibels(self) -> float:
+        if self.noise == 0:
+            return MOST_DECIBELS
+        ratio = self.signal / self.noise
+        return min(MOST_DECIBELS, 10 * math.log10(ratio)) if ratio > 0 else -MOST_DECIBELS
+
+
+def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """None where it is undefined, as when one side is constant."""
+
+    def ranks(values: Sequence[float]) -> Array:
+        _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+        return (np.cumsum(counts) - counts / 2)[group]  # ties share their mean rank
+
+    if min(len(set(first)), len(set(second))) < 2:
+        return None
+    return float(np.corrcoef(ranks(first), ranks(second))[0, 1])
+
+
+def f1(right: int, predicted: int, expected: int) -> float:
+    return 2 * right / (predicted + expected) if predicted + expected else 1.0
+
+
+def answer_words(answer: str) -> list[str]:
+    """As SQuAD compares them: without case, punctuation or articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(str.maketrans("", "", string.punctuation))).split()
+
+
+def answer_f1(answer: str, expected: str) -> float:
+    ours, theirs = Counter(answer_words(answer)), Counter(answer_words(expected))
+    return f1((ours & theirs).total(), ours.total(), theirs.total())
+
+
+def ndcg_at_10(scores: Array, relevant: Sequence[int]) -> float:
+    """For scores [queries, passages] with one relevant passage a query. Ties count against it."""
+    own = scores[np.arange(len(scores)), relevant]
+    ahead = (~(scores < own[:, None])).sum(axis=1) - 1
+    return float(np.where(ahead < 10, 1 / np.log2(ahead + 2), 0).mean())

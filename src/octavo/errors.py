@@ -1,0 +1,53 @@
+"""The errors and warnings that users see."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class OctavoError(Exception):
+    """Something that a user can cause. The message names the cause and the way out."""
+
+
+class AccuracyWarning(UserWarning):
+    """A compiled model is far from its float source."""
+
+
+class ItemError(OctavoError):
+    """One of several items is at fault. `index` counts from 0."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index = index
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"item {self.index}: {self.reason}"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> OctavoError:
+    """An error for a name that is not among `known`, which suggests the nearest."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listing = f" Choose from: {', '.join(choices)}." if choices else " There are none."
+    return OctavoError(f"unknown {kind} {name!r}.{hint}{listing}")
+
+
+def missing_extra(purpose: str, extra: str, cause: ImportError) -> OctavoError:
+    return OctavoError(
+        f"{purpose} needs the {extra!r} extra ({cause}). In Octavo's source folder, run: pip install '.[{extra}]'"
+    )
+
+
+def positive_integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
+        raise OctavoError(f"{name} must be a whole number of at least 1, not {value!r}")
+    return int(value.__index__())
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

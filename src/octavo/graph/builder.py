@@ -1,0 +1,213 @@
+"""Builds graphs node by node, and rewrites them. Every node is checked as it is added."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from octavo.graph.ir import Array, Cast, Graph, Input, Limits, Node, Origin, Type, type_of
+from octavo.graph.sizes import Shape, Size
+from octavo.graph.verify import infer_type
+
+Operand = str | float  # a value's name, or a number
+
+
+class Builder:
+    """A node that repeats an earlier one is not added again, so equal values have equal names."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Input] = {}
+        self.limits: dict[str, Limits] = {}
+        self.constants: dict[str, Array] = {}
+        self.producers: dict[str, Node] = {}
+        self.types: dict[str, Type] = {}
+        self._known: dict[Hashable, str] = {}
+        self._reserved: set[str] = set()
+        self._stem = "value"
+        self._origin = Origin()
+
+    @classmethod
+    def beside(cls, graph: Graph) -> Builder:
+        """A builder with this graph's inputs and constants, which keeps its nodes' names free for them."""
+        builder = cls()
+        builder.inputs, builder.limits = dict(graph.inputs), dict(graph.limits)
+        builder.constants = dict(graph.constants)
+        builder.types = {name: graph.types[name] for name in (*graph.inputs, *graph.constants)}
+        builder._known = {_scalar_key(array): name for name, array in graph.constants.items() if array.ndim == 0}
+        builder._reserved = set(graph.types)
+        return builder
+
+    @classmethod
+    def extending(cls, graph: Graph) -> Builder:
+        builder = cls.beside(graph)
+        for node in graph.nodes:
+            builder.add(node, merge=False)
+        return builder
+
+    def graph(self, outputs: Mapping[str, str], **fields: Any) -> Graph:
+        nodes = tuple(self.producers.values())
+        return Graph(
+            dict(self.inputs), dict(self.limits), self.constants, nodes, outputs, self.types, **fields
+        ).pruned()
+
+    def fresh_name(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self.types or name in self._reserved:
+            name, count = f"{wanted}.{count}", count + 1
+        return name
+
+    def input(self, name: str, spec: Input) -> str:
+        self.inputs[name] = spec
+        self.types[name] = spec.type
+        return name
+
+    def constant(self, array: Array, name: str | None = None) -> str:
+        key = _scalar_key(array) if array.ndim == 0 else None
+        if key in self._known:
+            return self._known[key]
+        name = self.fresh_name(name or f"{self._stem}.constant")
+        self.constants[name] = np.asarray(array, order="C")
+        self.types[name] = type_of(array)
+        if key is not None:
+            self._known[key] = name
+        return name
+
+    def add(self, node: Node, merge: bool = True) -> str:
+        key = _node_key(node)
+        if merge and key in self._known:
+            return self._known[key]
+        self.types[node.name] = infer_type(node, self.types, self.constants)
+        self.producers[node.name] = node
+        self._known[key] = node.name
+        return node.name
+
+    def compose(self, name: str, origin: Origin, build: Callable[[], Any]) -> Any:
+        """Calls `build`, whose nodes stand for one node of a source: they get its origin, and the last its name."""
+        self._stem, self._origin = name, origin
+        before = len(self.producers)
+        result = build()
+        is_new = len(self.producers) > before and result == next(reversed(self.producers))
+        if not is_new or name in self.types:
+            return result
+        del self.types[result]
+        return self.add(replace(self.producers.pop(result), name=name), merge=False)
+
+    def emit(self, op: str, *inputs: str | None, casts: Mapping[str, Cast] | None = None, **attrs: Any) -> str:
+        name = self.fresh_name(f"{self._stem}.{attrs.get('function', op)}")
+        return self.add(Node(name, op, inputs, attrs, casts or {}, self._origin))
+
+    def shape(self, value: str) -> Shape:
+        return self.types[value].shape
+
+    def dtype(self, value: str) -> str:
+        return self.types[value].dtype
+
+    def scalar(self, number: float, dtype: str) -> str:
+        with np.errstate(over="ignore"):
+            return self.constant(np.asarray(number).astype(dtype))
+
+    def apply(self, function: str, *operands: Operand) -> str:
+        """An elementwise function. Numbers take the dtype of the last named operand, or for `where`, are floats."""
+        named = [operand for operand in operands[function == "where" :] if isinstance(operand, str)]
+        dtype = self.dtype(named[-1]) if named else "float32"
+        values = [operand if isinstance(operand, str) else self.scalar(operand, dtype) for operand in operands]
+        return self.emit("elementwise", *values, function=function)
+
+    def convert(self, x: str, dtype: str) -> str:
+        return x if self.dtype(x) == dtype else self.emit("convert", x, dtype=dtype)
+
+    def reshape(self, x: str, shape: Sequence[Size]) -> str:
+        return x if self.shape(x) == tuple(shape) else self.emit("reshape", x, shape=tuple(shape))
+
+    def with_rank(self, x: str, rank: int) -> str:
+        """With leading axes of 1 added."""
+        return self.reshape(x, (1,) * (rank - self.types[x].rank) + self.shape(x))
+
+    def broadcast(self, x: str, shape: Sequence[Size]) -> str:
+        return x if self.shape(x) == tuple(shape) else self.emit("broadcast", x, shape=tuple(shape))
+
+    def transpose(self, x: str, order: Sequence[int]) -> str:
+        return x if list(order) == sorted(order) else self.emit("transpose", x, order=tuple(order))
+
+    def swap_axes(self, x: str, first: int, second: int) -> str:
+        order = list(range(self.types[x].rank))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(x, order)
+
+    def slice(self, x: str, axis: int, start: Size, length: Size, step: int = 1) -> str:
+        if (start, length, step) == (0, self.shape(x)[axis], 1):
+            return x
+        return self.emit("slice", x, axis=axis, start=start, length=length, step=step)
+
+    def range(self, length: Size, start: Size = 0, step: int = 1) -> str:
+        return self.emit("range", start=start, length=length, step=step)
+
+    def size_value(self, size: Size) -> str:
+        return self.scalar(size, "int64") if isinstance(size, int) else self.reshape(self.range(1, size), ())
+
+    def reduce(self, reduction: str, x: str, axis: int) -> str:
+        return self.emit("reduce", x, axis=axis, reduction=reduction)
+
+    def attend(self, query: str, key: str, value: str, bias: str | None, scale: float, causal: bool = False) -> str:
+        """Attention on PyTorch's layout, [..., heads, tokens, depth]. Passes cancel the transposes."""
+
+        def by_token(x: str) -> str:
+            batch, heads, tokens, depth = self.shape(as_heads(x))
+            return self.reshape(self.swap_axes(as_heads(x), 1, 2), (batch, tokens, heads * depth))
+
+        def as_heads(x: str) -> str:
+            shape = self.shape(x)
+            return self.reshape(x, (shape[0], 1, *shape[1:])) if len(shape) == 3 else self.with_rank(x, 4)
+
+        batch, heads, tokens, _ = self.shape(as_heads(query))
+        depth = self.shape(value)[-1]
+        if bias is not None:
+            bias = as_heads(self.with_rank(bias, self.types[query].rank))
+        mixed = self.emit(
+            "attention",
+            *map(by_token, (query, key, value)),
+            *(None, bias, None),
+            heads=heads,
+            key_heads=self.shape(as_heads(key))[1],
+            scale=float(scale),
+            causal=causal,
+            window=None,
+            query_start=0,
+        )
+        by_head = self.swap_axes(self.reshape(mixed, (batch, tokens, heads, depth)), 1, 2)
+        return self.reshape(by_head, (*self.shape(query)[:-1], depth))
+
+
+def _scalar_key(array: Array) -> Hashable:
+    return array.dtype.name, array.tobytes()
+
+
+def _node_key(node: Node) -> Hashable:
+    return node.op, node.inputs, tuple(sorted(node.attrs.items())), tuple(sorted(node.casts.items()))
+
+
+# Given a node whose inputs are already rewritten: the value that replaces it, or None to keep it.
+Rule = Callable[[Builder, Node], str | None]
+
+
+def rewrite(graph: Graph, *rules: Rule) -> Graph:
+    """Rebuilds the graph, offering each node to the rules in turn."""
+    builder = Builder.beside(graph)
+    renamed: dict[str, str] = {}
+
+    def replacement(node: Node) -> str | None:
+        return next((value for rule in rules if (value := rule(builder, node)) is not None), None)
+
+    for old in graph.nodes:
+        node = replace(old, inputs=tuple(name and renamed.get(name, name) for name in old.inputs))
+        renamed[node.name] = builder.compose(
+            node.name, node.origin, lambda node=node: replacement(node)
+        ) or builder.add(node)  # type: ignore[misc]
+    return builder.graph(
+        {name: renamed.get(value, value) for name, value in graph.outputs.items()},
+        extra_inputs=graph.extra_inputs,
+        extra_outputs={name: renamed.get(value, value) for name, value in graph.extra_outputs.items()},
+    )

@@ -1,0 +1,80 @@
+"""Runs a graph with NumPy. This defines what a graph means; the kernels are tested against it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.ir import Array, Cast, Graph, Node, is_codes
+from octavo.graph.ops import op_of
+
+
+def apply_cast(x: Array, cast: Cast, constants: Mapping[str, Array]) -> Array:
+    if cast.offset is not None and cast.multiplier is not None:
+        x = (x - constants[cast.offset]) * constants[cast.multiplier]
+    if cast.scale is None:
+        return cast.format.round_trip(x)
+    scale = constants[cast.scale][..., None]
+    return cast.format.decode(x if is_codes(x) else cast.format.encode(x, scale), scale)
+
+
+def _concrete(attribute: Any, symbols: Mapping[str, int]) -> Any:
+    if isinstance(attribute, tuple):
+        return tuple(_concrete(part, symbols) for part in attribute)
+    return sizes.evaluate(attribute, symbols) if isinstance(attribute, sizes.Expression) else attribute
+
+
+def run_node(
+    node: Node, operands: Sequence[Array | None], constants: Mapping[str, Array], symbols: Mapping[str, int]
+) -> Array:
+    op = op_of(node)
+    attrs = {name: _concrete(value, symbols) for name, value in node.attrs.items()}
+    try:
+        with np.errstate(all="ignore"):  # as in PyTorch, infinities and NaN are results
+            if op.inner_casts:
+                attrs["casts"] = node.casts
+            else:
+                operands = [
+                    apply_cast(operand, node.casts[slot], constants)
+                    if operand is not None and slot in node.casts
+                    else operand
+                    for slot, operand in zip(op.operand_names(len(operands)), operands, strict=True)
+                ]
+            return np.asarray(op.meaning(*operands, **attrs))
+    except (OctavoError, IndexError, ValueError) as error:
+        raise OctavoError(f"{node}: {error}") from error
+
+
+def evaluate(
+    graph: Graph, wanted: Iterable[str], given: Mapping[str, Array], symbols: Mapping[str, int]
+) -> list[Array]:
+    """Any values of the graph, from any that are given."""
+    wanted = list(wanted)
+    needed = graph.ancestors(wanted, given)
+    nodes = [node for node in graph.nodes if node.name in needed and node.name not in given]
+    readers = Counter([*wanted, *(name for node in nodes for name in node.operands)])
+    values = {**graph.constants, **given}
+    for node in nodes:
+        operands = [None if name is None else values[name] for name in node.inputs]
+        values[node.name] = run_node(node, operands, graph.constants, symbols)
+        for name in node.operands:
+            readers[name] -= 1
+            if not readers[name]:
+                del values[name]
+    return [values[name] for name in wanted]
+
+
+def interpret(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The graph's outputs, for inputs that already have its dtypes and shapes."""
+    symbols = {
+        name: length
+        for input_name, array in inputs.items()
+        for size, length in zip(graph.inputs[input_name].type.shape, array.shape, strict=True)
+        if (name := sizes.symbol_name(size))
+    }
+    return dict(zip(graph.outputs, evaluate(graph, graph.outputs.values(), inputs, symbols), strict=True))

@@ -1,0 +1,111 @@
+"""Functions of the elements at one place, with broadcasting. Operands already have the same dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import unknown
+from octavo.graph.ir import DTYPES, Array, Type
+from octavo.graph.ops.record import Following, broadcast_axis, broadcast_shapes, expect, op
+
+FLOAT = ("float32",)
+NUMBER = ("float32", "int64")
+BOOL = ("bool",)
+
+
+@dataclass(frozen=True)
+class Function:
+    """`aten` names the PyTorch operators that mean exactly this. `gives` is the result's dtype, if not the operands'."""
+
+    arity: int
+    takes: tuple[str, ...]
+    meaning: Callable[..., Any]
+    aten: str = ""
+    gives: str | None = None
+
+
+def _erf(x: Array) -> Array:
+    # NumPy has none. This is formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7.
+    t = 1 / (1 + 0.3275911 * np.abs(x, dtype=np.float64))
+    series = np.polyval([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0], t)
+    return np.sign(x) * (1 - series * np.exp(-np.square(x, dtype=np.float64)))
+
+
+def _sigmoid(x: Array) -> Array:
+    return 1 / (1 + np.exp(-x.astype(np.float64)))
+
+
+def _gelu_tanh(x: Array) -> Array:
+    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x.astype(np.float64) ** 3))
+
+
+FUNCTIONS = {
+    "add": Function(2, NUMBER, np.add),
+    "sub": Function(2, NUMBER, np.subtract),
+    "mul": Function(2, NUMBER, np.multiply),
+    "div": Function(2, FLOAT, np.divide),
+    "floor_div": Function(2, ("int64",), np.floor_divide),
+    "pow": Function(2, FLOAT, np.power),
+    "minimum": Function(2, NUMBER, np.minimum, "minimum clamp_max"),
+    "maximum": Function(2, NUMBER, np.maximum, "maximum clamp_min"),
+    "neg": Function(1, NUMBER, np.negative, "neg"),
+    "abs": Function(1, NUMBER, np.abs, "abs"),
+    "floor": Function(1, FLOAT, np.floor),
+    "sqrt": Function(1, FLOAT, np.sqrt, "sqrt"),
+    "exp": Function(1, FLOAT, np.exp, "exp"),
+    # Through float64 the result is correctly rounded, so position buckets do not depend on NumPy's build.
+    "log": Function(1, FLOAT, lambda x: np.log(x, dtype=np.float64), "log"),
+    "sin": Function(1, FLOAT, lambda x: np.sin(x, dtype=np.float64), "sin"),
+    "cos": Function(1, FLOAT, lambda x: np.cos(x, dtype=np.float64), "cos"),
+    "erf": Function(1, FLOAT, _erf, "erf"),
+    "tanh": Function(1, FLOAT, np.tanh, "tanh"),
+    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid"),
+    "relu": Function(1, FLOAT, lambda x: np.maximum(x, 0)),
+    "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2),
+    "gelu_tanh": Function(1, FLOAT, _gelu_tanh),
+    "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu"),
+    "equal": Function(2, DTYPES, np.equal, "eq", gives="bool"),
+    "less": Function(2, NUMBER, np.less, "lt", gives="bool"),
+    "less_equal": Function(2, NUMBER, np.less_equal, "le", gives="bool"),
+    "and": Function(2, BOOL, np.logical_and, "logical_and"),
+    "or": Function(2, BOOL, np.logical_or, "logical_or"),
+    "not": Function(1, BOOL, np.logical_not, "logical_not"),
+    "where": Function(3, DTYPES, np.where),
+}
+
+
+def _infer(*operands: Type, function: str) -> Type:
+    if function not in FUNCTIONS:
+        raise unknown("elementwise function", function, FUNCTIONS)
+    record, dtype = FUNCTIONS[function], operands[-1].dtype
+    expected = ["bool", dtype, dtype] if function == "where" else [dtype] * record.arity
+    expect(
+        dtype in record.takes and [operand.dtype for operand in operands] == expected,
+        f"it cannot take {', '.join(map(str, operands))}",
+    )
+    return Type(record.gives or dtype, broadcast_shapes(*(operand.shape for operand in operands)))
+
+
+def _follow(axis: int, result: Type, *operands: Type, **_: object) -> Following:
+    return [broadcast_axis(axis, result, operand) for operand in operands]
+
+
+@op("elementwise", "input*", _infer, _follow, {"function": "str"})
+def elementwise(*operands: Array, function: str) -> Array:
+    record = FUNCTIONS[function]
+    return np.asarray(record.meaning(*operands), record.gives or operands[-1].dtype)
+
+
+def _infer_convert(x: Type, *, dtype: str) -> Type:
+    expect(dtype in DTYPES, f"{dtype!r} is not one of {DTYPES}")
+    return Type(dtype, x.shape)
+
+
+@op("elementwise", "input", _infer_convert, _follow, {"dtype": "str"})
+def convert(x: Array, *, dtype: str) -> Array:
+    return x.astype(dtype)

@@ -1,0 +1,168 @@
+"""Sizes: integer expressions over named input sizes, such as `batch * tokens`.
+
+An expression is a polynomial in a canonical form, so sizes that are equal by algebra compare equal, and one
+without symbols is a plain int. Floor division, min and max are opaque factors of it.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from octavo.errors import OctavoError
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min, "max": max}
+_LONGEST_TEXT = 200
+
+
+@dataclass(frozen=True)
+class Applied:
+    function: str
+    left: Size
+    right: Size
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Factor: TypeAlias = "str | Applied"
+Term: TypeAlias = "tuple[tuple[Factor, ...], int]"
+
+
+@dataclass(frozen=True)
+class Expression:
+    terms: tuple[Term, ...]
+
+    def __add__(self, other: Size) -> Size:
+        return _sum([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        return _sum((mine + theirs, a * b) for mine, a in self.terms for theirs, b in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __repr__(self) -> str:
+        def spell(factors: tuple[Factor, ...], times: int) -> str:
+            return "*".join([str(times)] * (times != 1 or not factors) + [str(factor) for factor in factors])
+
+        return " + ".join(spell(*term) for term in self.terms).replace("+ -", "- ")
+
+
+Size: TypeAlias = int | Expression
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _terms(size: Size) -> tuple[Term, ...]:
+    return size.terms if isinstance(size, Expression) else (((), size),)
+
+
+def _sum(terms: Iterable[Term]) -> Size:
+    totals: Counter[tuple[Factor, ...]] = Counter()
+    for factors, times in terms:
+        totals[tuple(sorted(factors, key=str))] += times
+    kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (-len(term[0]), str(term[0])))
+    return Expression(tuple(kept)) if any(factors for factors, _ in kept) else totals[()]
+
+
+def symbol(name: str) -> Expression:
+    return Expression((((name,), 1),))
+
+
+def symbol_name(size: Size) -> str | None:
+    """The name, if the size is one bare symbol."""
+    match _terms(size):
+        case (((str(name),), 1),):
+            return name
+    return None
+
+
+def apply(function: str, left: Size, right: Size) -> Size:
+    if isinstance(left, int) and isinstance(right, int):
+        return _FUNCTIONS[function](left, right)
+    if function == "floordiv":
+        if isinstance(right, int) and all(times % right == 0 for factors, times in _terms(left) if factors):
+            return _sum((factors, times // right) for factors, times in _terms(left))
+    elif left == right:
+        return left
+    return Expression((((Applied(function, left, right),), 1),))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def is_polynomial(size: Size) -> bool:
+    """Whether `==` decides equality. With opaque factors, two spellings may still be the same number."""
+    return all(isinstance(factor, str) for factors, _ in _terms(size) for factor in factors)
+
+
+def symbols_in(value: object) -> set[str]:
+    """The symbols of a size, or of a tuple of sizes. Anything else has none."""
+    if isinstance(value, tuple):
+        return set().union(*map(symbols_in, value))
+    if not isinstance(value, Expression):
+        return set()
+    factors = [factor for factors, _ in value.terms for factor in factors]
+    return set().union(*({f} if isinstance(f, str) else symbols_in((f.left, f.right)) for f in factors))
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    if isinstance(size, int):
+        return size
+
+    def factor_value(factor: Factor) -> int:
+        if isinstance(factor, str):
+            return values[factor]
+        return _FUNCTIONS[factor.function](evaluate(factor.left, values), evaluate(factor.right, values))
+
+    try:
+        return sum(times * math.prod(map(factor_value, factors)) for factors, times in size.terms)
+    except ZeroDivisionError:
+        raise OctavoError(f"the size {size} divides by zero") from None
+
+
+def parse(text: str) -> Size:
+    """The inverse of `str`."""
+
+    def read(node: ast.expr) -> Size:
+        match node:
+            case ast.Constant(int(number)):
+                return int(number)
+            case ast.Name(name):
+                return symbol(name)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -read(operand)
+            case ast.BinOp(left, ast.Add(), right):
+                return read(left) + read(right)
+            case ast.BinOp(left, ast.Sub(), right):
+                return read(left) - read(right)
+            case ast.BinOp(left, ast.Mult(), right):
+                return read(left) * read(right)
+            case ast.Call(ast.Name(function), [left, right], []) if function in _FUNCTIONS:
+                return apply(function, read(left), read(right))
+        raise SyntaxError
+
+    try:
+        if len(text) > _LONGEST_TEXT:
+            raise SyntaxError
+        return read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError):
+        raise OctavoError(f"{text[:_LONGEST_TEXT]!r} is not a size expression") from None

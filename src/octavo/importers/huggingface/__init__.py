@@ -1,0 +1,1 @@
+"""Reads Hugging Face and sentence-transformers models: weights, tokenizer, task and pooling."""

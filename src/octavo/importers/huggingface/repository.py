@@ -1,0 +1,86 @@
+"""The files of a hub model or a local folder, behind one interface."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+from huggingface_hub import errors as hub_errors
+
+from octavo.errors import OctavoError, first_line
+
+
+@dataclass
+class Repository:
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    unreachable: set[str] = field(default_factory=set)  # files that may exist, but are not cached and cannot be fetched
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def path(self, file: str) -> Path | None:
+        if ".." in Path(file).parts or Path(file).is_absolute():
+            raise OctavoError(f"{self.name} names the path {file!r}, which is outside its folder")
+        if self.is_local:
+            return path if (path := Path(self.name, file)).is_file() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+        except hub_errors.LocalEntryNotFoundError:
+            if huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None:
+                self.unreachable.add(file)
+            return None
+        except hub_errors.EntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise self.not_found(first_line(error)) from error
+
+    def not_found(self, reason: str) -> OctavoError:
+        return OctavoError(
+            f"cannot find the model {self.name!r}: it is not a folder here, and Hugging Face did not provide it ({reason}). "
+            "Check the name and the revision, and log in if it is private."
+        )
+
+    def json(self, file: str) -> Any:
+        """None if there is no such file."""
+        path = self.path(file)
+        try:
+            return None if path is None else json.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise OctavoError(f"{file} in {self.name} is not valid JSON: {first_line(error)}") from error
+
+    def load(self, loader: Any, what: str, **options: Any) -> Any:
+        try:
+            with _quiet():
+                return loader.from_pretrained(
+                    self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
+                )
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise OctavoError(
+                    f"{self.name} needs its own Python code. If you trust it, set trust_remote_code."
+                ) from error
+            raise OctavoError(f"cannot load the {what} of {self.name!r}: {first_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides the loading report, whose findings we check ourselves."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    # The hub's download bars stay, since a download is the part that takes long.
+    hook = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **{**options, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

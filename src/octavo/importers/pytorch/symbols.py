@@ -1,0 +1,137 @@
+"""Gives torch.export's symbols names, and says for which sizes its trace may not hold."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.ir import Limits
+from octavo.graph.sizes import Shape, Size
+
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+
+_SEARCHED_SIZES = [*range(2, 130), *(2**power + offset for power in range(8, 13) for offset in (0, 1))]
+
+
+def user_placeholders(program: Any) -> list[Any]:
+    names = set(program.graph_signature.user_inputs)
+    return [
+        node
+        for node in program.graph.find_nodes(op="placeholder")
+        if node.name in names and torch.is_tensor(node.meta.get("val"))
+    ]
+
+
+def _floor_divide(left: Size, right: Size) -> Size:
+    return sizes.apply("floordiv", left, right)
+
+
+_OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": _floor_divide,
+    "CleanDiv": _floor_divide,
+    "Mod": lambda left, right: left - _floor_divide(left, right) * right,
+    "PythonMod": lambda left, right: left - _floor_divide(left, right) * right,
+    "Min": functools.partial(sizes.apply, "min"),
+    "Max": functools.partial(sizes.apply, "max"),
+}
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """`axes` names the dynamic axes of the inputs, by input and axis. `example` holds each name's traced size."""
+
+    axes: Mapping[tuple[int, int], str]
+    names: Mapping[Any, str]
+    example: Mapping[str, int]
+    limits: dict[str, Limits]
+    guards: Sequence[Any]
+
+    def for_program(self, program: Any) -> Symbols:
+        """The same names for a program that was traced again, which may have new symbols."""
+        tensors = [node.meta["val"] for node in user_placeholders(program)]
+        names = {
+            tensors[index].shape[axis].node.expr: name
+            for (index, axis), name in self.axes.items()
+            if isinstance(tensors[index].shape[axis], torch.SymInt)
+        }
+        return replace(self, names={**self.names, **names})
+
+    def shape(self, tensor: Any) -> Shape:
+        return tuple(map(self.size, tensor.shape))
+
+    def size(self, length: Any) -> Size:
+        return self._read(length.node.expr) if isinstance(length, torch.SymInt) else int(length)
+
+    def _read(self, expression: Any) -> Size:
+        kind = type(expression).__name__
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self.names:
+            return sizes.symbol(self.names[expression])
+        if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] >= 0:
+            return sizes.product([self._read(expression.args[0])] * int(expression.args[1]))
+        if kind in _OPERATIONS:
+            return functools.reduce(_OPERATIONS[kind], map(self._read, expression.args))
+        raise OctavoError(f"with a size ({expression}) that does not follow from the sizes of the inputs")
+
+    def doubtful_sizes(self) -> Iterator[tuple[str, int]]:
+        """Sizes at which the module may take another path than the traced one.
+
+        Tracing assumes that no size is 1, and records a guard or a range for every other question it is asked.
+        """
+        for name, limits in self.limits.items():
+            around = [1, limits.least - 1, *([] if limits.most is None else [limits.most + 1])]
+            inside = [size for size in _SEARCHED_SIZES if limits.least <= size <= (limits.most or size)]
+            broken = [next((size for size in inside if not self._holds(guard, name, size)), 0) for guard in self.guards]
+            for size in sorted({*around, *broken} - {0}):
+                yield name, size
+
+    def _holds(self, guard: Any, name: str, size: int) -> bool:
+        if name not in {self.names.get(symbol) for symbol in guard.free_symbols}:
+            return True
+        values = {**self.example, name: size}
+        try:
+            return bool(guard.xreplace({symbol: values[self.names[symbol]] for symbol in guard.free_symbols}))
+        except (KeyError, TypeError, ZeroDivisionError):
+            return True
+
+
+def name_symbols(program: Any, input_names: Sequence[str], chosen: Mapping[tuple[int, int], str]) -> Symbols:
+    """`chosen` are the names that the caller gave to axes.
+
+    Export leaves sizes apart unless the model compares them, so first axes of equal length are joined here,
+    as are the token axes of a text model's inputs.
+    """
+    names: dict[Any, str] = {}
+    axes, example, limits, environment = {}, {}, {}, None
+    tensors = [node.meta["val"] for node in user_placeholders(program)]
+    for index, axis in itertools.chain.from_iterable(((i, a) for a in range(t.dim())) for i, t in enumerate(tensors)):
+        length = tensors[index].shape[axis]
+        if not isinstance(length, torch.SymInt) or not length.node.expr.is_Symbol:
+            continue
+        symbol, hint, environment = length.node.expr, length.node.hint, length.node.shape_env
+        usual = "batch" if axis == 0 else "tokens" if axis == 1 and input_names[index] in TOKEN_INPUTS else None
+        name = chosen.get((index, axis), usual)
+        if name is None or example.get(name, hint) != hint:
+            name = f"{''.join(c if c.isalnum() else '_' for c in input_names[index])}_{axis}"
+        name = axes[index, axis] = names.setdefault(symbol, name)
+        example[name] = hint
+        bounds, known = program.range_constraints[symbol], limits.get(name, Limits())
+        mosts = [int(most) for most in (bounds.upper, known.most) if most is not None and most < 2**62]
+        limits[name] = Limits(max(known.least, int(bounds.lower)), min(mosts, default=None))
+
+    guards = []
+    if environment is not None:
+        asserts = itertools.chain.from_iterable(environment.deferred_runtime_asserts.values())
+        guards = list({environment.replace(guard.expr) for guard in (*environment.guards, *asserts)})
+    return Symbols(axes, names, example, limits, guards)

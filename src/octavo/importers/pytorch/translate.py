@@ -1,0 +1,166 @@
+"""Walks an exported program and builds our graph."""
+
+from __future__ import annotations
+
+import operator
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from octavo.errors import OctavoError
+from octavo.graph.builder import Builder
+from octavo.graph.ir import Graph, Input, Origin, Type
+from octavo.importers.pytorch.aten import HANDLERS, Handler
+from octavo.importers.pytorch.symbols import Symbols, user_placeholders
+
+_DECOMPOSITION_ROUNDS = 3
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+
+
+def dtype_name(dtype: Any) -> str:
+    """Integers widen to 64 bits, and doubles narrow to floats."""
+    if dtype in (torch.float32, torch.float64):
+        return "float32"
+    if dtype in (torch.int64, torch.int32, torch.bool):
+        return "bool" if dtype == torch.bool else "int64"
+    raise OctavoError(f"on {dtype} values")
+
+
+def to_numpy(tensor: Any) -> Any:
+    """A copy in one of the graph's dtypes."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_complex() or tensor.is_quantized:
+        raise OctavoError(f"Octavo cannot take {tensor.dtype} tensors. Give it the float model.")
+    dtype = torch.float32 if tensor.is_floating_point() else torch.bool if tensor.dtype == torch.bool else torch.int64
+    return np.array(tensor.to(dtype).numpy(), order="C")
+
+
+def _handler(target: Any) -> Handler | None:
+    namespace, _, name = str(target).partition(".")
+    return HANDLERS.get(name) or HANDLERS.get(name.split(".")[0]) if namespace == "aten" else None
+
+
+def _in_known_operators(program: Any) -> Any:
+    """The program without in-place operators, and with PyTorch's own decomposition of any that we lack."""
+    available = None
+    for _ in range(_DECOMPOSITION_ROUNDS):
+        lacking = {
+            node.target
+            for node in program.graph.nodes
+            if isinstance(node.target, torch._ops.OpOverload) and _handler(node.target) is None
+        }
+        mutates = any(
+            getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes
+        )
+        lacking = {op for op in lacking if not re.match(r"aten\.(sym_|_assert)", str(op))}
+        if lacking and available is None:
+            available = torch.export.default_decompositions()
+        table = {op: available[op] for op in lacking if available is not None and op in available}
+        if not table and not mutates:
+            break
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            program = program.run_decompositions(table)
+    return program
+
+
+def _origin(node: Any) -> Origin:
+    path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
+    line = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
+    return Origin(path, str(kind), node.name, line)
+
+
+def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:
+    called = (node.meta.get("torch_fn") or ("", ""))[1].rpartition(".")[2]
+    operator_name = str(node.target) + (f" (from {called})" if called and called not in str(node.target) else "")
+    module = f"the module {origin.module!r}" if origin.module else "the top module"
+    where = ", ".join(filter(None, [origin.module_class.rpartition(".")[2], origin.source_line]))
+    return OctavoError(
+        f"Octavo does not support the operator {operator_name}{detail}, used in {module} ({where}). "
+        "Rewrite it with other operators, or compile the part of the model without it."
+    )
+
+
+def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], output_names: Sequence[str]) -> Graph:
+    """`inputs` and `output_names` are the program's tensor inputs and outputs, in order."""
+    program = _in_known_operators(program)
+    symbols = symbols.for_program(program)
+    builder = Builder()
+    builder.limits = symbols.limits
+    values: dict[Any, Any] = {}
+    for node, (name, spec) in zip(user_placeholders(program), inputs.items(), strict=True):
+        values[node] = builder.input(name, spec)
+
+    signature = program.graph_signature
+    for spec in signature.output_specs:
+        if spec.kind.name != "USER_OUTPUT":
+            raise OctavoError(f"the module changes {spec.target!r} while it runs, and a compiled model keeps no state")
+    results = [
+        node
+        for node in program.graph.output_node().args[0]
+        if isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"])
+    ]
+    stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+    tensors = {**program.state_dict, **program.constants}
+    by_storage: dict[object, str] = {}
+
+    def type_of(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [type_of(part) for part in value]
+        return Type(dtype_name(value.dtype), symbols.shape(value))
+
+    def translate_node(node: Any) -> Any:
+        value = node.meta.get("val")
+        if node.op == "placeholder":
+            if node.name not in stored:
+                return value
+            tensor = tensors[stored[node.name]]
+            key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights are stored once
+            if key not in by_storage:
+                by_storage[key] = builder.constant(to_numpy(tensor), stored[node.name])
+            return by_storage[key]
+        if _is_size(node):
+            return symbols.size(value)
+        arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.target is operator.getitem:
+            return arguments[0][arguments[1]]
+        handler, origin = _handler(node.target), _origin(node)
+        if handler is None:
+            raise _unsupported(node, origin)
+        try:
+            return builder.compose(
+                builder.fresh_name(node.name), origin, lambda: handler(builder, type_of(value), *arguments, **options)
+            )
+        except OctavoError as error:
+            raise _unsupported(node, origin, f" in this form ({error})") from None
+
+    needed = _ancestors(results)
+    for node in program.graph.nodes:
+        if node in needed and node not in values and node.op != "get_attr":
+            if node.op == "call_function" and any(operand.op == "get_attr" for operand in node.all_input_nodes):
+                raise _unsupported(node, _origin(node))
+            values[node] = translate_node(node)
+    return builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
+
+
+def _is_size(node: Any) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, int) or (isinstance(value, torch.SymInt) and value.node.has_hint())
+
+
+def _ancestors(results: Sequence[Any]) -> set[Any]:
+    """What the results need. A size is read from its expression, so it needs nothing."""
+    needed, waiting = set(), list(results)
+    while waiting:
+        node = waiting.pop()
+        if node not in needed:
+            needed.add(node)
+            waiting.extend(() if _is_size(node) else node.all_input_nodes)
+    return needed

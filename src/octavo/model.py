@@ -1,0 +1,132 @@
+"""The compiled model that users hold."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from octavo.errors import OctavoError, positive_integer
+from octavo.graph.ir import Array, Graph
+from octavo.quantization.recipe import Recipe
+from octavo.runtime import Engine
+from octavo.storage import model_file
+from octavo.storage.schema import from_json
+from octavo.tasks.predictor import Predictor
+from octavo.tasks.sentence_tasks import Embedding
+from octavo.tasks.tokenizer import parse_tokenizer
+from octavo.text_settings import check_text_settings
+
+
+class Model:
+    """Made by `octavo.compile` or `octavo.load`. It is immutable, and may be called from several threads."""
+
+    def __init__(self, contents: model_file.Contents, threads: int | None = None) -> None:
+        self._contents, self._asked_threads = contents, threads
+        self._recipe = from_json(Recipe, contents.recipe, "the recipe")
+        self._engine = Engine(contents.graph, threads)
+        self._plan = self._engine.plan()
+        self._predictor = None
+        if contents.text is not None and contents.text.task is not None:
+            check_text_settings(contents.text, contents.graph)
+            self._predictor = Predictor(self._engine, contents.text)
+
+    def run(self, inputs: Mapping[str, Any] | tuple[Any, ...]) -> dict[str, Array]:
+        """The source model's outputs, by name, for arrays, tensors or lists given by name or in order."""
+        return self._plan.run(inputs)
+
+    def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
+        """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
+        if self._predictor is None:
+            raise OctavoError(
+                "this model has no text task, so it only offers run(). Compile it with a tokenizer and a task to predict."
+            )
+        return self._predictor.predict(items, options)
+
+    def rank(
+        self, query: str, passages: Iterable[str], top_k: int | None = None, **options: Any
+    ) -> list[dict[str, Any]]:
+        """A reranker's `{"index", "score"}` for each passage, best first."""
+        if self.task != "rerank":
+            raise OctavoError(f"rank needs a reranker, and this model's task is {self.task}")
+        if isinstance(passages, str) or not isinstance(passages, Iterable):
+            raise OctavoError("rank takes a list of passages")
+        kept = None if top_k is None else positive_integer("top_k", top_k)
+        scored = self.predict([{"text": query, "text_pair": passage} for passage in passages], **options)
+        ranking = [{"index": index, **result} for index, result in enumerate(scored)]
+        return sorted(ranking, key=lambda entry: entry["score"], reverse=True)[:kept]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one .octavo file. If that fails, an older file of that name stays whole."""
+        model_file.write(self._contents, path)
+
+    @property
+    def isa(self) -> str:
+        """The instruction set whose kernels run."""
+        return self._engine.isa
+
+    @property
+    def threads(self) -> int:
+        return self._engine.threads
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._plan.lowered.graph.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self.graph.outputs)
+
+    @property
+    def graph(self) -> Graph:
+        """For looking at. Its classes are not public, and may change."""
+        return self._contents.graph
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    @property
+    def task(self) -> str | None:
+        return self._contents.text.task if self._contents.text else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A `tokenizers.Tokenizer`, or None. It is the caller's own copy: changing it does not change `predict`."""
+        return parse_tokenizer(self._contents.text) if self._contents.text else None
+
+    @property
+    def labels(self) -> list[str] | None:
+        return list(self._contents.text.labels) if self._contents.text and self._contents.text.labels else None
+
+    @property
+    def dimension(self) -> int | None:
+        """The length of an embedder's vectors."""
+        task = self._predictor.task if self._predictor else None
+        return task.dimension if isinstance(task, Embedding) else None
+
+    @property
+    def max_length(self) -> int | None:
+        """The tokens that `predict` keeps of a text, or without a tokenizer, the most that `run` takes."""
+        if self._contents.text is not None:
+            return self._contents.text.max_length
+        return self.graph.limits["tokens"].most if "tokens" in self.graph.limits else None
+
+    def __repr__(self) -> str:
+        return f"<octavo.Model {self._contents.source}: {self.task or 'no task'}, {self.recipe}, {self.isa}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles hold what the file does, since packed weights only suit this CPU.
+        return _unpickle, (*model_file.serialize(self._contents), self._asked_threads)
+
+
+def _unpickle(document: Any, tensors: Mapping[str, Array], threads: int | None) -> Model:
+    return Model(model_file.deserialize(document, tensors), threads)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Opens a .octavo file. `threads` defaults to the CPUs that this process may use."""
+    if not isinstance(path, str | os.PathLike):
+        raise OctavoError(f"load takes a file's path, not {type(path).__name__}")
+    return Model(model_file.read(path), threads)

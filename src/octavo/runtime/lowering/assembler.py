@@ -1,0 +1,145 @@
+"""Writes a native program: its sizes, tensors and steps, and where each tensor lives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from octavo import _core
+from octavo.graph import sizes
+from octavo.graph.ir import Array
+from octavo.graph.sizes import Shape, Size
+
+# The number of packed tokens. It is no identifier, so no graph can have a size of this name.
+PACKED_TOKENS = sizes.symbol("<tokens>")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    id: int
+    buffer: int
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """What `inspect` and `bench` show. `multiply_adds` may count in PACKED_TOKENS."""
+
+    kind: str
+    module: str = ""
+    packed: bool = False
+    native: bool = True
+    multiply_adds: Size = 0
+
+
+class Part:
+    """A call to make once the tensors among its arguments have been noted and replaced by their ids."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self.make, self.arguments = make, arguments
+
+
+class Assembler:
+    def __init__(self, isa: str, symbols: Sequence[str]) -> None:
+        self.program = _core.Program(isa)
+        self.steps: list[StepInfo] = []
+        self._symbols = list(symbols)
+        self._sizes: dict[tuple[_core.SizeOp, int, int], int] = {}
+        self._size_ids: dict[Size, int] = {}
+        self._places: list[tuple[_core.Storage, int] | None] = []  # None until a slot is chosen
+        self._written: dict[int, tuple[int, Tensor]] = {}  # buffer -> the step that fills it, and as what
+        self._last_use: dict[int, int] = {}
+
+    def size(self, size: Size) -> int:
+        if size not in self._size_ids:
+            if isinstance(size, int):
+                self._size_ids[size] = self._size(_core.SizeOp.constant, size)
+            else:
+                terms = [
+                    self._fold("multiply", [self.size(times), *map(self._factor, factors)])
+                    for factors, times in size.terms
+                ]
+                self._size_ids[size] = self._fold("add", terms)
+        return self._size_ids[size]
+
+    def _size(self, op: _core.SizeOp, a: int = 0, b: int = 0) -> int:
+        if (op, a, b) not in self._sizes:
+            self._sizes[op, a, b] = self.program.add_size(op, a, b)
+        return self._sizes[op, a, b]
+
+    def _fold(self, op: str, operands: list[int]) -> int:
+        return functools.reduce(functools.partial(self._size, _core.SizeOp[op]), operands)
+
+    def _factor(self, factor: sizes.Factor) -> int:
+        if isinstance(factor, sizes.Applied):
+            return self._fold(factor.function, [self.size(factor.left), self.size(factor.right)])
+        if factor == sizes.symbol_name(PACKED_TOKENS):
+            return self._size(_core.SizeOp.tokens)
+        return self._size(_core.SizeOp.symbol, self._symbols.index(factor))
+
+    def tensor(self, dtype: str, shape: Shape, place: tuple[_core.Storage, int] | None = None) -> Tensor:
+        self._places.append(place)
+        return self._describe(dtype, shape, len(self._places) - 1)
+
+    def view(self, tensor: Tensor, shape: Shape) -> Tensor:
+        return tensor if shape == tensor.shape else self._describe(tensor.dtype, shape, tensor.buffer)
+
+    def _describe(self, dtype: str, shape: Shape, buffer: int) -> Tensor:
+        return Tensor(
+            self.program.add_tensor(_core.DType[dtype], list(map(self.size, shape)), buffer), buffer, dtype, shape
+        )
+
+    def constant(self, array: Array) -> Tensor:
+        dtype = "bytes" if array.dtype == "int8" else array.dtype.name
+        return self.tensor(dtype, array.shape, (_core.Storage.constant, self.program.add_constant(array)))
+
+    def write_to_output(self, tensor: Tensor, index: int) -> bool:
+        """Has the step that computes a tensor write it straight to an output. False if it lives elsewhere already."""
+        if self._places[tensor.buffer] is not None:
+            return False
+        self._places[tensor.buffer] = (_core.Storage.output, index)
+        return True
+
+    def add(self, info: StepInfo, make: Callable[..., _core.Step | None], *arguments: Any) -> bool:
+        """Adds the step `make(*arguments)`, unless that is None. It fills the tensors that no earlier step has."""
+        touched: list[Tensor] = []
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Tensor):
+                touched.append(argument)
+                return argument.id
+            if isinstance(argument, Part):
+                return argument.make(*map(resolve, argument.arguments))
+            return list(map(resolve, argument)) if isinstance(argument, list) else argument
+
+        step = resolve(Part(make, *arguments))
+        if step is None:
+            return False
+        fresh = [
+            tensor for tensor in touched if self._places[tensor.buffer] is None and tensor.buffer not in self._written
+        ]
+        self._written.update({tensor.buffer: (len(self.steps), tensor) for tensor in fresh})
+        self._last_use.update({tensor.buffer: len(self.steps) for tensor in touched})
+        self.program.add_step(
+            f"{info.kind} in {info.module}" if info.module else info.kind, step, [t.id for t in fresh]
+        )
+        self.steps.append(info)
+        return True
+
+    def finish(self) -> None:
+        """Gives each intermediate a slot of the arena: one that last held its size, else the one freed last."""
+        free_from: list[int] = []  # for each slot, the first step that may reuse it
+        held: list[Size] = []
+        for buffer, (step, tensor) in self._written.items():
+            if self._places[buffer] is not None:
+                continue
+            size = sizes.product(tensor.shape) * {"float32": 4, "int64": 8}.get(tensor.dtype, 1)
+            free = [slot for slot, first in enumerate(free_from) if first <= step]
+            slot = max(free, key=lambda slot: (held[slot] == size, free_from[slot]), default=len(held))
+            free_from[slot : slot + 1], held[slot : slot + 1] = [self._last_use[buffer] + 1], [size]
+            self._places[buffer] = (_core.Storage.slot, slot)
+        for place in self._places:
+            self.program.add_buffer(*(place or (_core.Storage.slot, 0)))

@@ -1,0 +1,109 @@
+"""What the step emitters share: the tensor that holds each value, in the form that a reader wants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from octavo import _core
+from octavo.graph import sizes
+from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.sizes import Shape, Size
+from octavo.runtime.lowering.assembler import PACKED_TOKENS, Assembler, Part, StepInfo, Tensor
+from octavo.runtime.lowering.packing import Packing
+from octavo.runtime.lowering.weights import Weights
+
+
+def strides_of(shape: Shape) -> list[Size]:
+    return [sizes.product(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+class Context:
+    def __init__(self, graph: Graph, packing: Packing, weights: Weights) -> None:
+        self.graph, self.packing, self.weights = graph, packing, weights
+        self.assembler = Assembler(weights.isa, list(graph.limits))
+        self._tensors: dict[tuple[str, bool], Tensor] = {
+            (name, False): self.assembler.tensor(spec.type.dtype, spec.type.shape, (_core.Storage.input, index))
+            for index, (name, spec) in enumerate(graph.inputs.items())
+        }
+        self.quantized: dict[tuple[str, bool, Cast], Tensor] = {}
+        self.side_by_side: dict[str, tuple[Tensor, int]] = {}  # value -> a wider tensor, and its first feature there
+
+    def step(self, node: Node, make: Any, *arguments: Any, kind: str | None = None, **details: Any) -> bool:
+        info = StepInfo(kind or node.kind, node.origin.module, node.name in self.packing, **details)
+        return self.assembler.add(info, make, *arguments)
+
+    def shape(self, value: str) -> Shape:
+        """As computed: for a packed value, [1, tokens, ...]."""
+        shape = self.graph.types[value].shape
+        return (1, PACKED_TOKENS, *shape[2:]) if value in self.packing else shape
+
+    def define(self, value: str, tensor: Tensor) -> Tensor:
+        self._tensors[value, value in self.packing] = tensor
+        return tensor
+
+    def result(self, node: Node) -> Tensor:
+        return self.define(node.name, self.assembler.tensor(self.graph.types[node.name].dtype, self.shape(node.name)))
+
+    def tensor(self, value: str, packed: bool = False) -> Tensor:
+        """Packs or unpacks the value if it was computed in the other form."""
+        if (value, packed) not in self._tensors:
+            if packed:
+                tensor = self.pack(self.tensor(value))
+            elif value in self.graph.constants:
+                tensor = self.assembler.constant(self.graph.constants[value])
+            else:
+                tensor = self.unpack(value, 0, self.graph.types[value].shape)
+            self._tensors[value, packed] = tensor
+        return self._tensors[value, packed]
+
+    def optional(self, value: str | None) -> Tensor | None:
+        return None if value is None else self.tensor(value)
+
+    def operand(self, node: Node, index: int) -> Tensor:
+        """An operand in the form that the node computes in."""
+        value = node.inputs[index]
+        assert value is not None
+        if node.name not in self.packing or not self.packing.operands[node.name][index]:
+            return self.tensor(value)
+        missing = self.graph.types[node.name].rank - self.graph.types[value].rank
+        if node.op == "elementwise" and missing:
+            return self.pack(self.assembler.view(self.tensor(value), (1,) * missing + self.shape(value)))
+        return self.tensor(value, packed=True)
+
+    def operands(self, node: Node) -> list[Tensor]:
+        return [self.operand(node, index) for index, value in enumerate(node.inputs) if value is not None]
+
+    def pack(self, padded: Tensor) -> Tensor:
+        packed = self.assembler.tensor(padded.dtype, (1, PACKED_TOKENS, *padded.shape[2:]))
+        self.assembler.add(StepInfo("pack tokens", packed=True), _core.pack_step, padded, packed)
+        return packed
+
+    def unpack(self, value: str, first_column: Size, shape: Shape) -> Tensor:
+        packed = self._tensors[value, True]
+        padded = self.assembler.tensor(packed.dtype, shape)
+        self.assembler.add(
+            StepInfo("unpack tokens"), _core.unpack_step, packed, self.assembler.size(first_column), padded
+        )
+        return padded
+
+    def strided(self, tensor: Tensor, strides: Sequence[Size] | None = None, offset: Size = 0) -> Part:
+        size = self.assembler.size
+        return Part(
+            _core.Strided,
+            tensor,
+            size(offset),
+            list(map(size, strides_of(tensor.shape) if strides is None else strides)),
+        )
+
+    def copy(self, info: StepInfo, shape: Shape, source: Part, target: Part) -> None:
+        self.assembler.add(info, _core.copy_step, list(map(self.assembler.size, shape)), source, target)
+
+    def broadcast(self, tensor: Tensor, shape: Shape, module: str) -> Tensor:
+        own = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
+        if own == shape:
+            return self.assembler.view(tensor, shape)
+        strides = [0 if size == 1 else stride for size, stride in zip(own, strides_of(own), strict=True)]
+        result = self.assembler.tensor(tensor.dtype, shape)
+        self.copy(StepInfo("broadcast", module), shape, self.strided(tensor, strides), self.strided(result))
+        return result

@@ -1,0 +1,138 @@
+"""Steps for the other primitives, and the way out through NumPy for a node that has no kernel."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from octavo import _core
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.interpreter import run_node
+from octavo.graph.ir import Node
+from octavo.graph.ops.record import broadcast_shapes, resized
+from octavo.runtime.lowering.assembler import StepInfo
+from octavo.runtime.lowering.context import Context, strides_of
+
+
+def _info(context: Context, node: Node) -> StepInfo:
+    return StepInfo(node.op, node.origin.module, node.name in context.packing)
+
+
+def _require(context: Context, node: Node, at_least_zero: sizes.Size, otherwise: str) -> None:
+    if not isinstance(at_least_zero, int) or at_least_zero < 0:
+        context.step(node, _core.require_step, context.assembler.size(at_least_zero), otherwise, kind="check size")
+
+
+def numpy_step(context: Context, node: Node) -> None:
+    tensors = [*context.operands(node), context.result(node)]
+    # The step must not refer back to the program, which the garbage collector could then never free.
+    dtypes = [np.dtype("int8" if tensor.dtype == "bytes" else tensor.dtype) for tensor in tensors]
+    constants = {name: context.graph.constants[name] for cast in node.casts.values() for name in cast.constants}
+    if sizes.symbols_in(tuple(node.attrs.values())):
+        raise OctavoError(f"{node} has no kernel and depends on the input's size")
+
+    def compute(views: list[tuple[memoryview, list[int]]]) -> None:
+        *arrays, result = (
+            np.frombuffer(data, dtype).reshape(shape) for (data, shape), dtype in zip(views, dtypes, strict=True)
+        )
+        present = iter(arrays)
+        result[...] = run_node(node, [None if name is None else next(present) for name in node.inputs], constants, {})
+
+    context.step(node, _core.python_step, compute, tensors, native=False)
+
+
+def elementwise(context: Context, node: Node) -> None:
+    operands = context.operands(node)
+    if not context.step(
+        node, _core.elementwise_step, node.kind, _core.DType[operands[-1].dtype], operands, context.result(node)
+    ):
+        numpy_step(context, node)
+
+
+def convert(context: Context, node: Node) -> None:
+    context.step(node, _core.convert_step, context.operand(node, 0), context.result(node))
+
+
+def reshape(context: Context, node: Node) -> None:
+    source, shape = context.operand(node, 0), context.shape(node.name)
+    surplus = sizes.product(source.shape) - sizes.product(shape)
+    _require(context, node, -(surplus * surplus), f"{list(source.shape)} cannot be reshaped to {list(shape)}")
+    context.define(node.name, context.assembler.view(source, shape))
+
+
+def transpose(context: Context, node: Node) -> None:
+    source, result = context.operand(node, 0), context.result(node)
+    strides = [strides_of(source.shape)[axis] for axis in node.attrs["order"]]
+    context.copy(_info(context, node), result.shape, context.strided(source, strides), context.strided(result))
+
+
+def broadcast(context: Context, node: Node) -> None:
+    context.define(node.name, context.broadcast(context.operand(node, 0), context.shape(node.name), node.origin.module))
+
+
+def slice_(context: Context, node: Node) -> None:
+    axis, start, length, step = (node.attrs[name] for name in ("axis", "start", "length", "step"))
+    if node.operands[0] in context.packing and (axis, step) == (1, 1):
+        context.define(node.name, context.unpack(node.operands[0], start, context.shape(node.name)))
+        return
+    source, result = context.operand(node, 0), context.result(node)
+    room = source.shape[axis] - (start + (length - 1) * step + 1)
+    _require(
+        context,
+        node,
+        sizes.apply("min", start, room),
+        f"{length} places from {start} do not fit in {source.shape[axis]}",
+    )
+    strides = strides_of(source.shape)
+    view = context.strided(source, resized(tuple(strides), axis, strides[axis] * step), start * strides[axis])
+    context.copy(_info(context, node), result.shape, view, context.strided(result))
+
+
+def concat(context: Context, node: Node) -> None:
+    parts, result, axis = context.operands(node), context.result(node), node.attrs["axis"]
+    offset: sizes.Size = 0
+    for part in parts:
+        context.copy(_info(context, node), part.shape, context.strided(part), context.strided(result, offset=offset))
+        offset += part.shape[axis] * strides_of(result.shape)[axis]
+
+
+def gather(context: Context, node: Node) -> None:
+    source, *indices = context.operands(node)
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    indices = [context.broadcast(index, shape, node.origin.module) for index in indices]
+    context.step(node, _core.gather_step, source, indices, node.attrs["axis"], context.result(node))
+
+
+def range_(context: Context, node: Node) -> None:
+    context.step(
+        node, _core.range_step, context.assembler.size(node.attrs["start"]), node.attrs["step"], context.result(node)
+    )
+
+
+def matmul(context: Context, node: Node) -> None:
+    batch = context.shape(node.name)[:-2]
+    left, right = (context.broadcast(x, (*batch, *x.shape[-2:]), node.origin.module) for x in context.operands(node))
+    work = sizes.product(left.shape) * right.shape[-1]
+    context.step(node, _core.matmul_step, left, right, context.result(node), kind="float matmul", multiply_adds=work)
+
+
+def softmax(context: Context, node: Node) -> None:
+    context.step(node, _core.softmax_step, context.operand(node, 0), context.result(node))
+
+
+def reduce(context: Context, node: Node) -> None:
+    reduction = node.attrs["reduction"]
+    source = context.operand(node, 0)
+    context.step(
+        node,
+        _core.reduce_step,
+        _core.Reduction[reduction],
+        source,
+        node.attrs["axis"],
+        context.result(node),
+        kind=reduction,
+    )
+
+
+def cumsum(context: Context, node: Node) -> None:
+    context.step(node, _core.cumsum_step, context.operand(node, 0), node.attrs["axis"], context.result(node))

@@ -1,0 +1,150 @@
+"""Steps for the layers where the time goes: products, norms, lookups and attention."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from octavo import _core
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.ir import Cast, Node
+from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY, VALUE
+from octavo.runtime.lowering.assembler import Part, Tensor
+from octavo.runtime.lowering.context import Context
+from octavo.runtime.lowering.fusion import Product
+from octavo.runtime.lowering.support import has_kernel
+
+
+def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Part:
+    row_bytes = _core.quantized_row_bytes(sizes.evaluate(shape[-1], {}))
+    codes = context.quantized[value, packed, cast] = context.assembler.tensor("bytes", (*shape[:-1], row_bytes))
+    return Part(_core.Quantization, context.optional(cast.offset), context.optional(cast.multiplier), codes)
+
+
+def _product_input(context: Context, layer: Node) -> Tensor:
+    if "input" not in layer.casts:
+        return context.operand(layer, 0)
+    key = (layer.operands[0], layer.name in context.packing, layer.casts["input"])
+    if key not in context.quantized:
+        rows = context.operand(layer, 0)
+        context.step(
+            layer,
+            _core.row_step,
+            rows,
+            None,
+            _quantization(context, key[0], key[1], rows.shape, key[2]),
+            kind="quantize",
+        )
+    return context.quantized[key]
+
+
+def product(context: Context, group: Product) -> None:
+    constants, first = context.graph.constants, group.layers[0]
+    rows = _product_input(context, first)
+    weights = tuple(layer.operands[1] for layer in group.layers)
+    widths = [len(constants[name]) for name in weights]
+    scales = [constants[layer.casts["weight"].scale or ""] for layer in group.layers if layer.casts]
+    biases = [
+        constants[layer.inputs[2]] if layer.inputs[2] else np.zeros(width, np.float32)
+        for layer, width in zip(group.layers, widths, strict=True)
+    ]
+    residual = group.residual and context.tensor(group.residual, first.name in context.packing)
+
+    result = context.assembler.tensor("float32", (*rows.shape[:-1], sum(widths)))
+    if len(group.layers) == 1:
+        context.define(group.anchor.name, result)
+    else:
+        context.side_by_side.update({layer.name: (result, sum(widths[:i])) for i, layer in enumerate(group.layers)})
+    depth = constants[weights[0]].shape[1]
+    kind = f"{'int8' if first.casts else 'float'} linear {depth} -> {' | '.join(map(str, widths))}"
+    kind += (f", {group.activation.kind}" if group.activation else "") + (", residual" if residual else "")
+    context.step(
+        first,
+        _core.linear_step,
+        rows,
+        context.weights.packed(weights),
+        np.concatenate([np.zeros(0, np.float32), *scales]),
+        np.concatenate(biases),
+        _core.Activation[group.activation.kind if group.activation else "none"],
+        residual,
+        result,
+        kind=kind,
+        multiply_adds=sizes.product(result.shape) * depth,
+    )
+
+
+def norm(context: Context, node: Node) -> None:
+    """Quantizes in the same pass for the int8 layers that read the result."""
+    graph, packed = context.graph, node.name in context.packing
+    rows, gain, shift = context.operands(node)
+    users = graph.users[node.name]
+    casts = [
+        user.casts.get("input") if has_kernel(graph, user) and (user.name in context.packing) == packed else None
+        for user in users
+    ]
+    cast = next(filter(None, casts), None)
+    only_codes = cast is not None and set(casts) == {cast} and node.name not in graph.results
+    fields = Part(
+        _core.Norm,
+        gain,
+        shift,
+        node.attrs["epsilon"],
+        node.attrs["centre"],
+        None if only_codes else context.result(node),
+    )
+    quantization = cast and _quantization(context, node.name, packed, rows.shape, cast)
+    context.step(node, _core.row_step, rows, fields, quantization, kind="norm, quantize" if cast else "norm")
+
+
+def embedding(context: Context, node: Node) -> None:
+    scale = node.casts["weight"].scale if node.casts else None
+    table, gain = context.tensor(node.operands[1]), context.optional(node.inputs[2])
+    ids = context.operand(node, 0)
+    kind = f"{'int8' if scale else 'float'} lookup"
+    context.step(node, _core.lookup_step, table, context.optional(scale), gain, ids, context.result(node), kind=kind)
+
+
+def _head_input(context: Context, value: str, packed: bool) -> Part:
+    width = sizes.evaluate(context.graph.types[value].shape[-1], {})
+    if value not in context.side_by_side:
+        return Part(_core.HeadInput, context.tensor(value, packed), 0, width, packed)
+    tensor, first = context.side_by_side[value]
+    if packed and value not in context.packing:
+        tensor = context.pack(tensor)
+    return Part(_core.HeadInput, tensor, first, width, packed)
+
+
+def attention(context: Context, node: Node) -> None:
+    attrs, window = node.attrs, node.attrs["window"]
+    query, key, value = node.operands[: VALUE + 1]
+    keys_packed = key in context.packing or value in context.packing
+    distances = None
+    if table := node.inputs[DISTANCE_BIAS]:
+        if table not in context.graph.constants:
+            raise OctavoError(f"{node}: the table of relative positions must be a constant")
+        distances = context.assembler.constant(np.pad(context.graph.constants[table], ((0, 0), (0, _core.LANES))))
+    options = _core.AttentionOptions(
+        heads=attrs["heads"],
+        key_heads=attrs["key_heads"],
+        scale=attrs["scale"],
+        reach_back=window,
+        reach_ahead=0 if attrs["causal"] else window,
+        query_start=attrs["query_start"],
+        quantized=bool(node.casts),
+    )
+    types = context.graph.types
+    depths = types[node.operands[QUERY]].shape[-1] + types[node.name].shape[-1]
+    context.step(
+        node,
+        _core.attention_step,
+        _head_input(context, query, node.name in context.packing),
+        _head_input(context, key, keys_packed),
+        _head_input(context, value, keys_packed),
+        context.optional(node.inputs[KEY_MASK]),
+        context.optional(node.inputs[BIAS]),
+        distances,
+        options,
+        context.result(node),
+        kind=f"{'int8' if node.casts else 'float'} attention, {attrs['heads']} heads",
+        multiply_adds=sizes.product(context.shape(node.name)[:2]) * types[node.operands[KEY]].shape[1] * depths,
+    )

@@ -1,0 +1,71 @@
+"""Puts a graph's steps in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from octavo import _core
+from octavo.graph.ir import Graph, Node
+from octavo.runtime.lowering import generic_steps, layer_steps
+from octavo.runtime.lowering.assembler import StepInfo
+from octavo.runtime.lowering.context import Context
+from octavo.runtime.lowering.fusion import find_products
+from octavo.runtime.lowering.packing import Packing
+from octavo.runtime.lowering.support import has_kernel
+from octavo.runtime.lowering.weights import Weights
+from octavo.runtime.signature import value_bounds
+
+EMITTERS: dict[str, Callable[[Context, Node], None]] = {
+    "attention": layer_steps.attention,
+    "embedding": layer_steps.embedding,
+    "norm": layer_steps.norm,
+    "broadcast": generic_steps.broadcast,
+    "concat": generic_steps.concat,
+    "convert": generic_steps.convert,
+    "cumsum": generic_steps.cumsum,
+    "elementwise": generic_steps.elementwise,
+    "gather": generic_steps.gather,
+    "matmul": generic_steps.matmul,
+    "range": generic_steps.range_,
+    "reduce": generic_steps.reduce,
+    "reshape": generic_steps.reshape,
+    "slice": generic_steps.slice_,
+    "softmax": generic_steps.softmax,
+    "transpose": generic_steps.transpose,
+}
+
+
+def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.Program, list[StepInfo]]:
+    context = Context(graph, packing, weights)
+    assembler = context.assembler
+    products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
+
+    def emit(node: Node) -> None:
+        if node.name not in products:
+            emitter = EMITTERS.get(node.op) if has_kernel(graph, node) else None
+            (emitter or generic_steps.numpy_step)(context, node)
+        elif node is products[node.name].anchor:
+            layer_steps.product(context, products[node.name])
+
+    for name, bounds in value_bounds(graph).items():
+        assembler.add(StepInfo(f"check {name}"), _core.bounds_step, context.tensor(name), *bounds)
+
+    # The mask comes first, since it decides how many tokens the packed steps have.
+    before_layout = graph.ancestors([packing.mask]) if packing.mask and packing.operands else set()
+    for node in graph.nodes:
+        if node.name in before_layout:
+            emit(node)
+    if packing.mask and before_layout:
+        pinned = [(assembler.size(start), assembler.size(count)) for start, count in packing.pinned]
+        assembler.add(StepInfo("find real tokens"), _core.layout_step, context.tensor(packing.mask), pinned)
+    for node in graph.nodes:
+        if node.name not in before_layout:
+            emit(node)
+
+    for index, value in enumerate(graph.outputs.values()):
+        tensor = context.tensor(value)
+        if not assembler.write_to_output(tensor, index):
+            output = assembler.tensor(tensor.dtype, tensor.shape, (_core.Storage.output, index))
+            context.copy(StepInfo("copy output"), tensor.shape, context.strided(tensor), context.strided(output))
+    assembler.finish()
+    return assembler.program, assembler.steps

@@ -1,0 +1,76 @@
+"""A lowered graph, ready to call with any shape and from any thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from octavo import _core
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.ir import Array
+from octavo.runtime.lowering import Lowered
+from octavo.runtime.signature import Signature
+
+# A larger batch runs in groups, so that activations stay in cache, memory stays flat and Ctrl-C is heard.
+_TOKENS_PER_THREAD = 384
+_LEAST_GROUP_TOKENS = 1024
+
+
+class Plan:
+    def __init__(self, lowered: Lowered, threads: int, cpus: int) -> None:
+        graph = lowered.graph
+        self.lowered = lowered
+        self.signature = Signature(graph)
+        self._threads, self._cpus = threads, cpus
+        self._output_names = list(graph.outputs)
+        self._output_dtypes = [np.dtype(graph.types[value].dtype) for value in graph.outputs.values()]
+        self._batched = [spec.type.shape[:1] == (lowered.batch,) for spec in graph.inputs.values()]
+        self._batch_index = list(graph.limits).index(sizes.symbol_name(lowered.batch) or "") if lowered.batch else None
+        masks = [index for index, spec in enumerate(graph.inputs.values()) if spec.is_mask and self._batched[index]]
+        self._mask_index = masks[0] if masks and lowered.packing.skips_padding else None
+
+    def run(self, inputs: Any, threads: int | None = None, seconds: Array | None = None) -> dict[str, Array]:
+        """Adds each step's time to `seconds`, if that is given."""
+        arrays, shapes = self.signature.bind(inputs)
+        threads = threads or self._threads
+        program = self.lowered.program
+        try:
+            outputs = list(map(np.empty, shapes.outputs, self._output_dtypes))
+            groups = self._groups(arrays, shapes.symbols, threads)
+            if groups is None:
+                program.run(shapes.symbols, arrays, outputs, threads, self._cpus, seconds)
+            for rows in groups or ():
+                symbols = [
+                    rows.stop - rows.start if i == self._batch_index else n for i, n in enumerate(shapes.symbols)
+                ]
+                parts = [
+                    array[rows] if batched else array for array, batched in zip(arrays, self._batched, strict=True)
+                ]
+                program.run(symbols, parts, [output[rows] for output in outputs], threads, self._cpus, seconds)
+        except _core.RunError as error:
+            self.signature.explain_values(arrays)
+            raise OctavoError(f"the model cannot take these inputs: {error}") from None
+        except MemoryError:
+            raise OctavoError(f"out of memory for inputs of shape {shapes.inputs[0]}. Send smaller ones.") from None
+        return dict(zip(self._output_names, outputs, strict=True))
+
+    def _groups(self, arrays: list[Array], symbols: list[int], threads: int) -> Iterator[slice] | None:
+        """Runs of rows with about equal numbers of tokens, or None if one call should take them all."""
+        if self._batch_index is None or symbols[self._batch_index] <= 1:
+            return None
+        rows, first = symbols[self._batch_index], arrays[self._batched.index(True)]
+        length = first.shape[1] if first.ndim > 2 or (first.ndim == 2 and first.dtype.kind != "f") else 1
+        budget = max(_LEAST_GROUP_TOKENS, _TOKENS_PER_THREAD * threads)
+        if rows * length <= budget:
+            return None
+        if self._mask_index is None:
+            tokens = np.full(rows, length)
+        else:
+            tokens = np.count_nonzero(arrays[self._mask_index].reshape(rows, -1), axis=1)
+        ends = np.cumsum(np.maximum(tokens, 1))
+        count = -(-int(ends[-1]) // budget)
+        cuts = np.unique([0, *np.searchsorted(ends, ends[-1] * np.arange(1, count) / count, "right"), rows]).tolist()
+        return map(slice, cuts, cuts[1:])

@@ -1,0 +1,172 @@
+"""Turns what a caller passes into the arrays that a plan takes, or says what is wrong with it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octavo.errors import OctavoError, first_line, unknown
+from octavo.graph import sizes
+from octavo.graph.ir import Array, Graph
+
+_REMEMBERED_SHAPES = 256
+
+
+class Shapes(NamedTuple):
+    symbols: list[int]
+    inputs: list[tuple[int, ...]]
+    outputs: list[tuple[int, ...]]
+
+
+def value_bounds(graph: Graph) -> dict[str, tuple[int, int]]:
+    """For integer inputs that are masks or index a table: the lowest value allowed, and one past the highest."""
+    bounds = {}
+    for name, spec in graph.inputs.items():
+        ends = [
+            sizes.evaluate(graph.types[user.operands[1]].shape[0], {})
+            for user in graph.users[name]
+            if user.op == "embedding"
+        ]
+        if spec.type.dtype == "int64" and (spec.is_mask or ends):
+            bounds[name] = (0, 2 if spec.is_mask else min(ends))
+    return bounds
+
+
+class Signature:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._names = list(graph.inputs)
+        self._specs = [(name, np.dtype(spec.type.dtype), spec) for name, spec in graph.inputs.items()]
+        # Tokenizers give segment ids even for models that have none, and transformers ignores them there.
+        self._accepted = {*graph.inputs, *["token_type_ids"] * ("input_ids" in graph.inputs)}
+        self._shapes: dict[tuple[Any, ...], Shapes] = {}
+
+    def bind(self, inputs: Any) -> tuple[list[Array], Shapes]:
+        given = inputs if type(inputs) is dict else self._by_name(inputs)
+        if not self._accepted.issuperset(given):
+            raise unknown("input", next(name for name in given if name not in self._accepted), self._names)
+        arrays: list[Any] = []
+        for name, dtype, spec in self._specs:
+            array = given.get(name)
+            if array is None:
+                if spec.default is None:
+                    raise OctavoError(f"the input {name!r} is missing. The model takes: {', '.join(self._names)}.")
+            elif (
+                type(array) is not np.ndarray
+                or array.dtype != dtype
+                or not (array.flags.c_contiguous and array.flags.aligned)
+            ):
+                array = _convert(name, array, dtype)
+            if spec.is_mask and array is not None and dtype.kind == "f":
+                _check_zeros_and_ones(name, array)
+            arrays.append(array)
+
+        key = tuple([None if array is None else array.shape for array in arrays])
+        shapes = self._shapes.get(key)
+        if shapes is None:
+            if len(self._shapes) >= _REMEMBERED_SHAPES:
+                self._shapes = {}
+            shapes = self._shapes[key] = self._solve(key)
+        if None in key:
+            for index, (_, dtype, spec) in enumerate(self._specs):
+                if arrays[index] is None:
+                    arrays[index] = np.full(shapes.inputs[index], spec.default, dtype)
+        return arrays, shapes
+
+    def explain_values(self, arrays: Sequence[Array]) -> None:
+        """Raises if an input holds a value that it must not. The plan checks that quickly, without saying much."""
+        for name, (lowest, end) in value_bounds(self._graph).items():
+            array = arrays[self._names.index(name)]
+            if self._graph.inputs[name].is_mask:
+                _check_zeros_and_ones(name, array)
+            for place in np.argwhere((array < lowest) | (array >= end))[:1].tolist():
+                raise OctavoError(
+                    f"the input {name!r} has the id {array[tuple(place)]} at {place}, outside the model's "
+                    f"vocabulary of {end} (0 to {end - 1}). Are the ids from this model's tokenizer?"
+                )
+
+    def _by_name(self, inputs: Any) -> Mapping[str, Any]:
+        if isinstance(inputs, Mapping):
+            return inputs
+        if not isinstance(inputs, tuple):
+            if not hasattr(inputs, "shape"):
+                raise OctavoError(
+                    f"inputs must be a mapping by name or a tuple, not {type(inputs).__name__}. "
+                    f"The model takes: {', '.join(self._names)}."
+                )
+            inputs = (inputs,)
+        if len(inputs) > len(self._names):
+            raise OctavoError(f"got {len(inputs)} inputs, but the model takes: {', '.join(self._names)}.")
+        return dict(zip(self._names, inputs, strict=False))
+
+    def _solve(self, shapes: Sequence[tuple[int, ...] | None]) -> Shapes:
+        graph = self._graph
+        present = [
+            (name, spec.type, shape)
+            for (name, _, spec), shape in zip(self._specs, shapes, strict=True)
+            if shape is not None
+        ]
+        symbols: dict[str, int] = {}
+        for name, kind, shape in present:
+            if len(shape) != kind.rank:
+                raise OctavoError(f"the input {name!r} has shape {list(shape)}, but the model takes {kind}")
+            for size, length in zip(kind.shape, shape, strict=True):
+                symbol = sizes.symbol_name(size)
+                if symbol is not None and symbol not in symbols:
+                    symbols[symbol] = length
+                    self._check_limits(name, symbol, length)
+        needed = sizes.symbols_in(tuple(kind.shape for kind in graph.types.values()))
+        if unbound := needed - symbols.keys():
+            raise OctavoError(f"none of the inputs that were given says how large {min(unbound)!r} is")
+
+        def concrete(value: str) -> tuple[int, ...]:
+            return tuple(max(0, sizes.evaluate(size, symbols)) for size in graph.types[value].shape)
+
+        for name, kind, shape in present:
+            if shape != concrete(name):
+                raise OctavoError(
+                    f"the input {name!r} has shape {list(shape)}, but the model takes {kind}, which here is {list(concrete(name))}"
+                )
+        return Shapes(
+            [symbols.get(name, limits.least) for name, limits in graph.limits.items()],
+            [concrete(name) for name in graph.inputs],
+            [concrete(value) for value in graph.outputs.values()],
+        )
+
+    def _check_limits(self, name: str, symbol: str, length: int) -> None:
+        limits = self._graph.limits[symbol]
+        found = f"the input {name!r} has " + (f"{length} tokens" if symbol == "tokens" else f"{symbol} = {length}")
+        if length < limits.least:
+            raise OctavoError(f"{found}, but the model needs at least {limits.least}")
+        if limits.most is not None and length > limits.most:
+            raise OctavoError(f"{found}, but the model takes at most {limits.most}. Truncate or split the input.")
+
+
+def _check_zeros_and_ones(name: str, array: Array) -> None:
+    for value in array[(array != 0) & (array != 1)][:1]:
+        raise OctavoError(f"the input {name!r} is a mask and must hold only 0 and 1, but it has {value}")
+
+
+def _convert(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
+    try:
+        if hasattr(given, "detach"):  # a torch tensor; NumPy has no bfloat16
+            given = given.detach().cpu()
+            given = (given.float() if given.is_floating_point() and given.element_size() < 4 else given).numpy()
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise OctavoError(
+            f"the input {name!r} is not a rectangular array of numbers; pad its rows to one length ({first_line(error)})"
+        ) from None
+    if array.dtype.kind not in "biuf":
+        raise OctavoError(f"the input {name!r} has dtype {array.dtype}, but the model takes {dtype}")
+    with np.errstate(all="ignore"):
+        converted = np.array(array, dtype, order="C")
+    if dtype.kind != "f" and not np.can_cast(array.dtype, dtype):
+        for value in array[converted != array][:1]:
+            wanted = "only 0 and 1" if dtype.kind == "b" else "whole numbers"
+            raise OctavoError(
+                f"the input {name!r} must hold {wanted} ({dtype}), but it is {array.dtype} and has {value}"
+            )
+    return converted

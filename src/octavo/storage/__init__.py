@@ -1,0 +1,1 @@
+"""The .octavo file. docs/file-format.md describes it."""

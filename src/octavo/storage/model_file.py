@@ -1,0 +1,179 @@
+"""Writes and reads .octavo files. A file is untrusted: all of it is checked before any of it is used."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from octavo.errors import OctavoError, first_line, unknown
+from octavo.graph.ir import Array, Graph, Input, Limits, Node
+from octavo.graph.ops import op_of
+from octavo.graph.sizes import Shape, Size
+from octavo.graph.verify import infer_types
+from octavo.storage.atomic import replacing
+from octavo.storage.schema import from_json, to_json
+from octavo.text_settings import TextSettings
+
+FORMAT_VERSION = 1
+
+_METADATA_KEY = "octavo"
+_TOKENIZER = "tokenizer.json"
+_CONSTANT_PREFIX = "constants/"
+_ATTRIBUTE_TYPES: dict[str, Any] = {"size": Size, "shape": Shape, "ints": tuple[int, ...]}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`sqnr` is what compiling measured against the source, in dB."""
+
+    graph: Graph
+    recipe: Mapping[str, Any]
+    text: TextSettings | None
+    source: str
+    sqnr: float | None = None
+
+
+@dataclass(frozen=True)
+class _Constant:
+    shape: tuple[int, ...]
+    encoding: str
+
+
+@dataclass(frozen=True)
+class _Document:
+    source: str
+    recipe: Mapping[str, Any]
+    inputs: Mapping[str, Input]
+    limits: Mapping[str, Limits]
+    constants: Mapping[str, _Constant]
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, str]
+    extra_inputs: tuple[str, ...] = ()
+    extra_outputs: Mapping[str, str] = field(default_factory=dict)
+    text: TextSettings | None = None
+    sqnr: float | None = None
+
+
+def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
+    listing = [[name, tensors[name].dtype.name, tensors[name].shape] for name in sorted(tensors)]
+    digest = hashlib.sha256(json.dumps([document, listing], separators=(",", ":")).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The JSON document and the tensors that a file holds."""
+    graph, text = contents.graph, contents.text
+    tensors = {_CONSTANT_PREFIX + name: array for name, array in graph.constants.items()}
+    if text is not None:
+        tensors[_TOKENIZER] = np.frombuffer(text.tokenizer.encode(), np.uint8)
+    document = _Document(
+        contents.source,
+        contents.recipe,
+        graph.inputs,
+        graph.limits,
+        {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()},
+        graph.nodes,
+        graph.outputs,
+        graph.extra_inputs,
+        graph.extra_outputs,
+        text and replace(text, tokenizer=_TOKENIZER),
+        contents.sqnr,
+    )
+    return to_json(document), tensors
+
+
+def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
+    document = from_json(_Document, data, "the model")
+
+    def tensor(name: str) -> Array:
+        if name not in tensors:
+            raise OctavoError(f"the tensor {name!r} is missing")
+        return tensors[name]
+
+    constants = {}
+    for name, constant in document.constants.items():
+        if constant.encoding != "plain":
+            raise unknown("encoding", constant.encoding, ["plain"])
+        constants[name] = tensor(_CONSTANT_PREFIX + name)
+        if constants[name].shape != constant.shape:
+            raise OctavoError(f"the constant {name!r} is not of its declared shape")
+    if not all(name.isidentifier() for name in document.limits):
+        raise OctavoError("a size's name is not an identifier")
+    nodes = tuple(map(_with_typed_attributes, document.nodes))
+    graph = Graph(
+        document.inputs,
+        document.limits,
+        constants,
+        nodes,
+        document.outputs,
+        {},
+        document.extra_inputs,
+        document.extra_outputs,
+    )
+    text = document.text and replace(
+        document.text, tokenizer=tensor(document.text.tokenizer).tobytes().decode(errors="replace")
+    )
+    return Contents(replace(graph, types=infer_types(graph)), document.recipe, text, document.source, document.sqnr)
+
+
+def _with_typed_attributes(node: Node) -> Node:
+    kinds = op_of(node).attributes
+    attrs = {
+        name: from_json(_ATTRIBUTE_TYPES.get(kinds.get(name, ""), Any), value, name)
+        for name, value in node.attrs.items()
+    }
+    return replace(node, attrs=attrs)
+
+
+def write(contents: Contents, path: str | os.PathLike[str]) -> None:
+    document, tensors = serialize(contents)
+    envelope = {"version": FORMAT_VERSION, "checksum": checksum(document, tensors), "model": document}
+    with replacing(path) as temporary:
+        try:
+            safetensors.numpy.save_file(
+                tensors, temporary, {_METADATA_KEY: json.dumps(envelope, separators=(",", ":"))}
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(first_line(error)) from error
+
+
+def read(path: str | os.PathLike[str]) -> Contents:
+    name = os.fspath(path)
+    if not Path(name).is_file():
+        raise OctavoError(f"there is no file {name!r}. Make one with: octavo compile MODEL -o FILE")
+    try:
+        # The tensors are copied out, so that a file that changes later cannot crash a process that maps it.
+        with safetensors.safe_open(name, "np") as file:
+            envelope = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
+            _check_envelope(name, envelope)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise OctavoError(f"cannot read {name}: {error.strerror or error}") from error
+    except (safetensors.SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise OctavoError(f"{name} is damaged, cut short or not an Octavo model ({first_line(error)})") from error
+    if envelope.get("checksum") != checksum(envelope.get("model"), tensors):
+        raise OctavoError(f"{name} is damaged: its checksum does not match. Copy or compile it again.")
+    try:
+        return deserialize(envelope.get("model"), tensors)
+    except OctavoError as error:
+        raise OctavoError(f"{name} is not a valid Octavo model: {error}") from None
+
+
+def _check_envelope(name: str, envelope: Any) -> None:
+    if not isinstance(envelope, dict) or type(envelope.get("version")) is not int:
+        raise OctavoError(f"{name} is a safetensors file, but not an Octavo model, or its header is damaged")
+    if envelope["version"] != FORMAT_VERSION:
+        raise OctavoError(
+            f"{name} has format version {envelope['version']}, and this Octavo reads version {FORMAT_VERSION}. Upgrade Octavo."
+        )

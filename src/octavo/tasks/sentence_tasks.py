@@ -1,0 +1,72 @@
+"""The tasks that give one result for a whole text: classification, reranking and embedding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import OctavoError, positive_integer
+from octavo.graph import sizes
+from octavo.graph.ir import Array
+from octavo.tasks.task import Item, Request, Task
+from octavo.text_settings import EMBEDDING
+
+
+class TextClassification(Task):
+    fields = ("text", "text_pair")
+    options: tuple[str, ...] = ("top_k", "activation")  # type: ignore[misc]
+
+    def class_scores(self, items: Sequence[Item], request: Request) -> list[list[float]]:
+        logits = np.stack([item.outputs[0][0] for item in items])
+        return self.scores(request.own.get("activation") or self.settings.activation, logits).tolist()
+
+    def results(self, items: Sequence[Item], request: Request) -> list[Any]:
+        results: list[Any] = []
+        for scores in self.class_scores(items, request):
+            order = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+            best = [
+                {"label": self.settings.labels[index], "score": scores[index]}
+                for index in order[: request.own.get("top_k", 1)]
+            ]
+            results.append(best if "top_k" in request.own else best[0])
+        return results
+
+
+class Rerank(TextClassification):
+    needs_pair = True
+    options = ("activation",)
+
+    def results(self, items: Sequence[Item], request: Request) -> list[Any]:
+        return [{"score": scores[0]} for scores in self.class_scores(items, request)]
+
+
+class Embedding(Task):
+    options = ("dimensions",)
+
+    def outputs(self) -> dict[str, str]:
+        return {EMBEDDING: self.graph.extra_outputs[EMBEDDING]}
+
+    @property
+    def dimension(self) -> int:
+        return sizes.evaluate(self.graph.types[self.graph.extra_outputs[EMBEDDING]].shape[-1], {})
+
+    def request(self, options: Mapping[str, Any]) -> Request:
+        if (
+            options.get("dimensions") is not None
+            and positive_integer("dimensions", options["dimensions"]) > self.dimension
+        ):
+            raise OctavoError(f"dimensions is {options['dimensions']}, but the model's vectors have {self.dimension}")
+        return super().request(options)
+
+    def results(self, items: Sequence[Item], request: Request) -> list[Any]:
+        kept = request.own.get("dimensions") or self.dimension
+        vectors = [item.outputs[0][0][:kept].copy() for item in items]
+        return list(map(_unit_length, vectors)) if kept < self.dimension and self.settings.normalized else vectors
+
+
+def _unit_length(vector: Array) -> Array:
+    # An exact sum, since the order of NumPy's depends on the CPU.
+    return vector / np.float32(max(math.sqrt(math.fsum(value * value for value in vector.tolist())), 1e-12))

@@ -1,0 +1,118 @@
+"""What every task does, and the options that they share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from octavo.errors import OctavoError, positive_integer, unknown
+from octavo.graph.ir import Array, Graph
+from octavo.tasks.scores import Scores
+from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
+from octavo.text_settings import ACTIVATIONS, TextSettings
+
+SHARED_OPTIONS = ("prompt", "prompt_name", "max_length", "truncate")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call's checked options. `own` holds those that were given and belong to the task."""
+
+    prompt: str
+    max_length: int | None
+    truncate: bool
+    own: Mapping[str, Any]
+
+
+@dataclass(slots=True)
+class Item:
+    """`outputs` gets, for each window, its row of each of the task's outputs."""
+
+    text: str
+    pair: str | None
+    tokens: Tokens
+    windows: list[Window]
+    outputs: list[Sequence[Array]]
+
+
+class Task(ABC):
+    fields: ClassVar[tuple[str, str | None]] = ("text", None)
+    needs_pair: ClassVar[bool] = False
+    options: ClassVar[tuple[str, ...]] = ()
+    batch_tokens: ClassVar[int] = 768  # for each thread
+    per_token: ClassVar[bool] = False  # whether the outputs have a token axis
+
+    def __init__(self, graph: Graph, settings: TextSettings, tokenizer: TextTokenizer, scores: Scores) -> None:
+        self.graph, self.settings, self.tokenizer, self.scores = graph, settings, tokenizer, scores
+
+    def outputs(self) -> dict[str, str]:
+        return dict(list(self.graph.outputs.items())[:1])
+
+    def request(self, options: Mapping[str, Any]) -> Request:
+        settings = self.settings
+        for name in options:
+            if name not in SHARED_OPTIONS + self.options:
+                raise unknown(f"option for {settings.task}", name, SHARED_OPTIONS + self.options)
+        own = {name: options[name] for name in self.options if name in options}
+        if own.get("top_k") is not None:
+            own["top_k"] = positive_integer("top_k", own["top_k"])
+        if own.get("activation") not in (None, *ACTIVATIONS):
+            raise unknown("activation", own["activation"], ACTIVATIONS)
+
+        prompt, name = options.get("prompt"), options.get("prompt_name")
+        if prompt is not None and (name is not None or not isinstance(prompt, str)):
+            raise OctavoError("give either prompt, as text, or prompt_name")
+        if prompt is None:
+            name = settings.default_prompt if name is None else name
+            if name is not None and name not in list(settings.prompts):
+                raise unknown("prompt", name, settings.prompts)
+            prompt = "" if name is None else settings.prompts[name]
+
+        limit = settings.max_length
+        if options.get("max_length") is not None:
+            limit = positive_integer("max_length", options["max_length"])
+            most = self.graph.limits["tokens"].most if "tokens" in self.graph.limits else None
+            if most is not None and limit > most:
+                raise OctavoError(f"max_length is {limit}, but the model takes at most {most} tokens")
+        return Request(prompt, limit, options.get("truncate") is None or bool(options["truncate"]), own)
+
+    def texts(self, item: Any) -> tuple[str, str | None]:
+        """An item's one or two texts. A mapping may have other fields beside them."""
+        first, second = self.fields
+        if isinstance(item, Mapping):
+            text, pair = item.get(first), item.get(second) if second else None
+        elif second and isinstance(item, tuple | list) and len(item) == 2:
+            text, pair = item
+        else:
+            text, pair = item, None
+        if not isinstance(text, str) or not isinstance(pair, str if self.needs_pair else str | None):
+            wanted = (
+                f"a dict with the texts {first!r} and {second!r}"
+                if self.needs_pair
+                else f"text, or a dict with the text {first!r}"
+            )
+            found = (
+                ", ".join(f"{key}: {type(value).__name__}" for key, value in item.items())
+                if isinstance(item, Mapping)
+                else type(item).__name__
+            )
+            raise OctavoError(f"{self.settings.task} takes {wanted}, but got {found or 'an empty dict'}")
+        return text, pair
+
+    def tokenize(self, text: str, pair: str | None, request: Request) -> Item:
+        tokens = self.tokenizer.encode(request.prompt + text, pair)
+        if not request.truncate and request.max_length is not None and len(tokens.ids) > request.max_length:
+            raise OctavoError(
+                f"the text has {len(tokens.ids)} tokens and the limit is {request.max_length}. Shorten it, or allow truncation."
+            )
+        if not tokens.ids:
+            raise OctavoError("the text has no tokens, and this tokenizer adds none of its own")
+        return Item(text, pair, tokens, self.windows(tokens, request), [])
+
+    def windows(self, tokens: Tokens, request: Request) -> list[Window]:
+        return [tokens.truncated(request.max_length, self.settings.truncates_left)]
+
+    @abstractmethod
+    def results(self, items: Sequence[Item], request: Request) -> list[Any]: ...

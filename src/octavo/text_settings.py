@@ -1,0 +1,80 @@
+"""What `predict` needs beside the graph. Importers fill it in, and the file stores it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from octavo.errors import OctavoError, unknown
+from octavo.graph.ir import Graph
+
+TASKS = ("text-classification", "token-classification", "question-answering", "fill-mask", "embedding", "rerank")
+ACTIVATIONS = ("softmax", "sigmoid", "none")
+
+# The extra output of an embedding model's graph, and the extra input of one that leaves its prompt out of pooling.
+EMBEDDING = "embedding"
+PROMPT_LENGTH = "prompt_length"
+
+_OUTPUT_RANKS = {
+    "text-classification": (2,),
+    "rerank": (2,),
+    "token-classification": (3,),
+    "fill-mask": (3,),
+    "question-answering": (2, 2),
+}
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """`tokenizer` is a tokenizer.json with padding and truncation off. `pooling` and `normalized` only describe the graph."""
+
+    tokenizer: str = field(repr=False)
+    task: str | None = None
+    max_length: int | None = None
+    pad_id: int = 0
+    mask_id: int | None = None
+    uses_token_types: bool = False
+    truncates_left: bool = False
+    labels: tuple[str, ...] = ()
+    activation: str = "none"
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None
+    pooling: tuple[str, ...] = ()
+    normalized: bool = False
+
+
+def check_task_fits(graph: Graph, task: str | None) -> None:
+    required = [name for name, spec in graph.inputs.items() if spec.default is None]
+    if (
+        len(required) != 1
+        or graph.inputs[required[0]].type.dtype != "int64"
+        or graph.inputs[required[0]].type.rank != 2
+    ):
+        raise OctavoError(
+            "to work on text, a module takes token ids [batch, tokens], and beside them only attention_mask and "
+            f"token_type_ids. This one takes: {', '.join(graph.inputs)}."
+        )
+    if isinstance(graph.inputs[required[0]].type.shape[1], int):
+        raise OctavoError("to work on text, a module must take any number of tokens, but this one's length is fixed")
+    wanted, outputs = _OUTPUT_RANKS.get(task or "", ()), [graph.types[value] for value in graph.outputs.values()]
+    if tuple(output.rank for output in outputs[: len(wanted)]) != wanted:
+        raise OctavoError(f"a model with the outputs {', '.join(map(str, outputs))} cannot do {task}")
+
+
+def check_text_settings(settings: TextSettings, graph: Graph) -> None:
+    """A file's settings must suit its graph."""
+    if settings.task not in TASKS:
+        raise unknown("task", settings.task, TASKS)
+    if settings.activation not in ACTIVATIONS:
+        raise unknown("activation", settings.activation, ACTIVATIONS)
+    check_task_fits(graph, settings.task)
+    if settings.task == "embedding":
+        shape = graph.types[graph.extra_outputs[EMBEDDING]].shape if EMBEDDING in graph.extra_outputs else ()
+        complete = len(shape) == 2 and isinstance(shape[1], int)
+    elif settings.task == "fill-mask":
+        complete = settings.mask_id is not None
+    else:
+        classes = graph.types[next(iter(graph.outputs.values()))].shape[-1]
+        complete = settings.task == "question-answering" or len(settings.labels) == classes
+    if not complete:
+        raise OctavoError(f"the model's settings for {settings.task} do not suit its graph")
