@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from octavo.analysis.metrics import SignalAndNoise
 from octavo.compiler.check import Check, check_against_source
 from octavo.compiler.samples import Samples
 from octavo.errors import missing_extra
@@ -26,6 +27,13 @@ class Compiled:
     model: Model
     check: Check
     float_bytes: int
+    layer_noise: Mapping[str, float]
+
+    def noisiest_layers(self, count: int = 5) -> list[tuple[str, float]]:
+        """Module paths, each with the signal-to-noise of its own output in dB, worst first."""
+        nodes = self.model.graph.producers
+        worst = sorted(self.layer_noise.items(), key=lambda entry: -entry[1])[:count]
+        return [(nodes[name].origin.module or name, SignalAndNoise(1, noise).decibels) for name, noise in worst]
 
 
 def compile_and_check(
@@ -53,8 +61,9 @@ def compile_and_check(
     samples = Samples(graph, imported.text, imported.example, calibration)
 
     on_stage(next(stages))
+    noise: dict[str, float] = {}
     if recipe.base == "int8":
-        graph = quantize_int8(graph, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
+        graph, noise = quantize_int8(graph, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
         verify(graph)
 
     on_stage(next(stages))
@@ -62,4 +71,4 @@ def compile_and_check(
     model = Model(contents, threads)
     check = check_against_source(model, imported.reference, samples.for_checking(), samples.checked_on)
     model._contents = replace(contents, sqnr=check.sqnr)
-    return Compiled(model, check, float_bytes)
+    return Compiled(model, check, float_bytes, noise)

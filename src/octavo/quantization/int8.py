@@ -24,8 +24,11 @@ _TINY_TABLE_ROWS = 16  # such as segment embeddings, whose error every token wou
 _DEEPEST = 65536  # past this, sums of codes could overflow 32 bits
 
 
-def quantize_int8(graph: Graph, samples: Iterable[Sample], prepare: Prepare) -> Graph:
-    """Smooths only with representative samples, and uses int8 attention only where samples show that it is safe."""
+def quantize_int8(graph: Graph, samples: Iterable[Sample], prepare: Prepare) -> tuple[Graph, dict[str, float]]:
+    """Smooths only with representative samples, and uses int8 attention only where samples show that it is safe.
+
+    Also returns, for each int8 layer that was measured, the share of its own output's power that is error.
+    """
     layers = _layers_to_quantize(graph)
     # Int8 attention takes its scales from the whole sequence, through which a causal model would see ahead.
     attentions = [node.name for node in graph.nodes_of("attention") if not node.attrs["causal"]]
@@ -40,7 +43,8 @@ def quantize_int8(graph: Graph, samples: Iterable[Sample], prepare: Prepare) -> 
         for name, noise in observed.attention_noise.items():
             if noise <= _MOST_ATTENTION_NOISE:
                 quantizer.changed[name] = replace(graph.producers[name], casts=INT8_CASTS)
-    return quantizer.result()
+                quantizer.noise[name] = noise
+    return quantizer.result(), quantizer.noise
 
 
 def _layers_to_quantize(graph: Graph) -> list[Node]:
@@ -73,6 +77,7 @@ class _Quantizer:
         self.graph = graph
         self.builder = Builder.beside(graph)
         self.changed: dict[str, Node] = {}
+        self.noise: dict[str, float] = {}
         self._weights: dict[str, tuple[str, Cast, str | None]] = {}  # float name -> codes, cast, what undoes smoothing
 
     def result(self) -> Graph:
@@ -95,6 +100,7 @@ class _Quantizer:
             noise, smoothing = min(((int8_noise(uses, option), option) for option in options), key=lambda pair: pair[0])
             if noise > _MOST_LINEAR_NOISE:
                 return
+            self.noise.update({layer.name: noise for layer in layers})
 
         input_cast = Cast(UINT8_TOKEN)
         if smoothing is not None:

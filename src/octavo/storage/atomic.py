@@ -9,14 +9,22 @@ from pathlib import Path
 from octavo.errors import OctavoError
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Finds the usual reasons that a write would fail, so that a command can say so before its long work."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OctavoError(f"cannot write {os.fspath(path)}: it is not a regular file")
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise OctavoError(f"cannot write {os.fspath(path)}: its folder does not exist, or is read-only")
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a temporary path to write, and moves it over `path` once it is whole and on disk."""
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
     try:
-        if target.exists() and not target.is_file():
-            raise OctavoError(f"cannot write {os.fspath(path)}: it is not a regular file")
+        check_writable(path)
         temporary.touch(exist_ok=False)
         mode = (target if target.exists() else temporary).stat().st_mode
         yield temporary

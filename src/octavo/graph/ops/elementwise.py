@@ -37,7 +37,7 @@ def _erf(x: Array) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x.astype(np.float64)))
+    return np.exp(-np.logaddexp(0, -x.astype(np.float64)))
 
 
 def _gelu_tanh(x: Array) -> Array:

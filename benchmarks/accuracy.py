@@ -1,0 +1,100 @@
+"""The default recipe, given no data, against the float recipe: task metrics, signal-to-noise and search."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import octavo
+from benchmarks.models import Setup, print_markdown, setup_from_arguments, spread
+from octavo.analysis.evaluate import evaluate
+from octavo.analysis.metrics import SignalAndNoise, ndcg_at_10
+from octavo.datafiles import Row
+
+RECIPES = ("float", "int8")
+# model: data set, rows scored, rows for signal-to-noise
+TASKS = {
+    "sst2": ("sst2", 872, 872),
+    "squad": ("squad", 2000, 200),
+    "minilm": ("stsb", 1379, 500),
+    "mpnet": ("stsb", 1379, 500),
+}
+PARAGRAPHS, RERANKED_QUESTIONS, CANDIDATES = 700, 300, 10
+
+
+def task_metric(model: octavo.Model, rows: list[dict[str, Any]]) -> tuple[str, float]:
+    def predict(items: Sequence[Row], **options: Any) -> list[Any]:
+        return model.predict([item.fields for item in items], **options)
+
+    return next(iter(evaluate(model, [Row("data", row) for row in rows], predict).scores.items()))
+
+
+def signal_to_noise(exact: octavo.Model, rounded: octavo.Model, rows: list[dict[str, Any]]) -> float:
+    """Of the source's own outputs: logits, or an embedder's token vectors."""
+    names, total = exact.outputs[:1] if exact.task == "embedding" else exact.outputs, SignalAndNoise()
+    exact.tokenizer.enable_truncation(384)
+    for row in rows:
+        texts = (row["question"], row["context"]) if "question" in row else (row["text"],)
+        inputs = {"input_ids": [exact.tokenizer.encode(*texts).ids]}
+        expected, found = exact.run(inputs), rounded.run(inputs)
+        for name in names:
+            total.add(expected[name], found[name])
+    return total.decibels
+
+
+def search(setup: Setup) -> list[list[str]]:
+    """Each question looks for its own paragraph. The reranker reorders the float embedder's best."""
+    rows = setup.rows("squad")
+    paragraphs = spread(list(dict.fromkeys(row["context"] for row in rows)), PARAGRAPHS)
+    places = {paragraph: place for place, paragraph in enumerate(paragraphs)}
+    asked = [row for row in rows if row["context"] in places]
+    questions, relevant = [row["question"] for row in asked], [places[row["context"]] for row in asked]
+
+    embedders = {recipe: setup.octavo("minilm", recipe) for recipe in RECIPES}
+    index = {recipe: np.stack(model.predict(paragraphs)) for recipe, model in embedders.items()}
+    queries = {recipe: np.stack(model.predict(questions)) for recipe, model in embedders.items()}
+    exact = queries["float"] @ index["float"].T
+    table = [
+        [
+            label,
+            f"nDCG@10, {len(questions)} questions",
+            *(f"{100 * ndcg_at_10(scores, relevant):.2f}" for scores in (exact, rounded)),
+            "",
+        ]
+        for label, rounded in (
+            ("minilm, search", queries["int8"] @ index["int8"].T),
+            ("minilm, int8 queries on a float index", queries["int8"] @ index["float"].T),
+        )
+    ]
+
+    chosen, points = spread(list(range(len(questions))), RERANKED_QUESTIONS), []
+    for recipe in RECIPES:
+        reranker, scores = setup.octavo("reranker", recipe), np.full((len(chosen), len(paragraphs)), -np.inf)
+        for row, question in enumerate(chosen):
+            candidates = np.argsort(-exact[question])[:CANDIDATES]
+            for entry in reranker.rank(questions[question], [paragraphs[place] for place in candidates]):
+                scores[row, candidates[entry["index"]]] = entry["score"]
+        points.append(f"{100 * ndcg_at_10(scores, [relevant[question] for question in chosen]):.2f}")
+    return [*table, ["reranker, search", f"nDCG@10, {len(chosen)} questions", *points, ""]]
+
+
+def main() -> None:
+    setup, table = setup_from_arguments(__doc__), []
+    for name, (data, scored, compared) in TASKS.items():
+        if setup.wants(name):
+            rows, (exact, rounded) = setup.rows(data), (setup.octavo(name, recipe) for recipe in RECIPES)
+            (metric, before), (_, after) = (task_metric(model, spread(rows, scored)) for model in (exact, rounded))
+            decibels = signal_to_noise(exact, rounded, spread(rows, compared))
+            table.append(
+                [f"{name} on {data}", f"{metric}, {scored} rows", f"{before:.2f}", f"{after:.2f}", f"{decibels:.1f}"]
+            )
+    if setup.wants("search"):
+        table += search(setup)
+    setup.record("accuracy", table)
+    print_markdown(["model", "metric", *RECIPES, "dB"], table)
+
+
+if __name__ == "__main__":
+    main()

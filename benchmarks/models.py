@@ -1,0 +1,91 @@
+"""The reference models and data sets, and a cache of what is built from them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import octavo
+
+MODELS = {
+    "squad": "distilbert/distilbert-base-cased-distilled-squad",
+    "sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "e5": "intfloat/e5-small-v2",
+    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    data: Path
+    cache: Path
+    threads: int
+    only: list[str]
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        path = self.data / f"{name}.jsonl"
+        if not path.is_file():
+            raise SystemExit(f"{path} is missing. docs/performance.md lists the files that the data folder needs.")
+        return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+    def wants(self, name: str) -> bool:
+        return not self.only or name in self.only
+
+    def octavo_file(self, name: str, recipe: str = "int8") -> Path:
+        """Compiled with no data, and again whenever Octavo's compiler is newer than the file."""
+        path = self.cache / f"{name}-{recipe}.octavo"
+        package = Path(octavo.__file__).parent
+        sources = [
+            file
+            for part in ("compiler", "importers", "passes", "quantization")
+            for file in (package / part).rglob("*.py")
+        ]
+        if not path.exists() or path.stat().st_mtime < max(file.stat().st_mtime for file in sources):
+            octavo.compile(MODELS[name], recipe=recipe).save(path)
+        return path
+
+    def octavo(self, name: str, recipe: str = "int8", threads: int | None = None) -> octavo.Model:
+        return octavo.load(self.octavo_file(name, recipe), threads or self.threads)
+
+    def record(self, name: str, results: Any) -> None:
+        (self.cache / f"{name}.json").write_text(json.dumps(results, indent=1))
+
+
+def setup_from_arguments(description: str | None) -> Setup:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="the folder of JSON Lines data sets")
+    parser.add_argument("only", nargs="*", help="the parts to run; the default is all")
+    parser.add_argument("--cache", type=Path, default=Path("build/bench"), help="for built models and results")
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("NNCF_CI", "1")  # turns NNCF's usage reporting off
+    return Setup(arguments.data, arguments.cache, arguments.threads, arguments.only)
+
+
+def spread(rows: list[Any], count: int) -> list[Any]:
+    """An even sample, since data sets are often sorted by subject."""
+    return rows[:: max(1, len(rows) // count)][:count]
+
+
+def cpu_description() -> str:
+    info = Path("/proc/cpuinfo")
+    fields = (
+        dict(map(str.strip, line.split(":", 1)) for line in info.read_text().splitlines() if ":" in line)
+        if info.exists()
+        else {}
+    )  # type: ignore[misc]
+    return f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family')}, model {fields.get('model')})"
+
+
+def print_markdown(headers: list[str], rows: list[list[str]]) -> None:
+    for cells in (headers, ["---"] * len(headers), *rows):
+        print("|", " | ".join(cells), "|")
+    print(flush=True)

@@ -1,0 +1,51 @@
+"""The `octavo` command. Results go to standard output, and everything else to standard error."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import octavo
+from octavo.cli import bench, compile, evaluate, inspect, run
+from octavo.cli.terminal import USER_ERROR, complain
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("compile")(compile.command)
+app.command("run")(run.command)
+app.command("eval")(evaluate.command)
+app.command("bench")(bench.command)
+app.command("inspect")(inspect.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"octavo {octavo.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile a PyTorch model to one small file, and run it fast on a CPU."""
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    complain("warning", str(message))
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    try:
+        app()
+    except octavo.OctavoError as error:
+        complain("error", str(error))
+        sys.exit(USER_ERROR)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

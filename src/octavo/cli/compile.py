@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from octavo.cli import options
+from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
+from octavo.errors import OctavoError
+from octavo.runtime.cpu import choose_isa
+from octavo.storage.atomic import check_writable
+from octavo.text_settings import TASKS
+
+
+def command(
+    source: Annotated[str, typer.Argument(help="A Hugging Face name or a model folder.", show_default=False)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .octavo file to write.", show_default=False)],
+    recipe: Annotated[str, typer.Option(help="int8 or float.")] = "int8",
+    calibration: Annotated[
+        str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Optional.")
+    ] = None,
+    task: Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")] = None,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Below this signal-to-noise, write nothing and exit with 1.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A name or folder, for a model without its own.")] = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option("--prompts", "--prompt", metavar="NAME=TEXT", help="A named prefix. May be repeated."),
+    ] = None,
+    max_length: options.MaxLength = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")
+    ] = False,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a model, and check the result against the float model."""
+    from octavo.compiler.pipeline import STAGES, compile_and_check
+
+    check_writable(output)
+    choose_isa()
+    for prompt in prompts or ():
+        if "=" not in prompt:
+            raise OctavoError(f"the prompt {prompt!r} must be NAME=TEXT, such as 'query=query: '")
+
+    with progress_bar() as bar:
+        job = bar.add_task(STAGES[0], total=len(STAGES) + 1)
+        compiled = compile_and_check(
+            source,
+            recipe=recipe,
+            calibration=calibration,
+            threads=threads,
+            on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
+            task=task,
+            tokenizer=tokenizer,
+            prompts=dict(prompt.split("=", 1) for prompt in prompts) if prompts else None,
+            max_length=max_length,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+        )
+        bar.update(job, description="Timing", completed=len(STAGES))
+        model, check = compiled.model, compiled.check
+        speed_up = check.speed_up()
+    passed = min_sqnr is None or check.sqnr >= min_sqnr
+    if passed:
+        model.save(output)
+
+    size = output.stat().st_size if passed else sum(array.nbytes for array in model.graph.constants.values())
+    worst = [] if passed and not check.warning else compiled.noisiest_layers()
+    if as_json:
+        sizes = {"bytes": size, "float_bytes": compiled.float_bytes}
+        accuracy = {
+            "sqnr": check.sqnr,
+            "checked_on": check.checked_on,
+            "warning": check.warning,
+            "noisiest_layers": dict(worst),
+        }
+        print_json(
+            {
+                "file": str(output) if passed else None,
+                "task": model.task,
+                "recipe": recipe,
+                **sizes,
+                "speed_up": speed_up,
+                **accuracy,
+            }
+        )
+    else:
+        print_table(
+            [
+                ("File", f"{output if passed else 'not written'} ({model.task or 'no task'}, {recipe})"),
+                ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
+                ("Speed-up", f"{speed_up:.1f}x over PyTorch in float ({model.isa}, threads: {model.threads})"),
+                ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
+                *(
+                    ("" if place else "Noisiest layers", f"{decibels:.1f} dB {name}")
+                    for place, (name, decibels) in enumerate(worst)
+                ),
+            ]
+        )
+    if check.warning:
+        complain("warning", check.warning)
+    if not passed:
+        complain(
+            "error",
+            f"signal-to-noise is {check.sqnr:.1f} dB, below --min-sqnr {min_sqnr:g}, so {output} was not written",
+        )
+        raise typer.Exit(MISSED_BUDGET)

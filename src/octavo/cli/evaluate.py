@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from octavo.analysis.evaluate import evaluate
+from octavo.cli import options
+from octavo.cli.streaming import predict_rows
+from octavo.cli.terminal import print_json, print_table, progress_bar
+from octavo.datafiles import Row, read_rows
+from octavo.model import load
+
+
+def command(
+    file: options.ModelFile,
+    data: Annotated[str, typer.Argument(help=f"Labelled rows. {options.DATA_HELP}", show_default=False)],
+    prompt: options.Prompt = None,
+    prompt_name: options.PromptName = None,
+    max_length: options.MaxLength = None,
+    truncate: options.Truncate = True,
+    dimensions: options.Dimensions = None,
+    max_answer_tokens: options.MaxAnswerTokens = None,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a model on labelled data, with its task's usual metric."""
+    model, rows = load(file, threads), list(read_rows(data))
+    chosen = options.given(
+        prompt=prompt,
+        prompt_name=prompt_name,
+        max_length=max_length,
+        truncate=truncate,
+        dimensions=dimensions,
+        max_answer_tokens=max_answer_tokens,
+    )
+    with progress_bar() as bar:
+
+        def predict(items: Sequence[Row], **own: Any) -> list[Any]:
+            job = bar.add_task("Evaluating", total=len(items))
+            return list(predict_rows(model, items, chosen | own, lambda count: bar.advance(job, count)))
+
+        found = evaluate(model, rows, predict)
+    if as_json:
+        print_json(
+            {
+                "task": model.task,
+                "rows": len(rows),
+                "metric": next(iter(found.scores)),
+                **found.scores,
+                "notes": found.notes,
+            }
+        )
+    else:
+        print_table([*((name, f"{points:.2f}") for name, points in found.scores.items()), ("rows", len(rows))])
+        for note in found.notes:
+            print(note)

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from octavo.analysis import describe
+from octavo.cli import options
+from octavo.cli.terminal import print_json, print_table
+from octavo.errors import OctavoError
+from octavo.model import load
+
+_LONGEST_LIST = 12
+
+
+def command(
+    file: options.ModelFile,
+    graph: Annotated[bool, typer.Option("--graph", help="List the graph's nodes with their casts.")] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="List the steps that run on this CPU.")] = False,
+    module: Annotated[str, typer.Option(metavar="PATH", help="Only what came from this module of the source.")] = "",
+    as_json: options.AsJson = False,
+) -> None:
+    """Show what a file holds, and how it will run."""
+    if graph and plan:
+        raise OctavoError("give --graph or --plan, not both")
+    model = load(file)
+    report: Any
+    if plan:
+        report, show = describe.describe_plan(model, module), _print_plan
+    elif graph or module:
+        report, show = {"nodes": describe.graph_rows(model, module)}, _print_graph
+    else:
+        report, show = {"bytes": file.stat().st_size, **describe.summarize(model)}, _print_summary
+    (print_json if as_json else show)(report)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "\n".join(f"{key}: {item}" for key, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(value[:_LONGEST_LIST]) + (f", ... ({len(value)} in all)" if len(value) > _LONGEST_LIST else "")
+    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
+
+
+def _print_summary(report: dict[str, Any]) -> None:
+    shown = {"size": f"{report['bytes'] / 1e6:.1f} MB"} | {
+        key: value for key, value in report.items() if key != "bytes"
+    }
+    shown["sqnr"] = report["sqnr"] and f"{report['sqnr']:.1f} dB against the float model, when compiled"
+    shown["prompts"] = report["prompts"] and {name: repr(text) for name, text in report["prompts"].items()}
+    print_table((key.replace("_", " "), _spell(value)) for key, value in shown.items() if value not in (None, [], {}))
+
+
+def _print_graph(report: dict[str, Any]) -> None:
+    headers = ("name", "op", "inputs", "casts", "type", "module")
+    cells = (
+        {**node, "casts": ", ".join(f"{slot}={cast}" for slot, cast in node["casts"].items())}
+        for node in report["nodes"]
+    )
+    print_table(([_spell(node[header]) for header in headers] for node in cells), headers)
+
+
+def _print_plan(report: dict[str, Any]) -> None:
+    rows = (
+        (
+            step["step"],
+            step["kind"],
+            "packed" * step["packed"],
+            report["isa"] if step["native"] else "NumPy",
+            step["module"],
+        )
+        for step in report["steps"]
+    )
+    print_table(rows, ("step", "kind", "tokens", "runs on", "module"), numbers=["step"])
+    print()
+    if report["skips_padding"]:
+        print("Padding is skipped: the packed steps compute only real tokens.")
+    for reason in report["padded_because"]:
+        print(f"Runs padded, because {reason}.")
+    if not report["independent_rows"]:
+        print("A batch runs whole: the graph does not show that its rows are independent.")
+    if not all(step["native"] for step in report["steps"]):
+        print("NumPy steps are slower, and their last bits may differ between machines.")

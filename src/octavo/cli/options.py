@@ -1,0 +1,24 @@
+"""Arguments and flags that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
+Threads = Annotated[int | None, typer.Option(help="Threads to use. The default is every CPU that is allowed.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Prompt = Annotated[str | None, typer.Option(help="Text to put before each item.")]
+PromptName = Annotated[str | None, typer.Option(help="One of the model's named prompts.")]
+MaxLength = Annotated[int | None, typer.Option(help="The most tokens to keep of a text.")]
+Truncate = Annotated[bool, typer.Option(help="With --no-truncate, a longer text is an error.")]
+Dimensions = Annotated[int | None, typer.Option(help="Shorten embeddings to this length.")]
+MaxAnswerTokens = Annotated[int | None, typer.Option(help="The longest answer to a question. The default is 30.")]
+
+DATA_HELP = "JSON Lines, a JSON array, CSV, TSV, Parquet or text; a folder or pattern of them; or - for standard input."
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,61 @@
+"""Messages, tables and progress bars."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+MISSED_BUDGET, USER_ERROR = 1, 2
+
+_UNWRAPPED = 10_000  # columns, for output that a program reads
+
+
+def _console(stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _UNWRAPPED
+    return console
+
+
+def complain(kind: str, message: str) -> None:
+    label = Text(f"{kind}: ", "bold red" if kind == "error" else "bold yellow")
+    _console(stderr=True).print(Text.assemble(label, message), soft_wrap=True)
+
+
+def print_json(report: Any) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), numbers: Sequence[str] = ()) -> None:
+    """`numbers` are the headers of the columns to align right."""
+    table = Table(box=None, show_header=bool(headers), pad_edge=False)
+    for header in headers or ("", ""):
+        table.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = _console()
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def progress_bar(enabled: bool = True) -> progress.Progress:
+    """Shown only on a terminal, and gone when it is done."""
+    console = _console(stderr=True)
+    return progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not (enabled and console.is_terminal),
+    )
