@@ -1,0 +1,61 @@
+# Everything is installed into .venv on first use. `make demo` is the place to start.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DEMO_MODEL := distilbert/distilbert-base-cased-distilled-squad
+NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
+
+.PHONY: setup demo test test-slow lint format bench accuracy clean
+
+setup: $(VENV)/.octavo
+
+demo: setup
+	@mkdir -p build
+	$(BIN)/octavo compile $(DEMO_MODEL) -o build/squad.octavo
+	$(BIN)/octavo run build/squad.octavo --question "Which rivers meet in Lyon?" \
+		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
+
+test: setup $(VENV)/.group-test
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup $(VENV)/.group-test
+	$(BIN)/pytest -m slow
+
+lint: setup $(VENV)/.group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.group-lint
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+NEEDS_DATA = $(if $(DATA),,$(error Name the data folder, as in: make $@ DATA=path. See docs/performance.md))
+
+bench: setup $(VENV)/.group-bench
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.speed $(DATA) $(ONLY)
+
+accuracy: setup
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+	@touch $@
+
+.PRECIOUS: $(VENV)/.group-%
+$(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
+	$(PIP) --group $*
+	@touch $@
+
+$(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[torch]" \
+		--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF)
+	@touch $@

@@ -1,0 +1,37 @@
+import os
+
+import hypothesis
+import pytest
+import tiny
+import transformers
+
+import octavo
+from octavo import _core
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.register_profile("long", deadline=None, database=None, max_examples=1500)
+hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+transformers.utils.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session", params=_core.instruction_sets(), ids=lambda entry: entry[0])
+def isa(request):
+    name, usable = request.param
+    if not usable:
+        pytest.skip(f"this CPU lacks {name}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    return tiny.Folders(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def embedder_file(folders):
+    return folders.compiled_file("embedder")
+
+
+@pytest.fixture(scope="session")
+def embedder(embedder_file):
+    return octavo.load(embedder_file)

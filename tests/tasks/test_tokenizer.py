@@ -1,0 +1,48 @@
+import pytest
+import tiny
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from octavo.importers.huggingface.tokenizer import load_tokenizer, tokenizer_settings
+from octavo.tasks.tokenizer import TextTokenizer
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+@pytest.mark.parametrize("strip_accents", [True, False])
+def test_token_ids_equal_those_of_transformers(tmp_path, lowercase, strip_accents):
+    tiny.tokenizer(do_lower_case=lowercase, strip_accents=strip_accents).save_pretrained(tmp_path)
+    ours, theirs = (
+        TextTokenizer(tokenizer_settings(load_tokenizer(tmp_path, False))),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    for text in (
+        "Caf\u00e9 caf\u00e9",
+        "cafe\u0301",
+        "北京cat",
+        "🙂 dog",
+        "a\x00b\x07\u200bc\t\n",
+        "  cat  ",
+        "[MASK] [mask]",
+    ):
+        assert ours.encode(text).ids == theirs(text).input_ids
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@given(st.integers(1, 20), st.none() | st.integers(1, 20), st.integers(5, 30))
+def test_truncation_equals_that_of_transformers(side, first, second, limit):
+    theirs = tiny.tokenizer(truncation_side=side)
+    settings = tokenizer_settings(theirs)
+    text, pair = " ".join("abcdefghijklmnopqrst"[:first]), second and " ".join("01234567890123456789"[:second])
+    window = TextTokenizer(settings).encode(text, pair).truncated(limit, settings.truncates_left)
+    expected = theirs(text, pair, truncation=True, max_length=limit)
+    assert (window.ids, window.type_ids) == (expected.input_ids, expected.token_type_ids)
+
+
+@given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 128))
+def test_windows_hold_every_token_and_stay_within_their_room(count, room, overlap):
+    tokens = TextTokenizer(tokenizer_settings(tiny.tokenizer())).encode("cat " * count)
+    special, text, _ = tokens.parts()
+    windows = tokens.sliding(special, text, room, overlap)
+    assert {place for window in windows for place in window.places} == set(range(count + 2))
+    assert all(len(window.ids) <= room + 2 for window in windows)
