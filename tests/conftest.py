@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 import tiny
+import torch
 import transformers
 
 import octavo
@@ -12,6 +13,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.register_profile("long", deadline=None, database=None, max_examples=1500)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 transformers.utils.logging.disable_progress_bar()
+torch.set_num_threads(1)  # its spinning workers would only slow tiny models down
 
 
 @pytest.fixture(scope="session", params=_core.instruction_sets(), ids=lambda entry: entry[0])

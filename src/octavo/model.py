@@ -40,7 +40,7 @@ class Model:
         """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
         if self._predictor is None:
             raise OctavoError(
-                "this model has no text task, so it only offers run(). Compile it with a tokenizer and a task to predict."
+                "this model has no text task, so it only has run(). To predict, compile it with a tokenizer and a task."
             )
         return self._predictor.predict(items, options)
 

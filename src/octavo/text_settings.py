@@ -26,7 +26,10 @@ _OUTPUT_RANKS = {
 
 @dataclass(frozen=True)
 class TextSettings:
-    """`tokenizer` is a tokenizer.json with padding and truncation off. `pooling` and `normalized` only describe the graph."""
+    """`tokenizer` is a tokenizer.json with padding and truncation off.
+
+    `pooling` and `normalized` only describe the graph, which does that work.
+    """
 
     tokenizer: str = field(repr=False)
     task: str | None = None

@@ -168,7 +168,7 @@ def test_bench_reports_each_shape_and_step(cli, embedder_file):
     )
     assert [result["shape"] for result in report["results"]] == ["2x9", "1x3"]
     assert (
-        sum("attention" in step["kind"] and step["share_of_limit"] > 0 for step in report["results"][0]["steps"]) == 2
+        sum("attention," in step["kind"] and step["share_of_limit"] > 0 for step in report["results"][0]["steps"]) == 2
     )
     assert "of limit" in cli("bench", embedder_file, "--profile", "--seconds", 0).out
 

@@ -37,7 +37,7 @@ def test_every_pooling_mode_with_every_prompt(folders, tmp_path, include_prompt)
         assert_close(found[-1], reference.encode(tiny.TEXTS, **options), 1e-5)
     assert not np.allclose(found[0], found[1])
     assert_same_bits(model.predict(tiny.TEXTS[:1])[0], found[0][0])
-    with pytest.raises(octavo.OctavoError, match="unknown prompt 'querry'. Did you mean 'query'"):
+    with pytest.raises(octavo.OctavoError, match=r"unknown prompt 'querry'\. Did you mean 'query'"):
         model.predict(["cat"], prompt_name="querry")
 
 
@@ -81,7 +81,7 @@ def test_dense_modules_under_unusual_names(folders, tmp_path):
 
 @pytest.mark.parametrize("config", [{"pooling_mode": "median"}, {"pooling_mode_median_tokens": True}])
 def test_an_unknown_pooling_mode_is_refused(folders, tmp_path, config):
-    with pytest.raises(octavo.OctavoError, match="unknown pooling mode.*median"):
+    with pytest.raises(octavo.OctavoError, match=r"unknown pooling mode.*median"):
         octavo.compile(edited_copy(folders.folder("embedder"), tmp_path / "copy", "1_Pooling/config.json", **config))
 
 

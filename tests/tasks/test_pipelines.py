@@ -1,5 +1,7 @@
 """The other tasks against transformers' pipelines, CrossEncoder, and plain PyTorch."""
 
+import itertools
+
 import pytest
 import tiny
 import torch
@@ -71,7 +73,7 @@ def test_entities_are_found_to_the_end_of_a_long_text(folders):
     text = tiny.TEXTS[-1]
     (found,) = folders.compiled("tagger").predict([text])
     assert found[-1]["end"] > 0.9 * len(text)
-    assert all(before["end"] <= after["start"] for before, after in zip(found, found[1:], strict=False))
+    assert all(before["end"] <= after["start"] for before, after in itertools.pairwise(found))
 
 
 def test_fill_mask(folders):

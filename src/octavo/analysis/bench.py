@@ -83,7 +83,8 @@ def measure(model: Model, symbols: Mapping[str, int], limit: float, seconds: flo
 def _profile(
     model: Model, inputs: Mapping[str, Array], work: Sequence[int], limit: float, seconds: float
 ) -> list[dict[str, Any]]:
-    steps, calls = model._plan.lowered.steps, []
+    steps = model._plan.lowered.steps
+    calls: list[Array] = []
     deadline = time.perf_counter() + seconds
     while len(calls) < 3 or time.perf_counter() < deadline:
         calls.append(np.zeros(len(steps)))

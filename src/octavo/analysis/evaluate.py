@@ -48,7 +48,7 @@ def _field(row: Row, *names: str) -> Any:
 def _strings(row: Row, *names: str) -> list[str]:
     value = _field(row, *names)
     value = value.get("text", value) if isinstance(value, dict) else value  # as SQuAD is on the hub
-    values = (
+    values: list[Any] = (
         [item.get("text") if isinstance(item, dict) else item for item in value] if isinstance(value, list) else [value]
     )
     if not all(isinstance(item, str) for item in values):

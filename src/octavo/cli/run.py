@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import numpy as np
 import typer
@@ -76,11 +76,11 @@ def command(
         for result in predict_rows(model, rows, chosen, lambda count: bar.advance(job, count)):
             lines.write(
                 json.dumps(_as_object(result, model.task), ensure_ascii=lines.encoding.lower() != "utf-8") + "\n"
-            )  # type: ignore[attr-defined]
+            )
 
 
 @contextlib.contextmanager
-def _destination(path: Path | None) -> Iterator[IO[str]]:
+def _destination(path: Path | None) -> Iterator[TextIO]:
     if path is None or str(path) == "-":
         yield sys.stdout
     else:

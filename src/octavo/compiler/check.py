@@ -77,7 +77,7 @@ def check_against_source(model: Model, reference: Reference, samples: Iterable[A
         for name, mask in masks.items():
             if theirs[name].size != ours[name].size:
                 raise OctavoError(
-                    f"the source's {name!r} has shape {theirs[name].shape}, but its captured graph gives {ours[name].shape}"
+                    f"the source's {name!r} has shape {theirs[name].shape}, but its graph's has {ours[name].shape}"
                 )
             places: Any = ... if mask is None else real[mask]
             totals[name].add(np.reshape(theirs[name], ours[name].shape)[places], ours[name][places])

@@ -121,7 +121,8 @@ def _table(lines: Iterable[str], name: str, delimiters: str) -> Iterator[Row]:
         elif any(cell.strip() for cell in cells) or (len(header) == 1 and cells):
             if any(cells[len(header) :]) or any(header[len(cells) :]):
                 raise OctavoError(
-                    f"{where} has {len(cells)} cells, but the header has {len(header)}. Quote text that holds {delimiter!r}."
+                    f"{where} has {len(cells)} cells, but the header has {len(header)}. "
+                    f"Quote text that holds {delimiter!r}."
                 )
             yield Row(where, dict(zip(header, cells, strict=False)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -203,9 +204,8 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
 
     for old in graph.nodes:
         node = replace(old, inputs=tuple(name and renamed.get(name, name) for name in old.inputs))
-        renamed[node.name] = builder.compose(
-            node.name, node.origin, lambda node=node: replacement(node)
-        ) or builder.add(node)  # type: ignore[misc]
+        value = builder.compose(node.name, node.origin, functools.partial(replacement, node))
+        renamed[node.name] = value or builder.add(node)
     return builder.graph(
         {name: renamed.get(value, value) for name, value in graph.outputs.items()},
         extra_inputs=graph.extra_inputs,

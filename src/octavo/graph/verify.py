@@ -58,7 +58,7 @@ def _check_casts(node: Node, op: Op, types: Mapping[str, Type], constants: Mappi
         expect(not any(cast.constants for cast in node.casts.values()), "its casts must be dynamic")
     for slot, name in zip(op.operand_names(len(node.inputs)), node.inputs, strict=True):
         cast = node.casts.get(slot)
-        if name in constants and is_codes(constants[name]):
+        if name is not None and name in constants and is_codes(constants[name]):
             expect(cast and cast.scale and not cast.offset, f"the codes {name!r} need a cast with a stored scale")
         if cast is not None and name is not None and not op.inner_casts:
             _check_cast(cast, types[name], constants)

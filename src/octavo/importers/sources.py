@@ -17,7 +17,8 @@ from octavo.importers.huggingface import text_model
 from octavo.importers.huggingface.repository import Repository
 from octavo.importers.huggingface.task_settings import prepare_for_text
 from octavo.importers.huggingface.tokenizer import load_tokenizer
-from octavo.importers.pytorch.capture import TorchModel, capture
+from octavo.importers.pytorch.capture import capture
+from octavo.importers.pytorch.torch_model import TorchModel
 from octavo.text_settings import TASKS, TextSettings
 
 
@@ -60,7 +61,7 @@ def import_source(
         )
     else:
         raise OctavoError(
-            f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a model's folder or a torch.nn.Module."
+            f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
         )
     if tokenizer is not None:
         checkpoint = replace(checkpoint, tokenizer=load_tokenizer(tokenizer, trust_remote_code))

@@ -30,7 +30,7 @@ def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | None
     if node is None or depth > _DEEPEST:
         return None
     if node.op == "matmul":
-        return _Scores(*node.operands)
+        return _Scores(node.operands[0], node.operands[1])
     if node.kind in ("add", "mul", "div"):
         for inner, other in (node.operands, node.operands[::-1])[: 1 if node.kind == "div" else 2]:
             number = number_in(builder, other)

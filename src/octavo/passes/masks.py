@@ -29,10 +29,11 @@ def read_masks(graph: Graph) -> Graph:
     tables: dict[str, str | None] = {}  # layers usually share one
 
     def rule(builder: Builder, node: Node) -> str | None:
-        if node.op != "attention" or node.inputs[BIAS] is None or node.attrs["query_start"]:
+        bias = node.inputs[BIAS] if node.op == "attention" else None
+        if bias is None or node.attrs["query_start"]:
             return None
         reader = _Reader(builder, node, tables)
-        for term in _split(builder, node.inputs[BIAS], "add"):
+        for term in _split(builder, bias, "add"):
             reader.read_term(term)
         return reader.attention()
 

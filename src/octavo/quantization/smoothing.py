@@ -36,8 +36,8 @@ def propose_smoothing(inputs: Sequence[Channels], weights: Sequence[Array]) -> S
     count = sum(channels.count for channels in inputs)
     if not count:
         return None
-    mean = np.sum([channels.sums for channels in inputs if channels.count], axis=0) / count
-    squares = np.sum([channels.squares for channels in inputs if channels.count], axis=0) / count
+    mean = np.asarray(sum(channels.sums for channels in inputs)) / count
+    squares = np.asarray(sum(channels.squares for channels in inputs)) / count
     spread = np.sqrt(np.maximum(squares - mean**2, 0))
     # A channel that was quiet in the samples may not stay so, and must not be amplified on their word.
     spread = np.maximum(spread, np.median(spread))

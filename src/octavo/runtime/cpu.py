@@ -31,7 +31,7 @@ def choose_isa() -> str:
 
 
 def usable_cpus() -> int:
-    """The affinity mask's CPUs, or fewer under a cgroup quota. A part of a CPU is dropped: using it means throttling."""
+    """The affinity mask's CPUs, or fewer under a cgroup quota. Quotas round down, since more means throttling."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min([allowed, *_quotas()])))
 
@@ -59,6 +59,6 @@ def _quotas() -> Iterator[float]:
 
 
 def measure_int8_limit(isa: str, threads: int) -> float:
-    """Multiply-adds a second of `vpdpbusd`, or of `vpmaddwd` on AVX2, with nothing else to do: the best of a few tries."""
+    """Multiply-adds a second of `vpdpbusd`, or of `vpmaddwd` on AVX2, by itself: the best of a few tries."""
     rounds = 2_000 if isa == "portable" else 20_000
     return max(_core.measure_limit(isa, threads, rounds) for _ in range(8))

@@ -127,7 +127,8 @@ class Signature:
         for name, kind, shape in present:
             if shape != concrete(name):
                 raise OctavoError(
-                    f"the input {name!r} has shape {list(shape)}, but the model takes {kind}, which here is {list(concrete(name))}"
+                    f"the input {name!r} has shape {list(shape)}, but the model takes {kind}, "
+                    f"which here is {list(concrete(name))}"
                 )
         return Shapes(
             [symbols.get(name, limits.least) for name, limits in graph.limits.items()],
@@ -157,7 +158,7 @@ def _convert(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise OctavoError(
-            f"the input {name!r} is not a rectangular array of numbers; pad its rows to one length ({first_line(error)})"
+            f"the input {name!r} is not a rectangular array of numbers; pad its rows alike ({first_line(error)})"
         ) from None
     if array.dtype.kind not in "biuf":
         raise OctavoError(f"the input {name!r} has dtype {array.dtype}, but the model takes {dtype}")

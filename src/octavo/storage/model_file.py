@@ -175,5 +175,5 @@ def _check_envelope(name: str, envelope: Any) -> None:
         raise OctavoError(f"{name} is a safetensors file, but not an Octavo model, or its header is damaged")
     if envelope["version"] != FORMAT_VERSION:
         raise OctavoError(
-            f"{name} has format version {envelope['version']}, and this Octavo reads version {FORMAT_VERSION}. Upgrade Octavo."
+            f"{name} has format version {envelope['version']}, and this Octavo reads {FORMAT_VERSION}. Upgrade it."
         )

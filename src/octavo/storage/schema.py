@@ -22,7 +22,7 @@ def to_json(value: Any) -> Any:
         return str(value)
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        defaults = _defaults(type(value))
+        defaults = _defaults(typing.cast(Any, type(value)))
         return {name: to_json(item) for name, item in fields.items() if name not in defaults or item != defaults[name]}
     if isinstance(value, Mapping):
         return {key: to_json(item) for key, item in value.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from octavo.text_settings import EMBEDDING
 
 class TextClassification(Task):
     fields = ("text", "text_pair")
-    options: tuple[str, ...] = ("top_k", "activation")  # type: ignore[misc]
+    options: ClassVar[tuple[str, ...]] = ("top_k", "activation")
 
     def class_scores(self, items: Sequence[Item], request: Request) -> list[list[float]]:
         logits = np.stack([item.outputs[0][0] for item in items])

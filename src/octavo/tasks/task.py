@@ -52,10 +52,10 @@ class Task(ABC):
 
     def request(self, options: Mapping[str, Any]) -> Request:
         settings = self.settings
-        for name in options:
-            if name not in SHARED_OPTIONS + self.options:
-                raise unknown(f"option for {settings.task}", name, SHARED_OPTIONS + self.options)
-        own = {name: options[name] for name in self.options if name in options}
+        for key in options:
+            if key not in SHARED_OPTIONS + self.options:
+                raise unknown(f"option for {settings.task}", key, SHARED_OPTIONS + self.options)
+        own = {key: options[key] for key in self.options if key in options}
         if own.get("top_k") is not None:
             own["top_k"] = positive_integer("top_k", own["top_k"])
         if own.get("activation") not in (None, *ACTIVATIONS):
@@ -105,7 +105,7 @@ class Task(ABC):
         tokens = self.tokenizer.encode(request.prompt + text, pair)
         if not request.truncate and request.max_length is not None and len(tokens.ids) > request.max_length:
             raise OctavoError(
-                f"the text has {len(tokens.ids)} tokens and the limit is {request.max_length}. Shorten it, or allow truncation."
+                f"the text has {len(tokens.ids)} tokens, over the limit of {request.max_length}, and truncate is off"
             )
         if not tokens.ids:
             raise OctavoError("the text has no tokens, and this tokenizer adds none of its own")

@@ -126,7 +126,7 @@ class FillMask(Task):
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         results: list[Any] = []
         for item in items:
-            logits = item.outputs[0][0][np.equal(item.windows[0].ids, self.settings.mask_id)]
+            logits = item.outputs[0][0][np.array(item.windows[0].ids) == self.settings.mask_id]
             fills = [
                 [
                     {

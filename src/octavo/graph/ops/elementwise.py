@@ -20,7 +20,7 @@ BOOL = ("bool",)
 
 @dataclass(frozen=True)
 class Function:
-    """`aten` names the PyTorch operators that mean exactly this. `gives` is the result's dtype, if not the operands'."""
+    """`aten` names the PyTorch operators that mean exactly this. `gives` is the result's dtype, if it differs."""
 
     arity: int
     takes: tuple[str, ...]

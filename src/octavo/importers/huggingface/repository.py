@@ -45,8 +45,8 @@ class Repository:
 
     def not_found(self, reason: str) -> OctavoError:
         return OctavoError(
-            f"cannot find the model {self.name!r}: it is not a folder here, and Hugging Face did not provide it ({reason}). "
-            "Check the name and the revision, and log in if it is private."
+            f"cannot find the model {self.name!r}: it is not a folder here, and Hugging Face did not provide it "
+            f"({reason}). Check the name and the revision, and log in if it is private."
         )
 
     def json(self, file: str) -> Any:

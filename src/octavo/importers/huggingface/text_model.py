@@ -17,7 +17,7 @@ from octavo.graph.ir import Graph
 from octavo.importers.huggingface.repository import Repository
 from octavo.importers.huggingface.sentence_head import SentenceModule, read_modules
 from octavo.importers.huggingface.tokenizer import find_tokenizer
-from octavo.importers.pytorch.capture import TorchModel
+from octavo.importers.pytorch.torch_model import TorchModel
 
 _AUTO_CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
@@ -102,7 +102,7 @@ def with_text_example(model: Any) -> TorchModel:
     parameters = inspect.signature(model.forward).parameters
     ids = torch.arange(5, 19).reshape(2, 7) % model.get_input_embeddings().weight.shape[0]
     example: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if "token_type_ids" in parameters and getattr(model.config, "type_vocab_size", 0):
+    if "token_type_ids" in parameters and getattr(model.config, "type_vocab_size", None):
         example["token_type_ids"] = torch.zeros_like(ids)
     if "use_cache" in parameters:
         example["use_cache"] = False
@@ -115,7 +115,7 @@ def without_untrained_outputs(graph: Graph, checkpoint: Checkpoint, name: str) -
     if absent := sorted(next(iter(lacking.values()))):
         raise OctavoError(
             f"{name} has no trained weights for {checkpoint.task or 'its head'}: it lacks {', '.join(absent[:4])}"
-            f"{' and more' if len(absent) > 4 else ''}. Choose a model that was fine-tuned for this task, or another task."
+            f"{' and more' if len(absent) > 4 else ''}. Choose a model fine-tuned for this task, or another task."
         )
     return replace(
         graph, outputs={output: value for output, value in graph.outputs.items() if not lacking[output]}

@@ -81,6 +81,9 @@ handles("logical_xor")(lambda b, out, x, y: b.apply("not", b.apply("equal", _as(
 handles("isnan")(lambda b, out, x: b.apply("not", b.apply("equal", x, x)))
 handles("relu")(lambda b, out, x: b.apply("relu", x) if out.dtype == "float32" else b.apply("maximum", x, 0))
 handles("gelu")(lambda b, out, x, approximate="none": b.apply("gelu" if approximate == "none" else "gelu_tanh", x))
+handles("leaky_relu")(
+    lambda b, out, x, slope=0.01: b.apply("where", b.apply("less", x, 0), b.apply("mul", x, slope), x)
+)
 handles("reciprocal")(lambda b, out, x: b.apply("div", 1, _as(b, x, "float32")))
 handles("rsqrt")(lambda b, out, x: b.apply("div", 1, b.apply("sqrt", _as(b, x, "float32"))))
 handles("floor")(lambda b, out, x: b.apply("floor", x) if out.dtype == "float32" else x)

@@ -113,7 +113,10 @@ def name_symbols(program: Any, input_names: Sequence[str], chosen: Mapping[tuple
     as are the token axes of a text model's inputs.
     """
     names: dict[Any, str] = {}
-    axes, example, limits, environment = {}, {}, {}, None
+    axes: dict[tuple[int, int], str] = {}
+    example: dict[str, int] = {}
+    limits: dict[str, Limits] = {}
+    environment = None
     tensors = [node.meta["val"] for node in user_placeholders(program)]
     for index, axis in itertools.chain.from_iterable(((i, a) for a in range(t.dim())) for i, t in enumerate(tensors)):
         length = tensors[index].shape[axis]
