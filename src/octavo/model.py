@@ -59,7 +59,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .octavo file. If that fails, an older file of that name stays whole."""
-        model_file.write(self._contents, path)
+        model_file.write(self._contents, _checked_path(path))
 
     @property
     def isa(self) -> str:
@@ -127,6 +127,10 @@ def _unpickle(document: Any, tensors: Mapping[str, Array], threads: int | None) 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens a .octavo file. `threads` defaults to the CPUs that this process may use."""
-    if not isinstance(path, str | os.PathLike):
-        raise OctavoError(f"load takes a file's path, not {type(path).__name__}")
-    return Model(model_file.read(path), threads)
+    return Model(model_file.read(_checked_path(path)), threads)
+
+
+def _checked_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise OctavoError(f"{path!r:.60} is not a file's path")
+    return os.fsdecode(path)

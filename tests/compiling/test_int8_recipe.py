@@ -29,6 +29,15 @@ def test_outlier_channels_are_smoothed_or_else_left_in_float(has_data):
     assert (decoder.casts["input"].multiplier is not None) if has_data else not decoder.casts
 
 
+def test_a_raw_feature_on_its_own_scale_survives_a_placeholder_example():
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64)), torch.randn(50, 4)
+    with torch.no_grad():
+        module[0].weight[:, 0] /= 1e4
+        x[:, 0] *= 1e4
+    assert decibels(octavo.compile(module, (torch.randn(1, 4),)).run((x,))["output"], module(x).detach()) > 30
+
+
 def test_without_data_or_a_tokenizer_nothing_is_smoothed_and_attention_stays_float():
     graph = octavo.compile(tiny.model()).graph
     assert all(node.casts["input"].multiplier is None for node in graph.nodes_of("linear"))

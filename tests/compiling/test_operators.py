@@ -52,6 +52,7 @@ GROUPS = {
         F.normalize(x, dim=-1),
         F.layer_norm(x, [8], W[0], W[1]),
         F.rms_norm(x, [8], W[2]),
+        F.batch_norm(x.mT, W[0], W[1].abs(), W[2], W[3]),
         F.dropout(x, training=False),
     ],
     "logic": lambda x, n: [
@@ -71,6 +72,8 @@ GROUPS = {
     ],
     "movement": lambda x, n: [
         x.permute(2, 0, 1),
+        x.mT,
+        x[0].T,
         x.flatten(0, 1),
         x[:, -1],
         x[:, :, 1:7:2],

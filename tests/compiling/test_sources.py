@@ -44,6 +44,41 @@ def test_inputs_and_outputs_keep_their_names_and_one_tensor_may_fill_two_inputs(
     assert not np.shares_memory(found["extras_same"], given["Left"])
 
 
+def test_an_example_dict_is_put_in_forwards_order_and_completed():
+    source, pair = tiny.model(), tiny.tokenizer()(["the cat"], ["a dog"], return_tensors="pt")
+    model = octavo.compile(source, {name: pair[name] for name in ("attention_mask", "input_ids")}, recipe="float")
+    assert model.inputs == ["input_ids", "attention_mask", "token_type_ids"]
+    assert_close(model.run(pair)["pooler_output"], run_torch(source, pair).pooler_output)
+
+
+def test_segment_ids_are_ignored_only_where_the_source_ignores_them():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = tiny.model(family="Roberta", pad_token_id=1)
+
+        def forward(self, input_ids, attention_mask):
+            return self.body(input_ids, attention_mask).pooler_output
+
+    pair = tiny.tokenizer()(["the cat"], ["a dog"], return_tensors="pt")
+    assert octavo.compile(tiny.model(family="DistilBert"), recipe="float").run(pair)["last_hidden_state"].any()
+    wrapped = octavo.compile(
+        Wrapper(), padded_tokens([4]), recipe="float", tokenizer=tiny.tokenizer(), task="embedding"
+    )
+    assert wrapped.max_length == tiny.POSITIONS - 2
+    with pytest.raises(octavo.OctavoError, match="unknown input 'token_type_ids'"):
+        wrapped.run(pair)
+
+
+def test_one_row_beside_two_does_not_tie_their_axes_together():
+    class Similarity(nn.Module):
+        def forward(self, queries, documents):
+            return queries @ documents.T
+
+    model = octavo.compile(Similarity(), (torch.ones(1, 8), torch.ones(2, 8)))
+    assert model.run((np.ones((3, 8)), np.ones((5, 8))))["output"].tolist() == [[8] * 5] * 3
+
+
 def test_a_half_precision_module_is_compiled_in_float():
     module = nn.Linear(4, 4).to(torch.bfloat16)
     x = torch.randn(2, 4).to(torch.bfloat16)
@@ -62,7 +97,15 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "condition", [lambda n: n > 8, lambda n: n > 300, lambda n: n == 1, lambda n: n % 2 == 0, lambda n: n == 40]
+    "condition",
+    [
+        lambda n: n > 8,
+        lambda n: n > 300,
+        lambda n: n == 1,
+        lambda n: n % 2 == 0,
+        lambda n: n % 160 == 0,
+        lambda n: n == 200,
+    ],
 )
 def test_a_branch_on_length_is_refused_at_compile_time(condition):
     with pytest.raises(octavo.OctavoError, match="computes something else"):

@@ -106,6 +106,11 @@ def test_a_bad_row_names_its_line_and_leaves_the_old_output(cli, embedder_file, 
     assert (tmp_path / "out.jsonl").read_text() == "old"
 
 
+def test_run_never_overwrites_one_of_its_inputs(cli, embedder_file, tmp_path):
+    (tmp_path / "a.jsonl").write_text('"cat"')
+    assert "is also an input" in cli("run", embedder_file, tmp_path, "-o", tmp_path / "a.jsonl", status=2).err
+
+
 def test_eval_gives_each_tasks_metric(cli, folders):
     def scores(kind, rows):
         return json.loads(cli("eval", folders.compiled_file(kind, "float"), "-", "--json", stdin=as_lines(rows)).out)

@@ -90,6 +90,15 @@ def test_another_sequence_of_the_same_length_keeps_all_its_tokens():
     assert_close(octavo.compile(module, inputs, recipe="float").run(inputs)["output"], run_torch(module, inputs))
 
 
+def test_queries_from_another_part_of_the_same_input_keep_all_their_tokens():
+    class Halves(Block):
+        def forward(self, x, mask):
+            return self.attend(x[:, :9], x[:, 9:], mask)
+
+    module, inputs = Halves(), {"x": ragged(18)["x"], "mask": ragged()["mask"]}
+    assert_close(octavo.compile(module, inputs, recipe="float").run(inputs)["output"], run_torch(module, inputs))
+
+
 def test_a_row_with_no_tokens_is_finite():
     inputs = ragged()
     inputs["mask"][0] = 0

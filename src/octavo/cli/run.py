@@ -13,7 +13,7 @@ import typer
 from octavo.cli import options
 from octavo.cli.streaming import predict_rows
 from octavo.cli.terminal import progress_bar
-from octavo.datafiles import Row, count_lines, read_rows
+from octavo.datafiles import Row, count_lines, files_in, read_rows
 from octavo.errors import OctavoError
 from octavo.model import load
 from octavo.storage.atomic import replacing
@@ -46,15 +46,14 @@ def command(
     typed = [Row("--text", options.given(text=one, text_pair=text_pair)) for one in text or ()]
     if question is not None or context is not None:
         typed.append(Row("--question and --context", options.given(question=question, context=context)))
+    if text_pair is not None and not text:
+        raise OctavoError("--text-pair goes with --text. In DATA, give each row a text_pair field.")
     if (data is not None) == bool(typed):
         raise OctavoError("give either DATA, or --text, or --question with --context")
     if output is not None and output.suffix.lower() in _OTHER_FORMATS:
         raise OctavoError(f"results are written as JSON Lines, not {output.suffix}. Name the output *.jsonl.")
-    if (
-        output is not None
-        and output.exists()
-        and any(Path(read).exists() and output.samefile(read) for read in (data or file, file))
-    ):
+    read = [file, *([] if data is None or data == "-" else files_in(data))]
+    if output is not None and output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise OctavoError(f"the output {output} is also an input. Name another file.")
     chosen = options.given(
         prompt=prompt,

@@ -63,7 +63,11 @@ class Samples:
     def for_checking(self) -> list[Any]:
         if self._first or self._task:
             return [sample.inputs for sample in self._first or self._built_in(sample_text.FOR_CHECKING)]
-        return [self._stand_in()]
+        stand_in = self._stand_in()
+        masks = {name: np.array(array) for name, array in stand_in.items() if self._graph.inputs[name].is_mask}
+        for mask in masks.values():  # an example often has no padding, and real inputs will
+            mask[-1, mask.shape[1] // 2 + 1 :] = not mask[-1, 0]
+        return [stand_in, *[{**stand_in, **masks}] * bool(masks)]
 
     def _stand_in(self) -> Mapping[str, Any]:
         if self._example is not None:

@@ -11,10 +11,10 @@ from pathlib import Path
 from octavo.datafiles.formats import READERS, Row, read_stream
 from octavo.errors import OctavoError
 
-__all__ = ["Row", "count_lines", "read_rows"]
+__all__ = ["Row", "count_lines", "files_in", "read_rows"]
 
 
-def _files(source: str) -> list[Path]:
+def files_in(source: str) -> list[Path]:
     path = Path(source)
     if path.is_dir():
         found = [file for file in path.iterdir() if file.suffix.lower() in READERS and not file.name.startswith(".")]
@@ -30,7 +30,7 @@ def read_rows(source: str | os.PathLike[str]) -> Iterator[Row]:
     if os.fspath(source) == "-":
         yield from read_stream(sys.stdin.buffer, "standard input", "")
         return
-    for file in _files(os.fspath(source)):
+    for file in files_in(os.fspath(source)):
         try:
             with file.open("rb") as stream:
                 yield from read_stream(stream, str(file), file.suffix.lower())
@@ -40,7 +40,7 @@ def read_rows(source: str | os.PathLike[str]) -> Iterator[Row]:
 
 def count_lines(source: str) -> int | None:
     """About how many rows there are, for a progress bar. None if that is not cheap to tell."""
-    files = [] if source == "-" else _files(source)
+    files = [] if source == "-" else files_in(source)
     if not files or not all(file.is_file() and file.suffix.lower() not in (".json", ".parquet") for file in files):
         return None
     lines = 0

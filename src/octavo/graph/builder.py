@@ -48,10 +48,19 @@ class Builder:
             builder.add(node, merge=False)
         return builder
 
-    def graph(self, outputs: Mapping[str, str], **fields: Any) -> Graph:
-        nodes = tuple(self.producers.values())
-        return Graph(
-            dict(self.inputs), dict(self.limits), self.constants, nodes, outputs, self.types, **fields
+    def graph(self, outputs: Mapping[str, str]) -> Graph:
+        return self.successor_to(Graph({}, {}, {}, (), outputs, {}))
+
+    def successor_to(self, graph: Graph, **changes: Any) -> Graph:
+        """What was built, with the other graph's outputs and the rest of its interface, but for `changes`."""
+        return replace(
+            graph,
+            inputs=dict(self.inputs),
+            limits=dict(self.limits),
+            constants=self.constants,
+            nodes=tuple(self.producers.values()),
+            types=self.types,
+            **changes,
         ).pruned()
 
     def fresh_name(self, wanted: str) -> str:
@@ -206,8 +215,8 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
         node = replace(old, inputs=tuple(name and renamed.get(name, name) for name in old.inputs))
         value = builder.compose(node.name, node.origin, functools.partial(replacement, node))
         renamed[node.name] = value or builder.add(node)
-    return builder.graph(
-        {name: renamed.get(value, value) for name, value in graph.outputs.items()},
-        extra_inputs=graph.extra_inputs,
+    return builder.successor_to(
+        graph,
+        outputs={name: renamed.get(value, value) for name, value in graph.outputs.items()},
         extra_outputs={name: renamed.get(value, value) for name, value in graph.extra_outputs.items()},
     )

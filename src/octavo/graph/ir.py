@@ -118,7 +118,10 @@ class Limits:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """`outputs` are the source model's. `extra_outputs`, and any inputs that only they need, serve `predict`."""
+    """`outputs` are the source model's. `extra_outputs`, and any inputs that only they need, serve `predict`.
+
+    `ignored_inputs` are names that the source accepts and never reads.
+    """
 
     inputs: Mapping[str, Input]
     limits: Mapping[str, Limits]
@@ -128,6 +131,7 @@ class Graph:
     types: Mapping[str, Type]
     extra_inputs: tuple[str, ...] = ()
     extra_outputs: Mapping[str, str] = field(default_factory=dict)
+    ignored_inputs: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

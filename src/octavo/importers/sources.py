@@ -72,11 +72,16 @@ def import_source(
     is_transformer = isinstance(checkpoint.model, transformers.PreTrainedModel)
     if example is None and not is_transformer:
         raise OctavoError(f"compiling {name} needs an example: a tuple or dict of the tensors that its forward takes")
-    model = text_model.with_text_example(checkpoint.model) if example is None else TorchModel(checkpoint.model, example)
+    model = TorchModel(checkpoint.model, text_model.made_up_example(checkpoint.model) if example is None else example)
+    if is_transformer and (example is None or dynamic_shapes is None):
+        model = text_model.with_optional_inputs(model)
     graph = capture(model, dynamic_shapes, text=is_transformer or checkpoint.tokenizer is not None)
+    graph = text_model.with_position_limit(graph, text_model.config_within(checkpoint.model))
     if is_transformer:
         graph = text_model.without_untrained_outputs(graph, checkpoint, name)
-        graph = text_model.with_position_limit(graph, checkpoint.model.config)
+        if not text_model.has_segments(checkpoint.model) and "token_type_ids" not in graph.inputs:
+            # Tokenizers give segment ids even for a model that has none, and transformers ignores them there.
+            graph = replace(graph, ignored_inputs=("token_type_ids",))
     text = None
     if checkpoint.tokenizer is not None:
         graph, text = prepare_for_text(graph, checkpoint, prompts, max_length)

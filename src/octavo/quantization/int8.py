@@ -21,6 +21,7 @@ _MOST_ATTENTION_NOISE = 10 ** (-30 / 10)
 
 _TINY_HEAD_OUTPUTS = 32
 _TINY_TABLE_ROWS = 16  # such as segment embeddings, whose error every token would share
+_UNEVEN_COLUMNS = 30
 _DEEPEST = 65536  # past this, sums of codes could overflow 32 bits
 
 
@@ -84,7 +85,7 @@ class _Quantizer:
         graph = self.graph
         for node in graph.nodes:
             self.builder.add(self.changed.get(node.name, node), merge=False)
-        return self.builder.graph(graph.outputs, extra_inputs=graph.extra_inputs, extra_outputs=graph.extra_outputs)
+        return self.builder.successor_to(graph)
 
     def quantize_linears(self, layers: Sequence[Node], observed: Observations) -> None:
         weights = {layer.operands[1]: self._finite(layer.operands[1]) for layer in layers}
@@ -94,6 +95,10 @@ class _Quantizer:
             for layer in layers
             if (rows := inputs[layer.operands[0]].rows) is not None
         ]
+        if not any(channels.count for channels in inputs.values()) and any(
+            map(self._may_read_unscaled_features, layers)
+        ):
+            return
         smoothing = None
         if uses:
             options = [None, *filter(None, [propose_smoothing(list(inputs.values()), list(weights.values()))])]
@@ -132,6 +137,17 @@ class _Quantizer:
             self._store(table, self._finite(table), None)
         codes, cast, gain = self._weights[table]
         self.changed[node.name] = replace(node, inputs=(node.inputs[0], codes, gain), casts={"weight": cast})
+
+    def _may_read_unscaled_features(self, layer: Node) -> bool:
+        """A first layer with some far smaller weight columns is a sign of raw features that are far larger.
+
+        Int8 would lose the others, and an example that is only a placeholder cannot show it.
+        """
+        graph = self.graph
+        before = [graph.producers[name].op for name in graph.ancestors(layer.operands[:1]) if name in graph.producers]
+        columns = np.abs(graph.constants[layer.operands[1]]).max(axis=0)
+        uneven = ((columns > 0) & (columns * _UNEVEN_COLUMNS < np.median(columns))).any()
+        return bool(uneven) and not {"linear", "norm", "embedding"}.intersection(before)
 
     def _finite(self, name: str) -> Array:
         if not np.isfinite(self.graph.constants[name]).all():

@@ -66,7 +66,7 @@ def _with_int8_twins(graph: Graph, names: Iterable[str], casts: Mapping[str, Cas
         name: builder.add(replace(graph.producers[name], name=builder.fresh_name(f"{name}.int8"), casts=casts))
         for name in names
     }
-    return builder.graph({value: value for value in builder.producers}), twins
+    return builder.successor_to(graph, outputs={value: value for value in builder.producers}), twins
 
 
 def observe(

@@ -39,14 +39,14 @@ class Signature:
         self._graph = graph
         self._names = list(graph.inputs)
         self._specs = [(name, np.dtype(spec.type.dtype), spec) for name, spec in graph.inputs.items()]
-        # Tokenizers give segment ids even for models that have none, and transformers ignores them there.
-        self._accepted = {*graph.inputs, *["token_type_ids"] * ("input_ids" in graph.inputs)}
+        self._accepted = {*graph.inputs, *graph.ignored_inputs}
         self._shapes: dict[tuple[Any, ...], Shapes] = {}
 
     def bind(self, inputs: Any) -> tuple[list[Array], Shapes]:
         given = inputs if type(inputs) is dict else self._by_name(inputs)
-        if not self._accepted.issuperset(given):
-            raise unknown("input", next(name for name in given if name not in self._accepted), self._names)
+        for name in given:
+            if name not in self._accepted and given[name] is not None:
+                raise unknown("input", name, self._names)
         arrays: list[Any] = []
         for name, dtype, spec in self._specs:
             array = given.get(name)

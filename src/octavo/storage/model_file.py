@@ -59,6 +59,7 @@ class _Document:
     outputs: Mapping[str, str]
     extra_inputs: tuple[str, ...] = ()
     extra_outputs: Mapping[str, str] = field(default_factory=dict)
+    ignored_inputs: tuple[str, ...] = ()
     text: TextSettings | None = None
     sqnr: float | None = None
 
@@ -87,6 +88,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         graph.outputs,
         graph.extra_inputs,
         graph.extra_outputs,
+        graph.ignored_inputs,
         text and replace(text, tokenizer=_TOKENIZER),
         contents.sqnr,
     )
@@ -120,6 +122,7 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
         {},
         document.extra_inputs,
         document.extra_outputs,
+        document.ignored_inputs,
     )
     text = document.text and replace(
         document.text, tokenizer=tensor(document.text.tokenizer).tobytes().decode(errors="replace")

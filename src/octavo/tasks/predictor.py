@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -62,7 +62,7 @@ class Predictor:
         self._may_pad = "attention_mask" in lowered.graph.inputs and not lowered.packing.depends_on_length
 
     def predict(self, items: Any, options: Mapping[str, Any]) -> list[Any]:
-        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        if isinstance(items, str | bytes | Mapping) or not np.iterable(items):
             raise OctavoError(
                 f"predict takes a list of items, not a {type(items).__name__}. For one item, pass [item]."
             )

@@ -6,7 +6,7 @@ import functools
 import math
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -116,12 +116,7 @@ def add_embedding_output(graph: Graph, modules: Sequence[SentenceModule]) -> Gra
     if builder.types[value].rank != 2:
         raise OctavoError(f"an embedding must be [batch, features], but this model gives {builder.types[value]}")
     extra_inputs = tuple(name for name in builder.inputs if name not in graph.inputs)
-    return replace(
-        builder.graph({**graph.outputs, "": value}),
-        outputs=graph.outputs,
-        extra_inputs=extra_inputs,
-        extra_outputs={EMBEDDING: value},
-    )
+    return builder.successor_to(graph, extra_inputs=extra_inputs, extra_outputs={EMBEDDING: value})
 
 
 def _pool(b: Builder, module: SentenceModule, tokens: str) -> str:

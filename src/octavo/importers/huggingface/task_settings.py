@@ -10,7 +10,7 @@ from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Graph
 from octavo.importers.huggingface.sentence_head import MEAN_POOLING, add_embedding_output, pooling_modes
-from octavo.importers.huggingface.text_model import Checkpoint
+from octavo.importers.huggingface.text_model import Checkpoint, config_within
 from octavo.importers.huggingface.tokenizer import tokenizer_settings
 from octavo.text_settings import TextSettings, check_task_fits
 
@@ -20,7 +20,7 @@ _RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
 def prepare_for_text(
     graph: Graph, checkpoint: Checkpoint, prompts: Mapping[str, str] | None, max_length: int | None
 ) -> tuple[Graph, TextSettings]:
-    config, task = getattr(checkpoint.model, "config", None), checkpoint.task
+    config, task = config_within(checkpoint.model), checkpoint.task
     transformer = checkpoint.sentence_modules[0].config if checkpoint.sentence_modules else {}
     settings = tokenizer_settings(checkpoint.tokenizer, transformer.get("do_lower_case", False))
     check_task_fits(graph, task)
@@ -44,6 +44,7 @@ def prepare_for_text(
         raise OctavoError("fill-mask needs a tokenizer with a mask token")
     if task in ("text-classification", "token-classification", "rerank"):
         count, named = sizes.evaluate(output.shape[-1], {}), getattr(config, "id2label", None) or {}
+        named = named if len(named) == count else {}  # a wrapper may have put its own head on
         if task == "rerank" and count != 1:
             raise OctavoError(
                 f"a reranker gives one score, but this model has {count} labels. Use text-classification."

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -96,17 +97,32 @@ def load_checkpoint(repository: Repository, task: str | None) -> Checkpoint:
     )
 
 
-def with_text_example(model: Any) -> TorchModel:
+def has_segments(model: Any) -> bool:
+    takes_them = "token_type_ids" in inspect.signature(model.forward).parameters
+    return takes_them and bool(getattr(model.config, "type_vocab_size", None))
+
+
+def made_up_example(model: Any) -> dict[str, Any]:
     if model.main_input_name != "input_ids":
         raise OctavoError(f"{type(model).__name__} takes {model.main_input_name}, and Octavo compiles text encoders")
-    parameters = inspect.signature(model.forward).parameters
-    ids = torch.arange(5, 19).reshape(2, 7) % model.get_input_embeddings().weight.shape[0]
-    example: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if "token_type_ids" in parameters and getattr(model.config, "type_vocab_size", None):
-        example["token_type_ids"] = torch.zeros_like(ids)
-    if "use_cache" in parameters:
-        example["use_cache"] = False
-    return TorchModel(model, example)
+    example = {"input_ids": torch.arange(5, 19).reshape(2, 7) % model.get_input_embeddings().weight.shape[0]}
+    return example | ({"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {})
+
+
+def with_optional_inputs(model: TorchModel) -> TorchModel:
+    """Adds the mask and the segment ids where the example lacks them, so that the graph honours them."""
+    ids = model.example.get("input_ids")
+    if ids is None:
+        return model
+    optional = {"attention_mask": np.ones_like(ids)}
+    if has_segments(model.module):
+        optional["token_type_ids"] = np.zeros_like(ids)
+    return model.with_inputs({name: array for name, array in optional.items() if name not in model.example})
+
+
+def config_within(module: Any) -> Any:
+    """The configuration of a transformers model, or of the first one that a module wraps, or None."""
+    return next((part.config for part in module.modules() if isinstance(part, transformers.PreTrainedModel)), None)
 
 
 def without_untrained_outputs(graph: Graph, checkpoint: Checkpoint, name: str) -> Graph:
@@ -128,6 +144,8 @@ def with_position_limit(graph: Graph, config: Any) -> Graph:
     limits = graph.limits.get("tokens")
     if limits is None or limits.most is not None or not isinstance(declared, int) or declared < 1:
         return graph
+    if any(spec.type.rank != 2 for spec in graph.inputs.values()):
+        return graph
     lookups = [
         node
         for node in graph.nodes_of("embedding")
@@ -139,9 +157,7 @@ def with_position_limit(graph: Graph, config: Any) -> Graph:
 
     def fits(length: int) -> bool:
         given = {
-            name: torch.full((1, length), real_token if spec.default is None else spec.default)
-            .numpy()
-            .astype(spec.type.dtype)
+            name: np.full((1, length), real_token if spec.default is None else spec.default, spec.type.dtype)
             for name, spec in graph.inputs.items()
         }
         try:

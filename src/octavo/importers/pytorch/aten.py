@@ -212,6 +212,8 @@ handles("view.default _unsafe_view reshape squeeze unsqueeze flatten unflatten v
 handles("expand expand_as broadcast_to")(lambda b, out, x, *_, **__: b.broadcast(x, out.shape))
 handles("permute")(lambda b, out, x, dims: b.transpose(x, [_axis(b, x, dim) for dim in dims]))
 handles("transpose swapaxes")(lambda b, out, x, first, second: b.swap_axes(x, first, second))
+handles("numpy_T")(lambda b, out, x: b.transpose(x, range(out.rank)[::-1]))
+handles("mT")(lambda b, out, x: b.swap_axes(x, -1, -2))
 handles("t")(lambda b, out, x: b.swap_axes(x, 0, -1))
 
 
@@ -426,6 +428,32 @@ handles("rms_norm")(
 @handles("softmax _softmax")
 def _softmax(b: Builder, out: Type, x: str, dim: int, *_: Any, **__: Any) -> str:
     return b.swap_axes(b.emit("softmax", b.swap_axes(b.convert(x, "float32"), dim, -1)), dim, -1)
+
+
+@handles("log_softmax _log_softmax")
+def _log_softmax(b: Builder, out: Type, x: str, dim: int, *_: Any, **__: Any) -> str:
+    below = b.apply("sub", x, b.reduce("max", x, _axis(b, x, dim)))
+    return b.apply("sub", below, b.apply("log", b.reduce("sum", b.apply("exp", below), _axis(b, x, dim))))
+
+
+def _batch_norm(b: Builder, x: str, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> str:
+    _refuse_unless(mean is not None, "with the statistics of each batch")
+    channels = (b.shape(x)[1], *[1] * (b.types[x].rank - 2))
+    gain = b.apply("div", weight or 1, b.apply("sqrt", b.apply("add", variance, epsilon)))
+    centred = b.apply("sub", x, b.reshape(mean, channels))
+    return b.apply("add", b.apply("mul", centred, b.reshape(gain, channels)), b.reshape(bias, channels) if bias else 0)
+
+
+handles("batch_norm")(
+    lambda b, out, x, weight, bias, mean, variance, training, momentum, eps, *_: _batch_norm(
+        b, x, weight, bias, None if training else mean, variance, eps
+    )
+)
+handles("_native_batch_norm_legit_no_training")(
+    lambda b, out, x, weight, bias, mean, variance, momentum, eps: [
+        _batch_norm(b, x, weight, bias, mean, variance, eps)
+    ]
+)
 
 
 @handles("scaled_dot_product_attention")

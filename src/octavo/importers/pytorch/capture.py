@@ -27,16 +27,17 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
     """Without `dynamic_shapes`, first axes are dynamic, and for a `text` model, token axes too."""
     example = model.example
     axes = _default_axes(example, text) if dynamic_shapes is None else _declared_axes(model, dynamic_shapes)
-    # Export fixes any size that is 1 in the example.
+    # Export fixes any size that is 1 in the example. It grows to a size that no unrelated axis has.
+    grown_to = min(set(range(2, len(axes) + 3)) - {example[name].shape[axis] for name, axis in axes})
     example = {
-        name: resized(array, {a: 2 for n, a in axes if n == name and array.shape[a] == 1})
+        name: resized(array, {a: grown_to for n, a in axes if n == name and array.shape[a] == 1})
         for name, array in example.items()
     }
     try:
         outputs = model(example)
     except Exception as error:
         grown = any(array.shape != model.example[name].shape for name, array in example.items())
-        hint = " with its axes of 1 doubled. Pass dynamic_shapes to say which axes may vary" if grown else ""
+        hint = " with its axes of 1 made longer. Pass dynamic_shapes to say which axes may vary" if grown else ""
         raise OctavoError(f"the module fails on the example{hint}: {first_line(error)}") from error
     if not outputs:
         raise OctavoError("the module returns no tensors")
@@ -101,6 +102,8 @@ def _declared_axes(model: TorchModel, dynamic_shapes: Any) -> dict[tuple[str, in
     axes = {}
     for name in names:
         spec = by_input.get(name) or {}
+        if not isinstance(spec, Mapping | tuple | list):
+            raise OctavoError(f"dynamic_shapes for {name!r} must map axes to sizes, such as {{0: Dim.DYNAMIC}}")
         for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
             fixed = dim is None or isinstance(dim, int) or getattr(getattr(dim, "type", None), "name", "") == "STATIC"
             if not fixed and isinstance(axis, int) and axis < model.example[name].ndim:
@@ -115,6 +118,6 @@ def _declared_axes(model: TorchModel, dynamic_shapes: Any) -> dict[tuple[str, in
 
 def _describe_input(name: str, example: Array, shape: sizes.Shape) -> Input:
     binary = example.ndim == 2 and np.isin(example, (0, 1)).all() and (example.any() or example.dtype.kind != "f")
-    is_mask = "mask" in name and bool(binary)
+    is_mask = name.lower().endswith("mask") and bool(binary)
     default = _DEFAULTS.get(name) if is_mask or name == "token_type_ids" else None
     return Input(Type(example.dtype.name, shape), default, is_mask)

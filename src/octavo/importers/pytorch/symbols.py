@@ -18,6 +18,7 @@ from octavo.graph.sizes import Shape, Size
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
+_LARGEST_NAMED_SIZE = 2**16  # a number in a guard is searched too
 _SEARCHED_SIZES = [*range(2, 130), *(2**power + offset for power in range(8, 13) for offset in (0, 1))]
 
 
@@ -91,7 +92,15 @@ class Symbols:
         """
         for name, limits in self.limits.items():
             around = [1, limits.least - 1, *([] if limits.most is None else [limits.most + 1])]
-            inside = [size for size in _SEARCHED_SIZES if limits.least <= size <= (limits.most or size)]
+            named = {
+                abs(int(number)) + step
+                for guard in self.guards
+                for number in guard.atoms()
+                if number.is_Integer
+                for step in (-1, 0, 1)
+            }
+            searched = sorted({*_SEARCHED_SIZES, *(size for size in named if size <= _LARGEST_NAMED_SIZE)})
+            inside = [size for size in searched if limits.least <= size <= (limits.most or size)]
             broken = [next((size for size in inside if not self._holds(guard, name, size)), 0) for guard in self.guards]
             for size in sorted({*around, *broken} - {0}):
                 yield name, size

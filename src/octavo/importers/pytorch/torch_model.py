@@ -23,12 +23,15 @@ class TorchModel:
     """A module with an example call, which can be repeated with other tensors in the example's places."""
 
     def __init__(self, module: Any, example: Any) -> None:
+        if any(tensor.is_meta for tensor in module.parameters()):
+            raise OctavoError("the module's weights are on the meta device, so they have no values. Load them first.")
         half = (torch.float16, torch.bfloat16, torch.float64)
         if any(tensor.dtype in half or tensor.device.type != "cpu" for tensor in module.parameters()):
             module = copy.deepcopy(module).to("cpu").float()
         self.module = module
         if isinstance(example, Mapping):
-            call: Any = ((), dict(example))
+            # In forward's order, which is how `run` reads a tuple.
+            call: Any = ((), {name: example[name] for name in (*_parameters(module), *example) if name in example})
         else:
             call = (tuple(example) if isinstance(example, tuple | list) else (example,), {})
         paths, self._structure = pytree.tree_flatten_with_path(call)
@@ -46,8 +49,7 @@ class TorchModel:
         group, first, *rest = path
         if group.idx == 1:
             return _join([first, *rest])
-        parameters = inspect.signature(self.module.forward).parameters.values()
-        positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        positional = _parameters(self.module)
         return "_".join(
             filter(None, [positional[first.idx] if first.idx < len(positional) else f"input_{first.idx}", _join(rest)])
         )
@@ -55,6 +57,12 @@ class TorchModel:
     @functools.cached_property
     def example(self) -> dict[str, Array]:
         return {name: to_numpy(self._leaves[index]) for name, index in self._places.items()}
+
+    def with_inputs(self, added: Mapping[str, Array]) -> TorchModel:
+        arguments, options = self.arguments(self.example)
+        return TorchModel(
+            self.module, {**dict(zip(_parameters(self.module), arguments, strict=False)), **options, **added}
+        )
 
     def arguments(self, inputs: Mapping[str, Array]) -> Any:
         leaves = list(self._leaves)
@@ -94,7 +102,14 @@ class TorchModel:
         }
 
 
+def _parameters(module: Any) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
 def _as_example(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "biuf":
+        raise OctavoError(f"the example holds an array of {leaf.dtype}, and a module's inputs must be numbers")
     leaf = torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
     if not torch.is_tensor(leaf):
         return leaf

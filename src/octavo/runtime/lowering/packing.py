@@ -117,20 +117,22 @@ class _Proof:
         return holds_tokens if any(holds_tokens) else None
 
     def _masked_sequence(self, candidates: dict[str, list[bool]]) -> set[str]:
-        """The values that follow from self-attention under the mask. Another sequence may have the same shape."""
+        """The values that follow from self-attention under the mask.
+
+        Another sequence may have the same shape. Queries are the mask's own tokens only if they are computed,
+        token by token, from the very values that the keys are.
+        """
         graph = self.graph
-        sources = {name: frozenset([name]) for name in graph.inputs}
+        roots = {name: frozenset([name]) for name in graph.types}
         found: set[str] = set()
         for node in graph.nodes:
-            sources[node.name] = frozenset().union(*(sources.get(name, ()) for name in node.operands))
-            if node.name not in candidates:
-                continue
-            attends_to_itself = self._is_masked_attention(node) and sources.get(node.operands[QUERY]) == sources.get(
-                node.operands[KEY]
+            followed = zip(node.inputs, self._token_operands(node) or (), strict=False)
+            sources = [name for name, flag in followed if name and flag and graph.types[name].shape[:2] == self.tokens]
+            roots[node.name] = frozenset().union(*map(roots.__getitem__, sources)) or roots[node.name]
+            attends_to_itself = (
+                self._is_masked_attention(node) and roots[node.operands[QUERY]] == roots[node.operands[KEY]]
             )
-            if attends_to_itself or any(
-                name in found and flag for name, flag in zip(node.inputs, candidates[node.name], strict=True)
-            ):
+            if node.name in candidates and (attends_to_itself or found.intersection(sources)):
                 found.add(node.name)
         return found
 
