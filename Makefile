@@ -58,4 +58,5 @@ $(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
 $(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[torch]" \
 		--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF)
+	$(BIN)/python -m compileall -q src
 	@touch $@

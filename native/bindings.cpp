@@ -85,6 +85,7 @@ double measure_limit(const std::string& isa, int threads, int64_t rounds) {
 
 template <class T>
 PackedWeights pack(WeightPacker& packer, Array<T, 2> weights) {
+  const nb::gil_scoped_release released;
   return packer.pack(weights.data(), weights.shape(0), weights.shape(1));
 }
 

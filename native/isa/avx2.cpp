@@ -7,7 +7,8 @@ namespace octavo {
 namespace {
 
 // `dot` multiplies 16-bit codes, because the 8-bit instruction saturates.
-constexpr int kWordCodes = 2, kPanelVectors = 1, kTileRows = 6, kAttentionTile = 4, kLimitRegisters = 2;
+constexpr int kWordCodes = 2, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 2, kAttentionTile = 4,
+              kLimitRegisters = 2;
 
 struct Floats {
   __m256 low, high;
@@ -131,10 +132,14 @@ OCTAVO_INLINE void transpose(Floats* rows) {
   turn(0, &Floats::high), put(8, &Floats::low, block), put(0, &Floats::high, upper_right);
 }
 
-OCTAVO_INLINE Ints dot(Ints sums, Ints a, Ints b) {
-  sums = sums + Ints{_mm256_madd_epi16(a.low, b.low), _mm256_madd_epi16(a.high, b.high)};
-  asm("" : "+x"(sums.low), "+x"(sums.high));  // or GCC regroups the additions and runs out of registers
+OCTAVO_INLINE __m256i dot_register(__m256i sums, __m256i a, __m256i b) {
+  // Given the intrinsic, GCC regroups the additions and copies the accumulators.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(a, b)));
   return sums;
+}
+
+OCTAVO_INLINE Ints dot(Ints sums, Ints a, Ints b) {
+  return {dot_register(sums.low, a.low, b.low), dot_register(sums.high, a.high, b.high)};
 }
 
 OCTAVO_INLINE Ints limiting_instruction(Ints a, Ints operand) {

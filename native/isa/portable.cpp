@@ -4,7 +4,8 @@
 namespace octavo {
 namespace {
 
-constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kAttentionTile = 4, kLimitRegisters = 12;
+constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kEpilogueRows = 1, kAttentionTile = 4,
+              kLimitRegisters = 12;
 
 template <class T>
 struct alignas(64) Vector {

@@ -1,6 +1,6 @@
 // The boundary between steps, which are built for any CPU, and kernels, which are built once for each
 // instruction set. Only plain data crosses it: an inline function used on both sides could be linked from the
-// AVX-512 unit into code for an older CPU. For the same reason, kernels use no standard-library templates.
+// AVX-512 unit into code for an older CPU. For the same reason, kernels call no standard-library templates.
 #pragma once
 
 #include <cstddef>

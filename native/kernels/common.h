@@ -3,6 +3,7 @@
 
 // clang-format off
 #include "kernels/lanes.h"
+#include "kernels/bundles.h"
 #include "kernels/functions.h"
 #include "kernels/rows.h"
 #include "kernels/product.h"

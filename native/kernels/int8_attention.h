@@ -135,14 +135,29 @@ void prepare_int8_attention(const Head& head) {
   quantize_values(head, scratch);
 }
 
-// sums[i] += the dot product of each lane of `vectors` with the words at words[i], words[16 + i], ...
-OCTAVO_INLINE void dot_tile(const Ints* vectors, const int32_t* words, int64_t count,
-                            Ints (&sums)[kAttentionTile]) {
-  for (int64_t word = 0; word < count; ++word, words += kLanes) {
-    const Ints vector = vectors[word];
+// tile[i] = starts[i] + the dot product of each lane of `vectors` with words[i], words[16 + i], ...
+// Out of line, because among its callers' values GCC spills the sums.
+template <bool HasStarts>
+OCTAVO_NOINLINE void dot_tile(const Ints* vectors, const int32_t* words, int64_t count, const int32_t* starts,
+                              Ints* tile) {
+  Ints sums[kAttentionTile];
+  OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] = splat(HasStarts ? starts[i] : 0);
+  for (const Ints* end = vectors + count; vectors < end; ++vectors, words += kLanes) {
+    const Ints vector = *vectors;
     OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] =
         dot(sums[i], vector, splat(read<int32_t>(words + i)));
   }
+  OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) store(reinterpret_cast<int32_t*>(tile + i), sums[i]);
+}
+
+// 255 * e^x for x <= 0, within 3e-6 of itself. That is far finer than a code, and two steps shorter than
+// `decay`.
+template <class V>
+OCTAVO_INLINE V byte_weight(V x) {
+  x = max(splat(-127.0f), x * splat(kLog2E));
+  const V rounded = x + splat(kRounder), fraction = x - (rounded - splat(kRounder));
+  return polynomial(fraction, {2.44362982f, 14.2561481f, 61.2614517f, 176.746668f, 255.0f}) *
+         exp2_whole(rounded);
 }
 
 void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
@@ -158,11 +173,11 @@ void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
   Floats highest = splat(QueryBlock::kLowestScore);
   for (int64_t key = first_key; key < end_key; key += kAttentionTile) {
     Ints sums[kAttentionTile];
-    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] =
-        splat(kQueryLift ? scratch.key_starts[key + i] : 0);
+
     const auto* words =
         reinterpret_cast<const int32_t*>(scratch.key_codes + key / kLanes * scratch.depth_words);
-    dot_tile(scratch.query_codes, words + key % kLanes, scratch.depth_words, sums);
+    dot_tile<kQueryLift != 0>(scratch.query_codes, words + key % kLanes, scratch.depth_words,
+                              scratch.key_starts + key, sums);
     OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
       const Floats score = to_floats(sums[i]) * splat(scratch.key_scales[key + i]) * query_scale;
       scores[key + i] = score;
@@ -176,11 +191,13 @@ void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
   for (int64_t key = end_key; key < end_word * kWordCodes; ++key) scores[key] = splat(-kInfinity);
   Floats total = splat(0.0f);
   for (int64_t word = first_word; word < end_word; ++word) {
+    const auto below = bundle_of<kWordCodes>(
+        [&](int i) OCTAVO_INLINE_LAMBDA { return scores[word * kWordCodes + i] - highest; });
+    const auto weights = byte_weight(below);
     Ints codes = splat(0);
     OCTAVO_UNROLL for (int i = 0; i < kWordCodes; ++i) {
-      const Floats weight = decay(scores[word * kWordCodes + i] - highest) * splat(255.0f);
-      total = total + weight;
-      codes = codes | shift_left(round_to_ints(weight), i * kCodeBits);
+      total = total + weights.part[i];
+      codes = codes | shift_left(round_to_ints(weights.part[i]), i * kCodeBits);
     }
     scratch.weight_codes[word] = codes;
   }
@@ -189,9 +206,10 @@ void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
   const Floats sees_keys = select(total < splat(kSmallestScale), splat(0.0f), splat(1.0f));
   for (int64_t feature = 0; feature < head.value_depth; feature += kAttentionTile) {
     Ints sums[kAttentionTile];
-    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] = splat(0);
+
     const int32_t* words = scratch.value_codes + (feature / kLanes * scratch.key_words + first_word) * kLanes;
-    dot_tile(scratch.weight_codes + first_word, words + feature % kLanes, end_word - first_word, sums);
+    dot_tile<false>(scratch.weight_codes + first_word, words + feature % kLanes, end_word - first_word,
+                    nullptr, sums);
     OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
       scratch.features[feature + i] =
           fma(to_floats(sums[i]), scale * splat(scratch.value_scales[feature + i]),

@@ -21,28 +21,35 @@ OCTAVO_INLINE Floats scale_and_bias(const int32_t* sums, Floats scale, Floats bi
 OCTAVO_INLINE Floats scale_and_bias(const float* sums, Floats, Floats bias) { return load(sums) + bias; }
 
 template <class Sum>
-constexpr bool kIsInteger = Sum(0.5) == Sum(0);
-
-template <class Sum>
 void finish(const Product& shared, int64_t panel, int64_t first_row, int64_t row_count, const Sum* sums) {
+  constexpr bool kScaled = std::is_integral_v<Sum>;
   const Product product = shared;  // a copy, which no store to the output can alias
   const Epilogue& epilogue = product.epilogue;
   const int64_t first_column = panel * kPanelWidth;
+  const auto finish_columns = [&](auto function, int64_t at, auto lanes) OCTAVO_INLINE_LAMBDA {
+    const int64_t column = first_column + at;
+    const Floats bias = epilogue.bias ? load(epilogue.bias + column) : splat(0.0f);
+    const Floats column_scale = kScaled ? load(epilogue.column_scale + column) : splat(1.0f);
+    for (int64_t first = 0; first < row_count; first += kEpilogueRows) {
+      // A last bundle that is short repeats its last row, which stores the same values again.
+      const auto row_of = [&](int i) OCTAVO_INLINE_LAMBDA { return least(first + i, row_count - 1); };
+      const auto values = function(bundle_of<kEpilogueRows>([&](int i) OCTAVO_INLINE_LAMBDA {
+        const Floats scale =
+            kScaled ? column_scale * splat(row_scale(product, first_row + row_of(i)).scale) : column_scale;
+        return scale_and_bias(sums + row_of(i) * kPanelWidth + at, scale, bias);
+      }));
+      OCTAVO_UNROLL for (int i = 0; i < kEpilogueRows; ++i) {
+        const int64_t place = (first_row + row_of(i)) * product.columns + column;
+        const Floats value = values.part[i];
+        lanes.put(epilogue.output + place,
+                  epilogue.residual ? value + lanes.get(epilogue.residual + place) : value);
+      }
+    }
+  };
   with_activation(epilogue.activation, [&](auto function) OCTAVO_INLINE_LAMBDA {
-    for_each_vector(
-        least(kPanelWidth, product.columns - first_column), [&](int64_t at, auto lanes) OCTAVO_INLINE_LAMBDA {
-          const int64_t column = first_column + at;
-          const Floats bias = epilogue.bias ? load(epilogue.bias + column) : splat(0.0f);
-          const Floats column_scale = kIsInteger<Sum> ? load(epilogue.column_scale + column) : splat(1.0f);
-          for (int64_t row = 0; row < row_count; ++row) {
-            Floats scale = column_scale;
-            if constexpr (kIsInteger<Sum>) scale = scale * splat(row_scale(product, first_row + row).scale);
-            Floats value = function(scale_and_bias(sums + row * kPanelWidth + at, scale, bias));
-            const int64_t place = (first_row + row) * product.columns + column;
-            if (epilogue.residual) value = value + lanes.get(epilogue.residual + place);
-            lanes.put(epilogue.output + place, value);
-          }
-        });
+    for_each_vector(least(kPanelWidth, product.columns - first_column),
+                    [&](int64_t at, auto lanes)
+                        OCTAVO_INLINE_LAMBDA { finish_columns(function, at, lanes); });
   });
 }
 

@@ -6,12 +6,18 @@ namespace {
 // Below this many multiply-adds, handing work to another thread costs more than it saves.
 constexpr int64_t kLeastSharedWork = 1 << 15;
 
-// Splits rows into blocks of nearly equal size that a kernel can take.
+// Splits rows into blocks of nearly equal size that a kernel can take. If that leaves a large team too few
+// tasks it cuts them finer, but not so fine that a block does too little with the weights that it fetches.
 struct RowBlocks {
   int64_t rows, count, step;
 
-  RowBlocks(int64_t row_count, const ProductKernel& kernel) : rows(row_count) {
-    step = round_up(divide_up(rows, divide_up(rows, kernel.block_rows)), kernel.tile_rows);
+  RowBlocks(int64_t row_count, const ProductKernel& kernel, int64_t tasks_per_block, int threads)
+      : rows(row_count) {
+    constexpr int64_t kTasksPerThread = 3, kLeastRows = 24;
+    const int64_t for_team =
+        std::min(divide_up(kTasksPerThread * threads, tasks_per_block), rows / kLeastRows);
+    step =
+        round_up(divide_up(rows, std::max(divide_up(rows, kernel.block_rows), for_team)), kernel.tile_rows);
     count = divide_up(rows, step);
   }
 
@@ -52,7 +58,7 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
 
     // Tasks run through a block's panels before the next block. So with many rows a thread keeps to its own
     // rows, as it does in the row steps, and with few it keeps to its own weights.
-    const RowBlocks blocks(rows, kernel);
+    const RowBlocks blocks(rows, kernel, panels, call.team().size());
     Team& team = call.team();
     team.reserve_scratch(kernel.scratch_bytes(depth));
     const auto task = [&](int64_t index, int seat) {
@@ -88,7 +94,7 @@ Step matmul_step(TensorId left_id, TensorId right_id, TensorId output_id) {
     const Kernels& kernels = call.kernels();
     const ProductKernel& kernel = kernels.float_product;
     const int64_t panels = divide_up(columns, kernel.panel_width);
-    const RowBlocks blocks(rows, kernel);
+    const RowBlocks blocks(rows, kernel, batch, call.team().size());
     Team& team = call.team();
     team.reserve_scratch(panels * kernel.panel_width * depth * sizeof(float));
     team.for_each(batch * blocks.count, [&](int64_t index, int seat) {

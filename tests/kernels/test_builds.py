@@ -16,6 +16,7 @@ ON_EMULATED_CORE = """
 import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("octavo._core", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
 sys.exit(pytest.main(sys.argv[2:]))
 """
 

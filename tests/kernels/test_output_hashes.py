@@ -8,7 +8,7 @@ import pytest
 import torch
 from graphs import encoder_hash, native, with_inputs
 
-HASHES = {"float": "4b44bf7bd633b9a9a66ec68ecd4b4798", "int8": "839a64837bc32a418aa2540f1f2b33df"}
+HASHES = {"float": "4b44bf7bd633b9a9a66ec68ecd4b4798", "int8": "3f7b4232546f4606407801b0ce9adaf2"}
 
 
 @pytest.mark.parametrize("recipe", HASHES)

@@ -23,7 +23,7 @@ class Engine:
         self.isa = isa or cpu.choose_isa()
         self.cpus = cpu.usable_cpus()
         self.threads = self.cpus if threads is None else min(positive_integer("threads", threads), _MOST_THREADS)
-        self._weights = Weights(self.isa, graph.constants)
+        self._weights = Weights(self.isa, graph.constants, min(self.threads, self.cpus))
         self._plans: dict[object, Plan] = {}
         self._lowering = threading.Lock()
 

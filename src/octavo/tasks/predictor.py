@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +10,7 @@ import numpy as np
 from octavo.errors import ItemError, OctavoError
 from octavo.graph.ir import Graph
 from octavo.runtime import Engine
+from octavo.runtime.workers import share_jobs
 from octavo.tasks import batching
 from octavo.tasks.question_answering import QuestionAnswering
 from octavo.tasks.scores import Scores
@@ -79,16 +78,14 @@ class Predictor:
             or len(texts) < _LEAST_CHUNKS_PER_LANE * lanes
         ):
             lanes = 1
-        chunks = deque(_chunks(estimates, self.task.batch_tokens * (self._threads // lanes)))
 
-        def lane(threads: int) -> None:
-            while chunk := _take(chunks):
-                tokenized = [_for_item(index, self.task.tokenize, *texts[index], request) for index in chunk]
-                self._compute(tokenized, request, threads)
-                for index, result in zip(chunk, self.task.results(tokenized, request), strict=True):
-                    results[index] = result
+        def predict_chunk(chunk: list[int], lane: int) -> None:
+            tokenized = [_for_item(index, self.task.tokenize, *texts[index], request) for index in chunk]
+            self._compute(tokenized, request, threads=(self._threads + lane) // lanes)
+            for index, result in zip(chunk, self.task.results(tokenized, request), strict=True):
+                results[index] = result
 
-        _side_by_side(lane, [(self._threads + number) // lanes for number in range(lanes)], chunks.clear)
+        share_jobs(_chunks(estimates, self.task.batch_tokens * (self._threads // lanes)), predict_chunk, lanes)
         return results
 
     def _compute(self, items: Sequence[Item], request: Request, threads: int) -> None:
@@ -120,31 +117,3 @@ def _chunks(estimates: Sequence[float], budget: int) -> list[list[int]]:
         chunks[-1].append(index)
         room -= estimates[index]
     return chunks
-
-
-def _take(chunks: deque[list[int]]) -> list[int]:
-    try:
-        return chunks.popleft()
-    except IndexError:
-        return []
-
-
-def _side_by_side(work: Callable[[int], None], arguments: Sequence[int], cancel: Callable[[], None]) -> None:
-    """The first runs on the calling thread, which hears Ctrl-C. Any failure cancels the work that is left."""
-    failures: list[BaseException] = []
-
-    def guarded(argument: int) -> None:
-        try:
-            work(argument)
-        except BaseException as error:
-            failures.append(error)
-            cancel()
-
-    helpers = [threading.Thread(target=guarded, args=(argument,)) for argument in arguments[1:]]
-    for helper in helpers:
-        helper.start()
-    guarded(arguments[0])
-    for helper in helpers:
-        helper.join()
-    if failures:
-        raise failures[0]

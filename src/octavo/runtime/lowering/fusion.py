@@ -25,6 +25,10 @@ class Product:
         return [node for node in (*self.layers, self.activation, self.addition) if node is not None]
 
     @property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(layer.operands[1] for layer in self.layers)
+
+    @property
     def anchor(self) -> Node:
         """The node whose turn the step takes: all its operands exist by then, and no reader has run."""
         return self.addition or self.activation or self.layers[0]

@@ -41,7 +41,7 @@ def _product_input(context: Context, layer: Node) -> Tensor:
 def product(context: Context, group: Product) -> None:
     constants, first = context.graph.constants, group.layers[0]
     rows = _product_input(context, first)
-    weights = tuple(layer.operands[1] for layer in group.layers)
+    weights = group.weights
     widths = [len(constants[name]) for name in weights]
     scales = [constants[layer.casts["weight"].scale or ""] for layer in group.layers if layer.casts]
     biases = [
@@ -62,7 +62,7 @@ def product(context: Context, group: Product) -> None:
         first,
         _core.linear_step,
         rows,
-        context.weights.packed(weights),
+        context.weights.packed[weights],
         np.concatenate([np.zeros(0, np.float32), *scales]),
         np.concatenate(biases),
         _core.Activation[group.activation.kind if group.activation else "none"],

@@ -40,6 +40,8 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
     assembler = context.assembler
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
 
+    weights.pack(product.weights for product in products.values())
+
     def emit(node: Node) -> None:
         if node.name not in products:
             emitter = EMITTERS.get(node.op) if has_kernel(graph, node) else None
