@@ -28,6 +28,7 @@ FORMAT_VERSION = 1
 _METADATA_KEY = "octavo"
 _TOKENIZER = "tokenizer.json"
 _CONSTANT_PREFIX = "constants/"
+_DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "I8": "i1", "U8": "u1"}
 _ATTRIBUTE_TYPES: dict[str, Any] = {"size": Size, "shape": Shape, "ints": tuple[int, ...]}
 
 
@@ -156,11 +157,10 @@ def read(path: str | os.PathLike[str]) -> Contents:
     if not Path(name).is_file():
         raise OctavoError(f"there is no file {name!r}. Make one with: octavo compile MODEL -o FILE")
     try:
-        # The tensors are copied out, so that a file that changes later cannot crash a process that maps it.
         with safetensors.safe_open(name, "np") as file:
             envelope = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
             _check_envelope(name, envelope)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            tensors = _read_tensors(name, file)
     except OSError as error:
         raise OctavoError(f"cannot read {name}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -171,6 +171,24 @@ def read(path: str | os.PathLike[str]) -> Contents:
         return deserialize(envelope.get("model"), tensors)
     except OctavoError as error:
         raise OctavoError(f"{name} is not a valid Octavo model: {error}") from None
+
+
+def _read_tensors(name: str, header: Any) -> dict[str, Array]:
+    """Views of one copy of the data, which safetensors has checked to be back to back.
+
+    A mapping would crash the process if the file were cut later, and a copy for each tensor takes twice as
+    long, on small pages.
+    """
+    with open(name, "rb") as file:
+        data = np.fromfile(file, np.uint8, offset=int.from_bytes(file.read(8), "little"))
+    tensors, start = {}, 0
+    for key in header.offset_keys():
+        layout = header.get_slice(key)
+        if layout.get_dtype() not in _DTYPES:
+            raise ValueError(f"the tensor {key!r} has the dtype {layout.get_dtype()}")
+        tensor: Array = np.ndarray(layout.get_shape(), _DTYPES[layout.get_dtype()], data, start)
+        tensors[key], start = np.require(tensor, requirements="A"), start + tensor.nbytes
+    return tensors
 
 
 def _check_envelope(name: str, envelope: Any) -> None:
