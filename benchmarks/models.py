@@ -77,12 +77,10 @@ def spread(rows: list[Any], count: int) -> list[Any]:
 
 def cpu_description() -> str:
     info = Path("/proc/cpuinfo")
-    fields = (
-        dict(map(str.strip, line.split(":", 1)) for line in info.read_text().splitlines() if ":" in line)
-        if info.exists()
-        else {}
-    )  # type: ignore[misc]
-    return f"{fields.get('model name', platform.machine())} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    lines = [line.partition(":") for line in info.read_text().splitlines()] if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    name = fields.get("model name", platform.machine())
+    return f"{name} (family {fields.get('cpu family')}, model {fields.get('model')})"
 
 
 def print_markdown(headers: list[str], rows: list[list[str]]) -> None:

@@ -47,7 +47,7 @@ def test_the_avx512_kernels_pass_the_kernel_tests_under_emulation():
 
 @pytest.mark.skipif(not (shutil.which("c++") and shutil.which("nm")), reason="needs a compiler and binutils")
 @pytest.mark.parametrize("unit", ["avx2", "avx512vnni"])
-def test_a_vector_unit_defines_no_function_that_the_linker_could_give_to_an_older_cpu(unit, tmp_path):
+def test_a_vector_unit_has_no_shared_or_start_up_function_that_an_older_cpu_could_reach(unit, tmp_path):
     # Unoptimized, so that every inline function it uses is emitted.
     run(
         "c++",
@@ -63,4 +63,4 @@ def test_a_vector_unit_defines_no_function_that_the_linker_could_give_to_an_olde
     )
     symbols = [line.split(maxsplit=2) for line in run("nm", "-C", "--defined-only", tmp_path / "unit.o").splitlines()]
     assert any("Kernels" in name for _, _, name in symbols)
-    assert [name for _, kind, name in symbols if kind in "TW"] == []
+    assert [name for _, kind, name in symbols if kind in "TW" or name.startswith("_GLOBAL__sub_I")] == []

@@ -1,0 +1,238 @@
+"""Each peer's int8 model, built and run the way that its own manual recommends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.models import MODELS, Setup, spread
+from octavo.graph.ir import Array
+
+Batch = dict[str, Array]
+Runner = Callable[[Batch], list[Array]]
+
+REFERENCE = "PyTorch float"
+_HEADS = {
+    "squad": ("AutoModelForQuestionAnswering", ("start_logits", "end_logits")),
+    "reranker": ("AutoModelForSequenceClassification", ("logits",)),
+}
+_CALIBRATION_SAMPLES = 128
+
+
+class Source:
+    """A reference model in PyTorch, with its tokenizer."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._loader, self.outputs = _HEADS.get(name, ("AutoModel", ("last_hidden_state",)))
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
+        self.inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (name == "reranker")]
+
+    def model(self, **options: Any) -> Any:
+        return getattr(transformers, self._loader).from_pretrained(MODELS[self.name], **options).eval()
+
+    def encode(self, *texts: list[str], max_length: int = 512) -> Batch:
+        encoded = self.tokenizer(*texts, padding=True, truncation=True, max_length=max_length, return_tensors="np")
+        return {name: encoded[name].astype(np.int64) for name in self.inputs}
+
+    def positional(self, **options: Any) -> Any:
+        """Exporters want plain tensors in and out."""
+        model, inputs, outputs = self.model(**options), self.inputs, self.outputs
+
+        class Positional(torch.nn.Module):  # type: ignore[misc]
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = model
+
+            def forward(self, *tensors: Any) -> tuple[Any, ...]:
+                result = self.model(**dict(zip(inputs, tensors, strict=True)))
+                return tuple(result[name] for name in outputs)
+
+        return Positional().eval()
+
+    def example(self) -> tuple[Any, ...]:
+        return tuple(map(torch.from_numpy, self.encode(["a short line", "and a longer line than that"]).values()))
+
+    def calibration(self, setup: Setup) -> list[Batch]:
+        """From training or development data, so never the rows that are timed."""
+        if self.name == "minilm":
+            return [self.encode([row["text"]]) for row in spread(setup.rows("stsb-dev"), _CALIBRATION_SAMPLES)]
+        fields = ("context",) if self.name == "e5" else ("question", "context")
+        rows = spread(setup.rows("squad-train"), _CALIBRATION_SAMPLES)
+        return [self.encode(*([row[field]] for field in fields), max_length=384) for row in rows]
+
+
+def _needs_seven_bit_weights() -> bool:
+    """Without VNNI, ONNX Runtime's 8-bit products saturate, and its manual asks for `reduce_range`."""
+    flags = Path("/proc/cpuinfo").read_text()
+    return "avx2" in flags and "vnni" not in flags
+
+
+def _build_onnxruntime(source: Source, folder: Path, calibration: list[Batch]) -> None:
+    import onnx
+    from onnxruntime import quantization
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    module, plain, fused, ready = (
+        source.positional(attn_implementation="eager"),
+        *(str(folder / f"{name}.onnx") for name in ("float", "fused", "ready")),
+    )
+    axes = {name: {0: "batch", 1: "tokens"} for name in source.inputs}
+    torch.onnx.export(
+        module,
+        source.example(),
+        plain,
+        input_names=source.inputs,
+        output_names=list(source.outputs),
+        dynamic_axes=axes,
+        opset_version=17,
+        dynamo=False,
+    )
+    config = module.model.config  # attention is only fused when its sizes are given
+    optimized = optimize_model(plain, "bert", config.num_attention_heads, config.hidden_size, opt_level=0)
+    if optimized.get_fused_operator_statistics()["Attention"] != config.num_hidden_layers:
+        raise SystemExit("ONNX Runtime did not fuse attention, so the race would be unfair to it")
+    optimized.save_model_to_file(fused)
+
+    weights = {"per_channel": True, "reduce_range": _needs_seven_bit_weights()}
+    quantization.quantize_dynamic(
+        fused,
+        folder / "dynamic.onnx",
+        op_types_to_quantize=["MatMul", "Attention", "Gemm"],
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        **weights,
+    )
+    batches = iter(calibration)
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> Batch | None:
+            return next(batches, None)
+
+    quantization.quant_pre_process(plain, ready, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        ready,
+        folder / "static.onnx",
+        Reader(),
+        activation_type=quantization.QuantType.QUInt8,
+        op_types_to_quantize=["MatMul", "Gemm"],
+        extra_options={"MatMulConstBOnly": True},
+        **weights,
+    )
+
+
+def _build_openvino(source: Source, folder: Path, calibration: list[Batch]) -> None:
+    import nncf
+    import openvino
+
+    model = openvino.convert_model(
+        source.positional(), example_input=source.example(), input=[[-1, -1]] * len(source.inputs)
+    )
+    data = nncf.Dataset([list(batch.values()) for batch in calibration])
+    quantized = nncf.quantize(model, data, subset_size=len(calibration), model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantized, folder / "openvino.xml", compress_to_fp16=False)
+
+
+def _build_ctranslate2(source: Source, folder: Path, _calibration: list[Batch]) -> None:
+    import ctranslate2
+
+    body = folder / "body"  # it converts the encoder alone
+    source.model().base_model.save_pretrained(body)
+    source.tokenizer.save_pretrained(body)
+    ctranslate2.converters.TransformersConverter(str(body)).convert(
+        str(folder / "ctranslate2"), quantization="int8", force=True
+    )
+
+
+def _onnxruntime(file: Path, threads: int) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(file, options)
+    dtypes = {spec.name: np.int32 if "int32" in spec.type else np.int64 for spec in session.get_inputs()}
+    return lambda batch: session.run(None, {name: np.asarray(batch[name], dtype) for name, dtype in dtypes.items()})
+
+
+def _openvino(file: Path, threads: int) -> dict[str, Runner]:
+    import openvino
+
+    core = openvino.Core()
+
+    def runner(precision: str) -> Runner:
+        config = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": precision,
+        }
+        request = core.compile_model(file, "CPU", config).create_infer_request()
+        return lambda batch: list(request.infer(list(batch.values())).values())
+
+    has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return {"OpenVINO": runner("f32"), **({"OpenVINO bf16": runner("bf16")} if has_bfloat16 else {})}
+
+
+def _ctranslate2(source: Source, folder: Path, threads: int) -> Runner:
+    import ctranslate2
+
+    encoder = ctranslate2.Encoder(str(folder), compute_type="int8", intra_threads=threads)
+    head = [module for module in source.model().modules() if isinstance(module, torch.nn.Linear)][-1]
+    weight, bias = head.weight.detach().numpy(), head.bias.detach().numpy()
+
+    def run(batch: Batch) -> list[Array]:
+        lengths = batch["attention_mask"].sum(axis=1)
+        rows = {
+            name: [row[:length].tolist() for row, length in zip(array, lengths, strict=True)]
+            for name, array in batch.items()
+        }
+        result = encoder.forward_batch(rows["input_ids"], token_type_ids=rows.get("token_type_ids"))
+        if source.name == "reranker":
+            return [np.array(result.pooler_output) @ weight.T + bias]
+        hidden = np.array(result.last_hidden_state)
+        # einsum, since NumPy's BLAS would leave threads spinning beside the peer's own.
+        return (
+            list(np.einsum("bsf,of->obs", hidden, weight) + bias[:, None, None]) if source.name == "squad" else [hidden]
+        )
+
+    return run
+
+
+def _pytorch(module: Any, batch: Batch) -> list[Array]:
+    with torch.inference_mode():
+        return [tensor.numpy() for tensor in module(*map(torch.from_numpy, batch.values()))]
+
+
+def load_peers(source: Source, setup: Setup) -> dict[str, Runner]:
+    """Builds what the cache lacks, which takes a minute or two for each model."""
+    folder, threads = setup.cache / "peers" / source.name, setup.threads
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(threads)
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.simplefilter("ignore")
+        builders = {
+            "static.onnx": _build_onnxruntime,
+            "openvino.xml": _build_openvino,
+            "ctranslate2/model.bin": _build_ctranslate2,
+        }
+        for product, build in builders.items():
+            if not (folder / product).exists():
+                build(source, folder, source.calibration(setup))
+        dynamic = torch.ao.quantization.quantize_dynamic(
+            source.positional(), {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+        )
+    return {
+        REFERENCE: functools.partial(_pytorch, source.positional()),
+        "PyTorch int8": functools.partial(_pytorch, dynamic),
+        "ORT static": _onnxruntime(folder / "static.onnx", threads),
+        "ORT dynamic": _onnxruntime(folder / "dynamic.onnx", threads),
+        **_openvino(folder / "openvino.xml", threads),
+        "CTranslate2": _ctranslate2(source, folder / "ctranslate2", threads),
+    }

@@ -1,0 +1,107 @@
+"""Octavo by itself: scaling, start-up, memory and the cost of a call."""
+
+from __future__ import annotations
+
+import functools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+import octavo
+from benchmarks.models import MODELS, Setup
+from octavo.analysis.bench import made_up_inputs
+from octavo.analysis.timing import time_in_turns
+
+Figure = tuple[str, str]
+
+# VmHWM starts afresh in a new program, where getrusage would report the parent's peak.
+_MEGABYTES = """
+import json, sys, octavo
+def megabytes(field):
+    return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1]) / 1000
+"""
+_FIRST_ANSWER = """
+octavo.load(sys.argv[1], int(sys.argv[2])).predict([{"question": "Where is it?", "context": "It is in Lyon."}])
+print(megabytes("VmHWM"))
+"""
+_MANY_SHAPES = """
+import numpy as np
+model, random, seen = octavo.load(sys.argv[1], int(sys.argv[2])), np.random.default_rng(0), []
+for call in range(3000):
+    model.run({"input_ids": random.integers(1000, 9000, (random.integers(1, 5), random.integers(1, 100)))})
+    seen.append(megabytes("VmRSS"))
+print(json.dumps([seen[299], seen[-1]]))
+"""
+_CALIBRATION = """
+import pathlib
+def samples():
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of capturing the model
+    yield from (f"Sample {number} of many is a sentence of ordinary length." for number in range(int(sys.argv[2])))
+    print(megabytes("VmHWM"))
+octavo.compile(sys.argv[1], calibration=samples())
+"""
+
+
+def _in_new_process(script: str, *arguments: Path | str | int) -> tuple[float, str]:
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", _MEGABYTES + script, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True
+    )
+    return time.perf_counter() - start, done.stdout
+
+
+def _call(model: octavo.Model, rows: int, tokens: int) -> Callable[[], object]:
+    return functools.partial(model.run, made_up_inputs(model, {"batch": rows, "tokens": tokens}))
+
+
+def _scaling(setup: Setup) -> Iterator[Figure]:
+    for name in ("squad", "minilm"):
+        seconds = time_in_turns(
+            {count: _call(setup.octavo(name, threads=count), 1, 128) for count in {1, setup.threads}}, rounds=9
+        )
+        yield f"{setup.threads} threads over one, {name} at 1x128", f"{seconds[1] / seconds[setup.threads]:.2f}x"
+    model = setup.octavo("minilm")
+    seconds = time_in_turns({rows: _call(model, rows, 32) for rows in (10, 40, 160, 320)}, rounds=3, least_calls=1)
+    yield (
+        "ms a sequence of 32 tokens, minilm, in batches of 10, 40, 160, 320",
+        ", ".join(f"{1000 * taken / rows:.2f}" for rows, taken in seconds.items()),
+    )
+    exact, leads = setup.octavo("minilm", "float"), []
+    for shape in ((1, 8), (1, 128), (32, 128)):
+        pair = time_in_turns({"float": _call(exact, *shape), "int8": _call(model, *shape)}, rounds=3, least_calls=1)
+        leads.append(f"{pair['float'] / pair['int8']:.1f}x")
+    yield '"int8" over "float", minilm at 1x8, 1x128, 32x128', ", ".join(leads)
+
+
+def _call_overhead(setup: Setup) -> Figure:
+    """All that `run` does outside the plan's own steps: Python, the binding, and leasing threads."""
+    model = setup.octavo("minilm")
+    inputs, outside = made_up_inputs(model, {"batch": 1, "tokens": 16}), []
+    for _ in range(500):
+        steps, start = np.zeros(len(model._plan.lowered.steps)), time.perf_counter()
+        model._plan.run(inputs, seconds=steps)
+        outside.append(time.perf_counter() - start - steps.sum())
+    return "time outside the steps, minilm at 1x16", f"{1e6 * statistics.median(outside):.0f} µs"
+
+
+def _memory(setup: Setup) -> Iterator[Figure]:
+    starts = [_in_new_process(_FIRST_ANSWER, setup.octavo_file("squad"), setup.threads) for _ in range(7)]
+    peak = max(float(printed) for _, printed in starts)
+    yield (
+        "a new process to DistilBERT's first answer",
+        f"{statistics.median(taken for taken, _ in starts):.2f} s, {peak:.0f} MB",
+    )
+    early, late = json.loads(_in_new_process(_MANY_SHAPES, setup.octavo_file("minilm"), setup.threads)[1])
+    yield "memory after 300 and 3,000 calls of random shape, minilm", f"{early:.0f} MB, {late:.0f} MB"
+    peaks = [float(_in_new_process(_CALIBRATION, MODELS["minilm"], count)[1]) for count in (128, 2048)]
+    yield "peak memory calibrating minilm on 128 and 2,048 samples", ", ".join(f"{peak:.0f} MB" for peak in peaks)
+
+
+def measure_resources(setup: Setup) -> list[list[str]]:
+    return [list(figure) for figure in (*_scaling(setup), _call_overhead(setup), *_memory(setup))]

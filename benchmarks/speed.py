@@ -1,0 +1,34 @@
+"""Races Octavo against its peers, and measures its start-up and memory. Parts: squad, minilm, predict, resources."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from benchmarks import plot, race
+from benchmarks.models import cpu_description, print_markdown, setup_from_arguments
+from benchmarks.resources import measure_resources
+from octavo.runtime.cpu import choose_isa, measure_int8_limit
+
+_TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict"}
+
+
+def main() -> None:
+    setup, isa = setup_from_arguments(__doc__), choose_isa()
+    machine = f"{cpu_description()}, {isa}, {setup.threads} threads"
+    print(
+        f"{machine}. The int8 limit is {measure_int8_limit(isa, setup.threads) / 1e9:.0f} G multiply-adds a second.\n"
+    )
+    races = {}
+    for part, title in _TITLES.items():
+        if setup.wants(part):
+            races[title] = race.race_predict(setup) if part == "predict" else race.race_run(part, setup)
+            race.print_results(title, races[title])
+            setup.record(f"speed-{part}", [dataclasses.asdict(result) for result in races[title]])
+    if races:
+        plot.draw(races, machine, setup.cache / "speed.png")
+    if setup.wants("resources"):
+        print_markdown(["measure", "result"], measure_resources(setup))
+
+
+if __name__ == "__main__":
+    main()
