@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEMO_MODEL := distilbert/distilbert-base-cased-distilled-squad
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow lint format bench accuracy clean
+.PHONY: setup demo test test-slow lint format bench accuracy formats clean
 
 setup: $(VENV)/.octavo
 
@@ -17,7 +17,7 @@ demo: setup
 		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
 
 test: setup $(VENV)/.group-test
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: setup $(VENV)/.group-test
 	$(BIN)/pytest -m slow
@@ -41,6 +41,9 @@ bench: setup $(VENV)/.group-bench
 
 accuracy: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)
+
+formats: setup
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.formats $(DATA) $(ONLY)
 
 clean:
 	rm -rf build $(VENV)

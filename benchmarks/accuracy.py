@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from benchmarks.models import Setup, print_markdown, setup_from_arguments, sprea
 from octavo.analysis.evaluate import evaluate
 from octavo.analysis.metrics import SignalAndNoise, ndcg_at_10
 from octavo.datafiles import Row
+from octavo.graph.ir import Array
 
 RECIPES = ("float", "int8")
 # model: data set, rows scored, rows for signal-to-noise
@@ -31,16 +33,20 @@ def task_metric(model: octavo.Model, rows: list[dict[str, Any]]) -> tuple[str, f
     return next(iter(evaluate(model, [Row("data", row) for row in rows], predict).scores.items()))
 
 
+@functools.lru_cache(2)
+def _outputs(model: octavo.Model, texts: tuple[tuple[str, ...], ...]) -> list[Array]:
+    """The source's own outputs: logits, or an embedder's token vectors."""
+    names = model.outputs[:1] if model.task == "embedding" else model.outputs
+    model.tokenizer.enable_truncation(384)
+    results = (model.run({"input_ids": [model.tokenizer.encode(*pair).ids]}) for pair in texts)
+    return [result[name] for result in results for name in names]
+
+
 def signal_to_noise(exact: octavo.Model, rounded: octavo.Model, rows: list[dict[str, Any]]) -> float:
-    """Of the source's own outputs: logits, or an embedder's token vectors."""
-    names, total = exact.outputs[:1] if exact.task == "embedding" else exact.outputs, SignalAndNoise()
-    exact.tokenizer.enable_truncation(384)
-    for row in rows:
-        texts = (row["question"], row["context"]) if "question" in row else (row["text"],)
-        inputs = {"input_ids": [exact.tokenizer.encode(*texts).ids]}
-        expected, found = exact.run(inputs), rounded.run(inputs)
-        for name in names:
-            total.add(expected[name], found[name])
+    texts = tuple((row["question"], row["context"]) if "question" in row else (row["text"],) for row in rows)
+    total = SignalAndNoise()
+    for expected, found in zip(_outputs(exact, texts), _outputs(rounded, texts), strict=True):
+        total.add(expected, found)
     return total.decibels
 
 

@@ -38,17 +38,17 @@ class Setup:
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only
 
-    def octavo_file(self, name: str, recipe: str = "int8") -> Path:
-        """Compiled with no data, and again whenever Octavo's compiler is newer than the file."""
-        path = self.cache / f"{name}-{recipe}.octavo"
+    def octavo_file(self, name: str, recipe: str = "int8", calibration: list[str] | None = None) -> Path:
+        """Compiled again whenever Octavo's compiler is newer than the file."""
+        path = self.cache / f"{name}-{recipe}{'-calibrated' * bool(calibration)}.octavo"
         package = Path(octavo.__file__).parent
         sources = [
             file
-            for part in ("compiler", "importers", "passes", "quantization")
+            for part in ("compiler", "formats", "importers", "passes", "quantization", "storage")
             for file in (package / part).rglob("*.py")
         ]
         if not path.exists() or path.stat().st_mtime < max(file.stat().st_mtime for file in sources):
-            octavo.compile(MODELS[name], recipe=recipe).save(path)
+            octavo.compile(MODELS[name], recipe=recipe, calibration=calibration).save(path)
         return path
 
     def octavo(self, name: str, recipe: str = "int8", threads: int | None = None) -> octavo.Model:

@@ -27,6 +27,8 @@ _HEADS = {
 }
 _CALIBRATION_SAMPLES = 128
 
+transformers.utils.logging.disable_progress_bar()
+
 
 class Source:
     """A reference model in PyTorch, with its tokenizer."""

@@ -10,8 +10,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 import octavo
 from benchmarks.models import MODELS, Setup
@@ -22,13 +24,13 @@ Figure = tuple[str, str]
 
 # VmHWM starts afresh in a new program, where getrusage would report the parent's peak.
 _MEGABYTES = """
-import json, sys, octavo
+import json, sys, time, octavo
 def megabytes(field):
     return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1]) / 1000
 """
 _FIRST_ANSWER = """
 octavo.load(sys.argv[1], int(sys.argv[2])).predict([{"question": "Where is it?", "context": "It is in Lyon."}])
-print(megabytes("VmHWM"))
+print(json.dumps([time.time() - float(sys.argv[3]), megabytes("VmHWM")]))
 """
 _MANY_SHAPES = """
 import numpy as np
@@ -44,16 +46,14 @@ def samples():
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of capturing the model
     yield from (f"Sample {number} of many is a sentence of ordinary length." for number in range(int(sys.argv[2])))
     print(megabytes("VmHWM"))
-octavo.compile(sys.argv[1], calibration=samples())
+octavo.compile(sys.argv[1], recipe=sys.argv[3], calibration=samples())
 """
 
 
-def _in_new_process(script: str, *arguments: Path | str | int) -> tuple[float, str]:
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", _MEGABYTES + script, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True
-    )
-    return time.perf_counter() - start, done.stdout
+def _in_new_process(script: str, *arguments: Path | str | float) -> Any:
+    """What the script prints, as JSON."""
+    command = [sys.executable, "-c", _MEGABYTES + script, *map(str, arguments)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
 
 
 def _call(model: octavo.Model, rows: int, tokens: int) -> Callable[[], object]:
@@ -79,7 +79,7 @@ def _scaling(setup: Setup) -> Iterator[Figure]:
     yield '"int8" over "float", minilm at 1x8, 1x128, 32x128', ", ".join(leads)
 
 
-def _call_overhead(setup: Setup) -> Figure:
+def _call_overhead(setup: Setup) -> Iterator[Figure]:
     """All that `run` does outside the plan's own steps: Python, the binding, and leasing threads."""
     model = setup.octavo("minilm")
     inputs, outside = made_up_inputs(model, {"batch": 1, "tokens": 16}), []
@@ -87,21 +87,28 @@ def _call_overhead(setup: Setup) -> Figure:
         steps, start = np.zeros(len(model._plan.lowered.steps)), time.perf_counter()
         model._plan.run(inputs, seconds=steps)
         outside.append(time.perf_counter() - start - steps.sum())
-    return "time outside the steps, minilm at 1x16", f"{1e6 * statistics.median(outside):.0f} µs"
+    yield (
+        "time outside the steps, minilm at 1x16, whose weights flush the caches",
+        f"{1e6 * statistics.median(outside):.0f} µs",
+    )
+    row = np.ones((1, 16), np.float32)
+    trivial = octavo.compile(torch.nn.Linear(16, 16), (row,))
+    seconds = time_in_turns({"run": functools.partial(trivial.run, {"input": row})})["run"]
+    yield "a whole call of a model with almost no work", f"{1e6 * seconds:.0f} µs"
 
 
 def _memory(setup: Setup) -> Iterator[Figure]:
-    starts = [_in_new_process(_FIRST_ANSWER, setup.octavo_file("squad"), setup.threads) for _ in range(7)]
-    peak = max(float(printed) for _, printed in starts)
-    yield (
-        "a new process to DistilBERT's first answer",
-        f"{statistics.median(taken for taken, _ in starts):.2f} s, {peak:.0f} MB",
+    file = setup.octavo_file("squad")
+    seconds, peaks = zip(
+        *(_in_new_process(_FIRST_ANSWER, file, setup.threads, time.time()) for _ in range(9)), strict=True
     )
-    early, late = json.loads(_in_new_process(_MANY_SHAPES, setup.octavo_file("minilm"), setup.threads)[1])
+    yield "a new process to DistilBERT's first answer", f"{statistics.median(seconds):.2f} s, {max(peaks):.0f} MB"
+    early, late = _in_new_process(_MANY_SHAPES, setup.octavo_file("minilm"), setup.threads)
     yield "memory after 300 and 3,000 calls of random shape, minilm", f"{early:.0f} MB, {late:.0f} MB"
-    peaks = [float(_in_new_process(_CALIBRATION, MODELS["minilm"], count)[1]) for count in (128, 2048)]
-    yield "peak memory calibrating minilm on 128 and 2,048 samples", ", ".join(f"{peak:.0f} MB" for peak in peaks)
+    for recipe in ("int8", "int8-static"):
+        few, many = (_in_new_process(_CALIBRATION, MODELS["minilm"], count, recipe) for count in (128, 2048))
+        yield f'peak memory calibrating minilm for "{recipe}" on 128 and 2,048 samples', f"{few:.0f} MB, {many:.0f} MB"
 
 
 def measure_resources(setup: Setup) -> list[list[str]]:
-    return [list(figure) for figure in (*_scaling(setup), _call_overhead(setup), *_memory(setup))]
+    return [list(figure) for figure in (*_scaling(setup), *_call_overhead(setup), *_memory(setup))]

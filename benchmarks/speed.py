@@ -15,9 +15,8 @@ _TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict"}
 def main() -> None:
     setup, isa = setup_from_arguments(__doc__), choose_isa()
     machine = f"{cpu_description()}, {isa}, {setup.threads} threads"
-    print(
-        f"{machine}. The int8 limit is {measure_int8_limit(isa, setup.threads) / 1e9:.0f} G multiply-adds a second.\n"
-    )
+    limit = max(measure_int8_limit(isa, setup.threads) for _ in range(10))  # new threads may start on one CPU
+    print(f"{machine}. The int8 limit is {limit / 1e9:.0f} G multiply-adds a second.\n")
     races = {}
     for part, title in _TITLES.items():
         if setup.wants(part):

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <atomic>
@@ -89,6 +90,16 @@ PackedWeights pack(WeightPacker& packer, Array<T, 2> weights) {
   return packer.pack(weights.data(), weights.shape(0), weights.shape(1));
 }
 
+PackedWeights pack_int4(WeightPacker& packer, Array<uint8_t, 2> nibbles, Array<float, 2> scales,
+                        int64_t depth) {
+  const auto count = [](size_t size) { return static_cast<int64_t>(size); };
+  require(depth >= 1 && count(nibbles.shape(1)) == divide_up(depth, 2) &&
+              scales.shape(0) == nibbles.shape(0) && count(scales.shape(1)) == divide_up(depth, kInt4Run),
+          "int4 weights do not fit their scales");
+  const nb::gil_scoped_release released;
+  return packer.pack({nibbles.data(), scales.data(), count(nibbles.shape(0)), depth});
+}
+
 std::vector<float> copy_of(const Array<float, 1>& array) {
   return {array.data(), array.data() + array.size()};
 }
@@ -136,8 +147,12 @@ void bind_steps(nb::module_& m) {
   nb::class_<Step>(m, "Step");
   nb::class_<Norm>(m, "Norm").def(nb::init<TensorId, TensorId, float, bool, OptionalTensor>(), given(),
                                   given(), given(), given(), optional());
+  nb::class_<RowScale>(m, "RowScale").def(nb::init<float, int32_t>());
   nb::class_<Quantization>(m, "Quantization")
-      .def(nb::init<OptionalTensor, OptionalTensor, TensorId>(), optional(), optional(), given());
+      .def(nb::init<OptionalTensor, OptionalTensor, std::optional<RowScale>, TensorId>(), optional(),
+           optional(), optional(), given());
+  nb::class_<TableCodes>(m, "TableCodes").def(nb::init<int, int64_t, TensorId>());
+  nb::class_<FloatGrid>(m, "FloatGrid").def(nb::init<int, float, float, bool>());
   nb::class_<HeadInput>(m, "HeadInput").def(nb::init<TensorId, int64_t, int64_t, bool>());
   nb::class_<AttentionOptions>(m, "AttentionOptions")
       .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool>(), nb::arg("heads"),
@@ -148,7 +163,7 @@ void bind_steps(nb::module_& m) {
   m.def(
       "linear_step",
       [](TensorId input, const PackedWeights& weights, Array<float, 1> scale, Array<float, 1> bias,
-         Activation activation, OptionalTensor residual, TensorId output) {
+         Activation activation, OptionalTensor residual, std::variant<TensorId, Quantization> output) {
         return linear_step(input, weights, copy_of(scale), copy_of(bias), activation, residual, output);
       },
       given(), given(), given(), given(), given(), optional(), given());
@@ -167,6 +182,7 @@ void bind_steps(nb::module_& m) {
   m.def("require_step", require_step);
   m.def("bounds_step", bounds_step);
   m.def("elementwise_step", elementwise_step);
+  m.def("round_step", round_step);
   m.def("convert_step", convert_step);
   m.def("reduce_step", reduce_step);
   m.def("cumsum_step", cumsum_step);
@@ -179,6 +195,7 @@ void bind(nb::module_& m) {
   bind_enums(m);
 
   m.attr("MAX_INT8_DEPTH") = kMaxInt8Depth;
+  m.attr("INT4_RUN") = kInt4Run;
   m.attr("LANES") = kLanes;
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("measure_limit", measure_limit);
@@ -193,7 +210,8 @@ void bind(nb::module_& m) {
       .def("__init__",
            [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
       .def("pack", pack<int8_t>, nb::arg().noconvert())
-      .def("pack", pack<float>, nb::arg().noconvert());
+      .def("pack", pack<float>, nb::arg().noconvert())
+      .def("pack_int4", pack_int4);
   bind_steps(m);
 
   nb::class_<Program>(m, "Program")

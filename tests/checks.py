@@ -21,7 +21,7 @@ def assert_same_bits(ours, theirs):
 
 def decibels(ours, theirs):
     theirs = np.asarray(theirs, np.float64)
-    return 10 * np.log10(np.square(theirs).sum() / np.square(ours - theirs).sum())
+    return 10 * np.log10(np.square(theirs).sum() / (np.square(ours - theirs).sum() + 1e-60))
 
 
 def padded_tokens(lengths, width=None, vocabulary=90, seed=0):

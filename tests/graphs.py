@@ -2,15 +2,19 @@
 
 import hashlib
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from octavo.formats import INT8_CHANNEL, UINT8_TOKEN
+import octavo
+from octavo.formats import INT8_CHANNEL, UINT8_TOKEN, Codes
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Cast, Input, Limits, Type
 from octavo.graph.ops.attention import INT8_CASTS
+from octavo.quantization.observe import Sample
+from octavo.quantization.quantize import quantize
 from octavo.runtime import Engine
 
 
@@ -40,26 +44,45 @@ def meaning(builder, value, inputs):
     return interpret(builder.graph({"y": value}), inputs)["y"]
 
 
-def int8_linear(builder, x, weight, scale, bias=None, **smoothing):
-    casts = {
-        "input": Cast(UINT8_TOKEN, **{name: builder.constant(array) for name, array in smoothing.items()}),
-        "weight": Cast(INT8_CHANNEL, builder.constant(scale)),
-    }
-    return builder.emit(
-        "linear", x, builder.constant(weight), None if bias is None else builder.constant(bias), casts=casts
-    )
+def requantized(exact, recipe, calibration):
+    """What compiling with a recipe gives, from a model that was compiled in float, without capturing it again."""
+    samples = [Sample(f"sample {index}", inputs) for index, inputs in enumerate(calibration)]
+    done = quantize(exact.graph, recipe, samples, lambda part: Engine(part).plan().run)
+    return octavo.Model(replace(exact._contents, graph=done.graph, recipe=recipe.to_dict(), clipped=done.clipped))
+
+
+def int8_weight(builder, weight, scale):
+    name = builder.quantized_constant(Codes.pack(weight.view(np.uint8), 8), "codes")
+    return name, Cast(INT8_CHANNEL, builder.constant(scale[:, None]))
+
+
+def int4_weight(builder, weight, scales, group=32):
+    name = builder.quantized_constant(Codes.pack((weight & 15).astype(np.uint8), 4), "codes")
+    return name, Cast(octavo.Format.parse(f"int4:group{group}"), builder.constant(scales))
+
+
+def static_cast(builder, scale, zero_point):
+    """Signed, if it has no zero point."""
+    numbers = (builder.constant(np.float32([number])) for number in (scale, zero_point) if number is not None)
+    return Cast(octavo.Format.parse("int8:static" if zero_point is None else "uint8:static"), *numbers)
+
+
+def int8_linear(builder, x, weight, scale, bias=None, cast=None, **smoothing):
+    name, weight_cast = (int8_weight if scale.ndim == 1 else int4_weight)(builder, weight, scale)
+    cast = replace(cast or Cast(UINT8_TOKEN), **{field: builder.constant(array) for field, array in smoothing.items()})
+    bias = None if bias is None else builder.constant(bias)
+    return builder.emit("linear", x, name, bias, casts={"input": cast, "weight": weight_cast})
 
 
 def attention(builder, query, key, value, heads, mask=None, bias=None, distances=None, int8=False, **attrs):
     attrs = {"key_heads": heads, "scale": 0.25, "causal": False, "window": None, "query_start": 0, **attrs}
-    return builder.emit(
-        "attention", query, key, value, mask, bias, distances, casts=INT8_CASTS if int8 else None, heads=heads, **attrs
-    )
+    attrs.setdefault("casts", INT8_CASTS if int8 else None)
+    return builder.emit("attention", query, key, value, mask, bias, distances, heads=heads, **attrs)
 
 
-def encoder(int8, width=84, heads=3, hidden=150):
+def encoder(recipe, width=84, heads=3, hidden=150):
     """Two layers that use every kernel, at sizes that fill no vector or tile evenly."""
-    b = Builder()
+    b, int8 = Builder(), recipe != "float"
     b.limits = {"batch": Limits(), "tokens": Limits(most=160)}
     shape = (sizes.symbol("batch"), sizes.symbol("tokens"))
     ids = b.input("input_ids", Input(Type("int64", shape)))
@@ -75,7 +98,10 @@ def encoder(int8, width=84, heads=3, hidden=150):
             if depth == hidden
             else {}
         )
-        return int8_linear(b, x, weight, scale, noise(seed + "b", columns), **smoothing)
+        if recipe == "int4":
+            weight, scale = weight // 16, (40 + np.abs(noise(seed, columns, -(-depth // 32)))) / np.float32(1000)
+        cast = static_cast(b, 0.04, 30 if depth == hidden else 120) if recipe == "int8-static" else None
+        return int8_linear(b, x, weight, scale, noise(seed + "b", columns), cast, **smoothing)
 
     def norm(x, seed, centre=True):
         return b.emit(
@@ -87,8 +113,8 @@ def encoder(int8, width=84, heads=3, hidden=150):
             centre=centre,
         )
 
-    table = Cast(INT8_CHANNEL, b.constant(np.full(90, 1 / 32, np.float32)))
-    x = norm(b.emit("embedding", ids, b.constant(codes("table", 90, width)), None, casts={"weight": table}), "first")
+    table, cast = int8_weight(b, codes("table", 90, width), np.full(90, 1 / 32, np.float32))
+    x = norm(b.emit("embedding", ids, table, None, casts={"weight": cast}), "first")
     for layer, activation in (("a", "gelu"), ("b", "silu")):
         distances = b.constant(noise("distance", heads, 319)) if layer == "b" else None
         mixed = attention(
@@ -102,8 +128,8 @@ def encoder(int8, width=84, heads=3, hidden=150):
     return b.graph({"tokens": x, "head": b.emit("concat", b.emit("softmax", first), *functions, axis=1)})
 
 
-def encoder_hash(int8, isa, threads=2):
-    plan, digest = Engine(encoder(int8), threads, isa).plan(), hashlib.sha256()
+def encoder_hash(recipe, isa, threads=2):
+    plan, digest = Engine(encoder(recipe), threads, isa).plan(), hashlib.sha256()
     for lengths in ([1], [7], [33, 2, 16, 17], [150, 65]):
         mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
         ids = np.abs(codes("ids", *mask.shape).astype(np.int64)) % 90

@@ -8,7 +8,7 @@ namespace octavo {
 
 // A matrix in the layout of one instruction set's product kernel.
 struct PackedWeights {
-  const Kernels* kernels;
+  const ProductKernel* kernel;
   bool quantized;
   int64_t columns, depth;
   const std::byte* data;
@@ -21,10 +21,12 @@ class WeightPacker {
   explicit WeightPacker(const Kernels& kernels) : kernels_(kernels) {}
 
   PackedWeights pack(const int8_t* weights, int64_t columns, int64_t depth);
+  PackedWeights pack(const Int4Matrix& matrix);
   PackedWeights pack(const float* weights, int64_t columns, int64_t depth);
 
  private:
   std::byte* take(size_t bytes);
+  std::byte* take_staged(size_t bytes);
 
   const Kernels& kernels_;
   std::shared_ptr<Buffer> chunk_;

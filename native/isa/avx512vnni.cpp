@@ -115,10 +115,11 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints unsigned_words, Ints signed_words) {
 OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }
 
 #include "kernels/common.h"
+#include "kernels/int4_dot_product.h"
 #include "kernels/int8_dot_product.h"
 
 }  // namespace
 
-const Kernels kAvx512VnniKernels = kernels_with("avx512vnni", pack_int8, kInt8Product);
+const Kernels kAvx512VnniKernels = kernels_with("avx512vnni", pack_int8, kInt8Product, kInt4Product);
 
 }  // namespace octavo

@@ -30,25 +30,43 @@ static constexpr int64_t quantized_row_bytes(int64_t depth) {
 // The longest product of uint8 and int8 codes whose sum is sure to fit 32 bits.
 constexpr int64_t kMaxInt8Depth = 65536;
 
-// Work that needs a whole row: a norm, dynamic quantization, or the first and then the second.
+// Steps of depth in which int4 weights share a scale.
+constexpr int64_t kInt4Run = 32;
+
+// Each column's weights are two to a byte, the earlier in the low half, with one scale for each run.
+struct Int4Matrix {
+  const uint8_t* nibbles;
+  const float* scales;
+  int64_t columns, depth;
+};
+
+// How floats become quantized rows.
+struct Quantizing {
+  const float *offset, *multiplier;  // smoothing; both or neither
+  const RowScale* fixed;             // null if each row finds its own
+  uint8_t* codes;                    // null if no codes are wanted
+};
+
+// Work that needs a whole row: a norm, quantization, or the first and then the second.
 struct RowWork {
   int64_t width;
   const float* input;
   bool normalize, centre;  // a norm that does not centre is RMS norm
   float epsilon;
   const float *gain, *shift;
-  float* normalized;                 // may be null when only the codes are wanted
-  const float *offset, *multiplier;  // smoothing; both or neither
-  uint8_t* codes;                    // null for a norm alone
+  float* normalized;  // may be null when only the codes are wanted
+  Quantizing quantizing;
 };
 
 // What happens to a product's sums, in this order.
 struct Epilogue {
-  const float* column_scale;  // int8 only; like the bias, padded to whole panels
+  const float* column_scale;  // not for float weights; like the bias, padded to whole panels
   const float* bias;
   Activation activation;
   const float* residual;
   float* output;
+  // In place of the residual and the output, codes with a fixed scale. The input's scale must be fixed too.
+  Quantizing quantizing;
 };
 
 // A block of rows times packed weights. A panel is a run of output columns whose weights are packed together.
@@ -68,6 +86,13 @@ struct ProductKernel {
   // Fills the scratch from a block of rows, for any number of panels. Null if the kernel reads rows in place.
   void (*prepare)(const Product&);
   void (*multiply)(const Product&, int64_t panel);
+};
+
+// A float format with fewer bits. Past `highest`, a value saturates or else becomes infinite.
+struct FloatGrid {
+  int mantissa_bits;
+  float least_normal, highest;
+  bool saturates;
 };
 
 // One head of one sequence. Only unmasked keys are listed; a column is a token's place before packing.
@@ -99,16 +124,18 @@ struct Kernels {
 
   // Packs int8 weights [columns, depth] into `packed`, and returns their size there.
   size_t (*pack_int8)(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed);
+  size_t (*pack_int4)(const Int4Matrix&, Buffer& packed);
   // Packs float weights into round_up(columns, panel_width) * depth floats.
   void (*pack_float)(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
                      int64_t depth_stride, float* packed);
-  ProductKernel int8_product, float_product;
+  ProductKernel int8_product, int4_product, float_product;
   AttentionKernel int8_attention, float_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
   void (*softmax)(const float* input, float* output, int64_t width);
   void (*activate)(Activation, const float* input, float* output, int64_t count);
   void (*dequantize)(const int8_t* codes, float scale, float* output, int64_t count);
+  void (*round_floats)(const FloatGrid&, const float* input, float* output, int64_t count);
 
   // Runs the instruction that limits int8 products `rounds` times over, and returns the multiply-adds done.
   int64_t (*spin_at_limit)(int64_t rounds);

@@ -7,6 +7,7 @@
 #include "kernels/functions.h"
 #include "kernels/rows.h"
 #include "kernels/product.h"
+#include "kernels/int4_layout.h"
 #include "kernels/attention.h"
 #include "kernels/int8_attention.h"
 // clang-format on
@@ -25,7 +26,8 @@ int64_t spin_at_limit(int64_t rounds) {
 }
 
 constexpr Kernels kernels_with(const char* name, decltype(Kernels::pack_int8) pack,
-                               ProductKernel int8_product) {
-  return {name, pack,    pack_float, int8_product, kFloatProduct, kInt8Attention, kFloatAttention,
-          rows, softmax, activate,   dequantize,   spin_at_limit};
+                               ProductKernel int8_product, ProductKernel int4_product) {
+  return {name,         pack,          pack_int4,      pack_float,      int8_product,
+          int4_product, kFloatProduct, kInt8Attention, kFloatAttention, rows,
+          softmax,      activate,      dequantize,     round_floats,    spin_at_limit};
 }

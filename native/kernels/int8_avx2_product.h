@@ -11,9 +11,8 @@
 //
 // Real data nearly always meets those limits, and the rest is made to:
 //
-//   - Packing takes 64 off a weight until its block is within limits, and notes a *repair* for each time
-//   (about
-//     one weight in a hundred). Repairs are added up across rows, from a transposed copy of the codes.
+//   - Packing takes 64 off a weight until its block is within limits, and notes a *repair* for each time:
+//     about one weight in a hundred. Repairs are added up across rows, from a transposed copy of the codes.
 //   - Preparing rows halves a block that is too long, and lists the other half as a *spill*, which runs
 //     through the same code as one more row.
 //
@@ -285,7 +284,7 @@ void multiply_int8(const Product& product, int64_t panel) {
   }
   add_blocks(start + blocks_offset(header.repair_pairs), blocks, kFetchAhead, prepared.blocks, rows,
              prepared.spills, sums);
-  finish(product, panel, 0, rows, sums);
+  finish<true>(product, panel, 0, rows, sums);
 }
 
 size_t int8_scratch_bytes(int64_t depth) { return PreparedRows(nullptr, depth).bytes; }

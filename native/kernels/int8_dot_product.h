@@ -70,7 +70,7 @@ void multiply_int8(const Product& product, int64_t panel) {
     with_count<kTileRows>(count, [&](auto rows) {
       int8_tile<rows.value>(product, row, reinterpret_cast<const int32_t*>(weights), lookahead, tile);
     });
-    finish(product, panel, row, count, tile);
+    finish<true>(product, panel, row, count, tile);
     row += count;
   }
 }

@@ -14,18 +14,25 @@ OCTAVO_INLINE RowScale row_scale(const Product& product, int64_t row) {
   return read<RowScale>(row_codes(product, row) + row_scale_offset(product.depth));
 }
 
-OCTAVO_INLINE Floats scale_and_bias(const int32_t* sums, Floats scale, Floats bias) {
-  return fma(to_floats(load(sums)), scale, bias);
-}
+OCTAVO_INLINE Floats load_sums(const int32_t* sums) { return to_floats(load(sums)); }
+OCTAVO_INLINE Floats load_sums(const float* sums) { return load(sums); }
 
-OCTAVO_INLINE Floats scale_and_bias(const float* sums, Floats, Floats bias) { return load(sums) + bias; }
-
-template <class Sum>
+// With `kScaled`, the rows are quantized, and the sums are still to be multiplied by their scales.
+template <bool kScaled, class Sum>
 void finish(const Product& shared, int64_t panel, int64_t first_row, int64_t row_count, const Sum* sums) {
-  constexpr bool kScaled = std::is_integral_v<Sum>;
   const Product product = shared;  // a copy, which no store to the output can alias
   const Epilogue& epilogue = product.epilogue;
   const int64_t first_column = panel * kPanelWidth;
+  const Quantizing& quantizing = epilogue.quantizing;
+  const int64_t code_stride = quantized_row_bytes(product.columns);
+  const FixedScale fixed(kScaled && quantizing.codes ? *quantizing.fixed : RowScale{1, 0});
+  for (int64_t row = first_row; kScaled && quantizing.codes && panel == 0 && row < first_row + row_count;
+       ++row) {
+    // With fixed scales on both sides, a result is NaN exactly if its input row had one.
+    const float before = row_scale(product, row).scale;
+    const RowScale own = before == before ? *quantizing.fixed : kSpoiledRow;
+    std::memcpy(quantizing.codes + row * code_stride + row_scale_offset(product.columns), &own, sizeof own);
+  }
   const auto finish_columns = [&](auto function, int64_t at, auto lanes) OCTAVO_INLINE_LAMBDA {
     const int64_t column = first_column + at;
     const Floats bias = epilogue.bias ? load(epilogue.bias + column) : splat(0.0f);
@@ -36,8 +43,15 @@ void finish(const Product& shared, int64_t panel, int64_t first_row, int64_t row
       const auto values = function(bundle_of<kEpilogueRows>([&](int i) OCTAVO_INLINE_LAMBDA {
         const Floats scale =
             kScaled ? column_scale * splat(row_scale(product, first_row + row_of(i)).scale) : column_scale;
-        return scale_and_bias(sums + row_of(i) * kPanelWidth + at, scale, bias);
+        return fma(load_sums(sums + row_of(i) * kPanelWidth + at), scale, bias);
       }));
+      if (kScaled && quantizing.codes) {
+        OCTAVO_UNROLL for (int i = 0; i < kEpilogueRows; ++i) {
+          store_bytes(quantizing.codes + (first_row + row_of(i)) * code_stride + column,
+                      fixed.codes(smooth(quantizing, values.part[i], column, lanes)));
+        }
+        continue;
+      }
       OCTAVO_UNROLL for (int i = 0; i < kEpilogueRows; ++i) {
         const int64_t place = (first_row + row_of(i)) * product.columns + column;
         const Floats value = values.part[i];
@@ -115,7 +129,7 @@ void multiply_float(const Product& product, int64_t panel) {
       float_tile<rows.value>(reinterpret_cast<const float*>(product.rows) + row * depth, depth,
                              reinterpret_cast<const float*>(weights), lookahead, tile);
     });
-    finish(product, panel, row, count, tile);
+    finish<false>(product, panel, row, count, tile);
   }
 }
 

@@ -1,4 +1,4 @@
-// Kernels over one row of features: norms, dynamic quantization, softmax and table lookup.
+// Kernels over one row of features: norms, quantization, softmax and table lookup.
 #pragma once
 
 constexpr float kSmallestScale = 1.17549435e-38f;  // the least normal float, whose reciprocal is finite
@@ -25,6 +25,42 @@ OCTAVO_INLINE void normalize_row(const RowWork& work, const float* input, float*
   });
 }
 
+// Integers cannot hold NaN, so the scale carries it to every output of the row.
+constexpr RowScale kSpoiledRow{__builtin_nanf(""), 0};
+
+template <class Lanes>
+OCTAVO_INLINE Floats smooth(const Quantizing& quantizing, Floats value, int64_t at, Lanes lanes) {
+  if (!quantizing.offset) return value;
+  return (value - lanes.get(quantizing.offset + at)) * lanes.get(quantizing.multiplier + at);
+}
+
+struct FixedScale {
+  Floats inverse;
+  Ints zero_point;
+
+  OCTAVO_INLINE explicit FixedScale(RowScale row)
+      : inverse(splat(1.0f / row.scale)), zero_point(splat(row.zero_point)) {}
+
+  // Still to be clipped to a byte, which storing does.
+  OCTAVO_INLINE Ints codes(Floats value) const {
+    return round_to_ints(min(max(value * inverse, splat(-256.0f)), splat(256.0f))) + zero_point;
+  }
+};
+
+OCTAVO_INLINE void quantize_row_at_fixed_scale(const RowWork& work, const float* input, uint8_t* codes) {
+  const Quantizing quantizing = work.quantizing;
+  const FixedScale fixed(*quantizing.fixed);
+  Ints largest = splat(0);  // as bits, by which NaN is above infinity
+  for_each_vector(work.width, [&](int64_t at, auto lanes) {
+    const Floats value = smooth(quantizing, lanes.get(input + at), at, lanes);
+    largest = max(largest, as_ints(abs(value)));
+    store_bytes(codes + at, fixed.codes(value));
+  });
+  const float total = sum_lanes(as_floats(largest));
+  std::memcpy(codes + row_scale_offset(work.width), total == total ? quantizing.fixed : &kSpoiledRow,
+              sizeof(RowScale));
+}
+
 // Asymmetric uint8 over the row's range, widened to hold zero. `smoothed` may be `input`.
 OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, float* smoothed, uint8_t* codes) {
   const int64_t width = work.width;
@@ -34,9 +70,9 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, float* 
     highest = max(value, highest);
     poison = as_floats(as_ints(poison) | as_ints(value - value));  // NaN unless every value is finite
   };
-  if (const float *offset = work.offset, *multiplier = work.multiplier; offset) {
+  if (const Quantizing quantizing = work.quantizing; quantizing.offset) {
     for_each_vector(width, [&](int64_t at, auto lanes) {
-      const Floats value = (lanes.get(input + at) - lanes.get(offset + at)) * lanes.get(multiplier + at);
+      const Floats value = smooth(quantizing, lanes.get(input + at), at, lanes);
       lanes.put(smoothed + at, value);
       observe(value);
     });
@@ -55,8 +91,7 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, float* 
       store_bytes(codes + at, round_to_ints(lanes.get(input + at) * inverse) + zero_point);
     });
   } else {
-    // Integers cannot hold NaN or infinity, so the scale carries it to every output of the row.
-    row.scale = __builtin_nanf("");
+    row = kSpoiledRow;  // also by infinity, which leaves no finite scale
     std::memset(codes, 0, row_scale_offset(width));
   }
   std::memcpy(codes + row_scale_offset(width), &row, sizeof row);
@@ -70,8 +105,13 @@ void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
       normalize_row(work, values, normalized);
       values = normalized;
     }
-    if (work.codes)
-      quantize_row(work, values, scratch_row, work.codes + row * quantized_row_bytes(work.width));
+    if (!work.quantizing.codes) continue;
+    uint8_t* codes = work.quantizing.codes + row * quantized_row_bytes(work.width);
+    if (work.quantizing.fixed) {
+      quantize_row_at_fixed_scale(work, values, codes);
+    } else {
+      quantize_row(work, values, scratch_row, codes);
+    }
   }
 }
 
@@ -94,4 +134,23 @@ void softmax(const float* input, float* output, int64_t width) {
 
 void dequantize(const int8_t* codes, float scale, float* output, int64_t count) {
   for (int64_t at = 0; at < count; ++at) output[at] = static_cast<float>(codes[at]) * scale;
+}
+
+// To nearest, ties to even.
+void round_floats(const FloatGrid& grid, const float* input, float* output, int64_t count) {
+  const int32_t dropped = 1 << (23 - grid.mantissa_bits);
+  // Adding this leaves a subnormal's last place as the sum's.
+  const Floats carrier = splat(grid.least_normal * static_cast<float>(dropped));
+  const Floats highest = splat(grid.highest), beyond = splat(grid.saturates ? grid.highest : kInfinity);
+  for_each_vector(count, [&](int64_t at, auto lanes) {
+    const Floats value = lanes.get(input + at), magnitude = abs(value);
+    const Ints bits = as_ints(magnitude);
+    const Ints is_even = max(splat(1) - (bits & splat(dropped)), splat(0));
+    const Floats normal = as_floats((bits + splat(dropped / 2) - is_even) & splat(-dropped));
+    const Floats rounded =
+        select(magnitude < splat(grid.least_normal), magnitude + carrier - carrier, normal);
+    const Floats limited = select(highest < rounded, beyond, rounded);
+    lanes.put(output + at,
+              with_sign_of(select(splat(-1.0f) < magnitude, limited, magnitude), value));  // keeps NaN
+  });
 }

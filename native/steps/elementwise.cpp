@@ -69,14 +69,16 @@ Step map(const Inputs& inputs, TensorId output, Function function) {
       [=](Call& call) { apply<In...>(call, inputs, output, function, std::index_sequence_for<In...>{}); }};
 }
 
-Step activation_step(Activation activation, TensorId input_id, TensorId output_id) {
+// Calls (kernels.*kernel)(option, from, to, count) on parts of a tensor.
+template <class Kernel, class Option>
+Step kernel_step(Kernel Kernels::* kernel, Option option, TensorId input_id, TensorId output_id) {
   return {[=](Call& call) {
     const Tensor input = call.tensor(input_id), output = call.tensor(output_id);
     require(input.size == output.size, "the result does not fit the operand");
     const float* from = input.as<float>();
     float* to = output.as<float>();
     call.team().for_ranges(input.size, 1, [&](int64_t begin, int64_t end, int) {
-      call.kernels().activate(activation, from + begin, to + begin, end - begin);
+      (call.kernels().*kernel)(option, from + begin, to + begin, end - begin);
     });
   }};
 }
@@ -118,7 +120,7 @@ std::optional<Step> float_function(const std::string& name, const Inputs& in, Te
       {"silu", Activation::silu}, {"sigmoid", Activation::sigmoid}, {"tanh", Activation::tanh},
       {"erf", Activation::erf},   {"exp", Activation::exp}};
   if (const auto found = activations.find(name); found != activations.end()) {
-    return activation_step(found->second, in.at(0), out);
+    return kernel_step(&Kernels::activate, found->second, in.at(0), out);
   }
   if (name == "div") return map<float, float>(in, out, [](float a, float b) { return a / b; });
   if (name == "sqrt") return map<float>(in, out, [](float a) { return std::sqrt(a); });
@@ -170,6 +172,11 @@ std::optional<Step> elementwise_step(const std::string& function, DType dtype, I
   return (dtype == DType::float32 ? float_function
           : dtype == DType::int64 ? integer_function
                                   : boolean_function)(function, inputs, output);
+}
+
+Step round_step(FloatGrid grid, TensorId input, TensorId output) {
+  require(grid.mantissa_bits >= 1 && grid.mantissa_bits <= 22, "a float format has no kernel");
+  return kernel_step(&Kernels::round_floats, grid, input, output);
 }
 
 Step convert_step(TensorId input, TensorId output) {

@@ -29,9 +29,11 @@ struct RowBlocks {
 
 Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> column_scale,
                  std::vector<float> bias, Activation activation, OptionalTensor residual_id,
-                 TensorId output_id) {
-  const ProductKernel& kernel =
-      weights.quantized ? weights.kernels->int8_product : weights.kernels->float_product;
+                 std::variant<TensorId, Quantization> target) {
+  const ProductKernel& kernel = *weights.kernel;
+  const Quantization* to_codes = std::get_if<Quantization>(&target);
+  require(!to_codes || (to_codes->fixed && weights.quantized && !residual_id),
+          "this product cannot write codes");
   const int64_t columns = weights.columns, depth = weights.depth,
                 panels = divide_up(columns, kernel.panel_width);
   require(static_cast<int64_t>(bias.size()) == columns, "a product needs one bias for each column");
@@ -42,19 +44,22 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
   const int64_t row_bytes = weights.quantized ? quantized_row_bytes(depth) : depth * sizeof(float);
 
   return {[=, &kernel](Call& call) {
-    const Tensor input = call.tensor(input_id), output = call.tensor(output_id);
-    if (output.size == 0) return;
-    const int64_t rows = output.rows();
-    require(output.width() == columns && input.rows() == rows &&
-                static_cast<int64_t>(input.width() * item_bytes(input.dtype)) == row_bytes,
+    const Tensor input = call.tensor(input_id);
+    const int64_t rows = input.rows();
+    if (rows == 0) return;
+    require(static_cast<int64_t>(input.width() * item_bytes(input.dtype)) == row_bytes,
             "the operands do not fit the weights");
-    const float* residual = nullptr;
-    if (residual_id) {
-      const Tensor tensor = call.tensor(*residual_id);
-      require(tensor.size == output.size, "the residual does not fit the result");
-      residual = tensor.as<float>();
+    Epilogue whole{column_scale.data(),
+                   bias.data(),
+                   activation,
+                   floats_of_size(call, residual_id, rows * columns),
+                   nullptr,
+                   {}};
+    if (const Quantization* quantization = std::get_if<Quantization>(&target)) {
+      whole.quantizing = quantization->bind(call, rows, columns);
+    } else {
+      whole.output = floats_of_size(call, std::get<TensorId>(target), rows * columns);
     }
-    float* results = output.as<float>();
 
     // Tasks run through a block's panels before the next block. So with many rows a thread keeps to its own
     // rows, as it does in the row steps, and with few it keeps to its own weights.
@@ -64,15 +69,17 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
     const auto task = [&](int64_t index, int seat) {
       const int64_t block = index / panels, first = blocks.first(block);
       Team::Scratch& scratch = team.scratch(seat);
-      const Epilogue epilogue{column_scale.data(), bias.data(), activation,
-                              residual ? residual + first * columns : nullptr, results + first * columns};
+      Epilogue epilogue = whole;
+      if (epilogue.residual) epilogue.residual += first * columns;
+      if (epilogue.output) epilogue.output += first * columns;
+      if (epilogue.quantizing.codes) epilogue.quantizing.codes += first * quantized_row_bytes(columns);
       const Product product{
           input.data + first * row_bytes, blocks.size(block), depth, columns, weights.data, epilogue,
           scratch.buffer.data()};
       if (kernel.prepare && scratch.switch_to(block)) kernel.prepare(product);
       kernel.multiply(product, index % panels);
     };
-    if (output.size * depth < kLeastSharedWork) {
+    if (rows * columns * depth < kLeastSharedWork) {
       for (int64_t index = 0; index < blocks.count * panels; ++index) task(index, 0);
     } else {
       team.for_each(blocks.count * panels, task);
@@ -106,7 +113,7 @@ Step matmul_step(TensorId left_id, TensorId right_id, TensorId output_id) {
         kernels.pack_float(rights + matrix * depth * columns, columns, depth, 1, columns,
                            reinterpret_cast<float*>(packed));
       }
-      const Epilogue epilogue{nullptr, nullptr, Activation::none, nullptr, results + first * columns};
+      const Epilogue epilogue{nullptr, nullptr, Activation::none, nullptr, results + first * columns, {}};
       const Product product{reinterpret_cast<const std::byte*>(lefts + first * depth),
                             blocks.size(block),
                             depth,

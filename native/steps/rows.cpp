@@ -3,7 +3,6 @@
 #include "steps/steps.h"
 
 namespace octavo {
-namespace {
 
 float* floats_of_size(const Call& call, OptionalTensor id, int64_t size) {
   if (!id) return nullptr;
@@ -12,11 +11,17 @@ float* floats_of_size(const Call& call, OptionalTensor id, int64_t size) {
   return tensor.as<float>();
 }
 
-}  // namespace
+Quantizing Quantization::bind(const Call& call, int64_t rows, int64_t width) const {
+  const Tensor tensor = call.tensor(codes);
+  require(offset.has_value() == multiplier.has_value(), "smoothing needs both an offset and a multiplier");
+  require(!fixed || (fixed->zero_point >= 0 && fixed->zero_point <= 255), "a zero point must be a code");
+  require(tensor.rows() == rows && tensor.width() == quantized_row_bytes(width),
+          "the codes do not fit the rows");
+  return {floats_of_size(call, offset, width), floats_of_size(call, multiplier, width),
+          fixed ? &*fixed : nullptr, tensor.as<uint8_t>()};
+}
 
 Step row_step(TensorId input_id, std::optional<Norm> norm, std::optional<Quantization> quantization) {
-  require(!quantization || quantization->offset.has_value() == quantization->multiplier.has_value(),
-          "smoothing needs both an offset and a multiplier");
   return {[=](Call& call) {
     const Tensor input = call.tensor(input_id);
     const int64_t rows = input.rows(), width = input.width();
@@ -31,14 +36,7 @@ Step row_step(TensorId input_id, std::optional<Norm> norm, std::optional<Quantiz
       work.shift = floats_of_size(call, norm->shift, width);
       work.normalized = floats_of_size(call, norm->output, input.size);
     }
-    if (quantization) {
-      work.offset = floats_of_size(call, quantization->offset, width);
-      work.multiplier = floats_of_size(call, quantization->multiplier, width);
-      const Tensor codes = call.tensor(quantization->codes);
-      require(codes.rows() == rows && codes.width() == quantized_row_bytes(width),
-              "the codes do not fit the rows");
-      work.codes = codes.as<uint8_t>();
-    }
+    if (quantization) work.quantizing = quantization->bind(call, rows, width);
     Team& team = call.team();
     team.reserve_scratch(width * sizeof(float));
     team.for_ranges(rows, width, [&](int64_t begin, int64_t end, int seat) {
@@ -60,11 +58,16 @@ Step softmax_step(TensorId input_id, TensorId output_id) {
   }};
 }
 
-Step lookup_step(TensorId table_id, OptionalTensor scale_id, OptionalTensor gain_id, TensorId ids_id,
+Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTensor gain_id, TensorId ids_id,
                  TensorId output_id) {
+  require(!coded || ((coded->bits == 8 || coded->bits == 4) && coded->block > 0),
+          "a table's codes have no kernel");
   return {[=](Call& call) {
     const Tensor table = call.tensor(table_id), id_tensor = call.tensor(ids_id);
-    const int64_t entries = table.rows(), width = table.width();
+    const int64_t entries = table.rows(), width = call.tensor(output_id).width();
+    const int64_t stride = coded ? divide_up(width * coded->bits, 8) : width,
+                  blocks = coded ? divide_up(width, coded->block) : 0;
+    require(table.width() == stride, "the result does not fit the table");
     const int64_t* ids = id_tensor.as<int64_t>();
     for (int64_t i = 0; i < id_tensor.size; ++i) {
       if (ids[i] < 0 || ids[i] >= entries) {
@@ -72,18 +75,22 @@ Step lookup_step(TensorId table_id, OptionalTensor scale_id, OptionalTensor gain
                        std::to_string(entries) + " rows");
       }
     }
-    const float *scale = floats_of_size(call, scale_id, entries),
+    const float *scales = coded ? floats_of_size(call, coded->scales, entries * blocks) : nullptr,
                 *gain = floats_of_size(call, gain_id, width);
-    const int8_t* codes = scale ? table.as<int8_t>() : nullptr;
-    const float* values = scale ? nullptr : table.as<float>();
+    const int8_t* codes = coded ? table.as<int8_t>() : nullptr;
+    const float* values = coded ? nullptr : table.as<float>();
     float* output = floats_of_size(call, output_id, id_tensor.size * width);
     call.team().for_ranges(id_tensor.size, width, [&](int64_t begin, int64_t end, int) {
       for (int64_t i = begin; i < end; ++i) {
         float* row = output + i * width;
-        if (codes) {
-          call.kernels().dequantize(codes + ids[i] * width, scale[ids[i]], row, width);
-        } else {
-          std::memcpy(row, values + ids[i] * width, width * sizeof(float));
+        if (values) std::memcpy(row, values + ids[i] * width, width * sizeof(float));
+        for (int64_t block = 0; block < blocks; ++block) {
+          const int64_t first = block * coded->block, last = std::min(width, first + coded->block);
+          const int8_t* own = codes + ids[i] * stride;
+          const float scale = scales[ids[i] * blocks + block];
+          if (coded->bits == 8) call.kernels().dequantize(own + first, scale, row + first, last - first);
+          for (int64_t at = first; coded->bits == 4 && at < last; ++at)
+            row[at] = static_cast<float>(((own[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8) * scale;
         }
         for (int64_t at = 0; gain && at < width; ++at) row[at] *= gain[at];
       }

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "engine/program.h"
@@ -10,11 +11,26 @@
 
 namespace octavo {
 
+// A tensor's floats, which must number `size`. Null for no tensor.
+float* floats_of_size(const Call& call, OptionalTensor id, int64_t size);
+
+// Makes quantized rows. Without a `fixed` scale, each row finds its own.
+struct Quantization {
+  OptionalTensor offset, multiplier;
+  std::optional<RowScale> fixed;
+  TensorId codes;
+
+  // For the kernels, which must not outlive this.
+  Quantizing bind(const Call& call, int64_t rows, int64_t width) const;
+};
+
 // products.cpp
 
-// output = activation(input * weights + bias) + residual. For int8 weights the input is quantized rows.
+// output = activation(input * weights + bias) + residual. For integer weights the input is quantized rows. If
+// their scale is fixed and there is no residual, the output may be quantized rows with a fixed scale too.
 Step linear_step(TensorId input, PackedWeights weights, std::vector<float> column_scale,
-                 std::vector<float> bias, Activation activation, OptionalTensor residual, TensorId output);
+                 std::vector<float> bias, Activation activation, OptionalTensor residual,
+                 std::variant<TensorId, Quantization> output);
 // [..., m, k] times [..., k, n] in float, with the same leading axes.
 Step matmul_step(TensorId left, TensorId right, TensorId output);
 
@@ -26,14 +42,16 @@ struct Norm {
   bool centre;
   OptionalTensor output;
 };
-struct Quantization {
-  OptionalTensor offset, multiplier;
-  TensorId codes;
-};
 Step row_step(TensorId input, std::optional<Norm> norm, std::optional<Quantization> quantization);
 Step softmax_step(TensorId input, TensorId output);
-// A table with `row_scale` holds int8 codes. `gain` multiplies each feature.
-Step lookup_step(TensorId table, OptionalTensor row_scale, OptionalTensor gain, TensorId ids,
+// A table of signed codes of 8 or 4 bits, with a scale for each `block` of a row.
+struct TableCodes {
+  int bits;
+  int64_t block;
+  TensorId scales;
+};
+// `gain` multiplies each feature.
+Step lookup_step(TensorId table, std::optional<TableCodes> codes, OptionalTensor gain, TensorId ids,
                  TensorId output);
 
 // attention.cpp
@@ -89,6 +107,7 @@ Step bounds_step(TensorId input, int64_t lowest, int64_t end);
 // Nothing if there is no kernel for this function and operand type.
 std::optional<Step> elementwise_step(const std::string& function, DType dtype, std::vector<TensorId> inputs,
                                      TensorId output);
+Step round_step(FloatGrid grid, TensorId input, TensorId output);
 Step convert_step(TensorId input, TensorId output);
 
 // reductions.cpp

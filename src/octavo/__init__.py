@@ -3,10 +3,24 @@
 The names here are the whole public interface. Every submodule is private.
 """
 
-from octavo.compiler import compile
+from octavo.compiler import compile, compiler_graph
 from octavo.errors import AccuracyWarning, OctavoError
+from octavo.formats import Format
+from octavo.formats.casting import cast
 from octavo.model import Model, load
 from octavo.quantization.recipe import Recipe
+from octavo.quantization.rule import Rule
 
 __version__ = "0.1.0"
-__all__ = ["AccuracyWarning", "Model", "OctavoError", "Recipe", "compile", "load"]
+__all__ = [
+    "AccuracyWarning",
+    "Format",
+    "Model",
+    "OctavoError",
+    "Recipe",
+    "Rule",
+    "cast",
+    "compile",
+    "compiler_graph",
+    "load",
+]

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 MAX_INT8_DEPTH: int
+INT4_RUN: int
 LANES: int
 
 class RunError(Exception): ...
@@ -26,6 +27,7 @@ class PackedWeights: ...
 class WeightPacker:
     def __init__(self, isa: str, /) -> None: ...
     def pack(self, weights: NDArray[Any], /) -> PackedWeights: ...
+    def pack_int4(self, nibbles: NDArray[Any], scales: NDArray[Any], depth: int, /) -> PackedWeights: ...
 
 class Step: ...
 
@@ -62,6 +64,9 @@ class AttentionOptions:
 # Lowering calls these only through its assembler, which passes tensors by id.
 Norm: Callable[..., object]
 Quantization: Callable[..., object]
+RowScale: Callable[..., object]
+TableCodes: Callable[..., object]
+FloatGrid: Callable[..., object]
 HeadInput: Callable[..., object]
 Strided: Callable[..., object]
 attention_step: Callable[..., Step]
@@ -80,6 +85,7 @@ python_step: Callable[..., Step]
 range_step: Callable[..., Step]
 reduce_step: Callable[..., Step]
 require_step: Callable[..., Step]
+round_step: Callable[..., Step]
 row_step: Callable[..., Step]
 softmax_step: Callable[..., Step]
 unpack_step: Callable[..., Step]

@@ -26,13 +26,17 @@ class ItemError(OctavoError):
         return f"item {self.index}: {self.reason}"
 
 
+def did_you_mean(name: object, known: Iterable[str], count: int = 1) -> str:
+    """A sentence, with a space before it, that suggests the nearest names. Empty if none is near."""
+    nearest = difflib.get_close_matches(str(name)[:200], list(known), n=count)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> OctavoError:
     """An error for a name that is not among `known`, which suggests the nearest."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Choose from: {', '.join(choices)}." if choices else " There are none."
-    return OctavoError(f"unknown {kind} {name!r}.{hint}{listing}")
+    return OctavoError(f"unknown {kind} {name!r}.{did_you_mean(name, choices)}{listing}")
 
 
 def missing_extra(purpose: str, extra: str, cause: ImportError) -> OctavoError:

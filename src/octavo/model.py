@@ -12,7 +12,6 @@ from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
 from octavo.storage import model_file
-from octavo.storage.schema import from_json
 from octavo.tasks.predictor import Predictor
 from octavo.tasks.sentence_tasks import Embedding
 from octavo.tasks.tokenizer import parse_tokenizer
@@ -24,7 +23,7 @@ class Model:
 
     def __init__(self, contents: model_file.Contents, threads: int | None = None) -> None:
         self._contents, self._asked_threads = contents, threads
-        self._recipe = from_json(Recipe, contents.recipe, "the recipe")
+        self._recipe = Recipe.from_dict(contents.recipe)
         self._engine = Engine(contents.graph, threads)
         self._plan = self._engine.plan()
         self._predictor = None

@@ -150,13 +150,30 @@ def test_eval_gives_each_tasks_metric(cli, folders):
     )
 
 
-def test_inspect_shows_the_graph_and_the_plan(cli, embedder_file):
+def test_inspect_shows_the_layers_the_graph_and_the_plan(cli, embedder_file):
     assert "Padding is skipped" in cli("inspect", embedder_file, "--plan").out
-    nodes = json.loads(
-        cli("inspect", embedder_file, "--graph", "--module", "encoder.layer.1.intermediate", "--json").out
-    )["nodes"]
-    assert [node["op"] for node in nodes] == ["linear", "gelu"] and nodes[0]["casts"]["weight"] == "int8:channel"
-    assert "weight=int8:channel" in cli("inspect", embedder_file, "--graph").out
+    part = ["--module", "encoder.layer.1.intermediate"]
+    layers = json.loads(cli("inspect", embedder_file, "--layers", *part, "--json").out)["layers"]
+    assert [(layer["family"], layer["runs_as"]) for layer in layers] == [("linear", "int8"), ("activation", "float")]
+    assert "weight=int8:channel" in cli("inspect", embedder_file, "--layers").out
+    header, *rows = cli("inspect", embedder_file, "--graph", *part).out.splitlines()
+    assert header.split() == ["opcode", "name", "target", "args", "kwargs"]
+    assert "torch.nn.functional.gelu" in rows[-1] and sum("'int8:channel'" in row for row in rows) == 1
+
+
+def test_inspect_prints_the_graph_without_pytorch(embedder_file):
+    script = "import sys; sys.modules['torch'] = None; from octavo.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "inspect", embedder_file, "--graph"], capture_output=True)
+    assert done.returncode == 0 and b"octavo.dequantize" in done.stdout
+
+
+def test_a_recipe_file_is_followed_and_what_it_emulates_and_clips_is_shown(cli, folders, tmp_path):
+    (tmp_path / "r.yaml").write_text("base: int8-static\nrules:\n- {module: '*.1.output.dense', weight: mxfp8}")
+    options = ["--recipe", tmp_path / "r.yaml", "--calibration", "-", "-o", tmp_path / "m"]
+    printed = cli("compile", folders.folder("base"), *options, stdin=as_lines(tiny.TEXTS)).out
+    assert "Clipped" in printed and "Emulated" in printed
+    assert json.loads(cli("inspect", tmp_path / "m", "--json").out)["emulated"] == ["encoder.layer.1.output.dense"]
+    assert "weight=mxfp8_e4m3 (emulated)" in cli("inspect", tmp_path / "m", "--layers").out
 
 
 def test_a_model_with_no_task_runs_on_raw_rows_and_its_plan_says_why_it_is_padded(cli, tmp_path):

@@ -13,7 +13,18 @@ IDS, MASK = INPUTS.values()
 
 
 def test_the_public_names():
-    assert octavo.__all__ == ["AccuracyWarning", "Model", "OctavoError", "Recipe", "compile", "load"]
+    assert octavo.__all__ == [
+        "AccuracyWarning",
+        "Format",
+        "Model",
+        "OctavoError",
+        "Recipe",
+        "Rule",
+        "cast",
+        "compile",
+        "compiler_graph",
+        "load",
+    ]
 
 
 @pytest.mark.parametrize(

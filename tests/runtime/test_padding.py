@@ -10,6 +10,7 @@ from torch import nn
 
 import octavo
 from octavo.quantization.observe import Sample, observe
+from octavo.quantization.statistics import Needs
 from octavo.runtime import Engine
 
 LOWEST = torch.finfo(torch.float32).min
@@ -117,7 +118,7 @@ def test_calibration_sees_the_same_tokens_however_they_are_padded_or_masked():
 
     def statistics(masking, sample):
         graph = compiled(Block(masking)).graph
-        values = [node.operands[0] for node in graph.nodes_of("linear")]
+        values = {node.operands[0]: Needs(rows=1) for node in graph.nodes_of("linear")}
         seen = observe(graph, values, [], [Sample("sample", sample)], lambda part: Engine(part).plan().run)
         assert {channels.count for channels in seen.channels.values()} == {6}
         return np.stack([channels.squares for channels in seen.channels.values()])

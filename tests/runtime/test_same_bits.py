@@ -12,10 +12,12 @@ import octavo
 from octavo.graph.interpreter import interpret
 from octavo.runtime import Engine
 
+RECIPES = ["float", "int8", "int8-static", "int4"]
 
-@pytest.fixture(scope="module", params=["float", "int8"])
+
+@pytest.fixture(scope="module", params=RECIPES)
 def plan(request):
-    return Engine(graphs.encoder(request.param == "int8"), threads=2).plan()
+    return Engine(graphs.encoder(request.param), threads=2).plan()
 
 
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=40), st.integers(0, 60))
@@ -36,10 +38,10 @@ def test_the_thread_count_changes_nothing(plan, shape):
     assert len(hashes) == 1
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_fusing_packing_and_narrowing_change_nothing(int8):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_fusing_packing_and_narrowing_change_nothing(recipe):
     """Asking for every value stops fusion, and asking for the head alone narrows the last layer."""
-    graph = graphs.encoder(int8)
+    graph = graphs.encoder(recipe)
     engine, inputs = Engine(graph), padded_tokens([20, 9])
     usual = engine.plan().run(inputs)
     unfused = engine.plan({node.name: node.name for node in graph.nodes}).run(inputs)
@@ -48,7 +50,7 @@ def test_fusing_packing_and_narrowing_change_nothing(int8):
 
 
 def test_a_plan_can_start_from_any_value():
-    graph = graphs.encoder(int8=True)
+    graph = graphs.encoder("int8")
     engine, inputs = Engine(graph), padded_tokens([20, 9])
     middle = [node.name for node in graph.nodes_of("norm")][2]
     found = engine.plan({"middle": middle}).run(inputs)["middle"]

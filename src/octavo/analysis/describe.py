@@ -6,10 +6,15 @@ from collections import Counter
 from typing import Any
 
 from octavo.errors import unknown
-from octavo.graph.ir import Cast
-from octavo.graph.ops import op_of
+from octavo.exporters.fx_graph import to_fx_table
+from octavo.graph.casts import family_of
+from octavo.graph.ir import Cast, Graph, Node
 from octavo.model import Model
 from octavo.runtime import Plan
+from octavo.runtime.lowering.emulation import emulated_slots
+from octavo.runtime.lowering.support import native_casts, weight_kernel
+
+_ALWAYS_LISTED = ("linear", "embedding", "attention")
 
 
 def _main_plan(model: Model) -> Plan:
@@ -17,9 +22,29 @@ def _main_plan(model: Model) -> Plan:
     return model._engine.plan(model._predictor.task.outputs() if model._predictor else None)
 
 
+def _runs_as(graph: Graph, node: Node) -> str:
+    """The kernel of the node itself. Emulating only its output's cast does not change that."""
+    native = native_casts(graph, node)
+    if not native:
+        return "emulated" if node.casts else "float"
+    kernel = (
+        weight_kernel(graph, node)
+        if node.op == "linear"
+        else native["weight"].format.grid
+        if node.op == "embedding"
+        else "int8"
+    )
+    return str(kernel)
+
+
+def emulated_layers(model: Model) -> list[str]:
+    """Those with a cast that no integer kernel applies."""
+    return [node.origin.module or node.name for node in model.graph.nodes if emulated_slots(model.graph, node)]
+
+
 def summarize(model: Model) -> dict[str, Any]:
     graph, contents, lowered = model.graph, model._contents, _main_plan(model).lowered
-    layers = [node for node in graph.nodes if op_of(node).slots]
+    layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
     text, is_embedder = contents.text, model.task == "embedding"
     return {
         "source": contents.source,
@@ -36,7 +61,10 @@ def summarize(model: Model) -> dict[str, Any]:
         "normalized": text.normalized if text and is_embedder else None,
         "prompts": dict(text.prompts) if text and text.prompts else None,
         "default_prompt": text.default_prompt if text else None,
-        "layers": dict(Counter(f"{'int8' if node.casts else 'float'} {op_of(node).family}" for node in layers)),
+        "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
+        "emulated": emulated_layers(model),
+        "clipped": max(contents.clipped.values(), default=None),
+        "depends_on_batch": any(cast.mixes_vectors for node in lowered.graph.nodes for cast in node.casts.values()),
         "skips_padding": lowered.packing.skips_padding,
         "numpy_steps": sorted({step.kind for step in lowered.steps if not step.native}),
     }
@@ -53,19 +81,30 @@ def _spell(cast: Cast) -> str:
     return str(cast.format) + " smoothed" * (cast.offset is not None) + " centred" * cast.centred
 
 
-def graph_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
+def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
+    graph = model.graph
     rows = [
         {
             "name": node.name,
-            "op": node.kind,
-            "inputs": node.operands,
-            "casts": {slot: _spell(cast) for slot, cast in node.casts.items()},
-            "type": str(model.graph.types[node.name]),
             "module": node.origin.module,
+            "family": family_of(node),
+            "runs_as": _runs_as(graph, node),
+            "casts": {slot: _spell(cast) for slot, cast in node.casts.items()},
+            "emulated": emulated_slots(graph, node),
+            "clipped": model._contents.clipped.get(node.name),
+            "range": graph.ranges.get(node.name),
+            "type": str(graph.types[node.name]),
             "source_line": node.origin.source_line,
         }
-        for node in model.graph.nodes
+        for node in graph.nodes
+        if node.casts or family_of(node) not in ("shape", "elementwise")
     ]
+    return _within(module, rows)
+
+
+def graph_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
+    """The compiler graph's table."""
+    rows = [{**vars(row), "args": repr(row.args), "kwargs": repr(row.kwargs)} for row in to_fx_table(model.graph).rows]
     return _within(module, rows)
 
 

@@ -5,20 +5,22 @@ from typing import Annotated
 
 import typer
 
+from octavo.analysis.describe import emulated_layers
+from octavo.atomic import check_writable
 from octavo.cli import options
 from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
 from octavo.errors import OctavoError
+from octavo.quantization.bases import BASES
 from octavo.runtime.cpu import choose_isa
-from octavo.storage.atomic import check_writable
 from octavo.text_settings import TASKS
 
 
 def command(
     source: Annotated[str, typer.Argument(help="A Hugging Face name or a model folder.", show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .octavo file to write.", show_default=False)],
-    recipe: Annotated[str, typer.Option(help="int8 or float.")] = "int8",
+    recipe: Annotated[str, typer.Option(help=f"A YAML file, or one of {', '.join(BASES)}.")] = "int8",
     calibration: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Optional.")
+        str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Only static scales need them.")
     ] = None,
     task: Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")] = None,
     min_sqnr: Annotated[
@@ -68,12 +70,16 @@ def command(
     if passed:
         model.save(output)
 
-    size = output.stat().st_size if passed else sum(array.nbytes for array in model.graph.constants.values())
+    size = output.stat().st_size if passed else sum(array.nbytes for array in model.graph.stored.values())
     worst = [] if passed and not check.warning else compiled.noisiest_layers()
+    clipped = max(model._contents.clipped.values(), default=None)
+    emulated = len(emulated_layers(model))
     if as_json:
         sizes = {"bytes": size, "float_bytes": compiled.float_bytes}
         accuracy = {
             "sqnr": check.sqnr,
+            "clipped": clipped,
+            "emulated_layers": emulated,
             "checked_on": check.checked_on,
             "warning": check.warning,
             "noisiest_layers": dict(worst),
@@ -95,6 +101,9 @@ def command(
                 ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
                 ("Speed-up", f"{speed_up:.1f}x over PyTorch in float ({model.isa}, threads: {model.threads})"),
                 ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
+                *[("Clipped", f"at most {clipped or 0:.4%} of the calibration values under a static scale")]
+                * (clipped is not None),
+                *[("Emulated", f"{emulated} layers run in float, and `inspect --layers` lists them")] * bool(emulated),
                 *(
                     ("" if place else "Noisiest layers", f"{decibels:.1f} dB {name}")
                     for place, (name, decibels) in enumerate(worst)

@@ -15,20 +15,23 @@ _LONGEST_LIST = 12
 
 def command(
     file: options.ModelFile,
-    graph: Annotated[bool, typer.Option("--graph", help="List the graph's nodes with their casts.")] = False,
+    graph: Annotated[bool, typer.Option("--graph", help="Print the compiler graph, with every cast.")] = False,
+    layers: Annotated[bool, typer.Option("--layers", help="List each layer's formats, and how it runs.")] = False,
     plan: Annotated[bool, typer.Option("--plan", help="List the steps that run on this CPU.")] = False,
     module: Annotated[str, typer.Option(metavar="PATH", help="Only what came from this module of the source.")] = "",
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a file holds, and how it will run."""
-    if graph and plan:
-        raise OctavoError("give --graph or --plan, not both")
+    if graph + layers + plan > 1:
+        raise OctavoError("give only one of --graph, --layers and --plan")
     model = load(file)
     report: Any
     if plan:
         report, show = describe.describe_plan(model, module), _print_plan
-    elif graph or module:
+    elif graph:
         report, show = {"nodes": describe.graph_rows(model, module)}, _print_graph
+    elif layers or module:
+        report, show = {"layers": describe.layer_rows(model, module)}, _print_layers
     else:
         report, show = {"bytes": file.stat().st_size, **describe.summarize(model)}, _print_summary
     (print_json if as_json else show)(report)
@@ -47,17 +50,35 @@ def _print_summary(report: dict[str, Any]) -> None:
         key: value for key, value in report.items() if key != "bytes"
     }
     shown["sqnr"] = report["sqnr"] and f"{report['sqnr']:.1f} dB against the float model, when compiled"
+    if report["clipped"] is not None:
+        shown["clipped"] = f"at most {report['clipped']:.4%} of the calibration values under a static scale"
+    shown["depends_on_batch"] = (
+        "yes, through a cast that is stochastic or scaled by the whole batch" if report["depends_on_batch"] else None
+    )
+    shown["emulated"] = list(dict.fromkeys(report["emulated"]))
     shown["prompts"] = report["prompts"] and {name: repr(text) for name, text in report["prompts"].items()}
     print_table((key.replace("_", " "), _spell(value)) for key, value in shown.items() if value not in (None, [], {}))
 
 
 def _print_graph(report: dict[str, Any]) -> None:
-    headers = ("name", "op", "inputs", "casts", "type", "module")
-    cells = (
-        {**node, "casts": ", ".join(f"{slot}={cast}" for slot, cast in node["casts"].items())}
-        for node in report["nodes"]
+    headers = ("opcode", "name", "target", "args", "kwargs")
+    print_table(([node[header] for header in headers] for node in report["nodes"]), headers)
+
+
+def _print_layers(report: dict[str, Any]) -> None:
+    rows = (
+        (
+            layer["module"] or layer["name"],
+            layer["family"],
+            layer["runs_as"],
+            "" if layer["clipped"] is None else f"{layer['clipped']:.4%}",
+            ", ".join(
+                f"{slot}={cast}{' (emulated)' * (slot in layer['emulated'])}" for slot, cast in layer["casts"].items()
+            ),
+        )
+        for layer in report["layers"]
     )
-    print_table(([_spell(node[header]) for header in headers] for node in cells), headers)
+    print_table(rows, ("module", "family", "runs as", "clipped", "casts"), numbers=["clipped"])
 
 
 def _print_plan(report: dict[str, Any]) -> None:

@@ -10,13 +10,13 @@ from typing import Annotated, Any, TextIO
 import numpy as np
 import typer
 
+from octavo.atomic import replacing
 from octavo.cli import options
 from octavo.cli.streaming import predict_rows
 from octavo.cli.terminal import progress_bar
 from octavo.datafiles import Row, count_lines, files_in, read_rows
 from octavo.errors import OctavoError
 from octavo.model import load
-from octavo.storage.atomic import replacing
 
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".npy", ".octavo")
 

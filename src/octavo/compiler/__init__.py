@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from octavo.errors import AccuracyWarning
+from octavo.errors import AccuracyWarning, OctavoError, missing_extra
 from octavo.model import Model
-from octavo.quantization.recipe import Recipe
+from octavo.quantization.recipe import Recipe, as_recipe
 
 
 def compile(
     source: Any,
     example: Any = None,
     *,
-    recipe: str | Recipe | None = None,
+    recipe: str | os.PathLike[str] | Recipe | None = None,
     calibration: Any = None,
     task: str | None = None,
     dynamic_shapes: Any = None,
@@ -48,3 +49,25 @@ def compile(
     if compiled.check.warning:
         warnings.warn(compiled.check.warning, AccuracyWarning, stacklevel=2)
     return compiled.model
+
+
+def compiler_graph(
+    module: Any, example: Any = None, recipe: str | os.PathLike[str] | Recipe | None = None, **options: Any
+) -> Any:
+    """A runnable `torch.fx.GraphModule` in which every cast is a quantize and a dequantize node.
+
+    It takes what `compile` does, or a compiled model. Static scales come from `calibration`, or else from the example.
+    """
+    try:
+        from octavo.exporters.fx_module import to_graph_module
+    except ImportError as error:
+        raise missing_extra("a compiler graph", "torch", error) from error
+    from octavo.exporters.fx_graph import to_fx_table
+
+    if not isinstance(module, Model):
+        if as_recipe(recipe).needs_calibration and example is not None and options.get("calibration") is None:
+            options["calibration"] = [example]
+        module = compile(module, example, recipe=recipe, **options)
+    elif recipe is not None or options:
+        raise OctavoError("a compiled model has its casts already. Give its source to use another recipe or option.")
+    return to_graph_module(to_fx_table(module.graph))

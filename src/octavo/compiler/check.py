@@ -34,13 +34,13 @@ class Check:
     @property
     def warning(self) -> str | None:
         found = f"signal-to-noise against the float model is only {self.sqnr:.1f} dB on {self.checked_on}"
-        if self.model.recipe.base == "float":
+        if self.model.recipe.changes_nothing:
             return (
                 None
                 if self.sqnr >= _LEAST_FLOAT_SQNR
                 else f"{found}. The captured graph does not compute what the source does."
             )
-        advice = 'Give calibration data like your real inputs, or use the recipe "float".'
+        advice = 'Give calibration data like your real inputs, or use a recipe with more bits, such as "float".'
         return None if self.sqnr >= POOR_SQNR else f"{found}, so answers may change. {advice}"
 
     def speed_up(self) -> float:

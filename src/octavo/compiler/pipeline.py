@@ -9,15 +9,14 @@ from typing import Any
 from octavo.analysis.metrics import SignalAndNoise
 from octavo.compiler.check import Check, check_against_source
 from octavo.compiler.samples import Samples
-from octavo.errors import missing_extra
+from octavo.errors import OctavoError, missing_extra
 from octavo.graph.verify import verify
 from octavo.model import Model
 from octavo.passes import run_passes
-from octavo.quantization.int8 import quantize_int8
+from octavo.quantization.quantize import quantize
 from octavo.quantization.recipe import as_recipe
 from octavo.runtime import Engine
 from octavo.storage.model_file import Contents
-from octavo.storage.schema import to_json
 
 STAGES = ("Capturing the model", "Simplifying its graph", "Quantizing", "Checking against the float model")
 
@@ -47,6 +46,11 @@ def compile_and_check(
     **source_options: Any,
 ) -> Compiled:
     recipe = as_recipe(recipe)
+    if recipe.needs_calibration and calibration is None:
+        raise OctavoError(
+            f"the recipe {str(recipe)!r} has static scales, which need calibration data: a hundred or so inputs like "
+            'your real ones. Give them with the calibration option, or use "int8", which needs none.'
+        )
     stages = iter(STAGES)
     on_stage(next(stages))
     try:
@@ -61,14 +65,12 @@ def compile_and_check(
     samples = Samples(graph, imported.text, imported.example, calibration)
 
     on_stage(next(stages))
-    noise: dict[str, float] = {}
-    if recipe.base == "int8":
-        graph, noise = quantize_int8(graph, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
-        verify(graph)
+    quantized = quantize(graph, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
+    verify(quantized.graph)
 
     on_stage(next(stages))
-    contents = Contents(graph, {"base": recipe.base, **to_json(recipe)}, imported.text, imported.name)
+    contents = Contents(quantized.graph, recipe.to_dict(), imported.text, imported.name, clipped=quantized.clipped)
     model = Model(contents, threads)
     check = check_against_source(model, imported.reference, samples.for_checking(), samples.checked_on)
     model._contents = replace(contents, sqnr=check.sqnr)
-    return Compiled(model, check, float_bytes, noise)
+    return Compiled(model, check, float_bytes, quantized.noise)

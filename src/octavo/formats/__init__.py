@@ -1,5 +1,28 @@
-"""Number formats: small values that parse, print and cast."""
+"""Number formats: small values that parse, print and cast. docs/formats.md lists them."""
 
-from octavo.formats.integer import INT8_CHANNEL, INT8_TOKEN, UINT8_TOKEN, Format, parse_format
+from octavo.formats.codes import Codes
+from octavo.formats.format import SAME, Floats, Format, Grid, Scaling
+from octavo.formats.names import parse_format
+from octavo.formats.scaled import Scaled
+from octavo.formats.standard import BFLOAT16, FLOAT16, Integer
 
-__all__ = ["INT8_CHANNEL", "INT8_TOKEN", "UINT8_TOKEN", "Format", "parse_format"]
+INT8_CHANNEL = Scaled(Integer(8), "channel")
+INT8_TOKEN = Scaled(Integer(8), "token")
+UINT8_TOKEN = Scaled(Integer(8, signed=False), "token", symmetric=False)
+
+__all__ = [
+    "BFLOAT16",
+    "FLOAT16",
+    "INT8_CHANNEL",
+    "INT8_TOKEN",
+    "SAME",
+    "UINT8_TOKEN",
+    "Codes",
+    "Floats",
+    "Format",
+    "Grid",
+    "Integer",
+    "Scaled",
+    "Scaling",
+    "parse_format",
+]

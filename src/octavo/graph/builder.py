@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from octavo.graph.ir import Array, Cast, Graph, Input, Limits, Node, Origin, Type, type_of
+from octavo.formats import Codes
+from octavo.graph.ir import Array, Cast, Graph, Input, Limits, Node, Origin, Stored, Type, type_of
 from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_type
 
@@ -23,6 +25,8 @@ class Builder:
         self.inputs: dict[str, Input] = {}
         self.limits: dict[str, Limits] = {}
         self.constants: dict[str, Array] = {}
+        self.codes: dict[str, Codes] = {}
+        self.stored: Stored = ChainMap[str, Any](self.constants, self.codes)
         self.producers: dict[str, Node] = {}
         self.types: dict[str, Type] = {}
         self._known: dict[Hashable, str] = {}
@@ -35,8 +39,9 @@ class Builder:
         """A builder with this graph's inputs and constants, which keeps its nodes' names free for them."""
         builder = cls()
         builder.inputs, builder.limits = dict(graph.inputs), dict(graph.limits)
-        builder.constants = dict(graph.constants)
-        builder.types = {name: graph.types[name] for name in (*graph.inputs, *graph.constants)}
+        builder.constants.update(graph.constants)
+        builder.codes.update(graph.codes)
+        builder.types = {name: graph.types[name] for name in (*graph.inputs, *graph.stored)}
         builder._known = {_scalar_key(array): name for name, array in graph.constants.items() if array.ndim == 0}
         builder._reserved = set(graph.types)
         return builder
@@ -58,6 +63,7 @@ class Builder:
             inputs=dict(self.inputs),
             limits=dict(self.limits),
             constants=self.constants,
+            codes=self.codes,
             nodes=tuple(self.producers.values()),
             types=self.types,
             **changes,
@@ -85,18 +91,27 @@ class Builder:
             self._known[key] = name
         return name
 
+    def quantized_constant(self, codes: Codes, name: str) -> str:
+        name = self.fresh_name(name)
+        self.codes[name], self.types[name] = codes, type_of(codes)
+        return name
+
     def add(self, node: Node, merge: bool = True) -> str:
         key = _node_key(node)
         if merge and key in self._known:
             return self._known[key]
-        self.types[node.name] = infer_type(node, self.types, self.constants)
+        self.types[node.name] = infer_type(node, self.types, self.stored)
         self.producers[node.name] = node
         self._known[key] = node.name
         return node.name
 
+    def stand_for(self, name: str, origin: Origin) -> None:
+        """Nodes that are emitted from now on are named after a node of a source, and get its origin."""
+        self._stem, self._origin = name, origin
+
     def compose(self, name: str, origin: Origin, build: Callable[[], Any]) -> Any:
         """Calls `build`, whose nodes stand for one node of a source: they get its origin, and the last its name."""
-        self._stem, self._origin = name, origin
+        self.stand_for(name, origin)
         before = len(self.producers)
         result = build()
         is_new = len(self.producers) > before and result == next(reversed(self.producers))
@@ -196,7 +211,7 @@ def _scalar_key(array: Array) -> Hashable:
 
 
 def _node_key(node: Node) -> Hashable:
-    return node.op, node.inputs, tuple(sorted(node.attrs.items())), tuple(sorted(node.casts.items()))
+    return node.op, node.inputs, tuple(sorted(node.attrs.items())), frozenset(node.casts.items())
 
 
 # Given a node whose inputs are already rewritten: the value that replaces it, or None to keep it.

@@ -10,17 +10,9 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph import sizes
-from octavo.graph.ir import Array, Cast, Graph, Node, is_codes
+from octavo.graph.casts import OUTPUT, apply_cast, block_axis, slots_of
+from octavo.graph.ir import Array, Graph, Node, Stored
 from octavo.graph.ops import op_of
-
-
-def apply_cast(x: Array, cast: Cast, constants: Mapping[str, Array]) -> Array:
-    if cast.offset is not None and cast.multiplier is not None:
-        x = (x - constants[cast.offset]) * constants[cast.multiplier]
-    if cast.scale is None:
-        return cast.format.round_trip(x)
-    scale = constants[cast.scale][..., None]
-    return cast.format.decode(x if is_codes(x) else cast.format.encode(x, scale), scale)
 
 
 def _concrete(attribute: Any, symbols: Mapping[str, int]) -> Any:
@@ -29,23 +21,22 @@ def _concrete(attribute: Any, symbols: Mapping[str, int]) -> Any:
     return sizes.evaluate(attribute, symbols) if isinstance(attribute, sizes.Expression) else attribute
 
 
-def run_node(
-    node: Node, operands: Sequence[Array | None], constants: Mapping[str, Array], symbols: Mapping[str, int]
-) -> Array:
-    op = op_of(node)
+def run_node(node: Node, operands: Sequence[Any], stored: Stored, symbols: Mapping[str, int]) -> Array:
+    op, operands = op_of(node), list(operands)
     attrs = {name: _concrete(value, symbols) for name, value in node.attrs.items()}
+
+    def cast(slot: str, x: Array) -> Array:
+        return apply_cast(x, node.casts[slot], stored, block_axis(node, slot)) if slot in node.casts else x
+
     try:
         with np.errstate(all="ignore"):  # as in PyTorch, infinities and NaN are results
             if op.inner_casts:
-                attrs["casts"] = node.casts
-            else:
-                operands = [
-                    apply_cast(operand, node.casts[slot], constants)
-                    if operand is not None and slot in node.casts
-                    else operand
-                    for slot, operand in zip(op.operand_names(len(operands)), operands, strict=True)
-                ]
-            return np.asarray(op.meaning(*operands, **attrs))
+                attrs |= {"casts": node.casts, "cast": cast}
+            elif node.casts:
+                for slot, index in slots_of(node).items():
+                    if index is not None:
+                        operands[index] = cast(slot, operands[index])
+            return cast(OUTPUT, np.asarray(op.meaning(*operands, **attrs)))
     except (OctavoError, IndexError, ValueError) as error:
         raise OctavoError(f"{node}: {error}") from error
 
@@ -58,10 +49,10 @@ def evaluate(
     needed = graph.ancestors(wanted, given)
     nodes = [node for node in graph.nodes if node.name in needed and node.name not in given]
     readers = Counter([*wanted, *(name for node in nodes for name in node.operands)])
-    values = {**graph.constants, **given}
+    values: dict[str, Any] = {**graph.stored, **given}
     for node in nodes:
         operands = [None if name is None else values[name] for name in node.inputs]
-        values[node.name] = run_node(node, operands, graph.constants, symbols)
+        values[node.name] = run_node(node, operands, graph.stored, symbols)
         for name in node.operands:
             readers[name] -= 1
             if not readers[name]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from octavo.formats import Format
+from octavo.formats import Codes, Format
 from octavo.graph.sizes import Shape
 
 Array: TypeAlias = NDArray[Any]
+Stored: TypeAlias = Mapping[str, "Array | Codes"]
 
 DTYPES = ("float32", "int64", "bool")
 MAX_RANK = 8
@@ -33,33 +33,39 @@ class Type:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-def is_codes(constant: Array) -> bool:
-    """Whether a constant is stored quantized. It still means floats, through the cast of each slot it fills."""
-    return constant.dtype == np.int8
-
-
-def type_of(constant: Array) -> Type:
-    return Type("float32" if is_codes(constant) else constant.dtype.name, constant.shape)
+def type_of(constant: Array | Codes) -> Type:
+    return Type("float32" if isinstance(constant, Codes) else constant.dtype.name, constant.shape)
 
 
 @dataclass(frozen=True)
 class Cast:
     """What fills a slot: the operand is smoothed, if at all, and then rounded to a format.
 
-    `scale`, `offset` and `multiplier` name constants. Without a scale, the cast is dynamic. Smoothing is
-    `(x - offset) * multiplier` along the last axis, and the node's weight and bias already undo it. A
-    `centred` operand of attention is rounded about its mean over the sequence.
+    The names are of constants. `scale` and `zero_point` have an entry for each block; without them, a format that
+    has scales finds them at each call. Smoothing is `(x - offset) * multiplier` along the last axis, and the node's
+    weight and bias already undo it. A `centred` operand of attention is rounded about its mean over the sequence.
     """
 
     format: Format
     scale: str | None = None
+    zero_point: str | None = None
     offset: str | None = None
     multiplier: str | None = None
     centred: bool = False
 
     @property
     def constants(self) -> list[str]:
-        return [name for name in (self.scale, self.offset, self.multiplier) if name is not None]
+        return [name for name in (self.scale, self.zero_point, self.offset, self.multiplier) if name is not None]
+
+    @property
+    def mixes_vectors(self) -> bool:
+        """Whether a vector's result depends on the other vectors, or on its place among them."""
+        return self.format.grid.is_stochastic or (self.format.whole_tensor and self.scale is None)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is one function of each value, wherever that is."""
+        return not (self.mixes_vectors or self.offset) and (self.format.scale_grid is None or self.format.whole_tensor)
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,8 @@ class Limits:
 class Graph:
     """`outputs` are the source model's. `extra_outputs`, and any inputs that only they need, serve `predict`.
 
-    `ignored_inputs` are names that the source accepts and never reads.
+    `ignored_inputs` are names that the source accepts and never reads. `codes` are constants that are stored
+    quantized: each means floats, through the cast that reads it. `ranges` are what calibration saw of some values.
     """
 
     inputs: Mapping[str, Input]
@@ -132,9 +139,15 @@ class Graph:
     extra_inputs: tuple[str, ...] = ()
     extra_outputs: Mapping[str, str] = field(default_factory=dict)
     ignored_inputs: tuple[str, ...] = ()
+    codes: Mapping[str, Codes] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
+
+    @cached_property
+    def stored(self) -> Stored:
+        return {**self.constants, **self.codes}
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:
@@ -176,6 +189,8 @@ class Graph:
             self,
             nodes=tuple(node for node in self.nodes if node.name in needed),
             constants={name: array for name, array in self.constants.items() if name in needed},
+            codes={name: codes for name, codes in self.codes.items() if name in needed},
+            ranges={name: seen for name, seen in self.ranges.items() if name in needed},
             types={name: kind for name, kind in self.types.items() if name in needed},
         )
 

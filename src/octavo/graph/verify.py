@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from octavo.errors import OctavoError, unknown
+from octavo.formats import Codes, Grid
 from octavo.graph import sizes
-from octavo.graph.ir import DTYPES, MAX_RANK, Array, Cast, Graph, Node, Type, is_codes, type_of
+from octavo.graph.casts import OUTPUT, block_axis, slots_of, value_in
+from octavo.graph.ir import DTYPES, MAX_RANK, Cast, Graph, Node, Stored, Type, type_of
 from octavo.graph.ops.record import ATTRIBUTE_KINDS, Op, expect, op_of
 
+_SMOOTHED = {("linear", "input"), ("identity", "input")}
 
-def infer_type(node: Node, types: Mapping[str, Type], constants: Mapping[str, Array]) -> Type:
+
+def infer_type(node: Node, types: Mapping[str, Type], stored: Stored) -> Type:
     """The type of a node's result, after checking the node against its operator's record."""
     op = op_of(node)
     try:
@@ -18,7 +22,7 @@ def infer_type(node: Node, types: Mapping[str, Type], constants: Mapping[str, Ar
         _check_operands(node, op, types)
         result = op.infer(*(None if name is None else types[name] for name in node.inputs), **node.attrs)
         _check_type(result)
-        _check_casts(node, op, types, constants)
+        _check_casts(node, op, result, types, stored)
     except OctavoError as error:
         raise OctavoError(f"{node.op} {node.name!r}: {error}") from None
     return result
@@ -50,29 +54,58 @@ def _check_operands(node: Node, op: Op, types: Mapping[str, Type]) -> None:
             expect(name in types, f"it reads {name!r}, which is not defined before it")
 
 
-def _check_casts(node: Node, op: Op, types: Mapping[str, Type], constants: Mapping[str, Array]) -> None:
+def _check_casts(node: Node, op: Op, result: Type, types: Mapping[str, Type], stored: Stored) -> None:
+    slots = slots_of(node)
     for slot in node.casts:
-        if slot not in op.slots:
-            raise unknown("cast slot", slot, op.slots)
-    if op.inner_casts:
-        expect(not any(cast.constants for cast in node.casts.values()), "its casts must be dynamic")
-    for slot, name in zip(op.operand_names(len(node.inputs)), node.inputs, strict=True):
-        cast = node.casts.get(slot)
-        if name is not None and name in constants and is_codes(constants[name]):
-            expect(cast and cast.scale and not cast.offset, f"the codes {name!r} need a cast with a stored scale")
-        if cast is not None and name is not None and not op.inner_casts:
-            _check_cast(cast, types[name], constants)
+        if slot not in slots:
+            raise unknown("cast slot", slot, slots)
+    by_operand = {slots[slot]: cast for slot, cast in node.casts.items() if block_axis(node, slot) == -1}
+    for index, name in enumerate(node.inputs):
+        if isinstance(codes := stored.get(name or ""), Codes):
+            cast = None if op.inner_casts else by_operand.get(index)
+            expect(cast and cast.format.grid.bits == codes.bits, f"the codes {name!r} need a cast of {codes.bits} bits")
+            whole = cast and not cast.offset and (cast.scale or cast.format.scale_grid is None)
+            expect(whole, f"the codes {name!r} need a cast with a stored scale and no smoothing")
+    for slot, cast in node.casts.items():
+        expect(not cast.offset or (node.op, slot) in _SMOOTHED, "only a linear layer's input is smoothed")
+        if op.inner_casts and slot != OUTPUT:
+            expect(not cast.scale or cast.format.whole_tensor, "a stored scale inside it must be for the whole tensor")
+            _check_cast(cast, (1,), stored)
+            continue
+        value = value_in(node, slot)
+        operand = result if slot == OUTPUT else types.get(value or "")
+        expect(operand and operand.dtype == "float32" and operand.rank, f"its {slot} is no tensor of floats to cast")
+        expect(not cast.centred, "only attention centres its operands")
+        assert operand is not None
+        *others, length = operand.shape
+        if block_axis(node, slot) == -2:
+            others[-1], length = length, others[-1]
+        _check_cast(cast, (*others, length), stored)
 
 
-def _check_cast(cast: Cast, operand: Type, constants: Mapping[str, Array]) -> None:
-    expect(not cast.centred, "only attention centres its operands")
+def _check_cast(cast: Cast, shape: sizes.Shape, stored: Stored) -> None:
+    """Blocks run along the last axis of `shape`."""
+    format, length = cast.format, shape[-1]
+
+    def check(name: str | None, shapes: list[sizes.Shape], grid: Grid | None = None) -> None:
+        constant = stored.get(name or "")
+        coded = isinstance(constant, Codes)
+        fits = constant is not None and type_of(constant).dtype == "float32" and constant.shape in shapes
+        fits = fits and (not coded or (grid is not None and getattr(constant, "bits", 0) == grid.bits))
+        expect(name is None or fits, f"a cast needs {name!r} to be a constant float32{list(shapes[-1])}")
+
     expect((cast.offset is None) == (cast.multiplier is None), "smoothing needs both an offset and a multiplier")
-    expect(cast.scale is None or cast.format.signed, f"{cast.format} cannot have a stored scale")
-    features = operand.shape[-1:]
-    for name, shape in ((cast.scale, operand.shape[:-1]), (cast.offset, features), (cast.multiplier, features)):
-        if name is not None:
-            fits = name in constants and constants[name].dtype == "float32" and constants[name].shape == shape
-            expect(fits, f"a cast needs {name!r} to be a constant float32{list(shape)}")
+    expect(cast.scale or not format.is_static, f"{format} needs a stored scale")
+    expect(not cast.scale or format.scale_grid, f"{format} has no scale to store")
+    expect(bool(cast.zero_point) == bool(cast.scale and format.has_zero_point), f"the zero point does not fit {format}")
+    if cast.scale:
+        expect(format.block is None or isinstance(length, int), f"{format} needs an axis of fixed length")
+        blocks = format.block_count(length) if isinstance(length, int) else 1
+        shapes: list[sizes.Shape] = [(blocks,)] if format.whole_tensor or format.is_static else [(*shape[:-1], blocks)]
+        check(cast.scale, shapes, format.scale_grid)
+        check(cast.zero_point, shapes, format.grid)
+    check(cast.offset, [(length,)])
+    check(cast.multiplier, [(length,)])
 
 
 def infer_types(graph: Graph) -> dict[str, Type]:
@@ -86,7 +119,7 @@ def infer_types(graph: Graph) -> dict[str, Type]:
         expect(
             limits.least >= 0 and (limits.most is None or limits.most >= limits.least), f"{name!r} has no valid size"
         )
-    for name, array in graph.constants.items():
+    for name, array in graph.stored.items():
         expect(name not in types, f"{name!r} is defined twice")
         types[name] = type_of(array)
     for kind in types.values():
@@ -94,14 +127,16 @@ def infer_types(graph: Graph) -> dict[str, Type]:
         expect(sizes.symbols_in(kind.shape) <= graph.limits.keys(), f"{kind} has a size that is not declared")
     for node in graph.nodes:
         expect(node.name not in types, f"{node.name!r} is defined twice")
-        types[node.name] = infer_type(node, types, graph.constants)
+        types[node.name] = infer_type(node, types, graph.stored)
         used = sizes.symbols_in(tuple(node.attrs.values()))
         expect(used <= graph.limits.keys(), f"{node} uses a size that is not declared")
     expect(graph.outputs, "the graph has no outputs")
     expect(set(graph.extra_inputs) <= graph.inputs.keys(), "an extra input is not among the inputs")
     for value in graph.results:
         expect(value in types, f"the output {value!r} is not defined")
-        expect(not (value in graph.constants and is_codes(graph.constants[value])), f"the output {value!r} is codes")
+        expect(value not in graph.codes, f"the output {value!r} is codes")
+    for value, seen in graph.ranges.items():
+        expect(value in types and len(seen) == 2 and seen[0] <= seen[1], f"the range of {value!r} is not valid")
     return types
 
 

@@ -10,9 +10,10 @@ from octavo.graph.verify import verify
 from octavo.passes.attention import recognise_attention
 from octavo.passes.layers import recognise_layers
 from octavo.passes.masks import read_masks
-from octavo.passes.simplify import simplify
+from octavo.passes.simplify import drop_inner_dropout, simplify
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    drop_inner_dropout,
     simplify,
     recognise_layers,
     recognise_attention,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Graph, Node
+from octavo.graph.ops.attention import HIDDEN
 from octavo.graph.patterns import call, match, number_in
-from octavo.passes.masks import HIDDEN
 
 _DEEPEST = 8
 

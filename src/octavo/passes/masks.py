@@ -16,12 +16,10 @@ from octavo.graph.builder import Builder, rewrite
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Graph, Node
 from octavo.graph.meanings import as_function_of, chain_sources, only_moves_ones
-from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY
+from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, HIDDEN, KEY, KEY_MASK, QUERY
 from octavo.graph.patterns import call, match, number_in, producer
 from octavo.passes.simplify import counted_axis, reshape_alike
 
-# A bias this low leaves a key no weight at all in float32. It is the mildest that models use.
-HIDDEN = -1e4
 _LONGEST_TABLE = 2048  # the table is read off a whole [heads, length, length] bias
 
 

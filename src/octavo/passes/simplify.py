@@ -26,8 +26,15 @@ def simplify(graph: Graph) -> Graph:
     return graph
 
 
+def drop_inner_dropout(graph: Graph) -> Graph:
+    """One that gives an output hides no pattern, and stays so that a lone Dropout still has a compiler graph."""
+    return rewrite(
+        graph, lambda _, node: node.operands[0] if node.op == "dropout" and node.name not in graph.results else None
+    )
+
+
 def _result(builder: Builder, node: Node) -> Type:
-    return infer_type(node, builder.types, builder.constants)
+    return infer_type(node, builder.types, builder.stored)
 
 
 def _fold_constants(builder: Builder, node: Node) -> str | None:

@@ -11,12 +11,13 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Cast, Graph
-from octavo.graph.ops.attention import INT8_CASTS, real_tokens
+from octavo.graph.ops.attention import BIAS, HIDDEN, INT8_CASTS, real_tokens
+from octavo.quantization.statistics import Channels, Needs
 
 Runner = Callable[[Any], Mapping[str, Array]]
 Prepare = Callable[[Graph], Runner]
 
-_KEPT_ROWS = 256
+_FLAT_SAMPLE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,35 +30,12 @@ class Sample:
 
 
 @dataclass
-class Channels:
-    """Each channel's moments over the real tokens of one value, and a uniform sample of its rows."""
-
-    count: int = 0
-    sums: Array | float = 0.0
-    squares: Array | float = 0.0
-    rows: Array | None = None
-    _tickets: Array = field(default_factory=lambda: np.zeros(0))
-    _random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
-
-    def add_moments(self, rows: Array) -> None:
-        wide = rows.astype(np.float64)
-        self.count += len(rows)
-        self.sums = self.sums + wide.sum(axis=0)
-        self.squares = self.squares + np.einsum("ij,ij->j", wide, wide)
-
-    def add_rows(self, rows: Array) -> None:
-        tickets = np.concatenate([self._tickets, self._random.random(len(rows))])
-        kept = np.argsort(tickets)[:_KEPT_ROWS]
-        self.rows = (rows if self.rows is None else np.concatenate([self.rows, rows]))[kept]
-        self._tickets = tickets[kept]
-
-
-@dataclass
 class Observations:
     """`attention_noise` is the worst share of an attention's output power that int8 turned to error, in any sample."""
 
     channels: dict[str, Channels]
     attention_noise: dict[str, float] = field(default_factory=dict)
+    had_data: bool = False
 
 
 def _with_int8_twins(graph: Graph, names: Iterable[str], casts: Mapping[str, Cast]) -> tuple[Graph, dict[str, str]]:
@@ -69,13 +47,39 @@ def _with_int8_twins(graph: Graph, names: Iterable[str], casts: Mapping[str, Cas
     return builder.successor_to(graph, outputs={value: value for value in builder.producers}), twins
 
 
+def is_flat(graph: Graph, value: str) -> bool:
+    """Whether a value has no channels, or may hold an additive mask. Its elements are then observed one by one."""
+    users = graph.users[value]
+    later = [*users, *(last for user in users if user.kind in ("add", "where") for last in graph.users[user.name])]
+    feeds_softmax = any(user.op == "softmax" for user in later) and not any(user.op == "linear" for user in users)
+    return feeds_softmax or not isinstance(graph.types[value].shape[-1], int)
+
+
+def _padding_marker(graph: Graph, value: str) -> str | None:
+    """A key mask, or else an attention's additive bias, that shows which of a value's tokens are padding."""
+    biases = filter(None, (node.inputs[BIAS] for node in graph.nodes_of("attention")))
+    fitting = (bias for bias in biases if graph.types[bias].shape[::3] == graph.types[value].shape[:2])
+    return real_tokens(graph, value) or next(fitting, None)
+
+
+def _real_rows(values: Array, marker: Array | None, flat: bool) -> Array:
+    if marker is not None:
+        values = values[marker if marker.dtype == bool else (marker > HIDDEN).any(axis=(1, 2))]
+    # A masked score is near HIDDEN at the highest.
+    return values[~(values <= 0.9 * HIDDEN)].reshape(-1, 1) if flat else values.reshape(-1, values.shape[-1])
+
+
 def observe(
-    graph: Graph, values: Iterable[str], attentions: Iterable[str], samples: Iterable[Sample], prepare: Prepare
+    graph: Graph, needs: Mapping[str, Needs], attentions: Iterable[str], samples: Iterable[Sample], prepare: Prepare
 ) -> Observations:
+    """Also tries int8 in each of the `attentions`."""
     probed, twins = _with_int8_twins(graph, attentions, INT8_CASTS)
-    observations = Observations({value: Channels() for value in values})
-    masks = {value: real_tokens(graph, value) for value in (*observations.channels, *twins)}
-    wanted = {*masks, *twins.values(), *filter(None, masks.values())}
+    flat = {value for value, need in needs.items() if need.rare_rows and is_flat(graph, value)}
+    observations = Observations(
+        {value: Channels(Needs(_FLAT_SAMPLE, True) if value in flat else need) for value, need in needs.items()}
+    )
+    markers = {value: _padding_marker(graph, value) for value in (*needs, *twins)}
+    wanted = {*markers, *twins.values(), *filter(None, markers.values())}
     in_order = {value: value for value in probed.types if value in wanted}
     if not in_order:
         return observations
@@ -86,24 +90,17 @@ def observe(
             found = run(sample.inputs)
         except OctavoError as error:
             raise OctavoError(f"{sample.label}: {error}") from None
-
-        def real_rows(value: str, like: str, found: Mapping[str, Array] = found) -> Array:
-            mask = masks[like]
-            return (found[value] if mask is None else found[value][found[mask]]).reshape(-1, found[value].shape[-1])
-
-        for value in filter(masks.__contains__, in_order):
-            rows = real_rows(value, value)
+        observations.had_data |= sample.representative
+        for value in filter(markers.__contains__, in_order):
+            marker = found.get(markers[value] or "")
+            rows = _real_rows(found[value], marker, value in flat)
             if not np.isfinite(rows).all():
                 where = graph.producers.get(value, f"the input {value!r}")
                 raise OctavoError(f"{sample.label} gives NaN or infinity at a real token, first seen in {where}")
             if channels := observations.channels.get(value):
-                if sample.representative:
-                    channels.add_moments(rows)
-                if sample.representative or not channels.count:
-                    channels.add_rows(rows)
+                channels.add(rows, sample.representative)
             if value in twins and rows.any():
-                noise = np.square(real_rows(twins[value], value) - rows).sum(dtype=np.float64) / np.square(rows).sum(
-                    dtype=np.float64
-                )
+                error_rows = _real_rows(found[twins[value]] - found[value], marker, False)
+                noise = np.square(error_rows).sum(dtype=np.float64) / np.square(rows).sum(dtype=np.float64)
                 observations.attention_noise[value] = max(float(noise), observations.attention_noise.get(value, 0))
     return observations

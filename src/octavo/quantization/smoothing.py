@@ -1,4 +1,4 @@
-"""Moves range from a layer's input channels into its weights, where that measurably helps."""
+"""Moves range from a layer's input channels into its weights."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from octavo.formats import INT8_CHANNEL, UINT8_TOKEN
 from octavo.graph.ir import Array
-from octavo.quantization.observe import Channels
+from octavo.quantization.statistics import Channels
 
-_MEASURED_COLUMNS = 1024  # of a wider layer, such as a vocabulary, an even sample
+_STATIC_STRENGTHS = (0.5, 0.75)
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,9 @@ class Smoothing:
 
     offset: Array
     multiplier: Array
+
+    def input(self, x: Array) -> Array:
+        return (x - self.offset) * self.multiplier
 
     def weight(self, weight: Array) -> Array:
         return weight / self.multiplier
@@ -31,31 +33,29 @@ class Smoothing:
         )
 
 
-def propose_smoothing(inputs: Sequence[Channels], weights: Sequence[Array]) -> Smoothing | None:
-    """Centres each channel and divides it by sqrt(its rms / its weights' rms). None without statistics."""
+def propose_smoothings(inputs: Sequence[Channels], weights: Sequence[Array], static: bool) -> list[Smoothing]:
+    """Each centres the channels. The first divides them by sqrt(their rms / their weights' rms).
+
+    A static scale is set by the largest value ever seen, so for that some go by each channel's reach instead.
+    """
+    inputs = [channels for channels in inputs if channels.count]
+    if not inputs:
+        return []
     count = sum(channels.count for channels in inputs)
-    if not count:
-        return None
     mean = np.asarray(sum(channels.sums for channels in inputs)) / count
     squares = np.asarray(sum(channels.squares for channels in inputs)) / count
-    spread = np.sqrt(np.maximum(squares - mean**2, 0))
-    # A channel that was quiet in the samples may not stay so, and must not be amplified on their word.
-    spread = np.maximum(spread, np.median(spread))
+    reach = np.max([np.maximum(channels.highest - mean, mean - channels.lowest) for channels in inputs], axis=0)
     weight_spread = np.sqrt(sum(np.einsum("ij,ij->j", weight, weight, dtype=np.float64) for weight in weights))
-    if not (np.all(spread > 0) and np.any(weight_spread > 0)):
-        return None
-    multiplier = np.sqrt(np.maximum(weight_spread, 1e-4 * weight_spread.max()) / spread)
-    return Smoothing(mean.astype(np.float32), (multiplier / np.median(multiplier)).astype(np.float32))
+    weight_spread = np.maximum(weight_spread, 1e-4 * weight_spread.max())
 
-
-def int8_noise(uses: Sequence[tuple[Array, Array]], smoothing: Smoothing | None) -> float:
-    """The share of output power that int8 turns to error, averaged over (rows, weight) pairs."""
-    shares = []
-    for rows, whole_weight in uses:
-        weight = whole_weight[:: -(-len(whole_weight) // _MEASURED_COLUMNS)]
-        power = np.square(rows @ weight.T).sum(dtype=np.float64)
-        if smoothing is not None:
-            rows, weight = (rows - smoothing.offset) * smoothing.multiplier, smoothing.weight(weight)
-        error = UINT8_TOKEN.round_trip(rows) @ INT8_CHANNEL.round_trip(weight).T - rows @ weight.T
-        shares.append(np.square(error).sum(dtype=np.float64) / power if power else 0.0)
-    return float(np.mean(shares))
+    proposals = []
+    by_reach = [(reach, strength) for strength in _STATIC_STRENGTHS if static]
+    for spread, strength in [(np.sqrt(np.maximum(squares - mean**2, 0)), 0.5), *by_reach]:
+        # A channel that was quiet in the samples may not stay so, and must not be amplified on their word.
+        spread = np.maximum(spread, np.median(spread))
+        if np.all(spread > 0) and np.all(weight_spread > 0):
+            multiplier = weight_spread ** (1 - strength) / spread**strength
+            proposals.append(
+                Smoothing(mean.astype(np.float32), (multiplier / np.median(multiplier)).astype(np.float32))
+            )
+    return proposals

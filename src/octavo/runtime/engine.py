@@ -9,6 +9,7 @@ from octavo.errors import positive_integer
 from octavo.graph.ir import Graph
 from octavo.runtime import cpu
 from octavo.runtime.lowering import lower
+from octavo.runtime.lowering.emulation import spell_out_casts
 from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.plan import Plan
 
@@ -23,7 +24,8 @@ class Engine:
         self.isa = isa or cpu.choose_isa()
         self.cpus = cpu.usable_cpus()
         self.threads = self.cpus if threads is None else min(positive_integer("threads", threads), _MOST_THREADS)
-        self._weights = Weights(self.isa, graph.constants, min(self.threads, self.cpus))
+        self._runnable = spell_out_casts(graph)
+        self._weights = Weights(self.isa, self._runnable, min(self.threads, self.cpus))
         self._plans: dict[object, Plan] = {}
         self._lowering = threading.Lock()
 
@@ -34,6 +36,6 @@ class Engine:
         if key not in self._plans:
             with self._lowering:
                 if key not in self._plans:
-                    lowered = lower(self.graph.extract(outputs, inputs), self._weights)
+                    lowered = lower(self._runnable.extract(outputs, inputs), self._weights)
                     self._plans[key] = Plan(lowered, self.threads, self.cpus)
         return self._plans[key]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,12 +15,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from octavo.atomic import replacing
 from octavo.errors import OctavoError, first_line, unknown
+from octavo.formats import Codes
 from octavo.graph.ir import Array, Graph, Input, Limits, Node
 from octavo.graph.ops import op_of
 from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_types
-from octavo.storage.atomic import replacing
 from octavo.storage.schema import from_json, to_json
 from octavo.text_settings import TextSettings
 
@@ -28,25 +30,31 @@ FORMAT_VERSION = 1
 _METADATA_KEY = "octavo"
 _TOKENIZER = "tokenizer.json"
 _CONSTANT_PREFIX = "constants/"
-_DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "I8": "i1", "U8": "u1"}
+_DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "U8": "u1"}
+_ENCODINGS = ("plain", "packed")
 _ATTRIBUTE_TYPES: dict[str, Any] = {"size": Size, "shape": Shape, "ints": tuple[int, ...]}
 
 
 @dataclass(frozen=True)
 class Contents:
-    """`sqnr` is what compiling measured against the source, in dB."""
+    """`sqnr` is what compiling measured against the source, in dB.
+
+    `clipped` is, for each node with a static cast, the largest share of calibration values that one of them clips.
+    """
 
     graph: Graph
     recipe: Mapping[str, Any]
     text: TextSettings | None
     source: str
     sqnr: float | None = None
+    clipped: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Constant:
     shape: tuple[int, ...]
     encoding: str
+    bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,8 @@ class _Document:
     ignored_inputs: tuple[str, ...] = ()
     text: TextSettings | None = None
     sqnr: float | None = None
+    clipped: Mapping[str, float] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
@@ -77,6 +87,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
     """The JSON document and the tensors that a file holds."""
     graph, text = contents.graph, contents.text
     tensors = {_CONSTANT_PREFIX + name: array for name, array in graph.constants.items()}
+    tensors |= {_CONSTANT_PREFIX + name: codes.data for name, codes in graph.codes.items()}
     if text is not None:
         tensors[_TOKENIZER] = np.frombuffer(text.tokenizer.encode(), np.uint8)
     document = _Document(
@@ -84,7 +95,8 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         contents.recipe,
         graph.inputs,
         graph.limits,
-        {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()},
+        {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()}
+        | {name: _Constant(codes.shape, "packed", codes.bits) for name, codes in graph.codes.items()},
         graph.nodes,
         graph.outputs,
         graph.extra_inputs,
@@ -92,6 +104,8 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         graph.ignored_inputs,
         text and replace(text, tokenizer=_TOKENIZER),
         contents.sqnr,
+        contents.clipped,
+        graph.ranges,
     )
     return to_json(document), tensors
 
@@ -104,13 +118,9 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
             raise OctavoError(f"the tensor {name!r} is missing")
         return tensors[name]
 
-    constants = {}
-    for name, constant in document.constants.items():
-        if constant.encoding != "plain":
-            raise unknown("encoding", constant.encoding, ["plain"])
-        constants[name] = tensor(_CONSTANT_PREFIX + name)
-        if constants[name].shape != constant.shape:
-            raise OctavoError(f"the constant {name!r} is not of its declared shape")
+    stored = {name: _decode(name, entry, tensor(_CONSTANT_PREFIX + name)) for name, entry in document.constants.items()}
+    constants = {name: value for name, value in stored.items() if not isinstance(value, Codes)}
+    codes = {name: value for name, value in stored.items() if isinstance(value, Codes)}
     if not all(name.isidentifier() for name in document.limits):
         raise OctavoError("a size's name is not an identifier")
     nodes = tuple(map(_with_typed_attributes, document.nodes))
@@ -124,11 +134,26 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
         document.extra_inputs,
         document.extra_outputs,
         document.ignored_inputs,
+        codes,
+        document.ranges,
     )
     text = document.text and replace(
         document.text, tokenizer=tensor(document.text.tokenizer).tobytes().decode(errors="replace")
     )
-    return Contents(replace(graph, types=infer_types(graph)), document.recipe, text, document.source, document.sqnr)
+    graph = replace(graph, types=infer_types(graph))
+    return Contents(graph, document.recipe, text, document.source, document.sqnr, document.clipped)
+
+
+def _decode(name: str, constant: _Constant, data: Array) -> Array | Codes:
+    if constant.encoding not in _ENCODINGS:
+        raise unknown("encoding", constant.encoding, _ENCODINGS)
+    if constant.encoding == "plain" and constant.bits is None and data.shape == constant.shape:
+        return data
+    if constant.encoding == "packed" and constant.shape and constant.bits and data.dtype == np.uint8:
+        *rows, length = constant.shape
+        if 1 <= constant.bits <= 32 and length > 0 and data.shape == (*rows, Codes.row_bytes(constant.bits, length)):
+            return Codes(data, constant.bits, length)
+    raise OctavoError(f"the constant {name!r} is not of its declared shape")
 
 
 def _with_typed_attributes(node: Node) -> Node:
@@ -165,12 +190,18 @@ def read(path: str | os.PathLike[str]) -> Contents:
         raise OctavoError(f"cannot read {name}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise OctavoError(f"{name} is damaged, cut short or not an Octavo model ({first_line(error)})") from error
-    if envelope.get("checksum") != checksum(envelope.get("model"), tensors):
-        raise OctavoError(f"{name} is damaged: its checksum does not match. Copy or compile it again.")
+    # Hashing releases the GIL, so the graph is checked meanwhile. Damage is the better explanation of any fault there.
+    found: list[str] = []
+    hashing = threading.Thread(target=lambda: found.append(checksum(envelope.get("model"), tensors)))
+    hashing.start()
     try:
         return deserialize(envelope.get("model"), tensors)
     except OctavoError as error:
         raise OctavoError(f"{name} is not a valid Octavo model: {error}") from None
+    finally:
+        hashing.join()
+        if found != [envelope.get("checksum")]:
+            raise OctavoError(f"{name} is damaged: its checksum does not match. Copy or compile it again.") from None
 
 
 def _read_tensors(name: str, header: Any) -> dict[str, Array]:

@@ -7,11 +7,15 @@
 - `key_heads` below `heads` is grouped attention. `query_start` is the first query's column.
 
 A query that sees no key gives zeros.
+
+Casts see one head at a time, with masked keys as zeros. Besides the operands, they can round the `product` of queries
+and keys, the `scores` that softmax takes, the `probabilities` that it gives, and those again as the `weights` of the
+values. Hidden scores are not cast.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +32,9 @@ from octavo.graph.ops.record import (
 )
 
 QUERY, KEY, VALUE, KEY_MASK, BIAS, DISTANCE_BIAS = range(6)
+
+# A score this low leaves a key no weight at all in float32. It is the mildest mask that models use.
+HIDDEN = -1e4
 
 INT8_CASTS = {
     "query": Cast(INT8_TOKEN),
@@ -89,14 +96,6 @@ def _follow(axis: int, result: Type, *operands: Any, **_: object) -> Following:
     return [0, 0, 0, 0, broadcast_axis(0, Type("float32", (*result.shape, 1)), operands[BIAS]), None]
 
 
-def _round(x: Array, cast: Cast | None) -> Array:
-    return x if cast is None else cast.format.round_trip(x)
-
-
-def _mean_over_keys(x: Array, cast: Cast | None) -> Array | float:
-    return x.mean(axis=1, keepdims=True) if cast is not None and cast.centred else 0.0
-
-
 @op(
     "attention",
     "query key value key_mask? bias? distance_bias?",
@@ -110,7 +109,7 @@ def _mean_over_keys(x: Array, cast: Cast | None) -> Array | float:
         "window": "int or None",
         "query_start": "int",
     },
-    slots="query key value weights",
+    slots="query key product scores probabilities weights value output",
     inner_casts=True,
 )
 def attention(
@@ -128,36 +127,38 @@ def attention(
     window: int | None,
     query_start: int,
     casts: Mapping[str, Cast],
+    cast: Callable[[str, Array], Array],
 ) -> Array:
-    """The `weights` slot rounds the exponentials before they are divided by their unrounded sum."""
+    (batch, queries, _), length = query.shape, key.shape[1]
+    real = (np.ones((batch, length), bool) if key_mask is None else key_mask)[:, None, :, None]
+    count = np.maximum(real.sum(axis=2, keepdims=True), 1).astype(np.float32)
 
-    def by_head(x: Array, count: int) -> Array:
-        return np.repeat(x.reshape(len(x), count, x.shape[-1] // count).transpose(1, 0, 2), heads // count, axis=0)
+    def by_head(x: Array, own: int) -> Array:
+        return np.repeat(x.reshape(*x.shape[:2], own, x.shape[-1] // own).swapaxes(1, 2), heads // own, axis=1)
 
-    batch, queries, _ = query.shape
-    result = np.zeros((batch, queries, heads, value.shape[-1] // key_heads), np.float32)
-    for row in range(batch):
-        columns = np.arange(key.shape[1]) if key_mask is None else np.flatnonzero(key_mask[row])
-        if not len(columns):
-            continue
-        keys, values = by_head(key[row, columns], key_heads), by_head(value[row, columns], key_heads)
-        keys = _round(keys - _mean_over_keys(keys, casts.get("key")), casts.get("key"))
-        scores = _round(by_head(query[row], heads), casts.get("query")) @ keys.transpose(0, 2, 1) * np.float32(scale)
+    def about_mean(slot: str, x: Array) -> tuple[Array, Array | float]:
+        x = np.where(real, by_head(x, key_heads), 0)
+        mean = x.sum(axis=2, keepdims=True) / count if slot in casts and casts[slot].centred else 0.0
+        return np.where(real, x - mean, 0), mean
 
-        behind = query_start + np.arange(queries)[:, None] - columns
-        if distance_bias is not None:
-            radius = distance_bias.shape[1] // 2
-            expect(np.abs(behind).max(initial=0) <= radius, "the input is longer than the table of relative positions")
-            scores = scores + distance_bias[:, radius + behind]
-        if bias is not None:
-            scores = scores + np.broadcast_to(bias, (batch, heads, queries, key.shape[1]))[row][..., columns]
-        hidden = (causal & (behind < 0)) | (window is not None and np.abs(behind) > window)
-        scores = np.where(hidden, np.float32(-np.inf), scores)
+    (keys, _mean), (values, mean_value) = about_mean("key", key), about_mean("value", value)
+    product = cast("query", by_head(query, heads)) @ cast("key", keys).swapaxes(2, 3)
+    scores = cast("product", product) * np.float32(scale)
 
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True, initial=np.finfo(np.float32).min))
-        total = weights.sum(axis=-1, keepdims=True)
-        mean = _mean_over_keys(values, casts.get("value"))
-        values = _round((values - mean).transpose(0, 2, 1), casts.get("value")).transpose(0, 2, 1)
-        mixed = np.where(total == 0, 0, _round(weights, casts.get("weights")) @ values / total + mean)
-        result[row] = mixed.transpose(1, 0, 2)
-    return result.reshape(batch, queries, heads * result.shape[-1])
+    behind = query_start + np.arange(queries)[:, None] - np.arange(length)
+    if distance_bias is not None:
+        radius = distance_bias.shape[1] // 2
+        expect(np.abs(behind).max(initial=0) <= radius, "the input is longer than the table of relative positions")
+        scores = scores + distance_bias[:, radius + behind]
+    if bias is not None:
+        scores = scores + bias
+    hidden = ~real.swapaxes(2, 3) | (causal & (behind < 0)) | (window is not None and np.abs(behind) > window)
+    scores = np.where(hidden, np.float32(-np.inf), scores)
+    if "scores" in casts:
+        scores = np.where(scores <= HIDDEN, scores, cast("scores", np.where(scores <= HIDDEN, 0, scores)))
+
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True, initial=np.finfo(np.float32).min))
+    total = weights.sum(axis=-1, keepdims=True)
+    weights = cast("weights", cast("probabilities", np.where(total == 0, 0, weights / total)))
+    mixed = np.where(total == 0, 0, weights @ cast("value", values.swapaxes(2, 3)).swapaxes(2, 3) + mean_value)
+    return mixed.swapaxes(1, 2).reshape(batch, queries, heads * mixed.shape[-1])

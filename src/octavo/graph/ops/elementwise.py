@@ -27,6 +27,7 @@ class Function:
     meaning: Callable[..., Any]
     aten: str = ""
     gives: str | None = None
+    family: str = "elementwise"
 
 
 def _erf(x: Array) -> Array:
@@ -45,10 +46,10 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 FUNCTIONS = {
-    "add": Function(2, NUMBER, np.add),
-    "sub": Function(2, NUMBER, np.subtract),
-    "mul": Function(2, NUMBER, np.multiply),
-    "div": Function(2, FLOAT, np.divide),
+    "add": Function(2, NUMBER, np.add, family="add"),
+    "sub": Function(2, NUMBER, np.subtract, family="add"),
+    "mul": Function(2, NUMBER, np.multiply, family="mul"),
+    "div": Function(2, FLOAT, np.divide, family="mul"),
     "floor_div": Function(2, ("int64",), np.floor_divide),
     "pow": Function(2, FLOAT, np.power),
     "minimum": Function(2, NUMBER, np.minimum, "minimum clamp_max"),
@@ -57,18 +58,18 @@ FUNCTIONS = {
     "abs": Function(1, NUMBER, np.abs, "abs"),
     "floor": Function(1, FLOAT, np.floor),
     "sqrt": Function(1, FLOAT, np.sqrt, "sqrt"),
-    "exp": Function(1, FLOAT, np.exp, "exp"),
+    "exp": Function(1, FLOAT, np.exp, "exp", family="activation"),
     # Through float64 the result is correctly rounded, so position buckets do not depend on NumPy's build.
     "log": Function(1, FLOAT, lambda x: np.log(x, dtype=np.float64), "log"),
     "sin": Function(1, FLOAT, lambda x: np.sin(x, dtype=np.float64), "sin"),
     "cos": Function(1, FLOAT, lambda x: np.cos(x, dtype=np.float64), "cos"),
-    "erf": Function(1, FLOAT, _erf, "erf"),
-    "tanh": Function(1, FLOAT, np.tanh, "tanh"),
-    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid"),
-    "relu": Function(1, FLOAT, lambda x: np.maximum(x, 0)),
-    "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2),
-    "gelu_tanh": Function(1, FLOAT, _gelu_tanh),
-    "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu"),
+    "erf": Function(1, FLOAT, _erf, "erf", family="activation"),
+    "tanh": Function(1, FLOAT, np.tanh, "tanh", family="activation"),
+    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid", family="activation"),
+    "relu": Function(1, FLOAT, lambda x: np.maximum(x, 0), family="activation"),
+    "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2, family="activation"),
+    "gelu_tanh": Function(1, FLOAT, _gelu_tanh, family="activation"),
+    "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu", family="activation"),
     "equal": Function(2, DTYPES, np.equal, "eq", gives="bool"),
     "less": Function(2, NUMBER, np.less, "lt", gives="bool"),
     "less_equal": Function(2, NUMBER, np.less_equal, "le", gives="bool"),
@@ -109,3 +110,15 @@ def _infer_convert(x: Type, *, dtype: str) -> Type:
 @op("elementwise", "input", _infer_convert, _follow, {"dtype": "str"})
 def convert(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
+
+
+@op("identity", "input", lambda x: x, _follow, slots="input")
+def identity(x: Array) -> Array:
+    """Carries a cast that has been taken off another node."""
+    return x
+
+
+@op("dropout", "input", lambda x, p: x, _follow, {"p": "float"})
+def dropout(x: Array, *, p: float) -> Array:
+    """Does nothing outside training. Passes keep one only where it gives an output."""
+    return x

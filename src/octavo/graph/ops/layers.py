@@ -36,7 +36,7 @@ def _infer_linear(x: Type, weight: Type, bias: Type | None) -> Type:
     return Type("float32", (*x.shape[:-1], weight.shape[0]))
 
 
-@op("linear", "input weight bias?", _infer_linear, _follow_rows, slots="input weight")
+@op("linear", "input weight bias?", _infer_linear, _follow_rows, slots="input weight bias output")
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     product = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], len(weight))
     return product if bias is None else product + bias
@@ -54,7 +54,7 @@ def _follow_matmul(axis: int, result: Type, left: Type, right: Type) -> Followin
     return [left.rank - 2, None] if axis == result.rank - 2 else [None, right.rank - 1]
 
 
-@op("matmul", "input multiplier", _infer_matmul, _follow_matmul)
+@op("matmul", "input multiplier", _infer_matmul, _follow_matmul, slots="input multiplier output")
 def matmul(left: Array, right: Array) -> Array:
     return left @ right
 
@@ -67,7 +67,7 @@ def _infer_embedding(ids: Type, table: Type, gain: Type | None) -> Type:
     return Type("float32", (*ids.shape, table.shape[1]))
 
 
-@op("embedding", "ids weight gain?", _infer_embedding, _follow_rows, slots="weight")
+@op("embedding", "ids weight gain?", _infer_embedding, _follow_rows, slots="weight output")
 def embedding(ids: Array, table: Array, gain: Array | None) -> Array:
     """`gain` undoes the smoothing of a table that a linear layer shares."""
     expect(((ids >= 0) & (ids < len(table))).all(), f"an index is outside a table of {len(table)} rows")
@@ -81,7 +81,14 @@ def _infer_norm(x: Type, gain: Type, shift: Type, **_: object) -> Type:
     return x
 
 
-@op("norm", "input weight bias", _infer_norm, _follow_rows, {"epsilon": "float", "centre": "bool"})
+@op(
+    "norm",
+    "input weight bias",
+    _infer_norm,
+    _follow_rows,
+    {"epsilon": "float", "centre": "bool"},
+    "input weight bias output",
+)
 def norm(x: Array, gain: Array, shift: Array, *, epsilon: float, centre: bool) -> Array:
     """Layer norm, or without `centre`, RMS norm."""
     if centre:
@@ -95,7 +102,7 @@ def _infer_softmax(x: Type) -> Type:
     return x
 
 
-@op("softmax", "input", _infer_softmax, _follow_rows)
+@op("softmax", "input", _infer_softmax, _follow_rows, slots="input output")
 def softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(axis=-1, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis=-1, keepdims=True)
@@ -113,7 +120,7 @@ def _infer_reduce(x: Type, *, axis: int, reduction: str) -> Type:
     return Type(x.dtype, resized(_infer_along(x, axis=axis).shape, axis, 1))
 
 
-@op("reduce", "input", _infer_reduce, follow_other_axes, {"axis": "int", "reduction": "str"})
+@op("reduce", "input", _infer_reduce, follow_other_axes, {"axis": "int", "reduction": "str"}, "input output")
 def reduce(x: Array, *, axis: int, reduction: str) -> Array:
     wide = x.astype(np.float64) if x.dtype == np.float32 else x
     return getattr(wide, reduction)(axis=axis, keepdims=True).astype(x.dtype)

@@ -39,8 +39,8 @@ ATTRIBUTE_KINDS: dict[str, Callable[[Any], bool]] = {
 class Op:
     """`infer` takes the operands' types and `meaning` their arrays, each followed by the attributes.
 
-    An operand's name ends in `?` if it may be None, and the last one in `*` if it repeats. `slots` are the
-    operands that may have a cast. An operator with `inner_casts` applies them itself.
+    An operand's name ends in `?` if it may be None, and the last one in `*` if it repeats. `slots` are what may
+    have a cast: operands by name, and the output. An operator with `inner_casts` applies all but the last itself.
     """
 
     name: str
@@ -99,6 +99,10 @@ def op_of(node: Node) -> Op:
 
 
 def following(node: Node, types: Mapping[str, Type], axis: int) -> Following:
+    casts, block_axes = node.casts.values(), 2 if node.op == "matmul" else 1
+    in_blocks = axis >= types[node.name].rank - block_axes
+    if any(cast.mixes_vectors or (in_blocks and not cast.is_pointwise) for cast in casts):
+        return None
     operands = [None if name is None else types[name] for name in node.inputs]
     return op_of(node).follow(axis, types[node.name], *operands, **node.attrs)
 

@@ -169,7 +169,7 @@ handles("copy")(lambda b, out, _target, x, non_blocking=False: b.broadcast(b.con
 @handles("dropout")
 def _dropout(b: Builder, out: Type, x: str, p: float, train: bool) -> str:
     _refuse_unless(not train or p == 0, "in training mode, which is random")
-    return x
+    return b.emit("dropout", x, p=float(p))
 
 
 # Making tensors

@@ -93,7 +93,7 @@ class Assembler:
         )
 
     def constant(self, array: Array) -> Tensor:
-        dtype = "bytes" if array.dtype == "int8" else array.dtype.name
+        dtype = "bytes" if array.dtype == "uint8" else array.dtype.name
         return self.tensor(dtype, array.shape, (_core.Storage.constant, self.program.add_constant(array)))
 
     def write_to_output(self, tensor: Tensor, index: int) -> bool:

@@ -50,6 +50,8 @@ class Context:
         if (value, packed) not in self._tensors:
             if packed:
                 tensor = self.pack(self.tensor(value))
+            elif value in self.graph.codes:
+                tensor = self.assembler.constant(self.graph.codes[value].data)
             elif value in self.graph.constants:
                 tensor = self.assembler.constant(self.graph.constants[value])
             else:

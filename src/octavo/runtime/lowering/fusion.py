@@ -4,34 +4,58 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from octavo import _core
-from octavo.graph.ir import Graph, Node
+from octavo.graph.casts import stored_scaling
+from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import VALUE
 from octavo.runtime.lowering.packing import Packing
-from octavo.runtime.lowering.support import has_kernel
+from octavo.runtime.lowering.support import fixed_scale, has_kernel, weight_kernel
+
+_LARGEST_FUSED = 1e8
 
 
 @dataclass(frozen=True)
 class Product:
-    """Linear layers side by side on one input, or one layer with an activation and a residual after it."""
+    """Linear layers side by side on one input, or one layer with an activation and then a residual or a `cast`.
+
+    With a cast, the step writes only the codes that the next layers read.
+    """
 
     layers: tuple[Node, ...]
     activation: Node | None = None
     addition: Node | None = None
     residual: str | None = None
+    cast: Cast | None = None
 
     @property
     def nodes(self) -> list[Node]:
         return [node for node in (*self.layers, self.activation, self.addition) if node is not None]
 
     @property
-    def weights(self) -> tuple[str, ...]:
-        return tuple(layer.operands[1] for layer in self.layers)
-
-    @property
     def anchor(self) -> Node:
         """The node whose turn the step takes: all its operands exist by then, and no reader has run."""
         return self.addition or self.activation or self.layers[0]
+
+
+def _next_static_cast(graph: Graph, packing: Packing, layer: Node, last: Node) -> Cast | None:
+    """The one static cast through which a layer's result is read, if its epilogue can apply that."""
+    users = graph.users[last.name]
+    casts = {
+        user.casts.get("input") if user.op == "linear" and (user.name in packing) == (layer.name in packing) else None
+        for user in users
+    }
+    cast = casts.pop() if len(casts) == 1 and last.name not in graph.results else None
+    own = layer.casts.get("input")
+    if not (cast and own and fixed_scale(graph, cast) and (scale := fixed_scale(graph, own))):
+        return None
+    # The epilogue cannot mark a row as NaN by itself, so nothing in it may overflow or be NaN.
+    weight_scaling = stored_scaling(layer.casts["weight"], graph.stored)
+    numbers = [graph.constants[name] for name in (layer.inputs[2], cast.offset, cast.multiplier) if name]
+    numbers += [np.asarray(scale[0]), np.asarray(weight_scaling and weight_scaling.scale)]
+    bounded = last.kind != "exp" and all(np.abs(array).max() < _LARGEST_FUSED for array in numbers)
+    return cast if bounded else None
 
 
 def find_products(graph: Graph, packing: Packing) -> list[Product]:
@@ -58,7 +82,13 @@ def find_products(graph: Graph, packing: Packing) -> list[Product]:
         return user.name if user is not None and feeds else None
 
     def grouping(node: Node) -> object:
-        return node.inputs[0], node.casts.get("input"), node.name in packing, attention_fed_by(node)
+        return (
+            node.inputs[0],
+            node.casts.get("input"),
+            weight_kernel(graph, node),
+            node.name in packing,
+            attention_fed_by(node),
+        )
 
     layers = [node for node in graph.nodes_of("linear") if has_kernel(graph, node)]
     groups: dict[object, list[Node]] = {}
@@ -73,7 +103,7 @@ def find_products(graph: Graph, packing: Packing) -> list[Product]:
             after = follower(layer)
             activation = after if after is not None and after.kind in _core.Activation.__members__ else None
             last, after = (activation, follower(activation)) if activation else (layer, after)
-            product = Product((layer,), activation)
+            product = Product((layer,), activation, cast=_next_static_cast(graph, packing, layer, last))
             if after is not None and after.kind == "add":
                 residual = next(name for name in after.operands if name != last.name)
                 if graph.types[residual] == graph.types[after.name]:

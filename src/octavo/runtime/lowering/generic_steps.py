@@ -6,6 +6,7 @@ import numpy as np
 
 from octavo import _core
 from octavo.errors import OctavoError
+from octavo.formats.standard import StandardFloat
 from octavo.graph import sizes
 from octavo.graph.interpreter import run_node
 from octavo.graph.ir import Node
@@ -23,11 +24,11 @@ def _require(context: Context, node: Node, at_least_zero: sizes.Size, otherwise:
         context.step(node, _core.require_step, context.assembler.size(at_least_zero), otherwise, kind="check size")
 
 
-def numpy_step(context: Context, node: Node) -> None:
+def numpy_step(context: Context, node: Node, kind: str | None = None) -> None:
     tensors = [*context.operands(node), context.result(node)]
     # The step must not refer back to the program, which the garbage collector could then never free.
-    dtypes = [np.dtype("int8" if tensor.dtype == "bytes" else tensor.dtype) for tensor in tensors]
-    constants = {name: context.graph.constants[name] for cast in node.casts.values() for name in cast.constants}
+    dtypes = [np.dtype(tensor.dtype) for tensor in tensors]
+    constants = {name: context.graph.stored[name] for cast in node.casts.values() for name in cast.constants}
     if sizes.symbols_in(tuple(node.attrs.values())):
         raise OctavoError(f"{node} has no kernel and depends on the input's size")
 
@@ -38,7 +39,7 @@ def numpy_step(context: Context, node: Node) -> None:
         present = iter(arrays)
         result[...] = run_node(node, [None if name is None else next(present) for name in node.inputs], constants, {})
 
-    context.step(node, _core.python_step, compute, tensors, native=False)
+    context.step(node, _core.python_step, compute, tensors, kind=kind, native=False)
 
 
 def elementwise(context: Context, node: Node) -> None:
@@ -47,6 +48,20 @@ def elementwise(context: Context, node: Node) -> None:
         node, _core.elementwise_step, node.kind, _core.DType[operands[-1].dtype], operands, context.result(node)
     ):
         numpy_step(context, node)
+
+
+def identity(context: Context, node: Node) -> None:
+    cast = node.casts.get("input")
+    if cast is None:
+        context.define(node.name, context.operand(node, 0))
+    elif isinstance(cast.format, StandardFloat) and cast.is_pointwise:
+        format, facts = cast.format, cast.format.facts
+        grid = _core.FloatGrid(facts.nmant, float(facts.smallest_normal), format.highest, format.saturates)
+        context.step(
+            node, _core.round_step, grid, context.operand(node, 0), context.result(node), kind=f"cast to {format}"
+        )
+    else:
+        numpy_step(context, node, f"cast to {cast.format}")
 
 
 def convert(context: Context, node: Node) -> None:

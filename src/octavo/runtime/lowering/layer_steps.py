@@ -12,13 +12,15 @@ from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY
 from octavo.runtime.lowering.assembler import Part, Tensor
 from octavo.runtime.lowering.context import Context
 from octavo.runtime.lowering.fusion import Product
-from octavo.runtime.lowering.support import has_kernel
+from octavo.runtime.lowering.support import fixed_scale, has_kernel, weight_kernel
 
 
 def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Part:
     row_bytes = _core.quantized_row_bytes(sizes.evaluate(shape[-1], {}))
     codes = context.quantized[value, packed, cast] = context.assembler.tensor("bytes", (*shape[:-1], row_bytes))
-    return Part(_core.Quantization, context.optional(cast.offset), context.optional(cast.multiplier), codes)
+    fixed = fixed_scale(context.graph, cast)
+    smoothing = context.optional(cast.offset), context.optional(cast.multiplier)
+    return Part(_core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes)
 
 
 def _product_input(context: Context, layer: Node) -> Tensor:
@@ -39,37 +41,42 @@ def _product_input(context: Context, layer: Node) -> Tensor:
 
 
 def product(context: Context, group: Product) -> None:
-    constants, first = context.graph.constants, group.layers[0]
-    rows = _product_input(context, first)
-    weights = group.weights
-    widths = [len(constants[name]) for name in weights]
-    scales = [constants[layer.casts["weight"].scale or ""] for layer in group.layers if layer.casts]
+    graph, first = context.graph, group.layers[0]
+    rows, packed = _product_input(context, first), first.name in context.packing
+    widths = [graph.stored[layer.operands[1]].shape[0] for layer in group.layers]
+    depth, shape = graph.stored[first.operands[1]].shape[1], (*rows.shape[:-1], sum(widths))
     biases = [
-        constants[layer.inputs[2]] if layer.inputs[2] else np.zeros(width, np.float32)
+        graph.constants[layer.inputs[2]] if layer.inputs[2] else np.zeros(width, np.float32)
         for layer, width in zip(group.layers, widths, strict=True)
     ]
-    residual = group.residual and context.tensor(group.residual, first.name in context.packing)
+    residual = group.residual and context.tensor(group.residual, packed)
 
-    result = context.assembler.tensor("float32", (*rows.shape[:-1], sum(widths)))
-    if len(group.layers) == 1:
-        context.define(group.anchor.name, result)
+    result: Tensor | Part
+    if group.cast:
+        result = _quantization(context, group.anchor.name, packed, shape, group.cast)
+    elif len(group.layers) == 1:
+        result = context.define(group.anchor.name, context.assembler.tensor("float32", shape))
     else:
+        result = context.assembler.tensor("float32", shape)
         context.side_by_side.update({layer.name: (result, sum(widths[:i])) for i, layer in enumerate(group.layers)})
-    depth = constants[weights[0]].shape[1]
-    kind = f"{'int8' if first.casts else 'float'} linear {depth} -> {' | '.join(map(str, widths))}"
-    kind += (f", {group.activation.kind}" if group.activation else "") + (", residual" if residual else "")
+    after = [
+        group.activation.kind if group.activation else "",
+        "residual" * bool(residual),
+        "quantize" * bool(group.cast),
+    ]
+    kind = f"{weight_kernel(graph, first) or 'float'} linear {depth} -> {' | '.join(map(str, widths))}"
     context.step(
         first,
         _core.linear_step,
         rows,
-        context.weights.packed[weights],
-        np.concatenate([np.zeros(0, np.float32), *scales]),
+        context.weights.packed(group.layers),
+        np.concatenate(list(map(context.weights.column_scales, group.layers))),
         np.concatenate(biases),
         _core.Activation[group.activation.kind if group.activation else "none"],
         residual,
         result,
-        kind=kind,
-        multiply_adds=sizes.product(result.shape) * depth,
+        kind=", ".join([kind, *filter(None, after)]),
+        multiply_adds=sizes.product(shape) * depth,
     )
 
 
@@ -79,7 +86,9 @@ def norm(context: Context, node: Node) -> None:
     rows, gain, shift = context.operands(node)
     users = graph.users[node.name]
     casts = [
-        user.casts.get("input") if has_kernel(graph, user) and (user.name in context.packing) == packed else None
+        user.casts.get("input")
+        if user.op == "linear" and has_kernel(graph, user) and (user.name in context.packing) == packed
+        else None
         for user in users
     ]
     cast = next(filter(None, casts), None)
@@ -97,11 +106,14 @@ def norm(context: Context, node: Node) -> None:
 
 
 def embedding(context: Context, node: Node) -> None:
-    scale = node.casts["weight"].scale if node.casts else None
     table, gain = context.tensor(node.operands[1]), context.optional(node.inputs[2])
+    codes, kind = None, "float"
+    if node.casts:
+        format, scales = node.casts["weight"].format, context.assembler.constant(context.weights.table_scales(node))
+        block = format.block or context.graph.codes[node.operands[1]].length
+        codes, kind = Part(_core.TableCodes, format.grid.bits, block, scales), str(format.grid)
     ids = context.operand(node, 0)
-    kind = f"{'int8' if scale else 'float'} lookup"
-    context.step(node, _core.lookup_step, table, context.optional(scale), gain, ids, context.result(node), kind=kind)
+    context.step(node, _core.lookup_step, table, codes, gain, ids, context.result(node), kind=f"{kind} lookup")
 
 
 def _head_input(context: Context, value: str, packed: bool) -> Part:

@@ -30,7 +30,7 @@ def _columns_read(node: Node) -> _Columns | None:
 def _token_axes(graph: Graph, node: Node) -> Following:
     if graph.types[node.name].rank < 3:
         return None
-    if node.op == "attention":
+    if node.op == "attention" and following(node, graph.types, 0) is not None:
         bias = node.inputs[BIAS]
         return [1, None, None, None, 2 if bias and graph.types[bias].shape[2] != 1 else None, None]
     return following(node, graph.types, 1)

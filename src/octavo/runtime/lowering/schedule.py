@@ -23,8 +23,10 @@ EMITTERS: dict[str, Callable[[Context, Node], None]] = {
     "concat": generic_steps.concat,
     "convert": generic_steps.convert,
     "cumsum": generic_steps.cumsum,
+    "dropout": generic_steps.identity,
     "elementwise": generic_steps.elementwise,
     "gather": generic_steps.gather,
+    "identity": generic_steps.identity,
     "matmul": generic_steps.matmul,
     "range": generic_steps.range_,
     "reduce": generic_steps.reduce,
@@ -40,7 +42,7 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
     assembler = context.assembler
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
 
-    weights.pack(product.weights for product in products.values())
+    weights.pack(product.layers for product in products.values())
 
     def emit(node: Node) -> None:
         if node.name not in products:

@@ -1,31 +1,63 @@
-"""Which casts have native kernels. A node with any others runs through its NumPy meaning."""
+"""Which casts have native kernels. `emulation` takes any others off their nodes."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from octavo import _core
-from octavo.formats import INT8_CHANNEL, UINT8_TOKEN
-from octavo.graph.ir import Graph, Node, is_codes
+from octavo.formats import UINT8_TOKEN, Integer, Scaled
+from octavo.formats.scaled import SMALLEST_SCALE
+from octavo.graph.casts import OUTPUT, stored_scaling
+from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import INT8_CASTS
 
 
-def _has_int8_weight(graph: Graph, node: Node) -> bool:
-    weight = graph.constants.get(node.operands[1])
-    return weight is not None and is_codes(weight) and node.casts["weight"].format == INT8_CHANNEL
+def _signed_bits(graph: Graph, node: Node) -> int | None:
+    """The width of a weight that is stored as symmetric integers with scales."""
+    format = node.casts["weight"].format if "weight" in node.casts else None
+    fits = isinstance(format, Scaled) and isinstance(format.grid, Integer) and not format.has_zero_point
+    return format.grid.bits if format and fits and not format.is_static and node.operands[1] in graph.codes else None
+
+
+def weight_kernel(graph: Graph, layer: Node) -> str | None:
+    """Which integer product can take a linear layer's weight."""
+    bits = _signed_bits(graph, layer)
+    if bits is None:
+        return None
+    block, depth = layer.casts["weight"].format.block, graph.codes[layer.operands[1]].length
+    if block is not None and block % _core.INT4_RUN == 0 and bits == 4:
+        return "int4"
+    return "int8" if (block is None or block >= depth) and bits <= 8 and depth <= _core.MAX_INT8_DEPTH else None
+
+
+def fixed_scale(graph: Graph, cast: Cast) -> tuple[float, int] | None:
+    """The scale and zero point of a static cast to 8 bits, as uint8 codes, if kernels can take them."""
+    grid = cast.format.grid
+    scaling = stored_scaling(cast, graph.stored) if cast.format.whole_tensor else None
+    if scaling is None or not isinstance(grid, Integer) or grid.bits != 8:
+        return None
+    scale = scaling.scale.item()
+    zero_point = (0 if scaling.zero_point is None else scaling.zero_point.item()) - grid.lowest
+    return (scale, int(zero_point)) if SMALLEST_SCALE <= scale < np.inf and zero_point in range(256) else None
+
+
+def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
+    """Those of a node's casts that its own kernel applies."""
+    casts = node.casts
+    if node.op == "attention" and {slot: cast for slot, cast in casts.items() if slot != OUTPUT} == INT8_CASTS:
+        return dict(INT8_CASTS)
+    if node.op == "embedding" and _signed_bits(graph, node) in (4, 8):
+        return {"weight": casts["weight"]}
+    if node.op == "linear" and "input" in casts and weight_kernel(graph, node):
+        cast = casts["input"]
+        has_bias = node.inputs[2] is None or node.inputs[2] in graph.stored
+        if has_bias and (fixed_scale(graph, cast) or (cast.format == UINT8_TOKEN and cast.scale is None)):
+            return {"input": cast, "weight": casts["weight"]}
+    return {}
 
 
 def has_kernel(graph: Graph, node: Node) -> bool:
-    if node.op == "attention":
-        return not node.casts or node.casts == INT8_CASTS
-    if node.op == "embedding":
-        return not node.casts or _has_int8_weight(graph, node)
-    if node.op != "linear":
-        return True
-    if not all(name in graph.constants for name in node.operands[1:]):
+    """If not, the node runs through its NumPy meaning."""
+    if node.op == "linear" and not all(name in graph.stored for name in node.operands[1:]):
         return False
-    if not node.casts:
-        return True
-    cast = node.casts.get("input")
-    dynamic = cast is not None and cast.format == UINT8_TOKEN and cast.scale is None
-    return (
-        dynamic and _has_int8_weight(graph, node) and graph.constants[node.operands[1]].shape[1] <= _core.MAX_INT8_DEPTH
-    )
+    return node.op == "identity" or not node.casts or node.casts == native_casts(graph, node)

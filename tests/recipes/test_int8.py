@@ -6,7 +6,6 @@ from checks import decibels, padded_tokens, run_torch
 from torch import nn
 
 import octavo
-from octavo.graph.ir import is_codes
 
 
 def with_outlier_channels():
@@ -52,8 +51,8 @@ def test_query_key_and_value_share_their_cast_and_a_tiny_head_stays_float(folder
 
 def test_a_tied_head_shares_one_table_with_the_lookup(folders):
     model, inputs = folders.compiled("masked", "int8"), padded_tokens([30] * 4)
-    tables = [array for array in model.graph.constants.values() if array.shape == (len(tiny.VOCABULARY), 48)]
-    assert len(tables) == 1 and is_codes(tables[0])
+    tables = [array for array in model.graph.stored.values() if array.shape == (len(tiny.VOCABULARY), 48)]
+    assert len(tables) == 1 and tables[0].bits == 8
     assert next(model.graph.nodes_of("embedding")).inputs[2] is not None  # it is smoothed, and the lookup undoes that
     assert decibels(model.run(inputs)["logits"], run_torch(tiny.model("ForMaskedLM"), inputs).logits) > 25
 

@@ -1,3 +1,5 @@
+"""Writes a file so that a failure leaves the old one whole."""
+
 from __future__ import annotations
 
 import contextlib

@@ -1,0 +1,102 @@
+// How 4-bit weights and their rows are laid out, for every instruction set.
+//
+// A *run* is 32 steps of depth that share a scale. For one row and column, the result is this FMA chain:
+//
+//   sum over runs of (the run's scale) * (its exact sum of code * weight)  -  zero point * (the column's sum)
+//
+// A packed panel is its columns' scaled sums, and then an Int4Run for each run and each 16 columns.
+#pragma once
+
+struct Int4Run {
+  // A word holds two quads of one column's weights, in its bytes' low halves and then their high halves.
+  int32_t words[kInt4Run / 8][kLanes];
+  float scales[kLanes];
+};
+
+constexpr int64_t kInt4BlockRows = 64;
+
+constexpr int64_t int4_panel_bytes(int64_t depth) {
+  return kPanelWidth * sizeof(float) + divide_up(depth, kInt4Run) * kPanelVectors * sizeof(Int4Run);
+}
+
+size_t pack_int4(const Int4Matrix& matrix, Buffer& packed) {
+  const int64_t depth = matrix.depth, runs = divide_up(depth, kInt4Run), row_bytes = divide_up(depth, 2);
+  const size_t bytes = divide_up(matrix.columns, kPanelWidth) * int4_panel_bytes(depth);
+  std::byte* base = packed.reserve(bytes);
+  std::memset(base, 0, bytes);
+  for (int64_t column = 0; column < matrix.columns; ++column) {
+    auto* sums = reinterpret_cast<float*>(base + column / kPanelWidth * int4_panel_bytes(depth));
+    auto* run = reinterpret_cast<Int4Run*>(sums + kPanelWidth) + column % kPanelWidth / kLanes;
+    double total = 0;
+    for (int64_t index = 0; index < runs; ++index, run += kPanelVectors) {
+      int32_t sum = 0;
+      for (int64_t word = 0, k = index * kInt4Run; word < kInt4Run / 8 && k < depth; ++word, k += 8) {
+        uint32_t eight = 0;
+        const uint8_t* source = matrix.nibbles + column * row_bytes + k / 2;
+        if (depth - k >= 8) {
+          eight = read<uint32_t>(source);
+        } else {
+          std::memcpy(&eight, source, divide_up(depth - k, 2));
+          eight &= (1u << 4 * (depth - k)) - 1;
+        }
+        const auto spread = [](uint32_t four) {  // one nibble to each byte
+          four = (four | four << 8) & 0x00FF00FF;
+          return (four | four << 4) & 0x0F0F0F0F;
+        };
+        const uint32_t low = spread(eight & 0xFFFF), high = spread(eight >> 16);
+        run->words[word][column % kLanes] = static_cast<int32_t>(low | high << 4);
+        // Flipping a nibble's sign bit adds 8, and the multiplication adds up the four bytes.
+        sum += static_cast<int32_t>(((low ^ 0x08080808) + (high ^ 0x08080808)) * 0x01010101 >> 24) - 64;
+      }
+      run->scales[column % kLanes] = matrix.scales[column * runs + index];
+      total += static_cast<double>(matrix.scales[column * runs + index]) * sum;
+    }
+    sums[column % kPanelWidth] = static_cast<float>(total);
+  }
+  return bytes;
+}
+
+size_t int4_scratch_bytes(int64_t depth) { return round_up(depth, kInt4Run) * kInt4BlockRows; }
+
+// To [run][row][32], so that a kernel reads straight through. What lies past a row's end meets zero weights.
+void prepare_int4(const Product& product) {
+  std::byte* to = product.scratch;
+  for (int64_t k = 0; k < product.depth; k += kInt4Run) {
+    for (int64_t row = 0; row < product.row_count; ++row, to += kInt4Run)
+      std::memcpy(to, row_codes(product, row) + k, kInt4Run);
+  }
+}
+
+OCTAVO_INLINE void fetch_ahead(const Int4Run* run) {
+  constexpr int64_t kFetchAhead = 4096;
+  OCTAVO_UNROLL for (size_t line = 0; line < sizeof(Int4Run); line += 64)
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(run) + kFetchAhead + line, 0, 2);
+}
+
+// Adds one run of a panel to each row's sums, times kGain, which is a power of two.
+using AddRun = void(const Int4Run*, const uint8_t* codes, int64_t rows, float* sums);
+
+template <AddRun add_run, int kGain>
+void multiply_int4(const Product& product, int64_t panel) {
+  const int64_t rows = product.row_count;
+  const auto* column_sums =
+      reinterpret_cast<const float*>(product.weights + panel * int4_panel_bytes(product.depth));
+  const auto* run = reinterpret_cast<const Int4Run*>(column_sums + kPanelWidth);
+  const auto* codes = reinterpret_cast<const uint8_t*>(product.scratch);
+  alignas(64) float sums[kInt4BlockRows * kPanelWidth];
+  std::memset(sums, 0, rows * kPanelWidth * sizeof(float));
+  for (int64_t k = 0; k < product.depth; k += kInt4Run, run += kPanelVectors, codes += rows * kInt4Run)
+    add_run(run, codes, rows, sums);
+  for (int64_t row = 0; row < rows; ++row) {
+    const Floats minus_zero_point = splat(static_cast<float>(-row_scale(product, row).zero_point));
+    for (int64_t at = 0; at < kPanelWidth; at += kLanes) {
+      float* own = sums + row * kPanelWidth + at;
+      store(own, fma(minus_zero_point, load(column_sums + at), load(own) * splat(1.0f / kGain)));
+    }
+  }
+  finish<true>(product, panel, 0, rows, sums);
+}
+
+template <AddRun add_run, int kGain>
+constexpr ProductKernel kInt4ProductWith = {
+    kPanelWidth, 4, kInt4BlockRows, int4_scratch_bytes, prepare_int4, multiply_int4<add_run, kGain>};

@@ -1,0 +1,62 @@
+"""Which cast slots a node has, and what a cast does to a value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from octavo.formats import Codes, Floats, Grid, Scaling
+from octavo.graph.ir import Array, Cast, Node, Stored
+from octavo.graph.ops import op_of
+from octavo.graph.ops.elementwise import FUNCTIONS
+
+OUTPUT = "output"
+_SECOND_OPERAND = {"add": "residual", "mul": "multiplier"}
+
+
+def family_of(node: Node) -> str:
+    return FUNCTIONS[node.kind].family if node.op == "elementwise" else op_of(node).family
+
+
+def slots_of(node: Node) -> dict[str, int | None]:
+    """Each slot, with the index of the operand that it casts. The output and the slots inside have none."""
+    op = op_of(node)
+    if node.op == "elementwise" and family_of(node) in _SECOND_OPERAND:
+        return {"input": 0, _SECOND_OPERAND[family_of(node)]: 1, OUTPUT: None}
+    if node.op == "elementwise":
+        return {"input": 0, OUTPUT: None} if len(node.inputs) == 1 else {OUTPUT: None}
+    names = op.operand_names(len(node.inputs))
+    return {slot: names.index(slot) if slot in names else None for slot in op.slots}
+
+
+def value_in(node: Node, slot: str) -> str | None:
+    """The value that a slot casts. None for an absent operand, or for a slot inside the operator."""
+    index = slots_of(node)[slot]
+    return node.name if slot == OUTPUT else None if index is None else node.inputs[index]
+
+
+def block_axis(node: Node, slot: str) -> int:
+    """Blocks run along the axis that a product sums over."""
+    return -2 if (node.op, slot) == ("matmul", "multiplier") else -1
+
+
+def _floats(constant: Array | Codes, grid: Grid | None) -> Floats:
+    return grid.from_bits(constant.unpack()) if grid is not None and isinstance(constant, Codes) else constant  # type: ignore[return-value]
+
+
+def stored_scaling(cast: Cast, stored: Stored) -> Scaling | None:
+    if cast.scale is None:
+        return None
+    zero_point = None if cast.zero_point is None else _floats(stored[cast.zero_point], cast.format.grid)
+    return Scaling(_floats(stored[cast.scale], cast.format.scale_grid), zero_point)
+
+
+def apply_cast(x: Any, cast: Cast, stored: Stored, axis: int = -1) -> Array:
+    """For values, or for a constant's codes."""
+    scaling = stored_scaling(cast, stored)
+    if isinstance(x, Codes):
+        return cast.format.dequantize(_floats(x, cast.format.grid), scaling)
+    if cast.offset is not None and cast.multiplier is not None:
+        x = (x - stored[cast.offset]) * stored[cast.multiplier]
+    return np.moveaxis(cast.format.round_trip(np.moveaxis(x, axis, -1), scaling), -1, axis)

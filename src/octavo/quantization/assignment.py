@@ -1,0 +1,215 @@
+"""Reads a recipe against a graph, and says which format goes in each slot. No data is needed for that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from octavo.errors import OctavoError, did_you_mean
+from octavo.formats import SAME, Format, Scaled
+from octavo.graph.casts import OUTPUT, family_of, slots_of, value_in
+from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ops.attention import INT8_CASTS
+from octavo.quantization.bases import BASES, Integers
+from octavo.quantization.recipe import Recipe
+from octavo.quantization.rule import Rule, is_within
+from octavo.quantization.sparsity import DENSE, Mask
+
+PARAMETER_SLOTS = ("weight", "bias")
+
+_BESIDE_THE_PRODUCT = ("bias", OUTPUT)
+_TINY_HEAD_OUTPUTS = 32
+_TINY_TABLE_ROWS = 16  # such as segment embeddings, whose error every token would share
+_DEEPEST = 65536  # past this, sums of codes could overflow 32 bits
+
+# To a rule, attention is two products with a softmax between them.
+_PRODUCTS: dict[str, tuple[str, ...]] = {
+    "input": ("query", "weights"),
+    "multiplier": ("key", "value"),
+    "output": ("product", OUTPUT),
+}
+_ATTENTION_PARTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "attention": _PRODUCTS,
+    "matmul": _PRODUCTS,
+    "softmax": {"input": ("scores",), "output": ("probabilities",)},
+}
+_LAYERS = ("linear", "embedding", "norm", "matmul", "softmax", "attention")
+
+
+@dataclass
+class Choice:
+    """`tentative` casts are a base's, and are dropped if they measure badly. A rule's always stay."""
+
+    casts: dict[str, Cast] = field(default_factory=dict)
+    mask: Mask = DENSE
+    rounding: str = "nearest"
+    tentative: bool = False
+
+    def format(self, slot: str) -> Format | None:
+        return self.casts[slot].format if slot in self.casts else None
+
+    def withdraw(self) -> None:
+        """Drops the tentative casts."""
+        self.casts = {slot: cast for slot, cast in self.casts.items() if slot in _BESIDE_THE_PRODUCT}
+        self.tentative = False
+
+
+def assign(graph: Graph, recipe: Recipe) -> dict[str, Choice]:
+    base, assigner = BASES[recipe.base], _Assigner(graph)
+    if base.integers is not None:
+        assigner.use_integers(base.integers)
+    for fields in base.rules:
+        assigner.apply(Rule(**fields))
+    for number, rule in enumerate(recipe.rules, 1):
+        try:
+            assigner.check_matches(rule)
+            assigner.apply(rule)
+        except OctavoError as error:
+            raise OctavoError(f"rule {number}, {rule}: {error}") from None
+    return {name: choice for name, choice in assigner.choices.items() if choice.casts or choice.mask != DENSE}
+
+
+def _signal(graph: Graph) -> set[str]:
+    """The values that carry the model's work, as against those that only keep track of masks and positions."""
+    found = {
+        name
+        for name, spec in graph.inputs.items()
+        if spec.type.dtype == "float32" and not name.lower().endswith("mask")
+    }
+    for node in graph.nodes:
+        if graph.types[node.name].dtype == "float32" and (node.op in _LAYERS or found.intersection(node.operands)):
+            found.add(node.name)
+    return found
+
+
+class _Assigner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.signal = graph, _signal(graph)
+        self.nodes = [node for node in graph.nodes if node.name in self.signal and slots_of(node)]
+        self.choices = {node.name: Choice() for node in self.nodes}
+
+    def use_integers(self, integers: Integers) -> None:
+        graph, weight = self.graph, Cast(integers.weights)
+        for choice in self.choices.values():
+            choice.rounding = integers.rounding
+        proposed = {
+            layer.name: {"input": Cast(integers.activations), "weight": weight} for layer in _large_layers(graph)
+        }
+        for node in graph.nodes_of("embedding"):
+            if len(graph.constants.get(node.operands[1], ())) > _TINY_TABLE_ROWS and not node.inputs[2]:
+                proposed[node.name] = {"weight": weight}
+        # Int8 attention takes its scales from the whole sequence, through which a causal model would see ahead.
+        proposed |= {node.name: dict(INT8_CASTS) for node in graph.nodes_of("attention") if not node.attrs["causal"]}
+        for name, casts in proposed.items():
+            self.choices[name].casts, self.choices[name].tentative = casts, True
+
+    def _matches(self, rule: Rule) -> Iterator[Node]:
+        for node in self.nodes:
+            within = not rule.module or any(is_within(node.origin.module, pattern) for pattern in rule.module)
+            if within and (not rule.family or self._families(node) & set(rule.family)):
+                yield node
+
+    def _families(self, node: Node) -> set[str]:
+        return set(_ATTENTION_PARTS) if node.op == "attention" else {family_of(node), node.kind}
+
+    def _slots(self, node: Node, rule: Rule, slot: str) -> list[str]:
+        """The node's own slots that a rule means by one of its."""
+        if node.op == "attention":
+            parts = [parts for family, parts in _ATTENTION_PARTS.items() if not rule.family or family in rule.family]
+            return [own for part in parts for own in part.get(slot, ())]
+        value = value_in(node, slot) if slot in slots_of(node) else None
+        if value is None or not self.graph.types[value].rank:
+            return []
+        is_work = value in self.signal or value in self.graph.constants
+        return [slot] if is_work or (node.op in _LAYERS and slot not in PARAMETER_SLOTS) else []
+
+    def _is_masked_by(self, node: Node, rule: Rule) -> bool:
+        wanted = node.op == "linear" or (node.op == "embedding" and "embedding" in rule.family)
+        return wanted and node.operands[1] in self.graph.constants
+
+    def check_matches(self, rule: Rule) -> None:
+        paths = {node.origin.module for node in self.nodes}
+        for pattern in rule.module:
+            if not any(is_within(path, pattern) for path in paths):
+                raise OctavoError(f"no layer is in a module that matches {pattern!r}.{_suggest(pattern, paths)}")
+        nodes = list(self._matches(rule))
+        if not nodes:
+            nearby = self._matches(Rule(rule.module or None, keep_float=True))
+            present = ", ".join(sorted({family_of(node) for node in nearby})) or "none"
+            raise OctavoError(f"it matches no layer. The families {'there' if rule.module else 'here'} are: {present}.")
+        for slot, _ in rule.slots:
+            if not any(self._slots(node, rule, slot) for node in nodes):
+                have = {name for node in nodes for name in (_PRODUCTS if node.op == "attention" else slots_of(node))}
+                others = ", ".join(sorted(have - {slot}))
+                raise OctavoError(f"none of the layers that it matches has a {slot} to cast. They have: {others}.")
+        if rule.mask and not any(self._is_masked_by(node, rule) for node in nodes):
+            raise OctavoError("it matches no linear layer to mask. To mask a table, add the family 'embedding'.")
+
+    def apply(self, rule: Rule) -> None:
+        for node in self._matches(rule):
+            choice = self.choices[node.name]
+            if rule.keep_float:
+                choice.casts, choice.mask, choice.tentative = {}, DENSE, False
+            for slot, format in rule.slots:
+                for own in self._slots(node, rule, slot):
+                    _fill(choice, node, own, _fit_to_slot(format, slot, own))
+            if rule.mask and self._is_masked_by(node, rule):
+                choice.mask = rule.mask
+            choice.rounding = rule.rounding or choice.rounding
+
+
+def _fill(choice: Choice, node: Node, slot: str, format: Format) -> None:
+    if choice.tentative and slot not in _BESIDE_THE_PRODUCT:
+        if node.op == "attention":  # its int8 casts only make sense together
+            choice.withdraw()
+        choice.tentative = False
+    if format == SAME:
+        choice.casts.pop(slot, None)
+    else:
+        choice.casts[slot] = Cast(format)
+
+
+def _fit_to_slot(format: Format, slot: str, own_slot: str) -> Format:
+    """A bare integer format gets the usual scales, since whole numbers are never what is meant."""
+    is_parameter = slot in PARAMETER_SLOTS
+    if str(format).startswith(("int", "uint")) and format.scale_grid is None:
+        format = Format.parse(f"{format}:{'channel' if is_parameter or slot == 'multiplier' else 'token'}")
+    if not isinstance(format, Scaled):
+        return format
+    if is_parameter:
+        return replace(format, static=False, per="channel" if format.per == "token" else format.per)
+    if format.per == "channel" and not format.static and slot != "multiplier":
+        raise OctavoError(
+            f"an activation's channels need fixed scales. Use '{format}:static', or '{format.grid}:token'."
+        )
+    if format.static and own_slot in ("product", "scores"):
+        raise OctavoError("calibration cannot see attention's scores, so their cast cannot be static")
+    if format.static and own_slot != OUTPUT and own_slot != slot and not format.whole_tensor:
+        raise OctavoError(
+            f"a static scale inside attention must be for the whole tensor: '{format.grid}:tensor:static'"
+        )
+    return format
+
+
+def _suggest(pattern: str, paths: set[str]) -> str:
+    around = {
+        ".".join(parts[:end]) for parts in (path.split(".") for path in paths) for end in range(1, len(parts) + 1)
+    }
+    if any(is_within(path, f"*.{pattern}") for path in paths):
+        return f" Did you mean '*.{pattern}'?"
+    tails = {f"*.{path.rpartition('.')[2]}" for path in around if "." in path}
+    some = ", ".join(sorted(filter(None, around), key=lambda path: (len(path), path))[:8])
+    return did_you_mean(pattern, sorted(around | tails), 2) or f" Some are: {some or 'none, as it has no submodules'}."
+
+
+def _large_layers(graph: Graph) -> list[Node]:
+    """All linear layers but tiny heads, which cost no time and whose error no later layer averages out."""
+    layers = [node for node in graph.nodes_of("linear") if all(name in graph.constants for name in node.operands[1:])]
+    weights = {layer.name: graph.constants[layer.operands[1]] for layer in layers}
+    inner = graph.ancestors(layer.operands[0] for layer in layers)
+    total = sum(weight.size for weight in weights.values())
+
+    def is_tiny_head(name: str) -> bool:
+        return name not in inner and len(weights[name]) <= _TINY_HEAD_OUTPUTS and weights[name].size * 20 <= total
+
+    return [layer for layer in layers if not is_tiny_head(layer.name) and weights[layer.name].shape[1] <= _DEEPEST]

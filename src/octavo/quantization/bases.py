@@ -1,0 +1,63 @@
+"""The recipes that have names, which any other starts from."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from octavo.formats import BFLOAT16, INT8_CHANNEL, UINT8_TOKEN, Format, Integer, Scaled
+from octavo.quantization.rule import FAMILIES
+
+
+class Integers(NamedTuple):
+    """Integer linear layers, tables and attention, with smoothing.
+
+    A layer stays in float if its own output's signal-to-noise would be below `least_decibels`.
+    """
+
+    activations: Format = UINT8_TOKEN
+    weights: Format = INT8_CHANNEL
+    least_decibels: float = 20
+    rounding: str = "nearest"
+
+
+class Base(NamedTuple):
+    """`rules` are as in a recipe file, but need not match anything. `keeps_ranges` is for exporters."""
+
+    integers: Integers | None = None
+    rules: tuple[dict[str, Any], ...] = ()
+    keeps_ranges: bool = False
+
+
+def _dmx_preset(products: str, bias: str) -> Base:
+    return Base(
+        rules=(
+            {"family": ["add", "activation", "softmax", "norm", "reduce"], "input": "FLOAT16", "output": "FLOAT16"},
+            {"family": "add", "residual": "FLOAT16"},
+            {"family": ["linear", "matmul", "embedding"], "output": "FLOAT16"},
+            {"family": "linear", "input": products, "weight": products, "bias": bias},
+            {"family": "matmul", "input": products, "multiplier": products},
+        )
+    )
+
+
+# As on a phone, attention keeps wider numbers inside, and a dynamic int8 layer keeps its bias in float32.
+_OUTSIDE_ATTENTION = [family for family in FAMILIES if family not in ("attention", "matmul", "softmax")]
+_FLOAT16_VALUES: tuple[dict[str, Any], ...] = (
+    {"family": _OUTSIDE_ATTENTION, "output": "float16"},
+    {"family": "norm", "weight": "float16", "bias": "float16"},
+)
+_FLOAT16_LAYERS = {"family": ["linear", "embedding"], "input": "float16", "weight": "float16", "bias": "float16"}
+_STATIC = replace(UINT8_TOKEN, per="tensor", static=True)
+
+BASES = {
+    "int8": Base(Integers()),
+    "int8-static": Base(Integers(_STATIC, least_decibels=12, rounding="gptq"), keeps_ranges=True),
+    "int4": Base(Integers(weights=Scaled(Integer(4), 32, scales=BFLOAT16), least_decibels=10, rounding="gptq")),
+    "float": Base(),
+    "float16": Base(rules=(*_FLOAT16_VALUES, _FLOAT16_LAYERS)),
+    "int8-float16": Base(Integers(), _FLOAT16_VALUES),
+    "BASELINE": Base(),
+    "BASIC": _dmx_preset("BFP16_64", "BFP32_1"),
+    "FP8": _dmx_preset("AFLOAT8", "FLOAT32"),
+}

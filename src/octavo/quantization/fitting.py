@@ -1,0 +1,71 @@
+"""Chooses a linear layer's smoothing and static range by the error that they leave in its output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from octavo.formats import Format, Scaled, Scaling
+from octavo.graph.ir import Array, Node
+from octavo.quantization.assignment import Choice
+from octavo.quantization.ranges import Range, choose_range
+from octavo.quantization.smoothing import Smoothing, propose_smoothings
+from octavo.quantization.statistics import Channels, Sampled
+
+_MEASURED_COLUMNS = 1024  # of a wider layer, such as a vocabulary, an even sample
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`ranges` are by input. `noise` is the share of the output's power that is error, if there were rows to tell."""
+
+    smoothing: Smoothing | None = None
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    noise: float | None = None
+
+
+def fit_group(
+    layers: Sequence[Node],
+    choice: Choice,
+    weights: Mapping[str, Array],
+    inputs: Mapping[str, Channels],
+    smooths: bool,
+    range_method: str,
+) -> Fit:
+    input_format, weight_format = choice.format("input"), choice.format("weight")
+    seen = {name: sampled for name, channels in inputs.items() if (sampled := channels.sampled)}
+    if not seen:
+        return Fit()
+    readers = {name: [weights[layer.operands[1]] for layer in layers if layer.operands[0] == name] for name in seen}
+    readers = {name: [w[:: -(-len(w) // _MEASURED_COLUMNS)] for w in own] for name, own in readers.items()}
+    powers = {name: [seen[name].power(seen[name].rows @ weight.T) for weight in own] for name, own in readers.items()}
+
+    def measure(smoothing: Smoothing | None) -> Fit:
+        ranges, shares = {}, []
+        for name, own in readers.items():
+            sampled = seen[name] if smoothing is None else seen[name].map(smoothing.input)
+            own = own if smoothing is None else list(map(smoothing.weight, own))
+            if isinstance(input_format, Scaled) and input_format.static:
+                ranges[name] = _range_for(input_format, sampled, np.concatenate(own)[:: len(own)], range_method)
+            rows = sampled.rows
+            rounded = _cast(input_format, rows, ranges[name].scaling if name in ranges else None)
+            for weight, power in zip(own, powers[name], strict=True):
+                error = rounded @ _cast(weight_format, weight).T - rows @ weight.T
+                shares.append(sampled.power(error) / power if power else 0.0)
+        return Fit(smoothing, ranges, float(np.mean(shares)))
+
+    proposals = []
+    if smooths and input_format is not None:
+        proposals = propose_smoothings(list(inputs.values()), list(weights.values()), input_format.is_static)
+    return min(map(measure, [None, *proposals]), key=lambda fit: fit.noise or 0)
+
+
+def _cast(format: Format | None, values: Array, scaling: Scaling | None = None) -> Array:
+    return values if format is None else format.round_trip(values, scaling)
+
+
+def _range_for(format: Scaled, sampled: Sampled, weight: Array, method: str) -> Range:
+    importance = np.einsum("ij,ij->j", weight, weight, dtype=np.float64)
+    return choose_range(format, sampled, method, lambda error: error @ weight.T, importance + 1e-100)

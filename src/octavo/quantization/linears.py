@@ -1,0 +1,135 @@
+"""Fills the input, weight and bias slots of linear layers, which smoothing ties together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from octavo.graph.ir import Array, Cast, Graph, Node
+from octavo.quantization.assignment import Choice
+from octavo.quantization.bases import BASES
+from octavo.quantization.encoding import Correction
+from octavo.quantization.fitting import Fit, fit_group
+from octavo.quantization.observe import Observations
+from octavo.quantization.parameters import Parameter, Parameters
+from octavo.quantization.ranges import no_real_tokens
+from octavo.quantization.recipe import Recipe
+from octavo.quantization.smoothing import Smoothing
+
+_UNEVEN_COLUMNS = 30
+
+
+def rounded_layers(graph: Graph, choices: Mapping[str, Choice]) -> list[Node]:
+    """The linear layers with stored weights whose product has a cast operand."""
+    return [
+        node
+        for node in graph.nodes_of("linear")
+        if node.name in choices
+        and choices[node.name].casts.keys() & {"input", "weight"}
+        and all(name in graph.constants for name in node.operands[1:])
+    ]
+
+
+def sharing_groups(layers: Sequence[Node], choices: Mapping[str, Choice]) -> list[list[Node]]:
+    """Alike layers that share an input or a weight share their smoothing. Q, K and V then stay one product."""
+
+    def kind(layer: Node) -> object:
+        choice = choices[layer.name]
+        return choice.format("input"), choice.format("weight"), choice.mask, choice.rounding, choice.tentative
+
+    def shares(layer: Node, other: Node) -> bool:
+        return bool(set(other.operands[:2]) & set(layer.operands[:2])) and kind(layer) == kind(other)
+
+    groups: list[list[Node]] = []
+    for layer in layers:
+        joined = [group for group in groups if any(shares(layer, other) for other in group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append([*(other for group in joined for other in group), layer])
+    return groups
+
+
+@dataclass(frozen=True)
+class LinearFiller:
+    graph: Graph
+    recipe: Recipe
+    choices: Mapping[str, Choice]
+    observed: Observations
+    parameters: Parameters
+
+    def fill(self, layers: Sequence[Node]) -> tuple[list[Node], Fit] | None:
+        """For one sharing group. None if it had better stay in float."""
+        choice, integers = self.choices[layers[0].name], BASES[self.recipe.base].integers
+        masked = {layer.operands[1]: self.parameters.masked(layer, layer.operands[1], choice.mask) for layer in layers}
+        weights = {name: values for name, (values, _) in masked.items()}
+        inputs = {layer.operands[0]: self.observed.channels[layer.operands[0]] for layer in layers}
+        fit = fit_group(layers, choice, weights, inputs, integers is not None, self.recipe.ranges)
+        if choice.tentative and integers is not None:
+            is_blind = not self.observed.had_data and any(map(self._may_read_unscaled_features, layers))
+            if is_blind or not (fit.noise or 0) <= 10 ** (-integers.least_decibels / 10):
+                return None
+
+        smoothing, input_casts = fit.smoothing, self._input_casts(layers, choice.casts.get("input"), fit)
+        gain = next((cast.multiplier for cast in input_casts.values()), None)
+        stored = {}
+        for name, (values, kept) in masked.items():
+            readers = dict.fromkeys(layer.operands[0] for layer in layers if layer.operands[1] == name)
+            correction = self._correction(name, readers, smoothing, kept) if choice.rounding == "gptq" else None
+            values = values if smoothing is None else smoothing.weight(values)
+            stored[name] = self.parameters.store(name, values, choice.format("weight"), correction)._replace(gain=gain)
+            self.parameters.offer(name, choice, stored[name])
+
+        biases: dict[object, Parameter | None] = {}
+        filled = []
+        for layer in layers:
+            x, weight = layer.operands[:2]
+            key = layer.inputs[1:], self.choices[layer.name].format("bias")
+            bias = biases[key] = biases.get(key) or self._bias(layer, weights[weight], smoothing)
+            casts = {"input": input_casts.get(x), "weight": stored[weight].cast, "bias": bias.cast if bias else None}
+            operands = x, stored[weight].name, bias.name if bias else None
+            filled.append(replace(layer, inputs=operands, casts={slot: cast for slot, cast in casts.items() if cast}))
+        return filled, fit
+
+    def _bias(self, layer: Node, weight: Array, smoothing: Smoothing | None) -> Parameter | None:
+        name = layer.inputs[2]
+        values = None if name is None else self.graph.constants[name]
+        values = values if smoothing is None else smoothing.bias(weight, values)
+        format = self.choices[layer.name].format("bias")
+        return None if values is None else self.parameters.store(name or f"{layer.operands[1]}:bias", values, format)
+
+    def _input_casts(self, layers: Sequence[Node], cast: Cast | None, fit: Fit) -> dict[str, Cast]:
+        builder, stem = self.parameters.builder, layers[0].operands[1]
+        if cast is None:
+            return {}
+        if fit.smoothing is not None:
+            offset = builder.constant(fit.smoothing.offset, f"{stem}:input_offset")
+            multiplier = builder.constant(fit.smoothing.multiplier, f"{stem}:input_multiplier")
+            cast = replace(cast, offset=offset, multiplier=multiplier)
+        for layer in layers:
+            if cast.format.is_static and layer.operands[0] not in fit.ranges:
+                raise no_real_tokens(layer)
+        static = {value: found.stored_in(cast, builder, value) for value, found in fit.ranges.items()}
+        return {layer.operands[0]: cast for layer in layers} | static
+
+    def _correction(
+        self, weight: str, inputs: Iterable[str], smoothing: Smoothing | None, kept: Array | None
+    ) -> Correction:
+        """A weight that is also a table is not corrected, since that moves its rows further from their own values."""
+        seen = [self.observed.channels[name] for name in inputs]
+        parts = [part for own in seen if (part := own.products_about(smoothing.offset if smoothing else 0)) is not None]
+        if not parts or any(user.op == "embedding" for user in self.graph.users[weight]):
+            return Correction()
+        products = np.sum(parts, axis=0) * (np.outer(smoothing.multiplier, smoothing.multiplier) if smoothing else 1)
+        return Correction(products, sum(own.count for own in seen), kept)
+
+    def _may_read_unscaled_features(self, layer: Node) -> bool:
+        """A first layer with some far smaller weight columns is a sign of raw features that are far larger.
+
+        Int8 would lose the others, and an example that is only a placeholder cannot show it.
+        """
+        graph = self.graph
+        before = [graph.producers[name].op for name in graph.ancestors(layer.operands[:1]) if name in graph.producers]
+        columns = np.abs(graph.constants[layer.operands[1]]).max(axis=0)
+        uneven = ((columns > 0) & (columns * _UNEVEN_COLUMNS < np.median(columns))).any()
+        return bool(uneven) and not {"linear", "norm", "embedding"}.intersection(before)

@@ -1,0 +1,62 @@
+"""Gives each weight and bias its stored form, once however many nodes share it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.formats import Format
+from octavo.graph.builder import Builder
+from octavo.graph.casts import value_in
+from octavo.graph.ir import Array, Cast, Node
+from octavo.quantization.assignment import Choice
+from octavo.quantization.encoding import Correction, check_finite, encode
+from octavo.quantization.sparsity import DENSE, Mask
+
+
+class Parameter(NamedTuple):
+    """`gain` names what undoes its smoothing."""
+
+    name: str
+    cast: Cast | None
+    gain: str | None = None
+
+
+class Parameters:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self._made: dict[tuple[str, Format | None, Mask, bool], Parameter] = {}
+
+    def masked(self, node: Node, name: str, mask: Mask) -> tuple[Array, Array | None]:
+        """The float values, and which of them the mask keeps."""
+        values = self.builder.constants[name]
+        check_finite(name, values)
+        try:
+            kept = None if mask == DENSE else mask.keeps(values)
+        except OctavoError as error:
+            raise OctavoError(f"{node}: {error}") from None
+        return values if kept is None else np.where(kept, values, np.float32(0)), kept
+
+    def store(self, name: str, values: Array, format: Format | None, correction: Correction | None = None) -> Parameter:
+        if format is not None:
+            return Parameter(*encode(self.builder, name, values, format, correction))
+        unchanged = values is self.builder.constants.get(name)
+        return Parameter(name if unchanged else self.builder.constant(values, f"{name}:changed"), None)
+
+    def offer(self, name: str, choice: Choice, weight: Parameter) -> None:
+        """Lets other nodes share a linear layer's weight."""
+        self._made[name, choice.format("weight"), choice.mask, weight.gain is not None] = weight
+
+    def for_slot(self, node: Node, slot: str, choice: Choice) -> Parameter:
+        """A table that is tied to a linear layer shares even smoothed codes, and undoes the smoothing."""
+        name = value_in(node, slot) or ""
+        key = name, choice.format(slot), choice.mask if slot == "weight" else DENSE
+        is_table = node.op == "embedding"
+        if is_table and not node.inputs[2] and (*key, True) in self._made:
+            return self._made[(*key, True)]
+        if (*key, False) not in self._made:
+            correction = Correction() if is_table and choice.rounding == "gptq" else None
+            self._made[(*key, False)] = self.store(name, self.masked(node, name, key[2])[0], key[1], correction)
+        return self._made[(*key, False)]

@@ -1,0 +1,147 @@
+"""Carries a recipe out: assigns formats, observes the float graph, and fills each slot with a finished cast."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.formats import Scaled
+from octavo.graph.builder import Builder
+from octavo.graph.casts import OUTPUT, slots_of, value_in
+from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ops.attention import VALUE
+from octavo.quantization.assignment import PARAMETER_SLOTS, Choice, assign
+from octavo.quantization.bases import BASES
+from octavo.quantization.linears import LinearFiller, rounded_layers, sharing_groups
+from octavo.quantization.observe import Observations, Prepare, Sample, is_flat, observe
+from octavo.quantization.parameters import Parameters
+from octavo.quantization.ranges import Range, choose_range, no_real_tokens
+from octavo.quantization.recipe import Recipe
+from octavo.quantization.rounding import DEEPEST_CORRECTED
+from octavo.quantization.sparsity import DENSE
+from octavo.quantization.statistics import Needs
+
+_MOST_ATTENTION_NOISE = 10 ** (-30 / 10)
+_FOR_ERROR, _FOR_RANGE = Needs(256), Needs(512, rare_rows=True)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """By node: the share of its own output's power that is error, and of calibration values that it clips."""
+
+    graph: Graph
+    noise: dict[str, float]
+    clipped: dict[str, float]
+
+
+def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: Prepare) -> Quantized:
+    choices = assign(graph, recipe)
+    ranged = _values_that_exporters_scale(graph) if BASES[recipe.base].keeps_ranges else []
+    needs = dict.fromkeys(ranged, Needs())
+    for value, need in _needs(graph, choices):
+        needs[value] = needs.get(value, Needs()).joined(need)
+    on_trial = [
+        node.name for node in graph.nodes_of("attention") if node.name in choices and choices[node.name].tentative
+    ]
+    observed = observe(graph, needs, on_trial, samples, prepare)
+    if needs and not observed.had_data and any(rule.rounding == "gptq" for rule in recipe.rules):
+        raise OctavoError("the rounding 'gptq' needs calibration data, or a tokenizer for the built-in text")
+
+    filler = _Filler(graph, recipe, choices, observed)
+    with np.errstate(all="ignore"):
+        filler.fill_linears()
+        filler.judge_attention(on_trial)
+        for node in graph.nodes:
+            filler.builder.add(filler.filled(node) if node.name in choices else node, merge=False)
+    seen = {value: observed.channels[value] for value in ranged if observed.channels[value].count}
+    ranges = {value: (float(own.lowest.min()), float(own.highest.max())) for value, own in seen.items()}
+    return Quantized(filler.builder.successor_to(graph, ranges=ranges), filler.noise, filler.clipped)
+
+
+def _values_that_exporters_scale(graph: Graph) -> list[str]:
+    attention = [name for node in graph.nodes_of("attention") for name in (*node.operands[: VALUE + 1], node.name)]
+    return [*(node.name for node in graph.nodes_of("linear")), *attention]
+
+
+def _needs(graph: Graph, choices: Mapping[str, Choice]) -> Iterable[tuple[str, Needs]]:
+    for name, choice in choices.items():
+        node = graph.producers[name]
+        for slot, cast in choice.casts.items():
+            if cast.format.is_static and (value := value_in(node, slot)):
+                if is_flat(graph, value) and not cast.format.whole_tensor:
+                    raise OctavoError(
+                        f"the {slot} of {node} has no channels for {cast.format}. Scale it by the tensor."
+                    )
+                yield value, _FOR_RANGE
+    for layer in rounded_layers(graph, choices):
+        choice, depth = choices[layer.name], graph.constants[layer.operands[1]].shape[1]
+        corrects = choice.rounding == "gptq" and "weight" in choice.casts and depth <= DEEPEST_CORRECTED
+        yield layer.operands[0], _FOR_ERROR._replace(products=corrects)
+
+
+class _Filler:
+    def __init__(self, graph: Graph, recipe: Recipe, choices: Mapping[str, Choice], observed: Observations) -> None:
+        self.graph, self.recipe, self.choices, self.observed = graph, recipe, choices, observed
+        self.builder = Builder.beside(graph)
+        self.noise: dict[str, float] = {}
+        self.clipped: dict[str, float] = {}
+        self._parameters = Parameters(self.builder)
+        self._linears: dict[str, Node] = {}  # done but for their output
+        self._static: dict[object, tuple[Cast, float]] = {}
+
+    def fill_linears(self) -> None:
+        """They go first, so that a table can share their weights."""
+        filler = LinearFiller(self.graph, self.recipe, self.choices, self.observed, self._parameters)
+        for group in sharing_groups(rounded_layers(self.graph, self.choices), self.choices):
+            result = filler.fill(group)
+            if result is None:
+                for layer in group:
+                    self.choices[layer.name].withdraw()
+                continue
+            layers, fit = result
+            self._linears |= {layer.name: layer for layer in layers}
+            self.noise |= {layer.name: fit.noise for layer in layers if fit.noise is not None}
+            self.clipped |= {own.name: fit.ranges[own.operands[0]].clipped for own in layers if fit.ranges}
+
+    def judge_attention(self, names: Iterable[str]) -> None:
+        for name in names:
+            noise = self.observed.attention_noise.get(name, np.inf)
+            if self.observed.had_data and noise <= _MOST_ATTENTION_NOISE:
+                self.noise[name] = noise
+            else:
+                self.choices[name].withdraw()
+
+    def filled(self, node: Node) -> Node:
+        choice, begun = self.choices[node.name], self._linears.get(node.name, node)
+        inputs, casts = list(begun.inputs), dict(begun.casts)
+        for slot, index in slots_of(node).items():
+            value = value_in(node, slot)
+            wanted = slot in choice.casts or (slot == "weight" and choice.mask != DENSE)
+            if not wanted or (begun is not node and slot != OUTPUT):
+                continue
+            if slot in PARAMETER_SLOTS and index is not None and value in self.graph.constants:
+                inputs[index], cast, gain = self._parameters.for_slot(node, slot, choice)
+                casts |= {slot: cast} if cast else {}
+                inputs[-1] = gain or inputs[-1]
+            else:
+                casts[slot] = self._activation_cast(node, value, choice.casts[slot])
+        return replace(node, inputs=tuple(inputs), casts=casts)
+
+    def _activation_cast(self, node: Node, value: str | None, cast: Cast) -> Cast:
+        format = cast.format
+        if not (isinstance(format, Scaled) and format.static):
+            return cast
+        if (value, format) not in self._static:
+            if value is None:  # attention's probabilities
+                found = Range(format.scaling_for(np.zeros(1, np.float32), np.ones(1, np.float32)), 0)
+            elif sampled := self.observed.channels[value].sampled:
+                found = choose_range(format, sampled, self.recipe.ranges)
+            else:
+                raise no_real_tokens(node)
+            self._static[value, format] = found.stored_in(cast, self.builder, value or "probabilities"), found.clipped
+        cast, clipped = self._static[value, format]
+        self.clipped[node.name] = max(clipped, self.clipped.get(node.name, 0))
+        return cast

@@ -1,0 +1,134 @@
+"""What is kept of a value as its rows stream past. None of it grows with their number."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octavo.graph.ir import Array
+
+_ROWS_A_PRODUCT = 512  # a product of fewer spends its time on adding itself to the total
+
+
+class Needs(NamedTuple):
+    """`rows` are to be sampled; `rare_rows` favours large ones, for a range that must not miss them."""
+
+    rows: int = 0
+    rare_rows: bool = False
+    products: bool = False
+
+    def joined(self, other: Needs) -> Needs:
+        return Needs(max(self.rows, other.rows), self.rare_rows or other.rare_rows, self.products or other.products)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """Each of `rows` stands for `counts` of all that were seen. `lowest` and `highest` are each channel's, exactly."""
+
+    rows: Array
+    counts: Array
+    lowest: Array
+    highest: Array
+
+    def map(self, increasing: Any) -> Sampled:
+        return Sampled(increasing(self.rows), self.counts, increasing(self.lowest), increasing(self.highest))
+
+    def with_extremes(self) -> Sampled:
+        """Each extreme did occur once, so a range that clips it must pay for that even if its row was not drawn."""
+        rows = np.concatenate([self.rows, [self.lowest, self.highest]])
+        return Sampled(rows, np.append(self.counts, [1, 1]), self.lowest, self.highest)
+
+    def power(self, rows: Array) -> float:
+        """The sum of squares over all that was seen, of something that has a row for each of ours."""
+        return float(np.einsum("ij,ij->i", rows, rows, dtype=np.float64) @ self.counts)
+
+
+class _PrioritySample:
+    """Duffield, Lund and Thorup's priority sampling: large rows are likelier to be kept, and count for fewer."""
+
+    def __init__(self, size: int, by_peak: bool) -> None:
+        self.size, self.by_peak = size, by_peak
+        self.rows: Array | None = None
+        self.importance, self.priority = np.zeros(0), np.zeros(0)
+        self.threshold = 0.0
+        self._random = np.random.default_rng(0)
+
+    def add(self, rows: Array) -> None:
+        if self.rows is None:
+            self.rows = np.empty((self.size, rows.shape[1]), np.float32)
+        peaks = np.square(np.abs(rows).max(axis=1), dtype=np.float64) + 1e-100 if self.by_peak else np.ones(len(rows))
+        held = len(self.priority)
+        importance = np.concatenate([self.importance, peaks])
+        priority = np.concatenate([self.priority, peaks / (1 - self._random.random(len(rows)))])
+        order = np.argsort(-priority)
+        self.threshold = priority[order[self.size :]].max(initial=self.threshold)
+        # Rows that stay keep their places, so that only the new ones are copied.
+        kept, places = order[: self.size], np.arange(min(self.size, len(order)))
+        free = np.setdiff1d(places, kept[kept < held], assume_unique=True)
+        places[free] = kept[kept >= held]
+        self.rows[free] = rows[places[free] - held]
+        self.importance, self.priority = importance[places], priority[places]
+
+    def drawn(self) -> tuple[Array, Array]:
+        """In an order that does not depend on how the rows were batched."""
+        assert self.rows is not None
+        order = np.argsort(self.priority)
+        return self.rows[order], np.maximum(1, self.threshold / self.importance[order])
+
+
+class Channels:
+    """Over the real tokens of one value. `count` is of representative rows; others only fill an empty sample."""
+
+    def __init__(self, needs: Needs) -> None:
+        self.count = 0
+        self.sums: Any = 0.0
+        self.squares: Any = 0.0
+        self.lowest: Any = np.float32(np.inf)
+        self.highest: Any = np.float32(-np.inf)
+        self._sample = _PrioritySample(needs.rows, needs.rare_rows) if needs.rows else None
+        self._waiting: list[Array] | None = [] if needs.products else None
+        self._origin: Any = None
+        self._products: Any = 0.0
+
+    def add(self, rows: Array, representative: bool) -> None:
+        if not rows.size or (self.count and not representative):
+            return
+        self.lowest, self.highest = np.minimum(self.lowest, rows.min(0)), np.maximum(self.highest, rows.max(0))
+        if self._sample is not None:
+            self._sample.add(rows)
+        if not representative:
+            return
+        self.count += len(rows)
+        if self._sample is not None:
+            wide = rows.astype(np.float64)
+            self.sums = self.sums + wide.sum(axis=0)
+            self.squares = self.squares + np.einsum("ij,ij->j", wide, wide)
+        if self._waiting is not None:
+            self._waiting.append(rows)
+            if sum(map(len, self._waiting)) >= _ROWS_A_PRODUCT:
+                self._multiply_waiting()
+
+    def _multiply_waiting(self) -> None:
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting), []
+            if self._origin is None:  # about a point near the mean, so that float32 does not lose the spread
+                self._origin = rows.mean(axis=0)
+            rows -= self._origin
+            self._products += rows.T @ rows
+
+    def products_about(self, centre: Array | float) -> Array | None:
+        """The sum of each pair of channels' products, with `centre` taken off first."""
+        self._multiply_waiting()
+        if self._origin is None:
+            return None
+        mean = self.sums / self.count
+        old, new = mean - self._origin, mean - centre
+        return self._products + self.count * (np.outer(new, new) - np.outer(old, old))
+
+    @property
+    def sampled(self) -> Sampled | None:
+        if self._sample is None or self._sample.rows is None:
+            return None
+        return Sampled(*self._sample.drawn(), self.lowest, self.highest)

@@ -1,0 +1,42 @@
+"""YAML as a recipe needs it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import yaml
+
+from octavo.errors import OctavoError, first_line
+
+
+class _Loader(yaml.SafeLoader):
+    """Plain words stay text, since YAML 1.1 reads the mask 2:4 as 124 and the module 1.10 as 1.1."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise OctavoError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice")
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^(?:true|false|yes|no)$", re.I), "tTfFyYnN")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|)$"), ["~", "n", ""])
+
+
+def read_yaml(data: bytes) -> Any:
+    try:
+        return yaml.load(data, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise OctavoError(f"{line}{error.problem}. Put quotes around a value that has *, [ or {{.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise OctavoError(f"it is not YAML ({first_line(error)})") from None
+
+
+def write_yaml(fields: dict[str, Any]) -> str:
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
