@@ -15,7 +15,7 @@ _TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict"}
 def main() -> None:
     setup, isa = setup_from_arguments(__doc__), choose_isa()
     machine = f"{cpu_description()}, {isa}, {setup.threads} threads"
-    limit = max(measure_int8_limit(isa, setup.threads) for _ in range(10))  # new threads may start on one CPU
+    limit = max(measure_int8_limit(isa, setup.threads) for _ in range(10))  # a busy host can halve one try
     print(f"{machine}. The int8 limit is {limit / 1e9:.0f} G multiply-adds a second.\n")
     races = {}
     for part, title in _TITLES.items():

@@ -18,7 +18,7 @@ namespace octavo {
 namespace {
 
 // A tile of 6 rows by 4 vectors takes 24 of the 32 registers, and 10 loads for 24 multiplications.
-constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kEpilogueRows = 3, kAttentionTile = 16,
+constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kEpilogueRows = 1, kAttentionTile = 16,
               kLimitRegisters = 1;
 
 struct Floats {

@@ -7,7 +7,9 @@
 constexpr int kInt4Vectors = least(kPanelVectors, 2);  // 16 registers of weights
 constexpr int kInt4TileRows = least(kTileRows, 4);     // enough chains of `dot` to hide its latency
 
-OCTAVO_NOINLINE void add_int4_run(const Int4Run* runs, const uint8_t* codes, int64_t rows, float* sums) {
+// Takes a whole number of tiles. With a loop for the leftover rows beside this one, GCC spills the weights.
+template <int Rows>
+OCTAVO_NOINLINE void add_int4_tiles(const Int4Run* runs, const uint8_t* codes, int64_t rows, float* sums) {
   const Ints top_nibbles = splat(static_cast<int32_t>(0xF0F0F0F0));
   for (int first = 0; first < kPanelVectors; first += kInt4Vectors) {
     Ints quads[kInt4Run / 4][kInt4Vectors];
@@ -19,26 +21,33 @@ OCTAVO_NOINLINE void add_int4_run(const Int4Run* runs, const uint8_t* codes, int
         quads[2 * word + 1][v] = nibbles & top_nibbles;
       }
     }
-    const auto add_rows = [&](int64_t row, auto count) OCTAVO_INLINE_LAMBDA {
-      Ints exact[count.value][kInt4Vectors];
+    int64_t row = 0;
+    do {
+      Ints exact[Rows][kInt4Vectors];
       OCTAVO_UNROLL for (int quad = 0; quad < kInt4Run / 4; ++quad) {
-        OCTAVO_UNROLL for (int r = 0; r < count.value; ++r) {
+        OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
           const Ints word = splat(read<int32_t>(codes + (row + r) * kInt4Run + 4 * quad));
           OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) exact[r][v] =
               dot(quad ? exact[r][v] : splat(0), word, quads[quad][v]);
         }
       }
-      OCTAVO_UNROLL for (int r = 0; r < count.value; ++r) {
+      OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
         OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) {
           float* own = sums + (row + r) * kPanelWidth + (first + v) * kLanes;
           store(own, fma(to_floats(exact[r][v]), load(runs[first + v].scales), load(own)));
         }
       }
-    };
-    int64_t row = 0;
-    for (; row + kInt4TileRows <= rows; row += kInt4TileRows) add_rows(row, Count<kInt4TileRows>{});
-    for (; row < rows; ++row) add_rows(row, Count<1>{});
+    } while ((row += Rows) < rows);
   }
+}
+
+void add_int4_run(const Int4Run* runs, const uint8_t* codes, int64_t rows, float* sums) {
+  const int64_t left = rows % kInt4TileRows, whole = rows - left;
+  if (whole) add_int4_tiles<kInt4TileRows>(runs, codes, whole, sums);
+  if (!left) return;
+  with_count<kInt4TileRows - 1>(left, [&](auto count) {
+    add_int4_tiles<count.value>(runs, codes + whole * kInt4Run, left, sums + whole * kPanelWidth);
+  });
 }
 
 constexpr ProductKernel kInt4Product = kInt4ProductWith<add_int4_run, 16>;

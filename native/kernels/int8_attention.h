@@ -160,6 +160,33 @@ OCTAVO_INLINE V byte_weight(V x) {
          exp2_whole(rounded);
 }
 
+// A head is a few lines from each of many rows, which no hardware prefetcher follows and which another core
+// may hold. So while it weighs its scores, a block fetches the next head's share of its own rows.
+struct NextHead {
+  const Head& head;
+  int64_t row, end, rows_per_step;
+
+  NextHead(const Head& current, const QueryBlock& block, int64_t steps)
+      : head(current),
+        row(block.first),
+        end(block.first + block.count),
+        rows_per_step(divide_up(block.count, most<int64_t>(steps, 1))) {}
+
+  OCTAVO_INLINE void step() {
+    for (const int64_t last = least(row + rows_per_step, end); row < last; ++row) {
+      fetch(head.queries + row * head.query_stride, head.depth);
+
+      if (row >= head.key_count) continue;
+      fetch(head.keys + head.key_rows[row] * head.key_stride, head.depth);
+      fetch(head.values + head.key_rows[row] * head.value_stride, head.value_depth);
+    }
+  }
+
+  OCTAVO_INLINE static void fetch(const float* own, int64_t depth) {
+    for (int64_t at = depth; at < 2 * depth; at += kLanes) __builtin_prefetch(own + at, 0, 2);
+  }
+};
+
 void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
   const Int8AttentionScratch scratch(head.scratch, head.key_count, head.depth, head.value_depth);
   const QueryBlock block(head, first_query, query_count);
@@ -190,7 +217,9 @@ void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
   for (int64_t key = first_key; key < block.first_key; ++key) scores[key] = splat(-kInfinity);
   for (int64_t key = end_key; key < end_word * kWordCodes; ++key) scores[key] = splat(-kInfinity);
   Floats total = splat(0.0f);
+  NextHead next_head(head, block, end_word - first_word);
   for (int64_t word = first_word; word < end_word; ++word) {
+    next_head.step();
     const auto below = bundle_of<kWordCodes>(
         [&](int i) OCTAVO_INLINE_LAMBDA { return scores[word * kWordCodes + i] - highest; });
     const auto weights = byte_weight(below);

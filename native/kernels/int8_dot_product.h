@@ -75,5 +75,4 @@ void multiply_int8(const Product& product, int64_t panel) {
   }
 }
 
-constexpr ProductKernel kInt8Product = {kPanelWidth, kTileRows, 24 * kTileRows,
-                                        no_scratch,  nullptr,   multiply_int8};
+constexpr ProductKernel kInt8Product = {kPanelWidth, 1, 24 * kTileRows, no_scratch, nullptr, multiply_int8};

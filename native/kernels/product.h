@@ -17,53 +17,82 @@ OCTAVO_INLINE RowScale row_scale(const Product& product, int64_t row) {
 OCTAVO_INLINE Floats load_sums(const int32_t* sums) { return to_floats(load(sums)); }
 OCTAVO_INLINE Floats load_sums(const float* sums) { return load(sums); }
 
+// With fixed scales on both sides, a result is NaN exactly if its input row had one.
+void pass_on_scales(const Product& product, int64_t first_row, int64_t row_count) {
+  const Quantizing& quantizing = product.epilogue.quantizing;
+  for (int64_t row = first_row; row < first_row + row_count; ++row) {
+    const float before = row_scale(product, row).scale;
+    std::memcpy(
+        quantizing.codes + row * quantized_row_bytes(product.columns) + row_scale_offset(product.columns),
+        before == before ? quantizing.fixed : &kSpoiledRow, sizeof(RowScale));
+  }
+}
+
+// Calls put(row, column, values, lanes) with each vector of a tile's results. `lanes_at(v)` says how much of
+// the panel's vector v is real. Out of line, so that each kind of epilogue keeps its values in registers.
+template <bool kScaled, class Sum, class Function, class LanesAt, class Put>
+OCTAVO_NOINLINE void finish_rows(const Product& product, int64_t first_column, int64_t first_row,
+                                 int64_t row_count, const Sum* sums, Function function, LanesAt lanes_at,
+                                 Put put) {
+  const Epilogue& epilogue = product.epilogue;
+  Floats biases[kPanelVectors], column_scales[kPanelVectors];
+  OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    biases[v] = epilogue.bias ? load(epilogue.bias + first_column + v * kLanes) : splat(0.0f);
+    column_scales[v] = kScaled ? load(epilogue.column_scale + first_column + v * kLanes) : splat(1.0f);
+  }
+  const uint8_t* row_scales =
+      kScaled ? row_codes(product, first_row) + row_scale_offset(product.depth) : nullptr;
+  const int64_t stride = quantized_row_bytes(product.depth);
+  for (int64_t first = 0; first < row_count; first += kEpilogueRows) {
+    // A last bundle that is short repeats its last row, which stores the same values again.
+    const auto row_of = [&](int part) OCTAVO_INLINE_LAMBDA {
+      return part < kPanelVectors ? first : least(first + part / kPanelVectors, row_count - 1);
+    };
+    const auto values = function(bundle_of<kEpilogueRows * kPanelVectors>([&](int part) OCTAVO_INLINE_LAMBDA {
+      const int v = part % kPanelVectors;
+      Floats scale = column_scales[v];
+      if constexpr (kScaled) scale = scale * splat(read<float>(row_scales + row_of(part) * stride));
+      return fma(load_sums(sums + row_of(part) * kPanelWidth + v * kLanes), scale, biases[v]);
+    }));
+    OCTAVO_UNROLL for (int part = 0; part < kEpilogueRows * kPanelVectors; ++part) {
+      const int v = part % kPanelVectors;
+      if (const auto lanes = lanes_at(v); lanes.count > 0)
+        put(first_row + row_of(part), first_column + v * kLanes, values.part[part], lanes);
+    }
+  }
+}
+
 // With `kScaled`, the rows are quantized, and the sums are still to be multiplied by their scales.
 template <bool kScaled, class Sum>
-void finish(const Product& shared, int64_t panel, int64_t first_row, int64_t row_count, const Sum* sums) {
-  const Product product = shared;  // a copy, which no store to the output can alias
+void finish(const Product& product, int64_t panel, int64_t first_row, int64_t row_count, const Sum* sums) {
   const Epilogue& epilogue = product.epilogue;
-  const int64_t first_column = panel * kPanelWidth;
-  const Quantizing& quantizing = epilogue.quantizing;
-  const int64_t code_stride = quantized_row_bytes(product.columns);
-  const FixedScale fixed(kScaled && quantizing.codes ? *quantizing.fixed : RowScale{1, 0});
-  for (int64_t row = first_row; kScaled && quantizing.codes && panel == 0 && row < first_row + row_count;
-       ++row) {
-    // With fixed scales on both sides, a result is NaN exactly if its input row had one.
-    const float before = row_scale(product, row).scale;
-    const RowScale own = before == before ? *quantizing.fixed : kSpoiledRow;
-    std::memcpy(quantizing.codes + row * code_stride + row_scale_offset(product.columns), &own, sizeof own);
-  }
-  const auto finish_columns = [&](auto function, int64_t at, auto lanes) OCTAVO_INLINE_LAMBDA {
-    const int64_t column = first_column + at;
-    const Floats bias = epilogue.bias ? load(epilogue.bias + column) : splat(0.0f);
-    const Floats column_scale = kScaled ? load(epilogue.column_scale + column) : splat(1.0f);
-    for (int64_t first = 0; first < row_count; first += kEpilogueRows) {
-      // A last bundle that is short repeats its last row, which stores the same values again.
-      const auto row_of = [&](int i) OCTAVO_INLINE_LAMBDA { return least(first + i, row_count - 1); };
-      const auto values = function(bundle_of<kEpilogueRows>([&](int i) OCTAVO_INLINE_LAMBDA {
-        const Floats scale =
-            kScaled ? column_scale * splat(row_scale(product, first_row + row_of(i)).scale) : column_scale;
-        return fma(load_sums(sums + row_of(i) * kPanelWidth + at), scale, bias);
-      }));
-      if (kScaled && quantizing.codes) {
-        OCTAVO_UNROLL for (int i = 0; i < kEpilogueRows; ++i) {
-          store_bytes(quantizing.codes + (first_row + row_of(i)) * code_stride + column,
-                      fixed.codes(smooth(quantizing, values.part[i], column, lanes)));
-        }
-        continue;
+  const int64_t columns = product.columns, first_column = panel * kPanelWidth, left = columns - first_column;
+  const auto finish_with = [&](auto put) OCTAVO_INLINE_LAMBDA {
+    with_activation(epilogue.activation, [&](auto function) OCTAVO_INLINE_LAMBDA {
+      const auto all = [](int) { return AllLanes{}; };
+      const auto some = [left](int v) { return FirstLanes{least(kLanes, left - v * kLanes)}; };
+      if (left >= kPanelWidth) {
+        finish_rows<kScaled>(product, first_column, first_row, row_count, sums, function, all, put);
+      } else {
+        finish_rows<kScaled>(product, first_column, first_row, row_count, sums, function, some, put);
       }
-      OCTAVO_UNROLL for (int i = 0; i < kEpilogueRows; ++i) {
-        const int64_t place = (first_row + row_of(i)) * product.columns + column;
-        const Floats value = values.part[i];
-        lanes.put(epilogue.output + place,
-                  epilogue.residual ? value + lanes.get(epilogue.residual + place) : value);
-      }
-    }
+    });
   };
-  with_activation(epilogue.activation, [&](auto function) OCTAVO_INLINE_LAMBDA {
-    for_each_vector(least(kPanelWidth, product.columns - first_column),
-                    [&](int64_t at, auto lanes)
-                        OCTAVO_INLINE_LAMBDA { finish_columns(function, at, lanes); });
+  if constexpr (kScaled) {
+    if (const Quantizing quantizing = epilogue.quantizing; quantizing.codes) {
+      if (panel == 0) pass_on_scales(product, first_row, row_count);
+      const FixedScale fixed(*quantizing.fixed);
+      const int64_t stride = quantized_row_bytes(columns);
+      return finish_with([=](int64_t row, int64_t column, Floats value, auto lanes) OCTAVO_INLINE_LAMBDA {
+        store_bytes(quantizing.codes + row * stride + column,
+                    fixed.codes(smooth(quantizing, value, column, lanes)));
+      });
+    }
+  }
+  finish_with([columns, output = epilogue.output, residual = epilogue.residual](
+                  int64_t row, int64_t column, Floats value, auto lanes) OCTAVO_INLINE_LAMBDA {
+    const int64_t place = row * columns + column;
+    lanes.put(output + place, residual ? value + lanes.get(residual + place) : value);
   });
 }
 

@@ -62,7 +62,8 @@ OCTAVO_INLINE void quantize_row_at_fixed_scale(const RowWork& work, const float*
 }
 
 // Asymmetric uint8 over the row's range, widened to hold zero. `smoothed` may be `input`.
-OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, float* smoothed, uint8_t* codes) {
+OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, const float* next_row,
+                                float* smoothed, uint8_t* codes) {
   const int64_t width = work.width;
   Floats lowest = splat(0.0f), highest = splat(0.0f), poison = splat(0.0f);
   const auto observe = [&](Floats value) {
@@ -88,6 +89,7 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, float* 
     const Ints zero_point = round_to_ints(splat(below) * inverse);
     row.zero_point = static_cast<int32_t>(first_lane(to_floats(zero_point)));
     for_each_vector(width, [&](int64_t at, auto lanes) {
+      __builtin_prefetch(next_row + at, 0, 2);  // this pass has its own row in cache, and leaves memory idle
       store_bytes(codes + at, round_to_ints(lanes.get(input + at) * inverse) + zero_point);
     });
   } else {
@@ -110,7 +112,7 @@ void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
     if (work.quantizing.fixed) {
       quantize_row_at_fixed_scale(work, values, codes);
     } else {
-      quantize_row(work, values, scratch_row, codes);
+      quantize_row(work, values, work.input + least(row + 1, end - 1) * work.width, scratch_row, codes);
     }
   }
 }

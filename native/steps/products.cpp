@@ -1,28 +1,30 @@
 #include "steps/steps.h"
 
 namespace octavo {
+
 namespace {
 
 // Below this many multiply-adds, handing work to another thread costs more than it saves.
 constexpr int64_t kLeastSharedWork = 1 << 15;
 
-// Splits rows into blocks of nearly equal size that a kernel can take. If that leaves a large team too few
-// tasks it cuts them finer, but not so fine that a block does too little with the weights that it fetches.
+// Splits rows into blocks of nearly equal size that a kernel can take, but none so small that it does too
+// little with the weights that it fetches. Where it can, it gives each thread whole blocks: the thread then
+// keeps its rows from step to step, and moving them between cores costs more than each core reading all the
+// weights.
 struct RowBlocks {
-  int64_t rows, count, step;
+  int64_t rows, tile_rows, tiles, count;
 
   RowBlocks(int64_t row_count, const ProductKernel& kernel, int64_t tasks_per_block, int threads)
-      : rows(row_count) {
-    constexpr int64_t kTasksPerThread = 3, kLeastRows = 24;
+      : rows(row_count), tile_rows(kernel.tile_rows), tiles(divide_up(rows, tile_rows)) {
+    constexpr int64_t kTasksPerThread = 3, kLeastRows = 24, kLeastOwnRows = 32;
     const int64_t for_team =
         std::min(divide_up(kTasksPerThread * threads, tasks_per_block), rows / kLeastRows);
-    step =
-        round_up(divide_up(rows, std::max(divide_up(rows, kernel.block_rows), for_team)), kernel.tile_rows);
-    count = divide_up(rows, step);
+    count = std::max(divide_up(rows, kernel.block_rows), for_team);
+    if (rows >= threads * kLeastOwnRows) count = std::min(round_up(count, threads), tiles);
   }
 
-  int64_t first(int64_t block) const { return block * step; }
-  int64_t size(int64_t block) const { return std::min(step, rows - first(block)); }
+  int64_t first(int64_t block) const { return std::min(rows, block * tiles / count * tile_rows); }
+  int64_t size(int64_t block) const { return first(block + 1) - first(block); }
 };
 
 }  // namespace
@@ -47,6 +49,7 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
     const Tensor input = call.tensor(input_id);
     const int64_t rows = input.rows();
     if (rows == 0) return;
+
     require(static_cast<int64_t>(input.width() * item_bytes(input.dtype)) == row_bytes,
             "the operands do not fit the weights");
     Epilogue whole{column_scale.data(),

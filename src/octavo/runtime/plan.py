@@ -15,8 +15,8 @@ from octavo.runtime.lowering import Lowered
 from octavo.runtime.signature import Signature
 
 # A larger batch runs in groups, so that activations stay in cache, memory stays flat and Ctrl-C is heard.
-_TOKENS_PER_THREAD = 384
-_LEAST_GROUP_TOKENS = 1024
+_TOKENS_PER_THREAD = 256
+_LEAST_GROUP_TOKENS = 512
 
 
 class Plan:
