@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEMO_MODEL := distilbert/distilbert-base-cased-distilled-squad
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow lint format bench accuracy formats clean
+.PHONY: setup demo test test-slow lint format bench accuracy formats throughput clean
 
 setup: $(VENV)/.octavo
 
@@ -16,13 +16,13 @@ demo: setup
 	$(BIN)/octavo run build/squad.octavo --question "Which rivers meet in Lyon?" \
 		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
 
-test: setup $(VENV)/.group-test
+test: $(VENV)/.extras $(VENV)/.group-test
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
-test-slow: setup $(VENV)/.group-test
+test-slow: $(VENV)/.extras $(VENV)/.group-test
 	$(BIN)/pytest -m slow
 
-lint: setup $(VENV)/.group-lint
+lint: $(VENV)/.extras $(VENV)/.group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -45,6 +45,9 @@ accuracy: setup
 formats: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.formats $(DATA) $(ONLY)
 
+throughput: $(VENV)/.extras $(VENV)/.group-test
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
+
 clean:
 	rm -rf build $(VENV)
 
@@ -58,8 +61,14 @@ $(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
 	$(PIP) --group $*
 	@touch $@
 
+INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
+	--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) --editable
+
+$(VENV)/.extras: $(VENV)/.octavo
+	$(INSTALL) ".[serve,parquet,ray,langchain,llama-index]"
+	@touch $@
+
 $(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable ".[torch]" \
-		--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF)
+	$(INSTALL) ".[torch]"
 	$(BIN)/python -m compileall -q src
 	@touch $@

@@ -1,5 +1,7 @@
 """Comparisons and inputs that many tests share."""
 
+import json
+
 import numpy as np
 import torch
 
@@ -41,3 +43,11 @@ def plan_of(model):
 
 def kinds(model):
     return [node.kind for node in model.graph.nodes]
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def from_lines(text):
+    return list(map(json.loads, text.splitlines()))

@@ -1,4 +1,7 @@
+import io
 import os
+import sys
+import warnings
 
 import hypothesis
 import pytest
@@ -8,6 +11,7 @@ import transformers
 
 import octavo
 from octavo import _core
+from octavo.cli import main
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.register_profile("long", deadline=None, database=None, max_examples=1500)
@@ -37,3 +41,17 @@ def embedder_file(folders):
 @pytest.fixture(scope="session")
 def embedder(embedder_file):
     return octavo.load(embedder_file)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def run(*arguments, status=0, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with pytest.raises(SystemExit) as stopped, warnings.catch_warnings():
+            main()
+        captured = capsys.readouterr()
+        assert (stopped.value.code or 0) == status, captured.err
+        return captured
+
+    return run

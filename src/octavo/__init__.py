@@ -1,12 +1,13 @@
 """Octavo: a quantizing compiler and CPU inference engine for PyTorch models.
 
-The names here are the whole public interface. Every submodule is private.
+The names here and in `octavo.integrations` are the whole public interface. Every other submodule is private.
 """
 
 from octavo.compiler import compile, compiler_graph
-from octavo.errors import AccuracyWarning, OctavoError
+from octavo.errors import AccuracyWarning, DataWarning, OctavoError
 from octavo.formats import Format
 from octavo.formats.casting import cast
+from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
@@ -14,6 +15,8 @@ from octavo.quantization.rule import Rule
 __version__ = "0.1.0"
 __all__ = [
     "AccuracyWarning",
+    "BatchPredictor",
+    "DataWarning",
     "Format",
     "Model",
     "OctavoError",

@@ -21,10 +21,10 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], temporary: Path | None = None) -> Iterator[Path]:
     """Gives a temporary path to write, and moves it over `path` once it is whole and on disk."""
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
+    temporary = temporary or target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
     try:
         check_writable(path)
         temporary.touch(exist_ok=False)

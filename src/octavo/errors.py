@@ -14,6 +14,10 @@ class AccuracyWarning(UserWarning):
     """A compiled model is far from its float source."""
 
 
+class DataWarning(UserWarning):
+    """Something was assumed about a data file, or a row of it was passed over."""
+
+
 class ItemError(OctavoError):
     """One of several items is at fault. `index` counts from 0."""
 

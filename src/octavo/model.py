@@ -37,11 +37,14 @@ class Model:
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
         """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
+        return self._text_predictor().predict(items, options)
+
+    def _text_predictor(self) -> Predictor:
         if self._predictor is None:
             raise OctavoError(
                 "this model has no text task, so it only has run(). To predict, compile it with a tokenizer and a task."
             )
-        return self._predictor.predict(items, options)
+        return self._predictor
 
     def rank(
         self, query: str, passages: Iterable[str], top_k: int | None = None, **options: Any
@@ -100,6 +103,11 @@ class Model:
         return list(self._contents.text.labels) if self._contents.text and self._contents.text.labels else None
 
     @property
+    def prompts(self) -> dict[str, str]:
+        """The prefixes that `prompt_name` picks from."""
+        return dict(self._contents.text.prompts) if self._contents.text else {}
+
+    @property
     def dimension(self) -> int | None:
         """The length of an embedder's vectors."""
         task = self._predictor.task if self._predictor else None
@@ -111,6 +119,9 @@ class Model:
         if self._contents.text is not None:
             return self._contents.text.max_length
         return self.graph.limits["tokens"].most if "tokens" in self.graph.limits else None
+
+    def _checksum(self) -> str:
+        return model_file.checksum(*model_file.serialize(self._contents))
 
     def __repr__(self) -> str:
         return f"<octavo.Model {self._contents.source}: {self.task or 'no task'}, {self.recipe}, {self.isa}>"

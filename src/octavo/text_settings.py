@@ -11,8 +11,9 @@ from octavo.graph.ir import Graph
 TASKS = ("text-classification", "token-classification", "question-answering", "fill-mask", "embedding", "rerank")
 ACTIVATIONS = ("softmax", "sigmoid", "none")
 
-# The extra output of an embedding model's graph, and the extra input of one that leaves its prompt out of pooling.
-EMBEDDING = "embedding"
+# An embedding model's extra outputs, with and without a last Normalize module, and the extra input of one that
+# leaves its prompt out of pooling.
+EMBEDDING, UNNORMALIZED = "embedding", "unnormalized_embedding"
 PROMPT_LENGTH = "prompt_length"
 
 _OUTPUT_RANKS = {
@@ -74,6 +75,7 @@ def check_text_settings(settings: TextSettings, graph: Graph) -> None:
     if settings.task == "embedding":
         shape = graph.types[graph.extra_outputs[EMBEDDING]].shape if EMBEDDING in graph.extra_outputs else ()
         complete = len(shape) == 2 and isinstance(shape[1], int)
+        complete &= not settings.normalized or UNNORMALIZED in graph.extra_outputs
     elif settings.task == "fill-mask":
         complete = settings.mask_id is not None
     else:

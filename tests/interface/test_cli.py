@@ -1,40 +1,15 @@
-import io
 import json
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
 import scipy.stats
 import tiny
 import torch
-from checks import assert_same_bits
+from checks import as_lines, assert_same_bits, from_lines
 
 import octavo
-from octavo.cli import main
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def run(*arguments, status=0, stdin=""):
-        monkeypatch.setattr(sys, "argv", ["octavo", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with pytest.raises(SystemExit) as stopped, warnings.catch_warnings():
-            main()
-        captured = capsys.readouterr()
-        assert (stopped.value.code or 0) == status, captured.err
-        return captured
-
-    return run
-
-
-def as_lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
-
-
-def from_lines(text):
-    return list(map(json.loads, text.splitlines()))
 
 
 def test_compile_reports_size_speed_and_noise(cli, folders, tmp_path):
@@ -201,7 +176,7 @@ def test_bench_reports_each_shape_and_step(cli, embedder_file):
         (["run"], "either DATA"),
         (["run", "--text", "a", "--top-k", "3"], "unknown option"),
         (["run", "absent.jsonl"], "found no data"),
-        (["run", "--text", "a", "-o", "vectors.npy"], "JSON Lines"),
+        (["run", "--text", "a", "-o", "vectors.xlsx"], "cannot write .xlsx"),
         (["bench", "--shape", "big"], "batch x tokens"),
         (["bench", "--shape", "1x999"], "at most"),
         (["inspect", "--module", "decoder"], "unknown module"),

@@ -94,3 +94,17 @@ def test_norms_match_with_and_without_a_normalize_module(folders, kind):
     assert np.allclose(np.linalg.norm(found, axis=1), 1) == (kind == "embedder")
     short = expected[:, :10] / (np.linalg.norm(expected[:, :10], axis=1, keepdims=True) if kind == "embedder" else 1)
     assert_close(np.stack(model.predict(tiny.TEXTS, dimensions=10)), short, 1e-5)
+
+
+def test_normalize_overrides_the_models_files_either_way(folders):
+    reference = SentenceTransformer(folders.folder("base"), device="cpu")
+    normalizing, plain = folders.compiled("embedder"), folders.compiled("base")
+    assert_close(np.stack(normalizing.predict(tiny.TEXTS, normalize=False)), reference.encode(tiny.TEXTS), 1e-5)
+    unit = reference.encode(tiny.TEXTS, normalize_embeddings=True)
+    assert_close(np.stack(plain.predict(tiny.TEXTS, normalize=True)), unit, 1e-5)
+
+
+def test_truncation_side_keeps_the_other_end(embedder):
+    assert_same_bits(
+        embedder.predict(["a cat sat"], max_length=4, truncation_side="left"), embedder.predict(["cat sat"])
+    )

@@ -46,3 +46,13 @@ def test_windows_hold_every_token_and_stay_within_their_room(count, room, overla
     windows = tokens.sliding(special, text, room, overlap)
     assert {place for window in windows for place in window.places} == set(range(count + 2))
     assert all(len(window.ids) <= room + 2 for window in windows)
+
+
+@pytest.mark.parametrize("from_left", [False, True])
+@given(st.text("ab .é\n", min_size=1, max_size=150), st.sampled_from([None, 3, 400, 5000]), st.integers(5, 30))
+def test_reading_only_enough_of_a_long_text_changes_no_token(from_left, piece, pair_words, limit):
+    tokenizer = TextTokenizer(tokenizer_settings(tiny.tokenizer()))
+    texts = "cat " + piece * (12_000 // len(piece)) + " dog", pair_words and "a " * pair_words
+    ours = tokenizer.encode_enough(*texts, limit, from_left).truncated(limit, from_left)
+    whole = tokenizer.encode(*texts).truncated(limit, from_left)
+    assert (ours.ids, ours.type_ids) == (whole.ids, whole.type_ids)

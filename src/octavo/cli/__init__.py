@@ -10,15 +10,16 @@ from typing import Annotated, Any
 import typer
 
 import octavo
-from octavo.cli import bench, compile, evaluate, inspect, run
+from octavo.cli import bench, compile, evaluate, inspect, run, serve
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("compile")(compile.command)
-app.command("run")(run.command)
+app.command("run", cls=run.OptionalValues)(run.command)
 app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
+app.command("serve")(serve.command)
 
 
 def _show_version(asked: bool) -> None:

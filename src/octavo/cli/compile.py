@@ -9,6 +9,7 @@ from octavo.analysis.describe import emulated_layers
 from octavo.atomic import check_writable
 from octavo.cli import options
 from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
+from octavo.datafiles import Data
 from octavo.errors import OctavoError
 from octavo.quantization.bases import BASES
 from octavo.runtime.cpu import choose_isa
@@ -22,6 +23,7 @@ def command(
     calibration: Annotated[
         str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Only static scales need them.")
     ] = None,
+    column: options.Column = None,
     task: Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")] = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Below this signal-to-noise, write nothing and exit with 1.")
@@ -44,6 +46,8 @@ def command(
 
     check_writable(output)
     choose_isa()
+    if column and not calibration:
+        raise OctavoError("--column picks a column of the --calibration data, and there is none")
     for prompt in prompts or ():
         if "=" not in prompt:
             raise OctavoError(f"the prompt {prompt!r} must be NAME=TEXT, such as 'query=query: '")
@@ -53,7 +57,7 @@ def command(
         compiled = compile_and_check(
             source,
             recipe=recipe,
-            calibration=calibration,
+            calibration=calibration and Data.find(calibration, column or ()),
             threads=threads,
             on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
             task=task,

@@ -7,15 +7,17 @@ import typer
 
 from octavo.analysis.evaluate import evaluate
 from octavo.cli import options
-from octavo.cli.streaming import predict_rows
 from octavo.cli.terminal import print_json, print_table, progress_bar
-from octavo.datafiles import Row, read_rows
+from octavo.datafiles import Data, Row, without_faults
+from octavo.errors import OctavoError
+from octavo.jobs.scoring import Failure, chunks_of, score, wanted_by
 from octavo.model import load
 
 
 def command(
     file: options.ModelFile,
     data: Annotated[str, typer.Argument(help=f"Labelled rows. {options.DATA_HELP}", show_default=False)],
+    column: options.Column = None,
     prompt: options.Prompt = None,
     prompt_name: options.PromptName = None,
     max_length: options.MaxLength = None,
@@ -26,7 +28,8 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Score a model on labelled data, with its task's usual metric."""
-    model, rows = load(file, threads), list(read_rows(data))
+    model = load(file, threads)
+    rows = list(without_faults(Data.find(data, column or ()).rows(wanted_by(model, instead=("question", "tokens")))))
     chosen = options.given(
         prompt=prompt,
         prompt_name=prompt_name,
@@ -38,8 +41,14 @@ def command(
     with progress_bar() as bar:
 
         def predict(items: Sequence[Row], **own: Any) -> list[Any]:
-            job = bar.add_task("Evaluating", total=len(items))
-            return list(predict_rows(model, items, chosen | own, lambda count: bar.advance(job, count)))
+            job, results = bar.add_task("Evaluating", total=len(items)), []
+            for chunk in chunks_of(items, model):
+                for row, result in zip(chunk.rows, score(model, chunk.items, chosen | own), strict=True):
+                    if isinstance(result, Failure):
+                        raise OctavoError(f"{row.where}: {result.reason}")
+                    results.append(result)
+                bar.advance(job, len(chunk.rows))
+            return results
 
         found = evaluate(model, rows, predict)
     if as_json:

@@ -17,6 +17,14 @@ Truncate = Annotated[bool, typer.Option(help="With --no-truncate, a longer text 
 Dimensions = Annotated[int | None, typer.Option(help="Shorten embeddings to this length.")]
 MaxAnswerTokens = Annotated[int | None, typer.Option(help="The longest answer to a question. The default is 30.")]
 
+Column = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[FIELD=]NAME",
+        help="The column that holds the text. Repeat it for a second text, or name a field, as in label=stars.",
+    ),
+]
+
 DATA_HELP = "JSON Lines, a JSON array, CSV, TSV, Parquet or text; a folder or pattern of them; or - for standard input."
 
 

@@ -1,24 +1,42 @@
 from __future__ import annotations
 
-import contextlib
-import json
+import functools
+import re
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+import warnings
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
-import numpy as np
 import typer
+from typer.core import TyperCommand
 
-from octavo.atomic import replacing
 from octavo.cli import options
-from octavo.cli.streaming import predict_rows
-from octavo.cli.terminal import progress_bar
-from octavo.datafiles import Row, count_lines, files_in, read_rows
-from octavo.errors import OctavoError
+from octavo.cli.job_progress import JobProgress
+from octavo.datafiles import Data, File, Row
+from octavo.errors import DataWarning, OctavoError, unknown
+from octavo.jobs.job import Job, score_here
+from octavo.jobs.on_ray import LOCAL, score_on_ray
+from octavo.jobs.scoring import wanted_by
+from octavo.json_text import to_json
 from octavo.model import load
 
-_OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".npy", ".octavo")
+_ON_ERROR = ("stop", "null")
+# What each of these flags means by itself, and what a value for it looks like.
+_OPTIONAL_VALUES = {"--ray": (LOCAL, r"auto|local|ray://.+|[^/]+:\d+"), "--on-error": ("null", r"[a-z]+")}
+
+
+class OptionalValues(TyperCommand):
+    """Typer has no flags whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        filled = list(args)
+        for index, (flag, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
+            if flag in _OPTIONAL_VALUES:
+                alone, pattern = _OPTIONAL_VALUES[flag]
+                if not re.fullmatch(pattern, following) or Path(following).exists():
+                    filled[index] = f"{flag}={alone}"
+        return super().parse_args(ctx, filled)
 
 
 def command(
@@ -28,21 +46,40 @@ def command(
     text_pair: Annotated[str | None, typer.Option(help="The second text of each --text.")] = None,
     question: Annotated[str | None, typer.Option(help="A question, with --context.")] = None,
     context: Annotated[str | None, typer.Option(help="The text that holds the answer.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the JSON Lines here.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="A .jsonl, .json, .csv, .tsv, .parquet or .npy file. The job can then resume."
+        ),
+    ] = None,
+    column: options.Column = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Columns to carry through. May be repeated.")
+    ] = None,
+    on_error: Annotated[
+        str, typer.Option(metavar="[null|stop]", help="Alone, or with null: a bad row gets null and is logged.")
+    ] = "stop",
+    ray: Annotated[
+        str | None, typer.Option(metavar="[ADDRESS]", help="Run on Ray: a new local one, or the cluster at ADDRESS.")
+    ] = None,
     prompt: options.Prompt = None,
     prompt_name: options.PromptName = None,
     max_length: options.MaxLength = None,
     truncate: options.Truncate = True,
+    truncation_side: Annotated[str | None, typer.Option(help="The end to cut a long text at: left or right.")] = None,
     top_k: Annotated[
         str | None, typer.Option(metavar="N|all", help="List this many labels or words, best first.")
     ] = None,
     activation: Annotated[str | None, typer.Option(help="softmax, sigmoid or none.")] = None,
     aggregation: Annotated[str | None, typer.Option(help="How tokens form entities: simple or first.")] = None,
     dimensions: options.Dimensions = None,
+    normalize: Annotated[
+        bool | None, typer.Option("--normalize/--no-normalize", help="Make vectors unit length. The model's files say.")
+    ] = None,
     max_answer_tokens: options.MaxAnswerTokens = None,
     threads: options.Threads = None,
 ) -> None:
-    """Run a model over items, and write one line of JSON for each, in order."""
+    """Run a model over items, and write a result for each, in order."""
     typed = [Row("--text", options.given(text=one, text_pair=text_pair)) for one in text or ()]
     if question is not None or context is not None:
         typed.append(Row("--question and --context", options.given(question=question, context=context)))
@@ -50,44 +87,58 @@ def command(
         raise OctavoError("--text-pair goes with --text. In DATA, give each row a text_pair field.")
     if (data is not None) == bool(typed):
         raise OctavoError("give either DATA, or --text, or --question with --context")
-    if output is not None and output.suffix.lower() in _OTHER_FORMATS:
-        raise OctavoError(f"results are written as JSON Lines, not {output.suffix}. Name the output *.jsonl.")
-    read = [file, *([] if data is None or data == "-" else files_in(data))]
+    if typed and (column or keep):
+        raise OctavoError("--column and --keep name columns of DATA, and there is none")
+    if on_error not in _ON_ERROR:
+        raise unknown("value of --on-error", on_error, _ON_ERROR)
+    kept = [name.strip() for names in keep or () for name in names.split(",")]
+    found = None if data is None else Data.find(data, column or (), kept)
+    read = [file, *(own.path for own in (found.files if found else ()) if own.path)]
     if output is not None and output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise OctavoError(f"the output {output} is also an input. Name another file.")
     chosen = options.given(
         prompt=prompt,
         prompt_name=prompt_name,
         max_length=max_length,
+        truncate=None if truncate else False,
+        truncation_side=truncation_side,
         activation=activation,
         aggregation=aggregation,
         dimensions=dimensions,
+        normalize=normalize,
         max_answer_tokens=max_answer_tokens,
-    ) | {"truncate": truncate}
+    )
     if top_k is not None:
         chosen["top_k"] = None if top_k.lower() in ("all", "none") else int(top_k) if top_k.isdecimal() else top_k
 
-    model = load(file, threads)
-    rows: Iterable[Row] = typed if data is None else read_rows(data)
+    model = load(file, 1 if threads is None and ray else threads)
+    to_stdout = output is None or str(output) == "-"
     # A bar would be torn by results on the same terminal.
-    with _destination(output) as lines, progress_bar(data is not None and not lines.isatty()) as bar:
-        job = bar.add_task("Running", total=None if data is None or bar.disable else count_lines(data))
-        for result in predict_rows(model, rows, chosen, lambda count: bar.advance(job, count)):
-            lines.write(
-                json.dumps(_as_object(result, model.task), ensure_ascii=lines.encoding.lower() != "utf-8") + "\n"
+    with JobProgress(shown=not typed and not (to_stdout and sys.stdout.isatty())) as progress:
+        scorer = functools.partial(score_on_ray, ray) if ray else score_here
+        job = Job(model, chosen, progress, kept, on_error == "null", scorer)
+        if output is not None and not to_stdout:
+            _to_file(job, found, typed, output)
+        elif found is None:
+            job.to_stream(typed, None, sys.stdout.buffer)
+        else:
+            job.to_stream(
+                found.rows(wanted_by(model)), _count(found, job) if progress.has_bar else None, sys.stdout.buffer
             )
 
 
-@contextlib.contextmanager
-def _destination(path: Path | None) -> Iterator[TextIO]:
-    if path is None or str(path) == "-":
-        yield sys.stdout
-    else:
-        with replacing(path) as temporary, temporary.open("w", encoding="utf-8") as file:
-            yield file
+def _to_file(job: Job, data: Data | None, typed: list[Row], output: Path) -> None:
+    if data is not None:
+        return job.to_file(data, output)
+    with tempfile.NamedTemporaryFile() as lines:
+        lines.writelines(to_json(row.fields) + b"\n" for row in typed)
+        lines.flush()
+        job.to_file(Data([File(Path(lines.name), typed[0].where)]), output)
 
 
-def _as_object(result: Any, task: str | None) -> Any:
-    if isinstance(result, np.ndarray):
-        return {"embedding": result.tolist()}
-    return result if isinstance(result, dict) else {"entities" if task == "token-classification" else "labels": result}
+def _count(data: Data, job: Job) -> int | None:
+    if not all(file.path and file.path.is_file() for file in data.files):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # the job will give them
+        return sum(1 for _ in data.rows(wanted_by(job.model)))

@@ -24,7 +24,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def complain(kind: str, message: str) -> None:
-    label = Text(f"{kind}: ", "bold red" if kind == "error" else "bold yellow")
+    label = Text(f"{kind}: ", {"error": "bold red", "warning": "bold yellow"}.get(kind, "bold"))
     _console(stderr=True).print(Text.assemble(label, message), soft_wrap=True)
 
 
@@ -45,8 +45,14 @@ def print_table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), numb
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def progress_bar(enabled: bool = True) -> progress.Progress:
-    """Shown only on a terminal, and gone when it is done."""
+class _Rate(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        return Text("" if task.speed is None else f"{task.speed:,.{0 if task.speed >= 10 else 1}f} rows/s")
+
+
+def progress_bar(enabled: bool = True, of_rows: bool = False) -> progress.Progress:
+    """Shown only on a terminal, and gone when it is done. A bar of rows has their rate and the time left."""
+    pace = [_Rate(), progress.TimeRemainingColumn(), progress.TextColumn("left")] if of_rows else []
     console = _console(stderr=True)
     return progress.Progress(
         progress.SpinnerColumn(),
@@ -54,6 +60,7 @@ def progress_bar(enabled: bool = True) -> progress.Progress:
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
+        *pace,
         console=console,
         transient=True,
         redirect_stdout=False,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from octavo.compiler import sample_text
-from octavo.datafiles import read_rows
+from octavo.datafiles import Data, Wanted, without_faults
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.observe import Sample
@@ -96,8 +96,11 @@ class Samples:
                 yield batching.pad([window], self._graph, task.settings)
 
     def _read(self, calibration: Any) -> Iterator[Sample]:
-        if isinstance(calibration, str | os.PathLike):
-            labelled: Iterable[tuple[str, Any]] = ((row.where, row.fields) for row in read_rows(calibration))
+        if isinstance(calibration, str | os.PathLike | Data):
+            data, task = calibration if isinstance(calibration, Data) else Data.find(calibration), self._task
+            instead = ("tokens", next(iter(self._graph.inputs)))
+            rows = data.rows(Wanted(task.field_names, 1 + task.needs_pair, instead) if task else None)
+            labelled: Iterable[tuple[str, Any]] = ((row.where, row.fields) for row in without_faults(rows))
         elif isinstance(calibration, Iterable) and not isinstance(calibration, Mapping):
             labelled = ((f"calibration sample {index}", item) for index, item in enumerate(calibration))
         else:

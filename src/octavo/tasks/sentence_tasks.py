@@ -12,10 +12,18 @@ from octavo.errors import OctavoError, positive_integer
 from octavo.graph import sizes
 from octavo.graph.ir import Array
 from octavo.tasks.task import Item, Request, Task
-from octavo.text_settings import EMBEDDING
+from octavo.tasks.tokenizer import Tokens
+from octavo.text_settings import EMBEDDING, UNNORMALIZED
 
 
-class TextClassification(Task):
+class SentenceTask(Task):
+    def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
+        if request.max_length is None or not request.truncate:
+            return super().encode(text, pair, request)
+        return self.tokenizer.encode_enough(request.prompt + text, pair, request.max_length, request.truncates_left)
+
+
+class TextClassification(SentenceTask):
     fields = ("text", "text_pair")
     options: ClassVar[tuple[str, ...]] = ("top_k", "activation")
 
@@ -43,11 +51,12 @@ class Rerank(TextClassification):
         return [{"score": scores[0]} for scores in self.class_scores(items, request)]
 
 
-class Embedding(Task):
-    options = ("dimensions",)
+class Embedding(SentenceTask):
+    options = ("dimensions", "normalize")
 
     def outputs(self) -> dict[str, str]:
-        return {EMBEDDING: self.graph.extra_outputs[EMBEDDING]}
+        names = (EMBEDDING, UNNORMALIZED) if self.settings.normalized else (EMBEDDING,)
+        return {name: self.graph.extra_outputs[name] for name in names}
 
     @property
     def dimension(self) -> int:
@@ -59,14 +68,18 @@ class Embedding(Task):
             and positive_integer("dimensions", options["dimensions"]) > self.dimension
         ):
             raise OctavoError(f"dimensions is {options['dimensions']}, but the model's vectors have {self.dimension}")
+        if options.get("normalize") not in (None, True, False):
+            raise OctavoError(f"normalize must be true or false, not {options['normalize']!r:.40}")
         return super().request(options)
 
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         kept = request.own.get("dimensions") or self.dimension
-        vectors = [item.outputs[0][0][:kept].copy() for item in items]
-        return list(map(_unit_length, vectors)) if kept < self.dimension and self.settings.normalized else vectors
+        normalize = self.settings.normalized if request.own.get("normalize") is None else request.own["normalize"]
+        vectors = [item.outputs[0][0 if normalize else -1][:kept].copy() for item in items]
+        is_done = not normalize or (self.settings.normalized and kept == self.dimension)
+        return vectors if is_done else list(map(_unit_length, vectors))
 
 
 def _unit_length(vector: Array) -> Array:
     # An exact sum, since the order of NumPy's depends on the CPU.
-    return vector / np.float32(max(math.sqrt(math.fsum(value * value for value in vector.tolist())), 1e-12))
+    return vector / np.float32(max(math.sqrt(math.fsum(np.square(vector, dtype=np.float64).tolist())), 1e-12))

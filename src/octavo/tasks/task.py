@@ -13,7 +13,8 @@ from octavo.tasks.scores import Scores
 from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
 from octavo.text_settings import ACTIVATIONS, TextSettings
 
-SHARED_OPTIONS = ("prompt", "prompt_name", "max_length", "truncate")
+SHARED_OPTIONS = ("prompt", "prompt_name", "max_length", "truncate", "truncation_side")
+_SIDES = ("left", "right")
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,21 @@ class Request:
     prompt: str
     max_length: int | None
     truncate: bool
+    truncates_left: bool
     own: Mapping[str, Any]
 
 
 @dataclass(slots=True)
 class Item:
-    """`outputs` gets, for each window, its row of each of the task's outputs."""
+    """`outputs` gets, for each window, its row of each of the task's outputs, unless the item fails with an `error`."""
 
+    request: Request
     text: str
     pair: str | None
     tokens: Tokens
     windows: list[Window]
     outputs: list[Sequence[Array]]
+    error: str | None = None
 
 
 class Task(ABC):
@@ -46,6 +50,10 @@ class Task(ABC):
 
     def __init__(self, graph: Graph, settings: TextSettings, tokenizer: TextTokenizer, scores: Scores) -> None:
         self.graph, self.settings, self.tokenizer, self.scores = graph, settings, tokenizer, scores
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.fields))
 
     def outputs(self) -> dict[str, str]:
         return dict(list(self.graph.outputs.items())[:1])
@@ -76,7 +84,11 @@ class Task(ABC):
             most = self.graph.limits["tokens"].most if "tokens" in self.graph.limits else None
             if most is not None and limit > most:
                 raise OctavoError(f"max_length is {limit}, but the model takes at most {most} tokens")
-        return Request(prompt, limit, options.get("truncate") is None or bool(options["truncate"]), own)
+        side = options.get("truncation_side")
+        if side not in (None, *_SIDES):
+            raise unknown("truncation_side", side, _SIDES)
+        truncate = options.get("truncate") is None or bool(options["truncate"])
+        return Request(prompt, limit, truncate, settings.truncates_left if side is None else side == "left", own)
 
     def texts(self, item: Any) -> tuple[str, str | None]:
         """An item's one or two texts. A mapping may have other fields beside them."""
@@ -101,18 +113,29 @@ class Task(ABC):
             raise OctavoError(f"{self.settings.task} takes {wanted}, but got {found or 'an empty dict'}")
         return text, pair
 
+    def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
+        return self.tokenizer.encode(request.prompt + text, pair)
+
     def tokenize(self, text: str, pair: str | None, request: Request) -> Item:
-        tokens = self.tokenizer.encode(request.prompt + text, pair)
+        return self._item(text, pair, self.encode(text, pair, request), request)
+
+    def from_ids(self, ids: list[int], request: Request) -> Item:
+        if request.prompt:  # it belongs inside the special tokens
+            return self.tokenize(self.tokenizer.backend.decode(self.tokenizer.from_ids(ids).ids), None, request)
+        return self._item("", None, self.tokenizer.from_ids(ids), request)
+
+    def _item(self, text: str, pair: str | None, tokens: Tokens, request: Request) -> Item:
         if not request.truncate and request.max_length is not None and len(tokens.ids) > request.max_length:
             raise OctavoError(
                 f"the text has {len(tokens.ids)} tokens, over the limit of {request.max_length}, and truncate is off"
             )
         if not tokens.ids:
             raise OctavoError("the text has no tokens, and this tokenizer adds none of its own")
-        return Item(text, pair, tokens, self.windows(tokens, request), [])
+        windows = self.windows(tokens, request)
+        return Item(request, text, pair, tokens, windows, [()] * len(windows))
 
     def windows(self, tokens: Tokens, request: Request) -> list[Window]:
-        return [tokens.truncated(request.max_length, self.settings.truncates_left)]
+        return [tokens.truncated(request.max_length, request.truncates_left)]
 
     @abstractmethod
     def results(self, items: Sequence[Item], request: Request) -> list[Any]: ...

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import tokenizers
 
 from octavo.errors import OctavoError, first_line
 from octavo.text_settings import TextSettings
+
+_SPARE_TOKENS = 128  # more than a cut word can become
+_CHARACTERS_TO_TRY = 8  # for each token
 
 
 def parse_tokenizer(settings: TextSettings) -> Any:
@@ -90,6 +94,32 @@ class TextTokenizer:
             return Tokens(self.backend.encode(text, pair))
         except Exception as error:
             raise OctavoError(f"the text cannot be tokenized. Is it valid Unicode? ({first_line(error)})") from None
+
+    def encode_enough(self, text: str, pair: str | None, limit: int, from_left: bool) -> Tokens:
+        """Tokens that truncate to `limit` as those of the whole texts would, without reading all of a very long one.
+
+        Cutting a text changes only the tokens near the cut, which truncation then drops.
+        """
+        texts = [text] if pair is None else [text, pair]
+        longer = max(range(len(texts)), key=lambda index: len(texts[index]))
+        whole, kept = texts[longer], _CHARACTERS_TO_TRY * (limit + _SPARE_TOKENS)
+        while 2 * kept < len(whole):
+            texts[longer] = whole[-kept:] if from_left else whole[:kept]
+            tokens = self.encode(*texts)
+            counts = list(map(len, tokens.parts()[1:]))
+            if counts[longer] > max(limit, counts[1 - longer]) + _SPARE_TOKENS:
+                return tokens
+            kept *= 4
+        return self.encode(text, pair)
+
+    def from_ids(self, ids: list[int]) -> Tokens:
+        """Ids that a client made, special ones included. Truncation keeps a special token at either end."""
+        size = self.backend.get_vocab_size()
+        for outside in (token for token in ids if not 0 <= token < size):
+            raise OctavoError(f"the token id {outside} is outside the vocabulary of {size}")
+        special = self.encode("").ids
+        sequences = [None if place in (0, len(ids) - 1) and token in special else 0 for place, token in enumerate(ids)]
+        return Tokens(SimpleNamespace(ids=ids, type_ids=[0] * len(ids), sequence_ids=sequences))
 
     def prompt_length(self, prompt: str) -> int:
         """Counts a leading special token and not a trailing one, as sentence-transformers does."""

@@ -17,7 +17,7 @@ from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Graph, Input, Origin, Type
 from octavo.importers.huggingface.repository import Repository
 from octavo.importers.pytorch.translate import to_numpy
-from octavo.text_settings import EMBEDDING, PROMPT_LENGTH
+from octavo.text_settings import EMBEDDING, PROMPT_LENGTH, UNNORMALIZED
 
 # Each mode, in the order that their results are joined, with its flag in older files.
 _MODES = {
@@ -93,7 +93,9 @@ def pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:
 def add_embedding_output(graph: Graph, modules: Sequence[SentenceModule]) -> Graph:
     builder = Builder.extending(graph)
     value = next(iter(graph.outputs.values()))
+    outputs: dict[str, str] = {}
     for module in modules:
+        outputs = {UNNORMALIZED: value} if module.kind == "Normalize" else {}
         is_per_token = builder.types[value].rank == 3
         for key in ("module_input_name", "module_output_name"):
             if module.config.get(key) not in (None, "sentence_embedding"):
@@ -116,7 +118,7 @@ def add_embedding_output(graph: Graph, modules: Sequence[SentenceModule]) -> Gra
     if builder.types[value].rank != 2:
         raise OctavoError(f"an embedding must be [batch, features], but this model gives {builder.types[value]}")
     extra_inputs = tuple(name for name in builder.inputs if name not in graph.inputs)
-    return builder.successor_to(graph, extra_inputs=extra_inputs, extra_outputs={EMBEDDING: value})
+    return builder.successor_to(graph, extra_inputs=extra_inputs, extra_outputs={EMBEDDING: value, **outputs})
 
 
 def _pool(b: Builder, module: SentenceModule, tokens: str) -> str:

@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from octavo.cli import options
+from octavo.cli.terminal import complain
+from octavo.errors import OctavoError, missing_extra
+from octavo.model import load
+from octavo.server.limits import Limits
+
+
+def command(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Compiled files. Each is served under its name.")
+    ],
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8080,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="OCTAVO_API_KEY", help="Clients must send this as a bearer token.")
+    ] = None,
+    max_body_bytes: Annotated[int, typer.Option(help="A larger request gets 413.")] = Limits.max_body_bytes,
+    max_items: Annotated[int, typer.Option(help="A request with more gets 422.")] = Limits.max_items,
+    max_requests: Annotated[int, typer.Option(help="Past this many open requests, 429.")] = Limits.max_requests,
+    max_queued_items: Annotated[int, typer.Option(help="Past this many items in them, 429.")] = Limits.max_queued_items,
+    batch_tokens: Annotated[int, typer.Option(help="The tokens in a batch, for each thread.")] = Limits.batch_tokens,
+    threads: options.Threads = None,
+) -> None:
+    """Serve models over HTTP, to clients of OpenAI, text-embeddings-inference and Hugging Face."""
+    try:
+        from octavo.server.listening import serve
+    except ImportError as error:
+        raise missing_extra("serving", "serve", error) from error
+    limits = Limits(max_body_bytes, max_items, max_requests, max_queued_items, batch_tokens)
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise OctavoError("the API key must not be empty, or start or end with a space")
+    paths = {file.name.removesuffix(".octavo"): file for file in files}
+    if len(paths) < len(files):
+        raise OctavoError("two of the files have the same name, and clients pick a model by its name. Rename one.")
+    models = {name: load(path, threads) for name, path in paths.items()}
+
+    def on_ready(url: str) -> None:
+        complain("serving", f"{', '.join(f'{name} ({model.task})' for name, model in models.items())} at {url}")
+        if api_key is None and not url.startswith(("http://127.", "http://[::1]")):
+            complain("warning", "anyone who can reach this address can use it. --api-key would stop that.")
+
+    serve(models, host, port, limits, api_key, on_ready)

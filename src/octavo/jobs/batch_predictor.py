@@ -1,0 +1,54 @@
+"""A model as a function on batches of columns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import OctavoError, unknown
+from octavo.jobs.results import Vector, as_columns, beside_results, result_columns
+from octavo.model import Model, load
+
+
+class BatchPredictor:
+    """For Ray Data's `map_batches`, or anything else that passes a mapping from column names to sequences.
+
+    `columns` names the one or two columns that hold the task's texts, if they are not named as its fields are.
+    `threads` is for a model given as a path. The other options are those of `predict`.
+    """
+
+    def __init__(
+        self,
+        model: Model | str | os.PathLike[str],
+        columns: str | Sequence[str] | None = None,
+        threads: int = 1,
+        **options: Any,
+    ) -> None:
+        self._model = model if isinstance(model, Model) else load(model, threads)
+        self._model.predict([], **options)  # checks the task and the options
+        self._options, self._results = options, result_columns(self._model, options)
+        task = self._model._text_predictor().task
+        self._fields, needed = task.field_names, 1 + task.needs_pair
+        names = self._fields if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        if not needed <= len(names) <= len(self._fields):
+            raise OctavoError(f"columns names {len(names)}, but {self._model.task} reads {' and '.join(self._fields)}")
+        self._columns, self._needed = names, names[:needed] if columns is None else names
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch's own columns, and then the results'. A column whose name a result takes becomes input_NAME."""
+        for missing in (name for name in self._needed if name not in batch):
+            raise unknown("column", missing, map(str, batch))
+        texts = {field: batch[name] for field, name in zip(self._fields, self._columns, strict=False) if name in batch}
+        items = [dict(zip(texts, values, strict=True)) for values in zip(*texts.values(), strict=True)]
+        found = [as_columns(result, self._results) for result in self._model.predict(items, **self._options)]
+        columns = {own: batch[name] for own, name in beside_results(list(batch), self._results).items()}
+        for name, kind in self._results.items():
+            values = [result[name] for result in found]
+            if isinstance(kind, Vector):
+                columns[name] = np.array(values, np.float32).reshape(-1, kind.width)
+            else:
+                columns[name] = np.fromiter(values, kind if kind in (int, float) else object, len(values))
+        return columns

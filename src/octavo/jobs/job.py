@@ -1,0 +1,166 @@
+"""One job, from rows to records."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from octavo.atomic import replacing
+from octavo.datafiles import Data, Row
+from octavo.datafiles.columns import check_columns
+from octavo.errors import DataWarning, OctavoError
+from octavo.jobs.journal import Journal
+from octavo.jobs.results import Kind, as_columns, beside_results, result_columns
+from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score, wanted_by
+from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
+from octavo.jobs.writers import JsonLines, Record, Writer, writer_for
+from octavo.model import Model
+
+ERROR_COLUMN = "error"
+_SURVEYED_ROWS = 1024
+
+Scored = Iterator[tuple[list[Row], list[Any]]]
+Scorer = Callable[[Model, Mapping[str, Any], Iterable[Chunk]], Scored]
+
+
+class Observer(Protocol):
+    def start(self, total: int | None, resumed: int) -> None: ...
+    def advance(self, rows: int) -> None: ...
+    def bad_row(self, where: str, reason: str) -> None: ...
+
+
+def score_here(model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
+    return ((chunk.rows, score(model, chunk.items, options)) for chunk in chunks)
+
+
+@dataclass(frozen=True)
+class Job:
+    """With `goes_on`, a bad row keeps its place with null results and does not stop the job."""
+
+    model: Model
+    options: Mapping[str, Any]
+    observer: Observer
+    keep: Sequence[str] = ()
+    goes_on: bool = False
+    scorer: Scorer = score_here
+
+    def __post_init__(self) -> None:
+        check_options(self.model, self.options)
+
+    def to_stream(self, rows: Iterable[Row], total: int | None, stream: IO[bytes]) -> None:
+        """Writes JSON Lines as they come."""
+        rows = iter(rows)
+        head = list(itertools.islice(rows, _SURVEYED_ROWS if self.keep else 0))
+        self._check_kept({name for row in head for name in row.columns or row.fields})
+        writer = JsonLines(self._columns)
+        writer.open(stream)
+        self.observer.start(total, 0)
+        for done, results in self.scorer(self.model, self.options, chunks_of(itertools.chain(head, rows), self.model)):
+            writer.write(self._records(done, results))
+            self.observer.advance(len(done))
+
+    def to_file(self, data: Data, output: Path) -> None:
+        """Takes up what an earlier run of the same job left. The output appears only once it is whole."""
+        writer = writer_for(output, self._columns)
+        with workspace_for(output) as workspace:
+            data = workspace.rereadable(data)
+            paths = [file.path for file in data.files if file.path]
+            stamps, total = stamps_of(paths), self._survey(data, writer)
+            journal_path = self._journal_path(workspace, data, paths)
+            with (
+                replacing(output, workspace.unfinished_output) as temporary,
+                temporary.open("wb") as stream,
+                journal_path.open("a+b") as journal,
+                warnings.catch_warnings(),
+            ):
+                writer.open(stream)
+                warnings.simplefilter("ignore", DataWarning)  # the survey gave them
+                try:
+                    self._write(data.rows(wanted_by(self.model)), total, Journal(journal), writer)
+                finally:
+                    writer.finish()
+                    if stamps_of(paths) != stamps:
+                        journal_path.unlink()
+                        raise OctavoError("the data changed while the job ran. Run it again.")
+
+    def _write(self, rows: Iterator[Row], total: int, journal: Journal, writer: Writer) -> None:
+        resumed = 0
+        for results in journal.replay():
+            writer.write(self._records(list(itertools.islice(rows, len(results))), results))
+            resumed += len(results)
+        self.observer.start(total, resumed)
+        for done, results in self.scorer(self.model, self.options, chunks_of(rows, self.model)):
+            journal.append(results)
+            writer.write(self._records(done, results))
+            self.observer.advance(len(done))
+
+    def _survey(self, data: Data, writer: Writer) -> int:
+        """Reads all the data once, so that what would stop the job does so before the long work. Returns its rows."""
+        rows, total, names = data.rows(wanted_by(self.model)), 0, set[str]()
+        while part := list(itertools.islice(rows, _SURVEYED_ROWS)):
+            total += len(part)
+            for row in part:
+                if row.fault and not self.goes_on:
+                    raise _stopped(row, row.fault)
+            if self.keep:
+                names.update(name for row in part for name in row.columns or row.fields)
+                writer.survey(list(map(self._kept_values, part)))
+        self._check_kept(names)
+        if all(file.suffix == ".parquet" for file in data.files):
+            writer.inherit_types([file.path for file in data.files if file.path], self._kept)
+        return total
+
+    def _journal_path(self, workspace: Workspace, data: Data, paths: Sequence[Path]) -> Path:
+        model = self.model._checksum()
+        reading = [file.suffix for file in data.files], data.choices, data.named
+        path = workspace.journal_path(
+            digest_of(paths, (metadata.version("octavo"), model, sorted(self.options.items()), reading))
+        )
+        if (journals := workspace.journals()) and path not in journals:
+            warnings.warn(
+                "the unfinished work on this output had a different model, data or options, so the job starts afresh",
+                DataWarning,
+                stacklevel=1,
+            )
+        return path
+
+    @cached_property
+    def _results(self) -> dict[str, Kind]:
+        return result_columns(self.model, self.options)
+
+    @cached_property
+    def _kept(self) -> dict[str, str]:
+        return beside_results(self.keep, [*self._results, *[ERROR_COLUMN] * self.goes_on])
+
+    @cached_property
+    def _columns(self) -> dict[str, Kind]:
+        return {**dict.fromkeys(self._kept, object), **self._results, **({ERROR_COLUMN: str} if self.goes_on else {})}
+
+    def _check_kept(self, found: set[str]) -> None:
+        if found:
+            check_columns(self.keep, sorted(found), "the data")
+
+    def _kept_values(self, row: Row) -> dict[str, Any]:
+        return {name: row.get(column) for name, column in self._kept.items()}
+
+    def _records(self, rows: Sequence[Row], results: Sequence[Any]) -> list[Record]:
+        records: list[Record] = []
+        for row, result in zip(rows, results, strict=True):
+            if not isinstance(result, Failure):
+                records.append(self._kept_values(row) | as_columns(result, self._results))
+                continue
+            if not self.goes_on:
+                raise _stopped(row, result.reason)
+            self.observer.bad_row(row.where, result.reason)
+            records.append(self._kept_values(row) | dict.fromkeys(self._results) | {ERROR_COLUMN: result.reason})
+        return records
+
+
+def _stopped(row: Row, reason: str) -> OctavoError:
+    return OctavoError(f"{row.where}: {reason.rstrip('.')}. To give such rows null and go on, add --on-error.")

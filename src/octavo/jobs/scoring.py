@@ -1,0 +1,77 @@
+"""Cuts rows into chunks, and gives each row its result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from octavo.datafiles import Row, Wanted
+from octavo.errors import ItemError, OctavoError
+from octavo.model import Model
+
+# For each thread: enough that threads seldom wait for each other, and few enough that progress moves.
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 48_000
+_FIRST_CHUNK_ROWS = 32  # so that the first results, or the first error, come at once
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in the place of a bad row's item, and then of its result."""
+
+    reason: str
+
+
+class Chunk(NamedTuple):
+    rows: list[Row]
+    items: list[Any]
+
+
+def wanted_by(model: Model, instead: tuple[str, ...] = ()) -> Wanted:
+    if model.task is None:
+        return Wanted()
+    task = model._text_predictor().task
+    return Wanted(task.field_names, 1 + task.needs_pair, instead)
+
+
+def chunks_of(rows: Iterable[Row], model: Model) -> Iterator[Chunk]:
+    """An item holds only the fields that the model reads."""
+    names = wanted_by(model).fields or model.inputs
+    most_rows = _CHUNK_ROWS * model.threads if model.task else _FIRST_CHUNK_ROWS
+    chunk, characters, limit = Chunk([], []), 0, _FIRST_CHUNK_ROWS
+    for row in rows:
+        item = {name: row.fields[name] for name in names if name in row.fields}
+        characters += sum(len(value) for value in item.values() if isinstance(value, str))
+        if model.task and names[0] not in item and not row.fault:
+            row = row._replace(fault=f"it has no {names[0]!r}, only: {', '.join(row.fields) or 'nothing'}")
+        chunk.rows.append(row)
+        chunk.items.append(Failure(row.fault) if row.fault else item)
+        if len(chunk.rows) >= limit or characters >= _CHUNK_CHARACTERS * model.threads:
+            yield chunk
+            chunk, characters, limit = Chunk([], []), 0, min(4 * limit, most_rows)
+    if chunk.rows:
+        yield chunk
+
+
+def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+    """A model with no task takes each item as the inputs of one `run`."""
+    good = [item for item in items if not isinstance(item, Failure)]
+    if model.task is None:
+        found = [_run(model, item) for item in good]
+    else:
+        found = model._text_predictor().predict(good, options, keep_errors=True)
+    results = (Failure(result.reason) if isinstance(result, ItemError) else result for result in found)
+    return [item if isinstance(item, Failure) else next(results) for item in items]
+
+
+def _run(model: Model, inputs: Mapping[str, Any]) -> Any:
+    try:
+        outputs = model.run({name: inputs.get(name) for name in model.inputs})
+    except OctavoError as error:
+        return Failure(f"{error} (With no task, a row must hold the model's own inputs.)")
+    return {name: array.tolist() for name, array in outputs.items()}
+
+
+def check_options(model: Model, options: Mapping[str, Any]) -> None:
+    if model.task is not None or options:
+        model.predict([], **options)

@@ -1,0 +1,100 @@
+"""The hidden folder beside an output that holds its unfinished work."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from octavo.atomic import check_writable
+from octavo.datafiles import Data, File
+from octavo.errors import OctavoError
+
+_JOURNALS = "*.journal"
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unfinished_output = folder / "output"
+
+    def journal_path(self, digest: str) -> Path:
+        return self.folder / _JOURNALS.replace("*", digest)
+
+    def journals(self) -> list[Path]:
+        return [path for path in self.folder.glob(_JOURNALS) if path.stat().st_size]
+
+    def rereadable(self, data: Data) -> Data:
+        """Copies standard input or a pipe to a file, since a job reads its data more than once."""
+        files = []
+        for index, file in enumerate(data.files):
+            if file.path is None or (file.path.exists() and not file.path.is_file()):
+                copy = self.folder / f"input-{index}"
+                with (
+                    file.path.open("rb") if file.path else contextlib.nullcontext(sys.stdin.buffer) as source,
+                    copy.open("wb") as target,
+                ):
+                    shutil.copyfileobj(source, target)
+                file = File(copy, file.name)
+            files.append(file)
+        return replace(data, files=files)
+
+    def _tidy(self, keep_journals: bool) -> None:
+        kept = self.journals() if keep_journals else []
+        for path in set(self.folder.iterdir()) - set(kept):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def workspace_for(output: Path) -> Iterator[Workspace]:
+    """Locked against a second job. It goes once the output is whole, and else only its journals stay."""
+    check_writable(output)
+    target = Path(os.path.realpath(output))
+    workspace = Workspace(target.with_name(f".{target.name[:200]}.partial"))
+    try:
+        workspace.folder.mkdir(exist_ok=True)
+        lock = os.open(workspace.folder, os.O_RDONLY | os.O_NOFOLLOW)
+    except OSError as error:
+        raise OctavoError(f"cannot make the folder {workspace.folder}: {error.strerror}") from error
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, lock)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OctavoError(f"another job is writing {output}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        is_whole = False
+        try:
+            workspace._tidy(keep_journals=True)
+            yield workspace
+            is_whole = True
+        except OSError as error:
+            raise OctavoError(f"cannot write {output}: {error.strerror or error}") from error
+        finally:
+            with contextlib.suppress(OSError):
+                workspace._tidy(keep_journals=not is_whole)
+                workspace.folder.rmdir()
+
+
+def digest_of(paths: Sequence[Path], settings: object) -> str:
+    """Of the files' contents, so that one that was edited counts as another whatever its size and date."""
+    whole = hashlib.sha256(repr(settings).encode("utf-8", "backslashreplace"))
+    for path in paths:
+        own = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                own.update(block)
+        whole.update(own.digest())
+    return whole.hexdigest()[:32]
+
+
+def stamps_of(paths: Sequence[Path]) -> list[tuple[int, int] | None]:
+    """Changes when one of the files does."""
+    return [(path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None for path in paths]

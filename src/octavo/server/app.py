@@ -1,0 +1,60 @@
+"""Puts the routes, the gate and the handling of errors together."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from octavo.errors import OctavoError
+from octavo.server import openai_routes, status_routes, task_routes, tei_routes
+from octavo.server.gate import Gate
+from octavo.server.replies import Refusal, invalid, refuse
+from octavo.server.service import Service
+
+_ROUTERS = [module.router for module in (openai_routes, tei_routes, task_routes, status_routes)]
+
+
+def make_app(service: Service, api_key: str | None) -> FastAPI:
+    app = FastAPI(title="Octavo", version=metadata.version("octavo"), redoc_url=None)
+    app.state.service = service
+    for router in _ROUTERS:
+        app.include_router(router)
+    for kind in (Refusal, OctavoError, RequestValidationError, ValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+    routes = {getattr(route, "path", "") for router in _ROUTERS for route in router.routes}
+    app.add_middleware(Gate, service.limits, api_key, service.metrics, routes)
+    if api_key is not None:  # gives the OpenAPI page its place for the key
+        schema = app.openapi()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"key": []}]
+    return app
+
+
+async def _explain(http: Request, error: Exception) -> Response:
+    path = http.scope["path"]
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, OctavoError):
+        refusal = invalid(path, str(error)[:2000])
+    elif isinstance(error, RequestValidationError | ValidationError):
+        refusal = invalid(path, _first_fault(error.errors()[0]))
+    elif isinstance(error, HTTPException):
+        refusal = Refusal(error.status_code, error.detail)
+    else:
+        refusal = Refusal(500, "the server failed. Its log has the cause.")
+    return refuse(path, refusal)
+
+
+def _first_fault(fault: Any) -> str:
+    """Without the input, which may be large or private."""
+    field = next((part for part in fault["loc"] if part != "body"), None)
+    if not isinstance(field, str):
+        return "the body must be a JSON object, sent with Content-Type: application/json"
+    if len(fault["loc"]) > fault["loc"].index(field) + 1 and fault["type"] != "string_unicode":
+        return f"{field} has the wrong type or shape. /docs describes it."
+    return f"{field[:80]}: {fault['msg'].lower()}"

@@ -1,0 +1,31 @@
+"""What the server will take on. This file needs none of the server's libraries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from octavo.errors import positive_integer
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The first two are for one request, and the next two for all that have been accepted and not yet answered."""
+
+    max_body_bytes: int = 4_000_000
+    max_items: int = 2048
+    max_requests: int = 512
+    max_queued_items: int = 16_384
+    batch_tokens: int = 256  # for each thread: enough to run at full speed, and a short wait for the next batch
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            positive_integer(f"--{field.name.replace('_', '-')}", getattr(self, field.name))
+
+    @property
+    def max_queued_bytes(self) -> int:
+        return 16 * self.max_body_bytes
+
+    @property
+    def max_characters(self) -> int:
+        """In one request's items. A query or a prompt counts once for each, so this can pass the body's size."""
+        return 4 * self.max_body_bytes

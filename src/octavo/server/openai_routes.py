@@ -1,0 +1,63 @@
+"""OpenAI's embeddings API."""
+
+from __future__ import annotations
+
+import base64
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, StrictInt
+
+from octavo.server.replies import Refusal, reply
+from octavo.server.service import check_not_empty, service_of
+
+router = APIRouter(tags=["OpenAI"])
+
+
+class EmbeddingsRequest(BaseModel):
+    input: str | list[str] | list[StrictInt] | list[list[StrictInt]]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: StrictInt | None = None
+    prompt_name: str | None = None
+
+
+@router.post("/v1/embeddings")
+@router.post("/embeddings", include_in_schema=False)
+async def embeddings(body: EmbeddingsRequest, http: Request) -> Response:
+    """Vectors of unit length."""
+    service, texts = service_of(http), [body.input] if isinstance(body.input, str) else body.input
+    if texts and not isinstance(texts[0], str):
+        raise Refusal(
+            400,
+            "the input is token ids, which may be from OpenAI's vocabulary and mean nothing to this model. Send text. "
+            "In LangChain, set check_embedding_ctx_length=False.",
+        )
+    check_not_empty(texts)
+    served = service.pick(http, body.model, ["embedding"])
+    answer = await service.predict(
+        http, served, texts, normalize=True, dimensions=body.dimensions, prompt_name=body.prompt_name
+    )
+    vectors = answer.results
+    if body.encoding_format == "base64":
+        vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+    return reply(
+        {
+            "object": "list",
+            "data": [{"object": "embedding", "index": index, "embedding": own} for index, own in enumerate(vectors)],
+            "model": served.name,
+            "usage": {"prompt_tokens": answer.tokens, "total_tokens": answer.tokens},
+        }
+    )
+
+
+@router.get("/v1/models")
+async def models(http: Request) -> Response:
+    """The names that `model` takes."""
+    names = [served.name for served in service_of(http).served]
+    return reply(
+        {
+            "object": "list",
+            "data": [{"id": name, "object": "model", "created": 0, "owned_by": "octavo"} for name in names],
+        }
+    )

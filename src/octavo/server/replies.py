@@ -1,0 +1,48 @@
+"""Answers and errors, each in the shape that its API's clients expect."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.responses import Response
+
+from octavo.json_text import to_json
+
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TEI_TYPES = {429: "overloaded", 500: "backend"}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.kind = status, kind
+
+
+def reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(content), status, headers, "application/json")
+
+
+def is_openai(path: str) -> bool:
+    return path.startswith(("/v1/", "/embeddings"))
+
+
+def invalid(path: str, message: str) -> Refusal:
+    """The two APIs differ in their status for a request that makes no sense."""
+    return Refusal(400 if is_openai(path) else 422, message)
+
+
+def overloaded() -> Refusal:
+    return Refusal(429, "the server is overloaded. Try again shortly.")
+
+
+def refuse(path: str, refusal: Refusal) -> Response:
+    status, message = refusal.status, str(refusal)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    if is_openai(path):
+        kind = _OPENAI_TYPES.get(status, "invalid_request_error")
+        return reply(
+            {"error": {"message": message, "type": kind, "param": None, "code": refusal.kind}}, status, headers
+        )
+    return reply(
+        {"error": message, "error_type": refusal.kind or _TEI_TYPES.get(status, "validation")}, status, headers
+    )

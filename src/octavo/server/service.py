@@ -1,0 +1,116 @@
+"""The served models: picks one for a request, and runs the request on it within the limits."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+
+from octavo.errors import ItemError, OctavoError
+from octavo.model import Model
+from octavo.server.batcher import Answer, Batcher, Texts, TokenIds
+from octavo.server.gate import CLIENT_LEFT
+from octavo.server.limits import Limits
+from octavo.server.metrics import Metrics
+from octavo.server.replies import Refusal, invalid, overloaded
+from octavo.text_settings import TASKS
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    model: Model
+    batcher: Batcher
+
+
+class Ids(TokenIds):
+    """An item that is token ids. A plain list of two would be a pair of texts."""
+
+
+class Service:
+    def __init__(self, models: Mapping[str, Model], limits: Limits) -> None:
+        self.limits, self.metrics, self._queued_items = limits, Metrics(), 0
+        self.metrics.queued_items.set_function(lambda: self._queued_items)
+        for name in (name for name, model in models.items() if model.task is None):
+            raise OctavoError(
+                f"{name} has no text task, so it cannot be served. Compile it with a tokenizer and a task."
+            )
+        self.served = [Served(name, model, self._batcher(name, model)) for name, model in models.items()]
+
+    def _batcher(self, name: str, model: Model) -> Batcher:
+        items, tokens = self.metrics.items.labels(name), self.metrics.batch_tokens.labels(name)
+
+        def on_batch(item_count: int, token_count: int) -> None:
+            items.inc(item_count)
+            tokens.observe(token_count)
+
+        return Batcher(model._text_predictor(), model.threads, self.limits.batch_tokens * model.threads, on_batch)
+
+    def close(self) -> None:
+        for served in self.served:
+            served.batcher.close()
+
+    def pick(self, http: Request, name: str | None, tasks: Collection[str] = TASKS) -> Served:
+        """By name, or else the first that does the earliest of `tasks`.
+
+        Clients often send another service's model name, so an unknown one is an error only if there is a choice.
+        """
+        able = [served for task in tasks for served in self.served if served.model.task == task]
+        able = self.served if tasks is TASKS else able
+        named = [served for served in self.served if name and name in (served.name, served.model._contents.source)]
+        named.sort(key=lambda served: served.name != name)
+        listing = ", ".join(f"{served.name} ({served.model.task})" for served in self.served)
+        if not able or (named and named[0] not in able):
+            which = f"{name} does not do" if named else "no model here does"
+            raise invalid(http.scope["path"], f"{which} {' or '.join(tasks)}. The models are: {listing}.")
+        if name and not named and len(able) > 1:
+            raise Refusal(404, f"there is no model {name[:80]!r}. The models are: {listing}.", "model_not_found")
+        return (named or able)[0]
+
+    async def predict(self, http: Request, served: Served, items: Sequence[Any], /, **options: Any) -> Answer:
+        """What `predict` gives for these items and options."""
+        limits, task = self.limits, served.model._text_predictor().task
+        if not items:
+            raise Refusal(400, "the input is empty", "empty")
+        if len(items) > limits.max_items:
+            raise Refusal(422, f"the request has {len(items):,} items, over the limit of {limits.max_items:,}")
+        request = task.request(options)
+        given: list[Texts | TokenIds] = []
+        for index, item in enumerate(items):
+            try:
+                given.append(item if isinstance(item, Ids) else task.texts(item))
+            except OctavoError as error:
+                raise ItemError(index, str(error)) from None
+        lengths = (len(own[0]) + len(own[1] or "") if isinstance(own, tuple) else len(own) for own in given)
+        if sum(lengths) + len(request.prompt) * len(given) > limits.max_characters:
+            raise Refusal(413, f"the items come to over {limits.max_characters:,} characters. Send fewer.")
+        if self._queued_items and self._queued_items + len(given) > limits.max_queued_items:
+            raise overloaded()
+
+        self._queued_items += len(given)
+        answer = asyncio.wrap_future(served.batcher.submit(given, request))
+        # The body has been read, so the only message that can come is that the client left.
+        leaving = asyncio.ensure_future(http.receive())
+        try:
+            await asyncio.wait((answer, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise Refusal(CLIENT_LEFT, "the client left")
+            return answer.result()
+        finally:
+            self._queued_items -= len(given)
+            answer.cancel()
+            leaving.cancel()
+
+
+def service_of(http: Request) -> Service:
+    return http.app.state.service
+
+
+def check_not_empty(texts: Sequence[Any]) -> None:
+    """Both APIs refuse an empty text."""
+    for index, text in enumerate(texts):
+        if not any(text) and not (text and isinstance(text, Ids)):
+            raise Refusal(400, f"item {index} is empty", "empty")

@@ -1,0 +1,62 @@
+"""The routes that describe the server."""
+
+from __future__ import annotations
+
+import dataclasses
+from importlib import metadata
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from octavo.server.replies import Refusal, reply
+from octavo.server.service import service_of
+
+router = APIRouter(tags=["Status"])
+
+_TEI_KINDS: dict[str | None, str] = {"embedding": "embedding", "rerank": "reranker"}
+
+
+@router.get("/health")
+async def health(http: Request) -> Response:
+    """200 if every model can answer."""
+    if not all(served.batcher.is_alive for served in service_of(http).served):
+        raise Refusal(503, "a model's thread has stopped", "unhealthy")
+    return reply({"status": "ok"})
+
+
+@router.get("/info")
+async def info(http: Request) -> Response:
+    """The models and the limits. The fields of text-embeddings-inference describe the first model."""
+    service = service_of(http)
+    limits, first = service.limits, service.served[0]
+    labels, text = first.model.labels or [], first.model._contents.text
+    details = (
+        {"pooling": "+".join(text.pooling if text else ())}
+        if first.model.task == "embedding"
+        else {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
+    )
+    described = ("task", "dimension", "max_length", "labels", "prompts", "isa", "threads")
+    return reply(
+        {
+            "model_id": first.name,
+            "model_dtype": first.model.recipe.base,
+            "model_type": {_TEI_KINDS.get(first.model.task, "classifier"): details},
+            "max_input_length": first.model.max_length,
+            "max_batch_tokens": limits.batch_tokens * first.model.threads,
+            "max_client_batch_size": limits.max_items,
+            "max_concurrent_requests": limits.max_requests,
+            "auto_truncate": True,
+            "version": metadata.version("octavo"),
+            "limits": dataclasses.asdict(limits),
+            "models": [
+                {"name": served.name, **{key: getattr(served.model, key) for key in described}}
+                for served in service.served
+            ],
+        }
+    )
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    """For Prometheus."""
+    return Response(generate_latest(service_of(http).metrics.registry), media_type=CONTENT_TYPE_LATEST)

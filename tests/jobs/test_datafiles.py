@@ -1,0 +1,152 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from octavo import DataWarning, OctavoError
+from octavo.datafiles import Data, Wanted, json_rows, without_faults
+
+pytestmark = pytest.mark.filterwarnings("ignore::octavo.DataWarning")
+
+TEXT, PAIR = Wanted(("text",), 1), Wanted(("question", "context"), 2)
+TEXTS = ["Café, s’il vous plaît", "007", 'She said "no"', "NA"]
+JSON_LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+CSV = 'text,label\n"Café, s’il vous plaît",1\n007,0\n"She said ""no""",1\nNA,0\n'
+FILES = {
+    "plain.jsonl": JSON_LINES.encode(),
+    "windows.jsonl": ("\n" + JSON_LINES + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "joined.jsonl": b"".join(line.encode("utf-8-sig") for line in JSON_LINES.splitlines(keepends=True)),
+    "zipped.jsonl.gz": gzip.compress(JSON_LINES.encode()),
+    "array.json": json.dumps(TEXTS, indent=2).encode(),
+    "objects.json": "".join(json.dumps({"Text": text}, indent=2) + "\n" for text in TEXTS).encode(),
+    "no suffix": JSON_LINES.encode(),
+    "lines.txt": "\r\n".join(TEXTS).encode("utf-16"),
+    "plain.csv": CSV.encode(),
+    "excel.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "old mac.csv": CSV.replace("\n", "\r").encode(),
+    "unmarked.csv": CSV.encode("utf-16-le"),
+    "titled.CSV": ("Reviews\n\n" + CSV.replace("text,label", " Text ,LABEL") + ",\n").encode("utf-8-sig"),
+    "title like a header.csv": ("Text\n" + CSV).encode(),
+    "other names.csv": ("Reviews,\n" + CSV.replace("text,label", "Review,Stars")).encode(),
+    "semicolons.csv": 'sep=;\ntext;label\nCafé, s’il vous plaît;1\n007;0\n"She said ""no""";1\nNA;0\n'.encode(),
+    "one column.csv": ("text\n" + "\n\n".join(TEXTS)).encode(),
+    "unquoted.tsv": ("text\tlabel\n" + "".join(f"{text}\t1\n" for text in TEXTS)).encode(),
+}
+
+
+def texts_in(path, *columns):
+    return [row.fields["text"] for row in without_faults(Data.find(path, columns).rows(TEXT))]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name])
+    assert texts_in(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("excel.csv", "read as Windows-1252"),
+        ("titled.CSV", "'Reviews' above it"),
+        ("other names.csv", "'review' is used"),
+    ],
+)
+def test_each_guess_is_told(tmp_path, name, message):
+    (tmp_path / name).write_bytes(FILES[name])
+    with pytest.warns(DataWarning, match=message):
+        texts_in(tmp_path / name)
+
+
+@given(
+    st.lists(st.text(st.sampled_from('ab ,;\t"\n\ré€'), max_size=8), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_pythons_csv_writes_reads_back(tmp_path_factory, texts, delimiter, encoding):
+    written, path = io.StringIO(), tmp_path_factory.mktemp("csv") / "a.csv"
+    csv.writer(written, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+    path.write_bytes(written.getvalue().encode(encoding))
+    assert texts_in(path) == texts
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_read_in_pieces(tmp_path, monkeypatch, indent):
+    monkeypatch.setattr(json_rows, "_PIECE", 7)
+    rows = [{"text": "é], {" * index, "id": 10**index} for index in range(20)]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent, ensure_ascii=False), "utf-8")
+    assert [row.fields for row in Data.find(tmp_path).rows()] == rows
+
+
+def test_quotes_keep_their_meaning(tmp_path):
+    (tmp_path / "a.csv").write_text('text\n"two\nlines"\n""\n')
+    (tmp_path / "b.tsv").write_text('text\tlabel\n"an open quote\t1\n"a ""quoted"" cell"\t0\n')
+    (tmp_path / "c.tsv").write_text('id\ttext\n1\t"two\nlines"\n2\t"open\n3\tclosed"\n')
+    assert texts_in(tmp_path / "c.tsv") == ["two\nlines", '"open', 'closed"']
+    assert texts_in(tmp_path)[:4] == ["two\nlines", "", '"an open quote', 'a "quoted" cell']
+
+
+def test_shards_are_read_in_name_order(tmp_path):
+    (tmp_path / "year=2").mkdir()
+    (tmp_path / "_metadata.json").write_text("{}")
+    for name, texts in (("year=2/b", TEXTS[2:]), ("a", TEXTS[:2])):
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / f"{name}.parquet")
+    assert texts_in(tmp_path) == TEXTS and texts_in(tmp_path / "*.parquet") == TEXTS[:2]
+
+
+def test_columns_are_picked_by_name_and_never_between_two(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("Export of May\nID,Title,Main Body,text2\na1,hello,world,3\n")
+    assert texts_in(path, "main body") == texts_in(path, "text=Main Body") == ["world"]
+    (row,) = Data.find(path, ["context=title", "main_body"]).rows(PAIR)
+    assert (row.fields["question"], row.fields["context"]) == ("world", "hello")
+    with pytest.raises(OctavoError, match=r"ambiguous: 'title' or 'main_body'.*--column"):
+        texts_in(path)
+    with pytest.raises(OctavoError, match="Did you mean 'title'"):
+        texts_in(path, "titel")
+    with pytest.raises(OctavoError, match="one too many"):
+        texts_in(path, "title", "id")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'"a"\n{"text": \n"b"\n', "not valid JSON"),
+        ("a.jsonl", b'"a"\n["x", "y"]\n"b"\n', "must be an object or a text"),
+        ("a.json", b'["a", 42, "b"]', "it is 42"),
+        ("a.txt", "é\n".encode() + "café\nb".encode("cp1252"), "not text in UTF-8"),
+        ("a.txt", "a\nпривет\nb".encode("cp1251"), "not text in UTF-8"),
+        ("a.csv", b"text,label\na,1\none, two,1\nb,1\n", "3 cells"),
+        ("a.csv", b'text,label\na,1\n"one" two,1\nb,1\n', "has a quote"),
+    ],
+)
+def test_a_bad_row_keeps_its_place(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    first, bad, last = Data.find(tmp_path).rows(TEXT)
+    assert not first.fault and last.fields["text"] == "b"
+    assert message in bad.fault and bad.where.endswith(" 3" if name == "a.csv" else " 2")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'[\n"a",\n"b"\n"c"]', "line 4 is not valid JSON"),
+        ("a.json", b'["a", {"text": "b', "line 1 is not valid JSON"),
+        ("a.csv", b'text,label\n"open,1\nb,0\n', "line 2: it has a quote"),
+        ("a.csv", b"good film,1\n", "needs a header row"),
+        ("a.csv", b"text,Text\na,b\n", "twice"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "not valid UTF-16"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cannot read"),
+        ("a.parquet", b"no", "not a readable Parquet file"),
+    ],
+)
+def test_what_cannot_be_read_on_from_is_an_error(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(OctavoError, match=message):
+        list(Data.find(tmp_path).rows(TEXT))
