@@ -135,19 +135,55 @@ void prepare_int8_attention(const Head& head) {
   quantize_values(head, scratch);
 }
 
-// tile[i] = starts[i] + the dot product of each lane of `vectors` with words[i], words[16 + i], ...
-// Out of line, because among its callers' values GCC spills the sums.
-template <bool HasStarts>
-OCTAVO_NOINLINE void dot_tile(const Ints* vectors, const int32_t* words, int64_t count, const int32_t* starts,
-                              Ints* tile) {
-  Ints sums[kAttentionTile];
-  OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] = splat(HasStarts ? starts[i] : 0);
+// Adds to sums[i] the dot product of each lane of `vectors` with words[i], words[16 + i], ...
+// Its callers are out of line, because among attend_int8's values GCC spills the sums.
+OCTAVO_INLINE void dot_tile(const Ints* vectors, const int32_t* words, int64_t count,
+                            Ints (&sums)[kAttentionTile]) {
   for (const Ints* end = vectors + count; vectors < end; ++vectors, words += kLanes) {
     const Ints vector = *vectors;
     OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] =
         dot(sums[i], vector, splat(read<int32_t>(words + i)));
   }
-  OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) store(reinterpret_cast<int32_t*>(tile + i), sums[i]);
+}
+
+// Returns each query's highest score. Keys past the last repeat it, so whole tiles leave that as it is.
+OCTAVO_NOINLINE Floats score_keys(const Int8AttentionScratch& shared, int64_t first_key, int64_t end_key,
+                                  const Floats& shared_scale) {
+  const Int8AttentionScratch scratch = shared;  // copies, which no store can alias
+  const Floats query_scale = shared_scale;
+  Floats highest[2] = {splat(QueryBlock::kLowestScore), splat(QueryBlock::kLowestScore)};
+  for (int64_t key = first_key; key < end_key; key += kAttentionTile) {
+    Ints sums[kAttentionTile];
+    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] =
+        splat(kQueryLift ? scratch.key_starts[key + i] : 0);
+    const auto* words =
+        reinterpret_cast<const int32_t*>(scratch.key_codes + key / kLanes * scratch.depth_words);
+    dot_tile(scratch.query_codes, words + key % kLanes, scratch.depth_words, sums);
+    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
+      const Floats score = to_floats(sums[i]) * splat(scratch.key_scales[key + i]) * query_scale;
+      scratch.scores[key + i] = score;
+      highest[i % 2] = max(score, highest[i % 2]);
+    }
+  }
+  return max(highest[0], highest[1]);
+}
+
+OCTAVO_NOINLINE void weigh_values(const Int8AttentionScratch& shared, int64_t first_word, int64_t end_word,
+                                  int64_t value_depth, const Floats& total) {
+  const Int8AttentionScratch scratch = shared;
+  const Floats scale = inverse_total(total);
+  const Floats sees_keys = select(total < splat(kSmallestScale), splat(0.0f), splat(1.0f));
+  for (int64_t feature = 0; feature < value_depth; feature += kAttentionTile) {
+    Ints sums[kAttentionTile];
+    OCTAVO_UNROLL for (Ints& sum : sums) sum = splat(0);
+    const int32_t* words = scratch.value_codes + (feature / kLanes * scratch.key_words + first_word) * kLanes;
+    dot_tile(scratch.weight_codes + first_word, words + feature % kLanes, end_word - first_word, sums);
+    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
+      scratch.features[feature + i] =
+          fma(to_floats(sums[i]), scale * splat(scratch.value_scales[feature + i]),
+              sees_keys * splat(scratch.value_mean[feature + i]));
+    }
+  }
 }
 
 // 255 * e^x for x <= 0, within 3e-6 of itself. That is far finer than a code, and two steps shorter than
@@ -195,22 +231,8 @@ void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
   const Floats query_scale =
       quantize_across(scratch.features, head.depth, kQueryLift, scratch.query_codes) * splat(head.scale);
 
-  // Keys past the last repeat it, so whole tiles leave the highest score as it is.
   const int64_t first_key = block.first_key / kAttentionTile * kAttentionTile, end_key = block.end_key;
-  Floats highest = splat(QueryBlock::kLowestScore);
-  for (int64_t key = first_key; key < end_key; key += kAttentionTile) {
-    Ints sums[kAttentionTile];
-
-    const auto* words =
-        reinterpret_cast<const int32_t*>(scratch.key_codes + key / kLanes * scratch.depth_words);
-    dot_tile<kQueryLift != 0>(scratch.query_codes, words + key % kLanes, scratch.depth_words,
-                              scratch.key_starts + key, sums);
-    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
-      const Floats score = to_floats(sums[i]) * splat(scratch.key_scales[key + i]) * query_scale;
-      scores[key + i] = score;
-      highest = max(score, highest);
-    }
-  }
+  Floats highest = score_keys(scratch, first_key, end_key, query_scale);
   if (!block.plain) highest = block.adjust(head, scores);
 
   const int64_t first_word = first_key / kWordCodes, end_word = divide_up(end_key, kWordCodes);
@@ -231,20 +253,7 @@ void attend_int8(const Head& head, int64_t first_query, int64_t query_count) {
     scratch.weight_codes[word] = codes;
   }
 
-  const Floats scale = inverse_total(total);
-  const Floats sees_keys = select(total < splat(kSmallestScale), splat(0.0f), splat(1.0f));
-  for (int64_t feature = 0; feature < head.value_depth; feature += kAttentionTile) {
-    Ints sums[kAttentionTile];
-
-    const int32_t* words = scratch.value_codes + (feature / kLanes * scratch.key_words + first_word) * kLanes;
-    dot_tile<false>(scratch.weight_codes + first_word, words + feature % kLanes, end_word - first_word,
-                    nullptr, sums);
-    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
-      scratch.features[feature + i] =
-          fma(to_floats(sums[i]), scale * splat(scratch.value_scales[feature + i]),
-              sees_keys * splat(scratch.value_mean[feature + i]));
-    }
-  }
+  weigh_values(scratch, first_word, end_word, head.value_depth, total);
   block.store_results(head, scratch.features);
 }
 
