@@ -15,6 +15,8 @@ IDS, MASK = INPUTS.values()
 def test_the_public_names():
     assert octavo.__all__ == [
         "AccuracyWarning",
+        "BatchPredictor",
+        "DataWarning",
         "Format",
         "Model",
         "OctavoError",

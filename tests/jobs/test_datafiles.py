@@ -35,6 +35,7 @@ FILES = {
     "title like a header.csv": ("Text\n" + CSV).encode(),
     "other names.csv": ("Reviews,\n" + CSV.replace("text,label", "Review,Stars")).encode(),
     "semicolons.csv": 'sep=;\ntext;label\nCafé, s’il vous plaît;1\n007;0\n"She said ""no""";1\nNA;0\n'.encode(),
+    "spaced.csv": 'id, text\n1, "Café, s’il vous plaît"\n2, 007\n3, "She said ""no"""\n4, NA\n'.encode(),
     "one column.csv": ("text\n" + "\n\n".join(TEXTS)).encode(),
     "unquoted.tsv": ("text\tlabel\n" + "".join(f"{text}\t1\n" for text in TEXTS)).encode(),
 }
@@ -120,8 +121,8 @@ def test_columns_are_picked_by_name_and_never_between_two(tmp_path):
         ("a.jsonl", b'"a"\n{"text": \n"b"\n', "not valid JSON"),
         ("a.jsonl", b'"a"\n["x", "y"]\n"b"\n', "must be an object or a text"),
         ("a.json", b'["a", 42, "b"]', "it is 42"),
-        ("a.txt", "é\n".encode() + "café\nb".encode("cp1252"), "not text in UTF-8"),
-        ("a.txt", "a\nпривет\nb".encode("cp1251"), "not text in UTF-8"),
+        ("a.txt", "é\n".encode() + "café\nb".encode("cp1252"), "are not text"),
+        ("a.txt", b"a\n\x81\nb", "are not text"),
         ("a.csv", b"text,label\na,1\none, two,1\nb,1\n", "3 cells"),
         ("a.csv", b'text,label\na,1\n"one" two,1\nb,1\n', "has a quote"),
     ],

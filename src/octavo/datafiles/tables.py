@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from octavo.datafiles.decoding import DAMAGED, Text, is_damaged
 from octavo.datafiles.row import KNOWN_FIELDS, Row, field_name
@@ -20,6 +21,12 @@ _TITLE_LINES = 10  # how far down the header may be
 _SAMPLE_LINES = 40
 _LENIENT_LINES = 1000  # how far a quote that may be only text is followed
 _WHOLE_LINE = "\x1f"  # the delimiter of a table with one column, whose commas need no quotes
+
+
+class _Dialect(NamedTuple):
+    delimiter: str
+    is_spaced: bool  # a space follows each delimiter
+    is_lenient: bool  # quotes may be only text, as they often are in a .tsv file
 
 
 def read_table(text: Text, delimiters: str, columns: Collection[str]) -> Iterator[Row]:
@@ -41,8 +48,9 @@ def read_table(text: Text, delimiters: str, columns: Collection[str]) -> Iterato
         if count > 1 and name in wanted:
             raise OctavoError(f"{text.name}, line {above + 1} names the column {name!r} twice")
     lines = itertools.chain(head[above + 1 :], text)
-    is_lenient = delimiters == "\t"  # a .tsv file often leaves its quotes unescaped
-    yield from _rows(lines, text.name, above + 2, header, delimiter if len(header) > 1 else _WHOLE_LINE, is_lenient)
+    is_spaced = head[above].count(f"{delimiter} ") == len(header) - 1 > 0
+    dialect = _Dialect(delimiter if len(header) > 1 else _WHOLE_LINE, is_spaced, is_lenient=delimiters == "\t")
+    yield from _rows(lines, text.name, above + 2, header, dialect)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -96,10 +104,8 @@ def _likely_header(head: Sequence[str], delimiters: str, name: str) -> tuple[int
     )
 
 
-def _rows(
-    lines: Iterator[str], name: str, number: int, header: Sequence[str], delimiter: str, is_lenient: bool
-) -> Iterator[Row]:
-    """If it `is_lenient`, a line with the right number of cells is taken as it stands unless it is well quoted."""
+def _rows(lines: Iterator[str], name: str, number: int, header: Sequence[str], dialect: _Dialect) -> Iterator[Row]:
+    delimiter, is_spaced, is_lenient = dialect
     unread: list[str] = []  # read ahead and given back, the next one last
     width = len(header)
 
@@ -110,12 +116,12 @@ def _rows(
 
     while line := unread.pop() if unread else next(lines, ""):
         record, where, fault = [line], f"{name}, line {number}", None
-        cells = line.rstrip("\r\n").split(delimiter)
+        cells = [cell.lstrip(" ") if is_spaced else cell for cell in line.rstrip("\r\n").split(delimiter)]
         if '"' in line:
             may_be_plain = is_lenient and len(cells) == width
             source = itertools.chain([line], more(record, _LENIENT_LINES if may_be_plain else math.inf))
             try:
-                unquoted = next(csv.reader(source, delimiter=delimiter, strict=True))
+                unquoted = next(csv.reader(source, delimiter=delimiter, skipinitialspace=is_spaced, strict=True))
             except csv.Error as error:
                 unquoted, fault = [], f"it has a quote that is not closed or not doubled ({error})"
             spans_rows = width > 1 and len(record) > 1 and all(own.count(delimiter) == width - 1 for own in record)

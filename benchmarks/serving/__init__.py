@@ -1,0 +1,1 @@
+"""The HTTP server against sentence-transformers behind the same framework."""

@@ -1,0 +1,19 @@
+"""MiniLM behind the HTTP server, and over a large file. Parts: server, overload, job."""
+
+from __future__ import annotations
+
+from benchmarks.jobs import measure_jobs
+from benchmarks.models import cpu_description, setup_from_arguments
+from benchmarks.serving.measure import overload, race_servers
+
+
+def main() -> None:
+    setup = setup_from_arguments(__doc__)
+    print(f"{cpu_description()}, {setup.threads} threads\n")
+    for part, measure in {"server": race_servers, "overload": overload, "job": measure_jobs}.items():
+        if setup.wants(part):
+            measure(setup)
+
+
+if __name__ == "__main__":
+    main()
