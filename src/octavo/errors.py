@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable
 
 
@@ -53,6 +54,12 @@ def positive_integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < 1:
         raise OctavoError(f"{name} must be a whole number of at least 1, not {value!r}")
     return int(value.__index__())
+
+
+def checked_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise OctavoError(f"{path!r:.60} is not a file's path")
+    return os.fsdecode(path)
 
 
 def first_line(error: BaseException) -> str:

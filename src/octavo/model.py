@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from octavo.errors import OctavoError, positive_integer
+from octavo.errors import OctavoError, checked_path, positive_integer
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
@@ -61,7 +61,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .octavo file. If that fails, an older file of that name stays whole."""
-        model_file.write(self._contents, _checked_path(path))
+        model_file.write(self._contents, checked_path(path))
 
     @property
     def isa(self) -> str:
@@ -137,10 +137,4 @@ def _unpickle(document: Any, tensors: Mapping[str, Array], threads: int | None) 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens a .octavo file. `threads` defaults to the CPUs that this process may use."""
-    return Model(model_file.read(_checked_path(path)), threads)
-
-
-def _checked_path(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise OctavoError(f"{path!r:.60} is not a file's path")
-    return os.fsdecode(path)
+    return Model(model_file.read(checked_path(path)), threads)

@@ -84,3 +84,10 @@ def test_a_whole_model_takes_any_shape_and_has_the_table_that_inspect_prints(fol
     assert torch.equal(graph.get_buffer(f"{query}._weight"), source.get_parameter(f"{query}.weight"))
     printed = [(row["opcode"], row["name"], row["args"], row["kwargs"]) for row in graph_rows(model)]
     assert printed == [(node.op, node.name, repr(node.args), repr(node.kwargs)) for node in graph.graph.nodes]
+
+
+def test_modules_whose_names_are_no_identifiers_stay_apart():
+    module, x = torch.nn.Sequential(), torch.randn(2, 8)
+    for name in ("a-b", "a_b", "in", "graph", "_graph"):
+        module.add_module(name, torch.nn.Linear(8, 8))
+    torch.testing.assert_close(octavo.compiler_graph(module, (x,), recipe="float")(x), module(x))

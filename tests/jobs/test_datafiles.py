@@ -36,6 +36,10 @@ FILES = {
     "other names.csv": ("Reviews,\n" + CSV.replace("text,label", "Review,Stars")).encode(),
     "semicolons.csv": 'sep=;\ntext;label\nCafé, s’il vous plaît;1\n007;0\n"She said ""no""";1\nNA;0\n'.encode(),
     "spaced.csv": 'id, text\n1, "Café, s’il vous plaît"\n2, 007\n3, "She said ""no"""\n4, NA\n'.encode(),
+    "excel unicode.txt": CSV.replace(",1", "\t1").replace(",0", "\t0").replace(",label", "\tlabel").encode("utf-16"),
+    "padded title.csv": ("Text,\n" + CSV).encode(),
+    "title with a comma.csv": ("Reviews, March\n" + CSV.replace("text,label", "review,stars")).encode(),
+    "wrapped heading.csv": ("Survey\n" + CSV.replace("label", '"2023\n(1-5)"')).encode(),
     "one column.csv": ("text\n" + "\n\n".join(TEXTS)).encode(),
     "unquoted.tsv": ("text\tlabel\n" + "".join(f"{text}\t1\n" for text in TEXTS)).encode(),
 }
@@ -89,16 +93,31 @@ def test_quotes_keep_their_meaning(tmp_path):
     (tmp_path / "a.csv").write_text('text\n"two\nlines"\n""\n')
     (tmp_path / "b.tsv").write_text('text\tlabel\n"an open quote\t1\n"a ""quoted"" cell"\t0\n')
     (tmp_path / "c.tsv").write_text('id\ttext\n1\t"two\nlines"\n2\t"open\n3\tclosed"\n')
-    assert texts_in(tmp_path / "c.tsv") == ["two\nlines", '"open', 'closed"']
+    with pytest.warns(DataWarning, match="line 4: quotes join 2 lines"):
+        assert texts_in(tmp_path / "c.tsv") == ["two\nlines", "open\n3\tclosed"]
     assert texts_in(tmp_path)[:4] == ["two\nlines", "", '"an open quote', 'a "quoted" cell']
 
 
 def test_shards_are_read_in_name_order(tmp_path):
     (tmp_path / "year=2").mkdir()
-    (tmp_path / "_metadata.json").write_text("{}")
-    for name, texts in (("year=2/b", TEXTS[2:]), ("a", TEXTS[:2])):
+    for other in ("_metadata.json", "README.txt"):
+        (tmp_path / other).write_text("{}")
+    for name, texts in (("year=2/b", TEXTS[2:]), ("a10", TEXTS[1:2]), ("a9", TEXTS[:1])):
         pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / f"{name}.parquet")
     assert texts_in(tmp_path) == TEXTS and texts_in(tmp_path / "*.parquet") == TEXTS[:2]
+
+
+def test_a_row_that_holds_a_fields_name_is_not_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("id,message,type\nm1,see this,image\nm2,hello,text\nm3,bye,text\n")
+    assert texts_in(tmp_path, "message") == ["see this", "hello", "bye"]
+    with pytest.raises(OctavoError, match="ambiguous"):
+        texts_in(tmp_path)
+
+
+def test_windows_text_that_is_utf8_by_chance_is_unchanged(tmp_path):
+    texts = ["Viel Spaß…", "schön", "NESTLÉ®", "für", "été"]
+    (tmp_path / "a.txt").write_bytes("\n".join(texts).encode("cp1252"))
+    assert texts_in(tmp_path) == texts
 
 
 def test_columns_are_picked_by_name_and_never_between_two(tmp_path):
@@ -144,10 +163,11 @@ def test_a_bad_row_keeps_its_place(tmp_path, name, content, message):
         ("a.csv", b"text,Text\na,b\n", "twice"),
         ("a.txt", "abc".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cannot read"),
+        ("a.xlsx", b"PK", "Save it as"),
         ("a.parquet", b"no", "not a readable Parquet file"),
     ],
 )
 def test_what_cannot_be_read_on_from_is_an_error(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(OctavoError, match=message):
-        list(Data.find(tmp_path).rows(TEXT))
+        list(Data.find(tmp_path / name).rows(TEXT))

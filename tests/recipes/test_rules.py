@@ -106,11 +106,25 @@ def test_a_mask_keeps_the_largest_weights(base, mask, runs, kept):
         ({"mask": "2/4"}, "Did you mean '2:4'"),
         ({"rounding": "gtpq"}, "Did you mean 'gptq'"),
         ({"module": "classifier"}, "does nothing"),
+        ({"family": "gelu", "rounding": "gptq"}, "weight to round"),
     ],
 )
 def test_a_rule_that_cannot_work_is_an_error_with_a_way_out(exact, rule, message):
     with pytest.raises(octavo.OctavoError, match=message):
         requantized(exact, Recipe("float", [rule]), [padded_tokens([9])])
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda x, mask: x.masked_fill(mask == 0, -3e38), lambda x, mask: x + (mask - 1) * 1e9]
+)
+def test_a_masks_fill_is_never_cast(hide):
+    class Pooling(nn.Module):
+        def forward(self, x, mask):
+            return hide(x * x, mask).softmax(-1)
+
+    inputs = torch.rand(4, 8), (torch.arange(8) < torch.arange(4, 8)[:, None]).float()
+    model = octavo.compile(Pooling(), inputs, recipe=Recipe("float", [Rule(input="int8", output="float16")]))
+    assert 35 < decibels(model.run(inputs)["output"], Pooling()(*inputs).numpy()) < 90
 
 
 def test_a_weight_that_its_format_cannot_hold_is_named():
@@ -155,6 +169,8 @@ def test_a_recipe_file_round_trips(tmp_path):
         ("rules:\n  - module: *.head\n", "line 2.*quotes"),
         ("rules:\n  - weight: int8\n    weight: int4\n", "line 3.*given twice"),
         ("rules: {weight: int8}", "must be a list"),
+        ("rules: [{module: , keep_float: true}]", "'module' has no value"),
+        ("base: !!bool x", "not YAML"),
         ("rules: [int8]", "a rule is a mapping"),
         ("", "a recipe is a mapping"),
         ("base: !!python/name:os.system", "line 1"),

@@ -73,9 +73,12 @@ def test_the_hugging_face_client_does_the_other_tasks(server, models):
         assert [{key: own[key] for key in other} for own, other in zip(found, expected, strict=True)] == expected
 
     text = "a cat in lyon"
-    assert_agree(client().text_classification(text, top_k=2), models["classifier"].predict([text], top_k=2)[0])
+    assert_agree(
+        client().text_classification(text, top_k=2, function_to_apply="softmax"),
+        models["classifier"].predict([text], top_k=2)[0],
+    )
     assert_agree(client("classifier").text_classification(text), models["classifier"].predict([text], top_k=None)[0])
-    assert_agree([client().question_answering("who?", text)], models["answerer"].predict([("who?", text)]))
+    assert_agree([client().question_answering("who?", text, top_k=1)], models["answerer"].predict([("who?", text)]))
     assert_agree(client("tagger").token_classification(text), models["tagger"].predict([text])[0])
     assert_agree(client("masked").fill_mask("a [MASK]", top_k=2), models["masked"].predict(["a [MASK]"], top_k=2)[0])
     vectors = np.array(models["embedder"].predict([text, *TEXTS]))
@@ -138,7 +141,8 @@ def test_run_is_predict(server, models, kind, items, options):
         ("/run", '{"inputs": ["a"]}', 422, "name the model"),
         ("/run", '{"inputs": [1], "model": "tagger-float"}', 422, "item 0"),
         ("/run", '{"inputs": ["a"], "model": "tagger-float", "options": {"self": 1}}', 422, "unknown option"),
-        ("/", '{"inputs": "a", "parameters": {"stride": 1}}', 422, "unknown parameter"),
+        ("/", '{"inputs": "a", "parameters": {}}', 422, "Post it to /models/NAME"),
+        ("/models/tagger-float", '{"inputs": "a", "parameters": {"stride": 1}}', 422, "unknown parameter"),
         ("/", '{"query": 1}', 422, "query"),
         ("/nowhere", "{}", 404, "Not Found"),
     ],

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import glob
 import gzip
 import os
+import re
 import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from octavo.datafiles.columns import Wanted, fill_fields, parse_choices
-from octavo.datafiles.decoding import Text
-from octavo.datafiles.json_rows import read_json, read_json_or_lines, read_lines
+from octavo.datafiles.decoding import DAMAGED, Text, is_damaged
+from octavo.datafiles.headers import starts_a_table
+from octavo.datafiles.json_rows import holds_json, read_json
 from octavo.datafiles.parquet import read_parquet
 from octavo.datafiles.row import Row
 from octavo.datafiles.tables import read_table
@@ -24,8 +25,24 @@ from octavo.errors import OctavoError
 __all__ = ["Data", "File", "Row", "Wanted", "without_faults"]
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
-_LINE_READERS = {".jsonl": read_json, ".ndjson": read_json, ".json": read_json, ".txt": read_lines}
-_SUFFIXES = (*_LINE_READERS, *_DELIMITERS, ".parquet")
+_JSON = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = (*_JSON, *_DELIMITERS, ".txt", ".parquet")
+_UNREAD_SUFFIXES = (
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".zip",
+    ".pdf",
+    ".docx",
+    ".npy",
+    ".arrow",
+    ".feather",
+    ".zst",
+    ".bz2",
+    ".xz",
+)
+# What Spark and others leave beside shards, and what people do.
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
 
 
 class File(NamedTuple):
@@ -41,24 +58,25 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Data:
-    """Files, with the user's --column `choices`, and the other columns that the user has `named`."""
+    """Files, with the user's --column `choices`, and the `kept` columns, which a shard should not lack."""
 
     files: Sequence[File]
     choices: Sequence[str] = ()
-    named: Sequence[str] = ()
+    kept: Sequence[str] = ()
 
     @classmethod
-    def find(cls, source: str | os.PathLike[str], choices: Sequence[str] = (), named: Sequence[str] = ()) -> Data:
+    def find(cls, source: str | os.PathLike[str], choices: Sequence[str] = (), kept: Sequence[str] = ()) -> Data:
         """A file, a folder's or a pattern's files in name order, or standard input for "-"."""
         source = os.fspath(source)
         files = [File(None, "standard input")] if source == "-" else [File(path, str(path)) for path in _paths(source)]
-        return cls(files, choices, named)
+        return cls(files, choices, kept)
 
     def rows(self, wanted: Wanted | None = None) -> Iterator[Row]:
         wanted = wanted or Wanted()
         chosen = parse_choices(self.choices, wanted)
         for file in self.files:
-            yield from fill_fields(_read(file, [*chosen.values(), *self.named]), file.name, wanted, chosen)
+            kept = self.kept if len(self.files) > 1 else ()
+            yield from fill_fields(_read(file, list(chosen.values())), file.name, wanted, chosen, kept)
 
 
 def without_faults(rows: Iterator[Row]) -> Iterator[Row]:
@@ -72,13 +90,12 @@ def _paths(source: str) -> list[Path]:
     path = Path(source)
     try:
         if path.is_dir():
-            # Names that start with a dot or an underscore are the notes that Spark and others leave beside shards.
             found = [
                 file
                 for file in path.rglob("*")
                 if File(file, file.name).suffix in _SUFFIXES
                 and not file.is_dir()
-                and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
+                and not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))
             ]
         else:
             found = [path] if path.exists() else [Path(name) for name in glob.glob(source) if Path(name).is_file()]
@@ -86,7 +103,8 @@ def _paths(source: str) -> list[Path]:
         raise OctavoError(f"cannot read {source}: {error.strerror or error}") from error
     if not found:
         raise OctavoError(f"found no data in {source!r}. Give a file, a folder or a pattern of: {', '.join(_SUFFIXES)}")
-    return sorted(found)
+    # Numbers in names count by value, so that part-2 comes before part-10.
+    return sorted(found, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file))
 
 
 def _read(file: File, columns: Collection[str]) -> Iterator[Row]:
@@ -102,14 +120,28 @@ def _read(file: File, columns: Collection[str]) -> Iterator[Row]:
 
 
 def _read_stream(stream: IO[bytes], file: File, columns: Collection[str]) -> Iterator[Row]:
+    if file.suffix in _UNREAD_SUFFIXES:
+        raise OctavoError(f"cannot read {file.name}. Save it as one of: {', '.join(_SUFFIXES)}")
     if file.suffix == ".parquet":
         yield from read_parquet(stream, file.name)
         return
-    read: Callable[[Text], Iterator[Row]] = _LINE_READERS.get(file.suffix, read_json_or_lines)
-    if file.suffix in _DELIMITERS:
-        read = functools.partial(read_table, delimiters=_DELIMITERS[file.suffix], columns=columns)
     text = Text(stream, file.name)
     try:
-        yield from read(text)
+        if file.suffix in _DELIMITERS:
+            yield from read_table(text, _DELIMITERS[file.suffix], columns)
+        elif file.suffix in _JSON or (file.suffix != ".txt" and holds_json(text)):
+            yield from read_json(text)
+        else:
+            yield from _read_text(text, columns)
     finally:
         text.release()
+
+
+def _read_text(text: Text, columns: Collection[str]) -> Iterator[Row]:
+    text.give_back([first := text.line()])
+    if starts_a_table(first[:10_000], _DELIMITERS[".csv"], columns):
+        yield from read_table(text, _DELIMITERS[".csv"], columns)
+        return
+    for number, line in enumerate(text, 1):
+        where = f"{text.name}, line {number}"
+        yield Row(where, {}, DAMAGED) if is_damaged(line) else Row(where, {"text": line.rstrip("\r\n")})

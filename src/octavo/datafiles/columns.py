@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from octavo.datafiles.headers import NUMBER
 from octavo.datafiles.row import KNOWN_FIELDS, Row, field_name
-from octavo.datafiles.tables import NUMBER
 from octavo.errors import DataWarning, OctavoError, did_you_mean
 
 _SAMPLE_ROWS = 32
@@ -55,15 +55,21 @@ def _listed(columns: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(map(field_name, columns)) if name]
 
 
-def fill_fields(rows: Iterator[Row], source: str, wanted: Wanted, chosen: dict[str, str]) -> Iterator[Row]:
+def fill_fields(
+    rows: Iterator[Row], source: str, wanted: Wanted, chosen: dict[str, str], kept: Sequence[str]
+) -> Iterator[Row]:
     """Copies the chosen columns of one file's rows to their fields, or else its only column of text."""
     head = list(itertools.islice(rows, _SAMPLE_ROWS))
-    found = dict.fromkeys(name for row in head for name in row.fields)
+    found = dict.fromkeys(name for row in head if not row.fault for name in row.fields)
     if found:
+        for column in (column for column in kept if column not in found and field_name(column) not in found):
+            warnings.warn(f"{source} has no column {column!r}, so that is null for its rows", DataWarning, stacklevel=1)
         check_columns(chosen.values(), found, source)
         missing = [field for field in wanted.fields[: wanted.needed] if field not in found and field not in chosen]
         if missing and not found.keys() & set(wanted.instead):
-            chosen = chosen | {missing[0]: _only_text_column(head, source, missing, wanted)}
+            chosen = chosen | {
+                missing[0]: _only_text_column([row for row in head if not row.fault], source, missing, wanted)
+            }
     for row in itertools.chain(head, rows):
         if not chosen or row.fault:
             yield row

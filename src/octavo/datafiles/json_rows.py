@@ -1,11 +1,11 @@
-"""Reads JSON Lines, a JSON array of any size, and plain lines of text."""
+"""Reads JSON Lines, and JSON documents of any size."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from octavo.datafiles.decoding import DAMAGED, Text, is_damaged
@@ -18,42 +18,33 @@ _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
 
 
-def read_lines(text: Text) -> Iterator[Row]:
-    return _plain_lines(text, text.name)
+def holds_json(text: Text) -> bool:
+    return _start(text)[0] in ('{"', "{", "[", "[{", '["', "[]")
 
 
 def read_json(text: Text) -> Iterator[Row]:
-    return _read(text, is_json=True)
+    start, first, second = _start(text)
+    # JSON Lines may begin with a bad row that looks like the start of a document.
+    has_lines = first != "[" and not first.endswith(",") and second.startswith('{"')
+    is_document = (start == "{" or start.startswith("[")) and not has_lines
+    return _Values(text).rows() if is_document else _json_lines(text)
 
 
-def read_json_or_lines(text: Text) -> Iterator[Row]:
-    return _read(text, is_json=False)
-
-
-def _read(text: Text, is_json: bool) -> Iterator[Row]:
+def _start(text: Text) -> tuple[str, str, str]:
+    """The first two characters that are not space, the first line that is not, and the next, all left unread."""
     head = [text.line(_PIECE)]
     while head[-1].isspace():
         head.append(text.line(_PIECE))
-    start = "".join(head[-1].split())[:2]
-    if start in ("{", "[", "[{", '["', "[]") or (is_json and start.startswith("[")):
-        return _Values(text, "".join(head)).rows()
-    if not head[-1].endswith(("\n", "\r")):
-        head[-1] += text.line()
-    lines = itertools.chain(filter(None, head), text)
-    return (_json_lines if is_json or start == '{"' else _plain_lines)(lines, text.name)
+    first, second = head[-1].strip(), text.line(_PIECE) if head[-1].endswith(("\n", "\r")) else ""
+    text.give_back([*head, second])
+    return "".join(first.split())[:2], first, second
 
 
-def _plain_lines(lines: Iterable[str], name: str) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        where = f"{name}, line {number}"
-        yield Row(where, {}, DAMAGED) if is_damaged(line) else Row(where, {"text": line.rstrip("\r\n")})
-
-
-def _json_lines(lines: Iterable[str], name: str) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
+def _json_lines(text: Text) -> Iterator[Row]:
+    for number, line in enumerate(text, 1):
         if line.isspace():
             continue
-        where = f"{name}, line {number}"
+        where = f"{text.name}, line {number}"
         try:
             row = _row(where, _DECODER.decode(line), line)
         except (ValueError, RecursionError) as error:
@@ -79,8 +70,8 @@ def _row(where: str, value: Any, source: str) -> Row:
 class _Values:
     """An array's items, or objects that are each spread over lines, holding only one in memory."""
 
-    def __init__(self, text: Text, start: str) -> None:
-        self._text, self._buffer, self._at = text, start, 0
+    def __init__(self, text: Text) -> None:
+        self._text, self._buffer, self._at = text, "", 0
         self._line = 1  # of the buffer's start
 
     def rows(self) -> Iterator[Row]:

@@ -7,7 +7,9 @@ they are, and a larger one puts each layer's path before them.
 from __future__ import annotations
 
 import functools
+import keyword
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,7 +30,7 @@ _ALWAYS_SHOWN = {
     "norm": ("weight", "bias"),
 }
 _PLAIN_INPUT = ("embedding", "dropout", "activation")  # these layers' placeholder has no underscore
-_GRAPH_MODULE_NAMES = ("graph", "code", "meta", "recompile", "_constants")
+_GRAPH_MODULE_NAMES = ("graph", "code", "meta", "recompile", "constants")
 _SIZE_FUNCTIONS = {"floordiv": "operator.floordiv", "min": "torch.sym_min", "max": "torch.sym_max"}
 
 
@@ -38,18 +40,35 @@ def to_fx_table(graph: Graph) -> Table:
 
 def _layer_paths(graph: Graph) -> dict[str, str]:
     """The attribute under which each node keeps its own: its module's path if it stands for that module."""
-    modules = {node.origin.module for node in graph.nodes}
+    attributes = _as_attributes(node.origin.module for node in graph.nodes)
+    modules = set(attributes.values())
     around = {module.rsplit(".", cut)[0] for module in modules for cut in range(1, module.count(".") + 1)} | {""}
     taken, paths = set(around), {}
-    for node in graph.nodes:
-        path, count = node.origin.module, 0
-        while slots_of(node) and (path in taken or (count and path in modules)):
-            path, count = f"{node.origin.module}.{node.kind}_{count}".lstrip("."), count + 1
-        if slots_of(node):
-            taken.add(path)
-            path = re.sub(r"[^\w.]", "_", path)
-            paths[node.name] = f"{'_' * (path.split('.')[0] in _GRAPH_MODULE_NAMES)}{path}."
+    for node in filter(slots_of, graph.nodes):
+        path, count = attributes[node.origin.module], 0
+        while path in taken or (count and path in modules):
+            path, count = f"{attributes[node.origin.module]}.{node.kind}_{count}".lstrip("."), count + 1
+        taken.add(path)
+        paths[node.name] = f"{path}."
     return paths
+
+
+def _as_attributes(modules: Iterable[str]) -> dict[str, str]:
+    """Each module's path in names that FX can write as code, and that still differ."""
+    paths = {"": ""}
+
+    def attribute(module: str) -> str:
+        if module not in paths:
+            parent, _, name = module.rpartition(".")
+            name = re.sub(r"\W", "_", name)
+            name += "_" * (keyword.iskeyword(name) or (not parent and name.lstrip("_") in _GRAPH_MODULE_NAMES))
+            path = f"{attribute(parent)}.{name}".lstrip(".")
+            while path in paths.values():
+                path += "_"
+            paths[module] = path
+        return paths[module]
+
+    return {module: attribute(module) for module in dict.fromkeys(modules)}
 
 
 class _Writer:

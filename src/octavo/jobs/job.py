@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -118,7 +119,7 @@ class Job:
 
     def _journal_path(self, workspace: Workspace, data: Data, paths: Sequence[Path]) -> Path:
         model = self.model._checksum()
-        reading = [file.suffix for file in data.files], data.choices, data.named
+        reading = [file.suffix for file in data.files], data.choices
         path = workspace.journal_path(
             digest_of(paths, (metadata.version("octavo"), model, sorted(self.options.items()), reading))
         )
@@ -158,7 +159,8 @@ class Job:
             if not self.goes_on:
                 raise _stopped(row, result.reason)
             self.observer.bad_row(row.where, result.reason)
-            records.append(self._kept_values(row) | dict.fromkeys(self._results) | {ERROR_COLUMN: result.reason})
+            error = f"{os.path.basename(row.where)}: {result.reason}"
+            records.append(self._kept_values(row) | dict.fromkeys(self._results) | {ERROR_COLUMN: error})
         return records
 
 

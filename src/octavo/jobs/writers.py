@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from octavo.datafiles.tables import NUMBER
+from octavo.datafiles.headers import NUMBER
 from octavo.errors import OctavoError
 from octavo.jobs.results import Kind, Vector
 from octavo.json_text import to_json

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ from octavo.errors import OctavoError, did_you_mean
 from octavo.formats import SAME, Format, Scaled
 from octavo.graph.casts import OUTPUT, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node
-from octavo.graph.ops.attention import INT8_CASTS
+from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
 from octavo.quantization.bases import BASES, Integers
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule, is_within
@@ -82,9 +83,34 @@ def _signal(graph: Graph) -> set[str]:
     return found
 
 
+def _masked(graph: Graph, signal: set[str]) -> set[str]:
+    """The values on their way to a softmax or a reduction that hold a mask's huge fill, which would swamp any scale."""
+    found: set[str] = set()
+
+    @functools.cache
+    def holds_fill(value: str, may_add_masks: bool) -> bool:
+        node = graph.producers.get(value)
+        if node is None or not (node.kind in ("where", "add", "sub") or family_of(node) == "shape"):
+            return False
+        others = [name for name in node.operands if name not in signal and graph.types[name].dtype == "float32"]
+        fills = [
+            graph.constants[name].min(initial=0) <= HIDDEN if name in graph.constants else may_add_masks
+            for name in others
+        ]
+        if any([*fills, *(holds_fill(name, may_add_masks) for name in node.operands if name in signal)]):
+            found.add(value)
+        return value in found
+
+    for node in graph.nodes:
+        if node.op in ("softmax", "reduce"):
+            holds_fill(node.operands[0], may_add_masks=node.op == "softmax")
+    return found
+
+
 class _Assigner:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.signal = graph, _signal(graph)
+        self.masked = _masked(graph, self.signal)
         self.nodes = [node for node in graph.nodes if node.name in self.signal and slots_of(node)]
         self.choices = {node.name: Choice() for node in self.nodes}
 
@@ -118,7 +144,7 @@ class _Assigner:
             parts = [parts for family, parts in _ATTENTION_PARTS.items() if not rule.family or family in rule.family]
             return [own for part in parts for own in part.get(slot, ())]
         value = value_in(node, slot) if slot in slots_of(node) else None
-        if value is None or not self.graph.types[value].rank:
+        if value is None or value in self.masked or not self.graph.types[value].rank:
             return []
         is_work = value in self.signal or value in self.graph.constants
         return [slot] if is_work or (node.op in _LAYERS and slot not in PARAMETER_SLOTS) else []
@@ -142,6 +168,8 @@ class _Assigner:
                 have = {name for node in nodes for name in (_PRODUCTS if node.op == "attention" else slots_of(node))}
                 others = ", ".join(sorted(have - {slot}))
                 raise OctavoError(f"none of the layers that it matches has a {slot} to cast. They have: {others}.")
+        if rule.rounding and not any("weight" in slots_of(node) for node in nodes):
+            raise OctavoError("none of the layers that it matches has a weight to round")
         if rule.mask and not any(self._is_masked_by(node, rule) for node in nodes):
             raise OctavoError("it matches no linear layer to mask. To mask a table, add the family 'embedding'.")
 

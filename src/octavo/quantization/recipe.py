@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from octavo.errors import OctavoError, unknown
+from octavo.errors import OctavoError, checked_path, unknown
 from octavo.quantization.bases import BASES, Base
 from octavo.quantization.rule import Rule, as_rule
 
@@ -92,7 +92,7 @@ class Recipe:
     def save(self, path: str | os.PathLike[str]) -> None:
         from octavo.atomic import replacing
 
-        with replacing(path) as temporary:
+        with replacing(checked_path(path)) as temporary:
             temporary.write_text(self.to_yaml(), encoding="utf-8")
 
 

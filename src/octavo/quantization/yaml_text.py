@@ -21,6 +21,10 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise OctavoError(f"line {key.start_mark.line + 1}: the key {key.value!r} is given twice")
             seen.add(key.value)
+        for key, value in node.value:
+            # Read as not given, an empty `module:` would widen its rule to the whole model.
+            if value.tag.endswith(":null") and key.value != "rules":
+                raise OctavoError(f"line {key.start_mark.line + 1}: {key.value!r:.40} has no value")
         return super().construct_mapping(node, deep)
 
 
@@ -34,7 +38,7 @@ def read_yaml(data: bytes) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise OctavoError(f"{line}{error.problem}. Put quotes around a value that has *, [ or {{.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, KeyError, AttributeError) as error:  # the last two from a misused tag
         raise OctavoError(f"it is not YAML ({first_line(error)})") from None
 
 

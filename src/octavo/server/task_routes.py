@@ -23,7 +23,7 @@ _PARAMETERS: dict[str | None, dict[str, str]] = {
     "question-answering": {"max_answer_len": "max_answer_tokens", "max_seq_len": "max_length"},
     "fill-mask": {"top_k": "top_k"},
 }
-_TEXT_TASKS = ("embedding", "text-classification", "token-classification", "fill-mask")
+_LABELLING = ("text-classification", "token-classification", "fill-mask")
 _EMBEDDING_FIELDS = {"normalize", "dimensions", "prompt_name"}
 
 
@@ -64,12 +64,27 @@ async def infer(body: InferenceRequest, http: Request) -> Response:
         return await tei_routes.rerank(tei_routes.RerankRequest.model_validate(fields), http)
     if isinstance(inputs, dict) and "source_sentence" in inputs:
         return await _similarities(http, service.pick(http, name, ["embedding"]), inputs)
-    served = service.pick(http, name, _tasks_for(body))
+    tasks = _tasks_for(body)
+    # The client's embedding calls are the only ones that never have parameters.
+    if (
+        body.parameters is None
+        and "embedding" in tasks
+        and name is None
+        and any(own.model.dimension for own in service.served)
+    ):
+        tasks = ("embedding",)
+    if name is None and len(doing := {own.model.task for own in service.served} & set(tasks[:-1])) > 1:
+        raise OctavoError(
+            f"this request could be for any of {', '.join(sorted(map(str, doing)))}. Post it to /models/NAME."
+        )
+    served = service.pick(http, name, tasks)
     if served.model.task == "embedding":
         return await tei_routes.embed(tei_routes.EmbedRequest.model_validate(fields), http)
 
     known = _PARAMETERS.get(served.model.task, _PARAMETERS["text-classification"])
     given = {key: value for key, value in (body.parameters or {}).items() if value is not None}
+    if served.model.task == "question-answering" and given.get("top_k") == 1:
+        del given["top_k"]
     for key in given.keys() - known.keys():
         raise unknown(f"parameter for {served.model.task}", key, known)
     options, items = (
@@ -85,13 +100,14 @@ async def infer(body: InferenceRequest, http: Request) -> Response:
 
 
 def _tasks_for(body: InferenceRequest) -> tuple[str, ...]:
+    """Those that the body suits equally, and last the one that it goes to if no model does those."""
     first = body.inputs[0] if isinstance(body.inputs, list) and body.inputs else body.inputs
     if isinstance(first, dict):
         return ("question-answering",) if "question" in first else ("text-classification", "rerank")
     if _EMBEDDING_FIELDS & (body.model_extra or {}).keys():
         return ("embedding",)
-    # The client's embedding calls are the only ones that never have parameters.
-    return _TEXT_TASKS if body.parameters is None else (*_TEXT_TASKS[1:], _TEXT_TASKS[0])
+    suited = [task for task in _LABELLING if (body.parameters or {}).keys() <= _PARAMETERS[task].keys()]
+    return (*(suited or _LABELLING), "embedding")
 
 
 async def _similarities(http: Request, served: Served, inputs: dict[str, Any]) -> Response:
