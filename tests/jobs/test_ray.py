@@ -52,8 +52,11 @@ def cluster():
 
 
 def scoring_workers(node):
-    children = [pid for task in Path(f"/proc/{node}/task").iterdir() for pid in (task / "children").read_text().split()]
-    return [int(pid) for pid in children if b"_score_block" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    try:
+        children = " ".join(path.read_text() for path in Path(f"/proc/{node}/task").glob("*/children")).split()
+        return [int(pid) for pid in children if b"_score_block" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    except OSError:  # one has just ended
+        return []
 
 
 def test_two_nodes_give_the_local_output_though_a_worker_is_killed(cli, cluster, embedder_file, tmp_path):

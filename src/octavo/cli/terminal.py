@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,9 +24,15 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
+@functools.cache
+def _errors() -> Console:
+    """Shared, so that a message goes above a progress bar and not through it."""
+    return _console(stderr=True)
+
+
 def complain(kind: str, message: str) -> None:
     label = Text(f"{kind}: ", {"error": "bold red", "warning": "bold yellow"}.get(kind, "bold"))
-    _console(stderr=True).print(Text.assemble(label, message), soft_wrap=True)
+    _errors().print(Text.assemble(label, message), soft_wrap=True)
 
 
 def print_json(report: Any) -> None:
@@ -52,8 +59,8 @@ class _Rate(progress.ProgressColumn):
 
 def progress_bar(enabled: bool = True, of_rows: bool = False) -> progress.Progress:
     """Shown only on a terminal, and gone when it is done. A bar of rows has their rate and the time left."""
-    pace = [_Rate(), progress.TimeRemainingColumn(), progress.TextColumn("left")] if of_rows else []
-    console = _console(stderr=True)
+    pace = [_Rate(), progress.TextColumn("left:"), progress.TimeRemainingColumn()] if of_rows else []
+    console = _errors()
     return progress.Progress(
         progress.SpinnerColumn(),
         progress.TextColumn("{task.description}", markup=False),
