@@ -164,22 +164,13 @@ def _onnxruntime(file: Path, threads: int) -> Runner:
     return lambda batch: session.run(None, {name: np.asarray(batch[name], dtype) for name, dtype in dtypes.items()})
 
 
-def _openvino(file: Path, threads: int) -> dict[str, Runner]:
+def _openvino(file: Path, threads: int, precision: str) -> Runner:
+    """`precision` is that of the layers that are not int8."""
     import openvino
 
-    core = openvino.Core()
-
-    def runner(precision: str) -> Runner:
-        config = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": threads,
-            "INFERENCE_PRECISION_HINT": precision,
-        }
-        request = core.compile_model(file, "CPU", config).create_infer_request()
-        return lambda batch: list(request.infer(list(batch.values())).values())
-
-    has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return {"OpenVINO": runner("f32"), **({"OpenVINO bf16": runner("bf16")} if has_bfloat16 else {})}
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    request = openvino.Core().compile_model(file, "CPU", config).create_infer_request()
+    return lambda batch: list(request.infer(list(batch.values())).values())
 
 
 def _ctranslate2(source: Source, folder: Path, threads: int) -> Runner:
@@ -212,29 +203,47 @@ def _pytorch(module: Any, batch: Batch) -> list[Array]:
         return [tensor.numpy() for tensor in module(*map(torch.from_numpy, batch.values()))]
 
 
-def load_peers(source: Source, setup: Setup) -> dict[str, Runner]:
+def _pytorch_int8(source: Source) -> Runner:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        configs = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+        return functools.partial(_pytorch, torch.ao.quantization.quantize_dynamic(source.positional(), configs))
+
+
+_LOADERS: dict[str, Callable[[Source, Path, int], Runner]] = {
+    REFERENCE: lambda source, _folder, _threads: functools.partial(_pytorch, source.positional()),
+    "PyTorch int8": lambda source, _folder, _threads: _pytorch_int8(source),
+    "ORT static": lambda _, folder, threads: _onnxruntime(folder / "static.onnx", threads),
+    "ORT dynamic": lambda _, folder, threads: _onnxruntime(folder / "dynamic.onnx", threads),
+    "OpenVINO": lambda _, folder, threads: _openvino(folder / "openvino.xml", threads, "f32"),
+    "OpenVINO bf16": lambda _, folder, threads: _openvino(folder / "openvino.xml", threads, "bf16"),
+    "CTranslate2": lambda source, folder, threads: _ctranslate2(source, folder / "ctranslate2", threads),
+}
+
+
+def peer_names() -> list[str]:
+    import openvino
+
+    has_bfloat16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return [name for name in _LOADERS if has_bfloat16 or "bf16" not in name]
+
+
+def build_peers(source: Source, setup: Setup) -> None:
     """Builds what the cache lacks, which takes a minute or two for each model."""
-    folder, threads = setup.cache / "peers" / source.name, setup.threads
+    folder = setup.cache / "peers" / source.name
     folder.mkdir(parents=True, exist_ok=True)
-    torch.set_num_threads(threads)
+    builders = {
+        "static.onnx": _build_onnxruntime,
+        "openvino.xml": _build_openvino,
+        "ctranslate2/model.bin": _build_ctranslate2,
+    }
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
-        builders = {
-            "static.onnx": _build_onnxruntime,
-            "openvino.xml": _build_openvino,
-            "ctranslate2/model.bin": _build_ctranslate2,
-        }
         for product, build in builders.items():
             if not (folder / product).exists():
                 build(source, folder, source.calibration(setup))
-        dynamic = torch.ao.quantization.quantize_dynamic(
-            source.positional(), {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
-        )
-    return {
-        REFERENCE: functools.partial(_pytorch, source.positional()),
-        "PyTorch int8": functools.partial(_pytorch, dynamic),
-        "ORT static": _onnxruntime(folder / "static.onnx", threads),
-        "ORT dynamic": _onnxruntime(folder / "dynamic.onnx", threads),
-        **_openvino(folder / "openvino.xml", threads),
-        "CTranslate2": _ctranslate2(source, folder / "ctranslate2", threads),
-    }
+
+
+def load_peer(peer: str, source: Source, setup: Setup) -> Runner:
+    torch.set_num_threads(setup.threads)
+    return _LOADERS[peer](source, setup.cache / "peers" / source.name, setup.threads)

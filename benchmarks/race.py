@@ -1,24 +1,28 @@
-"""Octavo against every peer, taking turns in one process, with accuracy beside each time."""
+"""Octavo against every peer, taking turns, with accuracy beside each time."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from benchmarks.isolation import Isolated, time_isolated
 from benchmarks.models import Setup, print_markdown, spread
-from benchmarks.peers import REFERENCE, Batch, Runner, Source, load_peers
+from benchmarks.peers import REFERENCE, Batch, Runner, Source, build_peers, load_peer, peer_names
 from octavo.analysis.bench import multiply_adds
 from octavo.analysis.metrics import SignalAndNoise
-from octavo.analysis.timing import time_in_turns
 from octavo.graph.ir import Array
-from octavo.runtime.cpu import measure_int8_limit
+
 
 OCTAVO = "Octavo"
 SHAPES = [(1, 16), (1, 32), (1, 77), (1, 128), (3, 53), (1, 384), (8, 128)]
 PEER_BATCH_SIZES = (1, 8, 32)
+
+Processes = Mapping[str, Isolated]
+Items = list[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -52,21 +56,41 @@ def _batches(source: Source, setup: Setup) -> Iterator[tuple[str, Batch]]:
     yield "32 sentences", source.encode([row["text"] for row in setup.rows("sst2")[:32]])
 
 
-def race_run(name: str, setup: Setup) -> list[Result]:
-    source, model = Source(name), setup.octavo(name)
-    runners = load_peers(source, setup) | {OCTAVO: lambda batch: list(model.run(batch).values())}
+@contextlib.contextmanager
+def engine_processes() -> Iterator[Processes]:
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(contextlib.closing(Isolated())) for name in (*peer_names(), OCTAVO)}
+
+
+def _load(engine: str, name: str, setup: Setup) -> tuple[Source, Any]:
+    source = Source(name)
+    return source, setup.octavo(name) if engine == OCTAVO else load_peer(engine, source, setup)
+
+
+def _load_everywhere(name: str, setup: Setup, processes: Processes) -> Source:
+    build_peers(source := Source(name), setup)
+    for engine, process in processes.items():
+        process.load(_load, engine, name, setup)
+    return source
+
+
+def _run(loaded: tuple[Source, Any], batch: Batch) -> list[Array]:
+    engine = loaded[1]
+    return engine(batch) if callable(engine) else list(engine.run(batch).values())
+
+
+def race_run(name: str, setup: Setup, processes: Processes, limit: float) -> list[Result]:
+    model, source = setup.octavo(name), _load_everywhere(name, setup, processes)
     results = []
     for label, batch in _batches(source, setup):
         real = batch["attention_mask"] == 1
         outputs = {
-            runner: np.stack([output[real] for output in run(batch)[: len(source.outputs)]])
-            for runner, run in runners.items()
+            engine: np.stack([output[real] for output in process.call(_run, batch)[: len(source.outputs)]])
+            for engine, process in processes.items()
         }
-        seconds = time_in_turns(
-            {runner: functools.partial(run, batch) for runner, run in runners.items()}, least_calls=1
-        )
+        seconds = time_isolated({engine: (process, _run, batch) for engine, process in processes.items()}, 9, 0.2)
         work = sum(sum(multiply_adds(model, {"batch": 1, "tokens": int(length)})) for length in real.sum(axis=1))
-        share = work / seconds[OCTAVO] / measure_int8_limit(model.isa, model.threads)
+        share = work / seconds[OCTAVO] / limit
         results.append(
             Result(
                 label,
@@ -78,7 +102,7 @@ def race_run(name: str, setup: Setup) -> list[Result]:
     return results
 
 
-def _peer_predict(source: Source, run: Runner, items: list[tuple[str, ...]], batch_size: int, max_length: int) -> Array:
+def _peer_predict(source: Source, run: Runner, items: Items, batch_size: int, max_length: int) -> Array:
     """As sentence-transformers does it: sorted by length, tokenized by the batch, pooled and normalized."""
     order = np.argsort([-sum(map(len, item)) for item in items], kind="stable")
     parts = []
@@ -95,7 +119,7 @@ def _peer_predict(source: Source, run: Runner, items: list[tuple[str, ...]], bat
     return np.concatenate(parts)[np.argsort(order)]
 
 
-def _predict_workloads(setup: Setup) -> Iterator[tuple[str, str, list[tuple[str, ...]]]]:
+def _predict_workloads(setup: Setup) -> Iterator[tuple[str, str, Items]]:
     squad = setup.rows("squad")
     paragraphs = spread(list(dict.fromkeys(row["context"] for row in squad)), 100)
     yield (
@@ -107,37 +131,39 @@ def _predict_workloads(setup: Setup) -> Iterator[tuple[str, str, list[tuple[str,
     yield "reranker", "reranker, 100 passages", [(squad[0]["question"], paragraph) for paragraph in paragraphs]
 
 
-def _race_predict(name: str, label: str, items: list[tuple[str, ...]], setup: Setup) -> Result:
-    source, model = Source(name), setup.octavo(name)
-    peers = load_peers(source, setup)
+def _predict(loaded: tuple[Source, Any], items: Items, batch_size: int, max_length: int) -> Array:
+    source, engine = loaded
+    if callable(engine):
+        return _peer_predict(source, engine, items, batch_size, max_length)
+    found = engine.predict([item if len(item) == 2 else item[0] for item in items])
+    return np.array([[result["score"]] for result in found] if engine.task == "rerank" else found)
 
-    def peer(runner: str, batch_size: int, part: list[tuple[str, ...]]) -> Callable[[], Array]:
-        return functools.partial(_peer_predict, source, peers[runner], part, batch_size, model.max_length or 512)
 
-    def ours(part: list[tuple[str, ...]]) -> Array:
-        found = model.predict([item if len(item) == 2 else item[0] for item in part])
-        return np.array([[result["score"]] for result in found] if model.task == "rerank" else found)
+def _race_predict(name: str, label: str, items: Items, setup: Setup, processes: Processes) -> Result:
+    max_length = setup.octavo(name).max_length or 512
+    _load_everywhere(name, setup, processes)
+
+    def call(engine: str, batch_size: int, part: Items) -> tuple[Any, ...]:
+        return processes[engine], _predict, part, batch_size, max_length
 
     # A heat on 32 items of middling length picks each peer's best batch size, and the two peers for the final.
     heat = sorted(items, key=lambda item: sum(map(len, item)))[len(items) // 2 - 16 :][:32]
-    entrants = {
-        (runner, size): peer(runner, size, heat) for runner in peers if runner != REFERENCE for size in PEER_BATCH_SIZES
-    }
-    times = time_in_turns(entrants, rounds=1, turn_seconds=0.1, least_calls=1)
+    peers = [engine for engine in processes if engine not in (REFERENCE, OCTAVO)]
+    times = time_isolated({(peer, size): call(peer, size, heat) for peer in peers for size in PEER_BATCH_SIZES}, 1, 0.1)
     best_sizes: dict[str, int] = {}
-    for runner, size in sorted(times, key=times.__getitem__):
-        best_sizes.setdefault(runner, size)
-    finalists = list(best_sizes.items())[:2]
+    for peer, size in sorted(times, key=times.__getitem__):
+        best_sizes.setdefault(peer, size)
+    finalists = [*list(best_sizes.items())[:2], (OCTAVO, 0)]
 
-    calls = {runner: peer(runner, size, items) for runner, size in finalists} | {OCTAVO: functools.partial(ours, items)}
-    seconds, sample = time_in_turns(calls, rounds=3, turn_seconds=0, least_calls=1), spread(items, 32)
-    outputs = {runner: peer(runner, size, sample)() for runner, size in finalists} | {OCTAVO: ours(sample)}
-    expected = peer(REFERENCE, 8, sample)()
-    return Result(label, seconds, {runner: _decibels(expected, found) for runner, found in outputs.items()})
+    seconds = time_isolated({engine: call(engine, size, items) for engine, size in finalists}, 3, 0)
+    expected, *outputs = (Isolated.call(*call(*own, spread(items, 32))) for own in [(REFERENCE, 8), *finalists])
+    return Result(
+        label, seconds, {engine: _decibels(expected, own) for engine, own in zip(seconds, outputs, strict=True)}
+    )
 
 
-def race_predict(setup: Setup) -> list[Result]:
-    return [_race_predict(*workload, setup) for workload in _predict_workloads(setup)]
+def race_predict(setup: Setup, processes: Processes) -> list[Result]:
+    return [_race_predict(*workload, setup, processes) for workload in _predict_workloads(setup)]
 
 
 def print_results(title: str, results: list[Result]) -> None:

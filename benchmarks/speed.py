@@ -15,15 +15,18 @@ _TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict"}
 def main() -> None:
     setup, isa = setup_from_arguments(__doc__), choose_isa()
     machine = f"{cpu_description()}, {isa}, {setup.threads} threads"
-    limit = max(measure_int8_limit(isa, setup.threads) for _ in range(10))  # a busy host can halve one try
+    limit = max(measure_int8_limit(isa, setup.threads) for _ in range(100))  # a busy host can halve one try
     print(f"{machine}. The int8 limit is {limit / 1e9:.0f} G multiply-adds a second.\n")
-    races = {}
-    for part, title in _TITLES.items():
-        if setup.wants(part):
-            races[title] = race.race_predict(setup) if part == "predict" else race.race_run(part, setup)
-            race.print_results(title, races[title])
-            setup.record(f"speed-{part}", [dataclasses.asdict(result) for result in races[title]])
-    if races:
+    if parts := {part: title for part, title in _TITLES.items() if setup.wants(part)}:
+        races = {}
+        with race.engine_processes() as processes:
+            for part, title in parts.items():
+                results = (
+                    race.race_predict(setup, processes) if part == "predict" else race.race_run(part, setup, processes, limit)
+                )
+                race.print_results(title, results)
+                setup.record(f"speed-{part}", list(map(dataclasses.asdict, results)))
+                races[title] = results
         plot.draw(races, machine, setup.cache / "speed.png")
     if setup.wants("resources"):
         print_markdown(["measure", "result"], measure_resources(setup))
