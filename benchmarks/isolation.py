@@ -5,6 +5,7 @@ In one process, the engines' thread pools and OpenMP runtimes get in each other'
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -33,15 +34,19 @@ class Isolated:
         return self._run(_call, work, *arguments)
 
     def close(self) -> None:
-        os.kill(self._process, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         self._pool.shutdown()
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        os.kill(self._process, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         try:
             return self._pool.submit(function, *arguments).result()
         finally:
-            os.kill(self._process, signal.SIGSTOP)
+            self._signal(signal.SIGSTOP)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):  # the pool reports a process that has died
+            os.kill(self._process, number)
 
 
 def _load(make: Callable[..., Any], *arguments: Any) -> None:

@@ -16,7 +16,6 @@ from octavo.analysis.bench import multiply_adds
 from octavo.analysis.metrics import SignalAndNoise
 from octavo.graph.ir import Array
 
-
 OCTAVO = "Octavo"
 SHAPES = [(1, 16), (1, 32), (1, 77), (1, 128), (3, 53), (1, 384), (8, 128)]
 PEER_BATCH_SIZES = (1, 8, 32)

@@ -22,7 +22,9 @@ def main() -> None:
         with race.engine_processes() as processes:
             for part, title in parts.items():
                 results = (
-                    race.race_predict(setup, processes) if part == "predict" else race.race_run(part, setup, processes, limit)
+                    race.race_predict(setup, processes)
+                    if part == "predict"
+                    else race.race_run(part, setup, processes, limit)
                 )
                 race.print_results(title, results)
                 setup.record(f"speed-{part}", list(map(dataclasses.asdict, results)))

@@ -6,6 +6,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -37,7 +38,17 @@ class Observer(Protocol):
 
 
 def score_here(model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
-    return ((chunk.rows, score(model, chunk.items, options)) for chunk in chunks)
+    """While one chunk is scored, the one before it is written and the one after it is read."""
+    chunks = iter(chunks)
+    with ThreadPoolExecutor(1) as background:
+        chunk = next(chunks, None)
+        scoring = chunk and background.submit(score, model, chunk.items, options)
+        while chunk and scoring:
+            following = next(chunks, None)
+            results = scoring.result()
+            scoring = following and background.submit(score, model, following.items, options)
+            yield chunk.rows, results
+            chunk = following
 
 
 @dataclass(frozen=True)
