@@ -148,7 +148,7 @@ def _race_predict(name: str, label: str, items: Items, setup: Setup, processes: 
     # A heat on 32 items of middling length picks each peer's best batch size, and the two peers for the final.
     heat = sorted(items, key=lambda item: sum(map(len, item)))[len(items) // 2 - 16 :][:32]
     peers = [engine for engine in processes if engine not in (REFERENCE, OCTAVO)]
-    times = time_isolated({(peer, size): call(peer, size, heat) for peer in peers for size in PEER_BATCH_SIZES}, 1, 0.1)
+    times = time_isolated({(peer, size): call(peer, size, heat) for peer in peers for size in PEER_BATCH_SIZES}, 3, 0)
     best_sizes: dict[str, int] = {}
     for peer, size in sorted(times, key=times.__getitem__):
         best_sizes.setdefault(peer, size)

@@ -11,14 +11,18 @@ _SETTLING_SECONDS = 0.15  # another runtime's workers spin for a while after its
 
 
 def time_in_turns(
-    calls: Mapping[Key, Callable[[], object]], rounds: int = 5, turn_seconds: float = 0.25, least_calls: int = 3
+    calls: Mapping[Key, Callable[[], object]],
+    rounds: int = 5,
+    turn_seconds: float = 0.25,
+    least_calls: int = 3,
+    settling_seconds: float = _SETTLING_SECONDS,
 ) -> dict[Key, float]:
     """Seconds a call: the median over rounds of each turn's median. Taking turns spreads the machine's drift evenly."""
     turns: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds):
         for key, call in calls.items():
             if len(calls) > 1:
-                time.sleep(_SETTLING_SECONDS)
+                time.sleep(settling_seconds)
             call()
             times: list[float] = []
             deadline = time.perf_counter() + turn_seconds
