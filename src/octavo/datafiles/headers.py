@@ -78,9 +78,8 @@ def _named_header(records: Sequence[Record], chosen: Collection[str]) -> Record 
             rivals = [
                 own for own in above if len(own.cells) == len(record.cells) and own.is_solid and own.has_only_names
             ]
-            is_data = any(record.is_spaced or not own.is_spaced for own in rivals) or (
-                lone and not record.has_only_names
-            )
+            has_rival = any(record.is_spaced or not own.is_spaced for own in rivals)  # a comma in prose has a space
+            is_data = has_rival or (lone is not None and not record.has_only_names)
             if record.names(chosen) or not is_data:
                 return record
         elif len(record.cells) == 1 or not any(own.is_solid for own in below):

@@ -64,20 +64,7 @@ async def infer(body: InferenceRequest, http: Request) -> Response:
         return await tei_routes.rerank(tei_routes.RerankRequest.model_validate(fields), http)
     if isinstance(inputs, dict) and "source_sentence" in inputs:
         return await _similarities(http, service.pick(http, name, ["embedding"]), inputs)
-    tasks = _tasks_for(body)
-    # The client's embedding calls are the only ones that never have parameters.
-    if (
-        body.parameters is None
-        and "embedding" in tasks
-        and name is None
-        and any(own.model.dimension for own in service.served)
-    ):
-        tasks = ("embedding",)
-    if name is None and len(doing := {own.model.task for own in service.served} & set(tasks[:-1])) > 1:
-        raise OctavoError(
-            f"this request could be for any of {', '.join(sorted(map(str, doing)))}. Post it to /models/NAME."
-        )
-    served = service.pick(http, name, tasks)
+    served = _pick(http, name, body)
     if served.model.task == "embedding":
         return await tei_routes.embed(tei_routes.EmbedRequest.model_validate(fields), http)
 
@@ -97,6 +84,17 @@ async def infer(body: InferenceRequest, http: Request) -> Response:
         return reply([labels[:kept] for labels in scores])
     results = (await service.predict(http, served, items, **options)).results
     return reply(results if isinstance(inputs, list) else results[0])
+
+
+def _pick(http: Request, name: str | None, body: InferenceRequest) -> Served:
+    service, tasks = service_of(http), _tasks_for(body)
+    present = {served.model.task for served in service.served}
+    # The client's embedding calls are the only ones that never have parameters.
+    if name is None and body.parameters is None and "embedding" in present.intersection(tasks):
+        tasks = ("embedding",)
+    if name is None and len(suited := [task for task in tasks[:-1] if task in present]) > 1:
+        raise OctavoError(f"this request could be for any of {', '.join(suited)}. Post it to /models/NAME.")
+    return service.pick(http, name, tasks)
 
 
 def _tasks_for(body: InferenceRequest) -> tuple[str, ...]:
