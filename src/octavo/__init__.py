@@ -11,8 +11,8 @@ from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
+from octavo.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "AccuracyWarning",
     "BatchPredictor",

@@ -42,13 +42,15 @@ def parse_choices(choices: Sequence[str], wanted: Wanted) -> dict[str, str]:
 
 
 def check_columns(columns: Iterable[str], found: Collection[str], source: str) -> None:
-    for column in columns:
-        if column not in found and field_name(column) not in found:
-            names = _listed(found)
-            raise OctavoError(
-                f"{source} has no column {column!r}.{did_you_mean(field_name(column), names)} "
-                f"It has: {', '.join(names)}."
-            )
+    for column in _lacking(columns, found):
+        names = _listed(found)
+        raise OctavoError(
+            f"{source} has no column {column!r}.{did_you_mean(field_name(column), names)} It has: {', '.join(names)}."
+        )
+
+
+def _lacking(columns: Iterable[str], found: Collection[str]) -> list[str]:
+    return [column for column in columns if column not in found and field_name(column) not in found]
 
 
 def _listed(columns: Iterable[str]) -> list[str]:
@@ -60,16 +62,15 @@ def fill_fields(
 ) -> Iterator[Row]:
     """Copies the chosen columns of one file's rows to their fields, or else its only column of text."""
     head = list(itertools.islice(rows, _SAMPLE_ROWS))
-    found = dict.fromkeys(name for row in head if not row.fault for name in row.fields)
+    readable = [row for row in head if not row.fault]
+    found = dict.fromkeys(name for row in readable for name in row.fields)
     if found:
-        for column in (column for column in kept if column not in found and field_name(column) not in found):
+        for column in _lacking(kept, found):
             warnings.warn(f"{source} has no column {column!r}, so that is null for its rows", DataWarning, stacklevel=1)
         check_columns(chosen.values(), found, source)
         missing = [field for field in wanted.fields[: wanted.needed] if field not in found and field not in chosen]
         if missing and not found.keys() & set(wanted.instead):
-            chosen = chosen | {
-                missing[0]: _only_text_column([row for row in head if not row.fault], source, missing, wanted)
-            }
+            chosen = chosen | {missing[0]: _only_text_column(readable, source, missing, wanted)}
     for row in itertools.chain(head, rows):
         if not chosen or row.fault:
             yield row

@@ -30,7 +30,11 @@ class Row(NamedTuple):
     def of(cls, where: str, columns: Mapping[str, Any]) -> Row:
         return cls(where, {**{field_name(name): value for name, value in columns.items()}, **columns})
 
+    @property
+    def as_read(self) -> dict[str, Any]:
+        return self.columns or self.fields
+
     def get(self, column: str) -> Any:
         """The file's own value."""
-        columns = self.columns or self.fields
+        columns = self.as_read
         return columns[column] if column in columns else columns.get(field_name(column))

@@ -19,7 +19,7 @@ from octavo.exporters.fx_table import Global, Ref, Table
 from octavo.formats import SAME, Grid
 from octavo.graph import sizes
 from octavo.graph.attention_parts import spell_out_attention
-from octavo.graph.casts import OUTPUT, apply_cast, block_axis, family_of, slots_of, stored_scaling
+from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, apply_cast, block_axis, family_of, slots_of, stored_scaling
 from octavo.graph.ir import Array, Cast, Graph, Node
 
 # The slots that dmx shows even when they are SAME.
@@ -175,7 +175,7 @@ class _Writer:
             slot = slot_at.get(index)
             if name is None or slot is None:
                 operands.append(None if name is None else self._value(name))
-            elif name in self.graph.stored and (slot in ("weight", "bias") or name in self.graph.codes):
+            elif name in self.graph.stored and (slot in PARAMETER_SLOTS or name in self.graph.codes):
                 target = slot if node.op == "embedding" else f"_{slot}"
                 stored = table.attribute(path, target, functools.partial(self.decoded, name, node.casts.get(slot)))
                 operands.append(self._cast(node, slot, stored, name))

@@ -12,6 +12,7 @@ from octavo.graph.ops import op_of
 from octavo.graph.ops.elementwise import FUNCTIONS
 
 OUTPUT = "output"
+PARAMETER_SLOTS = ("weight", "bias")
 _SECOND_OPERAND = {"add": "residual", "mul": "multiplier"}
 
 

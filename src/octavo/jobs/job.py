@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -18,13 +17,13 @@ from octavo.datafiles import Data, Row
 from octavo.datafiles.columns import check_columns
 from octavo.errors import DataWarning, OctavoError
 from octavo.jobs.journal import Journal
-from octavo.jobs.results import Kind, as_columns, beside_results, result_columns
+from octavo.jobs.results import ERROR_COLUMN, Kind, as_columns, beside_results, result_columns
 from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score, wanted_by
 from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
 from octavo.jobs.writers import JsonLines, Record, Writer, writer_for
 from octavo.model import Model
+from octavo.version import __version__
 
-ERROR_COLUMN = "error"
 _SURVEYED_ROWS = 1024
 
 Scored = Iterator[tuple[list[Row], list[Any]]]
@@ -69,7 +68,7 @@ class Job:
         """Writes JSON Lines as they come."""
         rows = iter(rows)
         head = list(itertools.islice(rows, _SURVEYED_ROWS if self.keep else 0))
-        self._check_kept({name for row in head for name in row.columns or row.fields})
+        self._check_kept({name for row in head for name in row.as_read})
         writer = JsonLines(self._columns)
         writer.open(stream)
         self.observer.start(total, 0)
@@ -121,7 +120,7 @@ class Job:
                 if row.fault and not self.goes_on:
                     raise _stopped(row, row.fault)
             if self.keep:
-                names.update(name for row in part for name in row.columns or row.fields)
+                names.update(name for row in part for name in row.as_read)
                 writer.survey(list(map(self._kept_values, part)))
         self._check_kept(names)
         if all(file.suffix == ".parquet" for file in data.files):
@@ -131,9 +130,7 @@ class Job:
     def _journal_path(self, workspace: Workspace, data: Data, paths: Sequence[Path]) -> Path:
         model = self.model._checksum()
         reading = [file.suffix for file in data.files], data.choices
-        path = workspace.journal_path(
-            digest_of(paths, (metadata.version("octavo"), model, sorted(self.options.items()), reading))
-        )
+        path = workspace.journal_path(digest_of(paths, (__version__, model, sorted(self.options.items()), reading)))
         if (journals := workspace.journals()) and path not in journals:
             warnings.warn(
                 "the unfinished work on this output had a different model, data or options, so the job starts afresh",

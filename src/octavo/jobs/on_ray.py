@@ -12,7 +12,6 @@ import logging
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
-from importlib import metadata
 from typing import Any
 
 from octavo.errors import OctavoError, first_line, missing_extra
@@ -20,6 +19,7 @@ from octavo.jobs import journal
 from octavo.jobs.job import Scored
 from octavo.jobs.scoring import Chunk, score
 from octavo.model import Model
+from octavo.version import __version__
 
 LOCAL = "local"
 _CHUNKS_PER_WORKER = 16  # in a round, at whose end the workers wait for the slowest
@@ -47,7 +47,7 @@ def score_on_ray(address: str, model: Model, options: Mapping[str, Any], chunks:
             raise OctavoError(
                 f"no node of the cluster has the {model.threads} CPUs that --threads asks for each worker"
             )
-        shipped = {"reference": ray.put(model), "options": dict(options), "version": metadata.version("octavo")}
+        shipped = {"reference": ray.put(model), "options": dict(options), "version": __version__}
         chunks = iter(chunks)
         while True:
             workers = max(1, int(ray.cluster_resources().get("CPU", 1)) // model.threads)
@@ -78,8 +78,8 @@ def _score_block(block: Any, shipped: Mapping[str, Any]) -> Any:
     import pyarrow
     import ray
 
-    if (version := metadata.version("octavo")) != shipped["version"]:
-        raise OctavoError(f"a worker has Octavo {version}, and the job has {shipped['version']}")
+    if shipped["version"] != __version__:
+        raise OctavoError(f"a worker has Octavo {__version__}, and the job has {shipped['version']}")
     if shipped["reference"] not in _fetched:
         _fetched.clear()
         _fetched[shipped["reference"]] = ray.get(shipped["reference"])

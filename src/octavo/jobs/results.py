@@ -8,6 +8,8 @@ from typing import Any
 
 from octavo.model import Model
 
+ERROR_COLUMN = "error"
+
 
 @dataclass(frozen=True)
 class Vector:

@@ -12,7 +12,7 @@ import numpy as np
 
 from octavo.datafiles.headers import NUMBER
 from octavo.errors import OctavoError
-from octavo.jobs.results import Kind, Vector
+from octavo.jobs.results import ERROR_COLUMN, Kind, Vector
 from octavo.json_text import to_json
 
 Record = Mapping[str, Any]
@@ -119,7 +119,7 @@ class Npy(Writer):
     def __init__(self, columns: Mapping[str, Kind]) -> None:
         super().__init__(columns)
         (self._name, kind), *others = columns.items()
-        if not (isinstance(kind, Vector) or kind is float) or [name for name, _ in others] not in ([], ["error"]):
+        if not (isinstance(kind, Vector) or kind is float) or [name for name, _ in others] not in ([], [ERROR_COLUMN]):
             raise OctavoError(
                 f"a .npy file holds only vectors or a reranker's scores, not {', '.join(columns)}. "
                 "Write .parquet, .csv or .jsonl."

@@ -8,15 +8,13 @@ from dataclasses import dataclass, field, replace
 
 from octavo.errors import OctavoError, did_you_mean
 from octavo.formats import SAME, Format, Scaled
-from octavo.graph.casts import OUTPUT, family_of, slots_of, value_in
+from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
 from octavo.quantization.bases import BASES, Integers
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule, is_within
 from octavo.quantization.sparsity import DENSE, Mask
-
-PARAMETER_SLOTS = ("weight", "bias")
 
 _BESIDE_THE_PRODUCT = ("bias", OUTPUT)
 _TINY_HEAD_OUTPUTS = 32

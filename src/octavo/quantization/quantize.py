@@ -10,10 +10,10 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.formats import Scaled
 from octavo.graph.builder import Builder
-from octavo.graph.casts import OUTPUT, slots_of, value_in
+from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import VALUE
-from octavo.quantization.assignment import PARAMETER_SLOTS, Choice, assign
+from octavo.quantization.assignment import Choice, assign
 from octavo.quantization.bases import BASES
 from octavo.quantization.linears import LinearFiller, rounded_layers, sharing_groups
 from octavo.quantization.observe import Observations, Prepare, Sample, is_flat, observe

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from octavo.atomic import replacing
 from octavo.errors import OctavoError, checked_path, unknown
+from octavo.graph.casts import PARAMETER_SLOTS
 from octavo.quantization.bases import BASES, Base
 from octavo.quantization.rule import Rule, as_rule
 
@@ -48,7 +50,7 @@ class Recipe:
     @property
     def needs_calibration(self) -> bool:
         integers = BASES[self.base].integers
-        formats = [format for rule in self.rules for slot, format in rule.slots if slot not in ("weight", "bias")]
+        formats = [format for rule in self.rules for slot, format in rule.slots if slot not in PARAMETER_SLOTS]
         return any(format.is_static for format in formats) or bool(integers and integers.activations.is_static)
 
     @property
@@ -90,8 +92,6 @@ class Recipe:
         return write_yaml(self.to_dict())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from octavo.atomic import replacing
-
         with replacing(checked_path(path)) as temporary:
             temporary.write_text(self.to_yaml(), encoding="utf-8")
 

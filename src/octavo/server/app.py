@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,12 +14,13 @@ from octavo.server import openai_routes, status_routes, task_routes, tei_routes
 from octavo.server.gate import Gate
 from octavo.server.replies import Refusal, invalid, refuse
 from octavo.server.service import Service
+from octavo.version import __version__
 
 _ROUTERS = [module.router for module in (openai_routes, tei_routes, task_routes, status_routes)]
 
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="Octavo", version=metadata.version("octavo"), redoc_url=None)
+    app = FastAPI(title="Octavo", version=__version__, redoc_url=None)
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)

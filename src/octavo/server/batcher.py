@@ -20,7 +20,10 @@ from octavo.tasks.predictor import Part, Predictor
 from octavo.tasks.task import Item, Request
 
 Texts = tuple[str, str | None]
-TokenIds = list[int]
+
+
+class TokenIds(list[int]):
+    """An item that is token ids. A plain list of two would be a pair of texts."""
 
 
 @dataclass

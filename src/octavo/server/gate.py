@@ -14,7 +14,7 @@ from octavo.server.metrics import Metrics
 from octavo.server.replies import Refusal, overloaded, refuse
 
 CLIENT_LEFT = 499
-# Probes and scrapers have no key, and these say nothing of the models or of anyone's text.
+# Probes and scrapers have no key, and these hold nobody's text, and of the models only their names.
 _OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
 _BODY_SECONDS = 30  # a client that stalls must not hold its place, or a shutdown, for ever
 

@@ -26,10 +26,6 @@ class Served:
     batcher: Batcher
 
 
-class Ids(TokenIds):
-    """An item that is token ids. A plain list of two would be a pair of texts."""
-
-
 class Service:
     def __init__(self, models: Mapping[str, Model], limits: Limits) -> None:
         self.limits, self.metrics, self._queued_items = limits, Metrics(), 0
@@ -39,6 +35,7 @@ class Service:
                 f"{name} has no text task, so it cannot be served. Compile it with a tokenizer and a task."
             )
         self.served = [Served(name, model, self._batcher(name, model)) for name, model in models.items()]
+        self._listing = ", ".join(f"{name} ({model.task})" for name, model in models.items())
 
     def _batcher(self, name: str, model: Model) -> Batcher:
         items, tokens = self.metrics.items.labels(name), self.metrics.batch_tokens.labels(name)
@@ -62,12 +59,11 @@ class Service:
         able = self.served if tasks is TASKS else able
         named = [served for served in self.served if name and name in (served.name, served.model._contents.source)]
         named.sort(key=lambda served: served.name != name)
-        listing = ", ".join(f"{served.name} ({served.model.task})" for served in self.served)
         if not able or (named and named[0] not in able):
             which = f"{name} does not do" if named else "no model here does"
-            raise invalid(http.scope["path"], f"{which} {' or '.join(tasks)}. The models are: {listing}.")
+            raise invalid(http.scope["path"], f"{which} {' or '.join(tasks)}. The models are: {self._listing}.")
         if name and not named and len(able) > 1:
-            raise Refusal(404, f"there is no model {name[:80]!r}. The models are: {listing}.", "model_not_found")
+            raise Refusal(404, f"there is no model {name[:80]!r}. The models are: {self._listing}.", "model_not_found")
         return (named or able)[0]
 
     async def predict(self, http: Request, served: Served, items: Sequence[Any], /, **options: Any) -> Answer:
@@ -81,7 +77,7 @@ class Service:
         given: list[Texts | TokenIds] = []
         for index, item in enumerate(items):
             try:
-                given.append(item if isinstance(item, Ids) else task.texts(item))
+                given.append(item if isinstance(item, TokenIds) else task.texts(item))
             except OctavoError as error:
                 raise ItemError(index, str(error)) from None
         lengths = (len(own[0]) + len(own[1] or "") if isinstance(own, tuple) else len(own) for own in given)
@@ -112,5 +108,5 @@ def service_of(http: Request) -> Service:
 def check_not_empty(texts: Sequence[Any]) -> None:
     """Both APIs refuse an empty text."""
     for index, text in enumerate(texts):
-        if not any(text) and not (text and isinstance(text, Ids)):
+        if not any(text) and not (text and isinstance(text, TokenIds)):
             raise Refusal(400, f"item {index} is empty", "empty")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from importlib import metadata
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import service_of
+from octavo.version import __version__
 
 router = APIRouter(tags=["Status"])
 
@@ -46,7 +46,7 @@ async def info(http: Request) -> Response:
             "max_client_batch_size": limits.max_items,
             "max_concurrent_requests": limits.max_requests,
             "auto_truncate": True,
-            "version": metadata.version("octavo"),
+            "version": __version__,
             "limits": dataclasses.asdict(limits),
             "models": [
                 {"name": served.name, **{key: getattr(served.model, key) for key in described}}

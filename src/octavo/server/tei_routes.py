@@ -8,8 +8,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, StrictInt
 
 from octavo.errors import OctavoError, positive_integer
+from octavo.server.batcher import TokenIds
 from octavo.server.replies import reply
-from octavo.server.service import Ids, Served, check_not_empty, service_of
+from octavo.server.service import Served, check_not_empty, service_of
 
 router = APIRouter(tags=["text-embeddings-inference"])
 
@@ -48,7 +49,7 @@ async def embed(body: EmbedRequest, http: Request) -> Response:
     """A list of vectors, even for one text."""
     service, inputs = service_of(http), body.inputs
     listed: list[Any] = [inputs] if isinstance(inputs, str) or (inputs and isinstance(inputs[0], int)) else inputs
-    items = [item if isinstance(item, str) else Ids(item) for item in listed]
+    items = [item if isinstance(item, str) else TokenIds(item) for item in listed]
     check_not_empty(items)
     answer = await service.predict(
         http,

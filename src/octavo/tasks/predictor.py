@@ -122,8 +122,9 @@ class Predictor:
         except OctavoError as error:
             if len(parts) == 1:
                 parts[0][0].error = str(error)
-            for part in parts if len(parts) > 1 else ():  # alone, so that only the item at fault fails
-                self._compute_batch([part], threads)
+            else:
+                for part in parts:  # alone, so that only the item at fault fails
+                    self._compute_batch([part], threads)
             return
         for row, (item, place) in enumerate(parts):
             length = len(windows[row].ids) if self.task.per_token else None
