@@ -11,9 +11,10 @@ import numpy as np
 import octavo
 from benchmarks.models import Setup, print_markdown, setup_from_arguments, spread
 from octavo.analysis.evaluate import evaluate
-from octavo.analysis.metrics import SignalAndNoise, ndcg_at_10
+from octavo.analysis.metrics import ndcg_at_10
 from octavo.datafiles import Row
 from octavo.graph.ir import Array
+from octavo.noise import SignalAndNoise
 
 RECIPES = ("float", "int8")
 # model: data set, rows scored, rows for signal-to-noise

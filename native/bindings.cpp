@@ -84,10 +84,10 @@ double measure_limit(const std::string& isa, int threads, int64_t rounds) {
          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-template <class T>
-PackedWeights pack(WeightPacker& packer, Array<T, 2> weights) {
+template <class T, class... Options>
+PackedWeights pack(WeightPacker& packer, Array<T, 2> weights, Options... options) {
   const nb::gil_scoped_release released;
-  return packer.pack(weights.data(), weights.shape(0), weights.shape(1));
+  return packer.pack(weights.data(), weights.shape(0), weights.shape(1), options...);
 }
 
 PackedWeights pack_int4(WeightPacker& packer, Array<uint8_t, 2> nibbles, Array<float, 2> scales,
@@ -205,12 +205,14 @@ void bind(nb::module_& m) {
     return sets;
   });
 
-  nb::class_<PackedWeights>(m, "PackedWeights");
+  nb::class_<PackedWeights>(m, "PackedWeights")
+      .def_ro("sparse", &PackedWeights::sparse)
+      .def_ro("multiply_adds", &PackedWeights::multiply_adds);
   nb::class_<WeightPacker>(m, "WeightPacker")
       .def("__init__",
            [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
-      .def("pack", pack<int8_t>, nb::arg().noconvert())
-      .def("pack", pack<float>, nb::arg().noconvert())
+      .def("pack_int8", pack<int8_t, std::optional<bool>>, nb::arg().noconvert(), nb::arg().none())
+      .def("pack_float", pack<float>, nb::arg().noconvert())
       .def("pack_int4", pack_int4);
   bind_steps(m);
 

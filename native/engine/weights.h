@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "kernels/api.h"
 
@@ -9,8 +10,8 @@ namespace octavo {
 // A matrix in the layout of one instruction set's product kernel.
 struct PackedWeights {
   const ProductKernel* kernel;
-  bool quantized;
-  int64_t columns, depth;
+  bool quantized, sparse;
+  int64_t columns, depth, multiply_adds;  // the last for each row
   const std::byte* data;
   std::shared_ptr<const Buffer> owner;
 };
@@ -20,7 +21,8 @@ class WeightPacker {
  public:
   explicit WeightPacker(const Kernels& kernels) : kernels_(kernels) {}
 
-  PackedWeights pack(const int8_t* weights, int64_t columns, int64_t depth);
+  // For the faster of the dense and the sparse product, unless `sparse` says which.
+  PackedWeights pack(const int8_t* weights, int64_t columns, int64_t depth, std::optional<bool> sparse);
   PackedWeights pack(const Int4Matrix& matrix);
   PackedWeights pack(const float* weights, int64_t columns, int64_t depth);
 

@@ -9,6 +9,8 @@ namespace {
 // `dot` multiplies 16-bit codes, because the 8-bit instruction saturates.
 constexpr int kWordCodes = 2, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 2, kAttentionTile = 4,
               kLimitRegisters = 2;
+constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
+constexpr int kDensestSparsePercent = 50, kSparseGroupCost = 16;
 
 struct Floats {
   __m256 low, high;
@@ -140,6 +142,14 @@ OCTAVO_INLINE __m256i dot_register(__m256i sums, __m256i a, __m256i b) {
 
 OCTAVO_INLINE Ints dot(Ints sums, Ints a, Ints b) {
   return {dot_register(sums.low, a.low, b.low), dot_register(sums.high, a.high, b.high)};
+}
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[2], Ints (&words)[1]) {
+  const auto widened = [&](int i) OCTAVO_INLINE_LAMBDA {
+    return _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[i])));
+  };
+  const __m256i first = widened(0), second = widened(1);
+  words[0] = {_mm256_unpacklo_epi16(first, second), _mm256_unpackhi_epi16(first, second)};
 }
 
 OCTAVO_INLINE Ints limiting_instruction(Ints a, Ints operand) {

@@ -20,6 +20,9 @@ namespace {
 // A tile of 6 rows by 4 vectors takes 24 of the 32 registers, and 10 loads for 24 multiplications.
 constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kEpilogueRows = 1, kAttentionTile = 16,
               kLimitRegisters = 1;
+constexpr int kWideStrip = 4, kNarrowStrip = 2, kSparseBlockRows = 64;
+// The sparse product wins up to this share of blocks, less a group's fixed work, counted in blocks. Measured.
+constexpr int kDensestSparsePercent = 65, kSparseGroupCost = 16;
 
 struct Floats {
   __m512 lanes;
@@ -110,6 +113,37 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints unsigned_words, Ints signed_words) {
   asm("vpdpbusd %2, %1, %0" : "+v"(lanes) : "v"(unsigned_words.lanes), "v"(signed_words.lanes));
   return {lanes};
 #endif
+}
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[4]) {
+  __m512i line[4];
+  OCTAVO_UNROLL for (int i = 0; i < 4; ++i) line[i] = _mm512_loadu_si512(lines[i]);
+#ifndef OCTAVO_EMULATE_AVX512
+  asm("" : "+v"(line[0]), "+v"(line[1]), "+v"(line[2]), "+v"(line[3]));  // or GCC loads some twice
+#endif
+  const __m512i low01 = _mm512_unpacklo_epi8(line[0], line[1]),
+                low23 = _mm512_unpacklo_epi8(line[2], line[3]);
+  const __m512i high01 = _mm512_unpackhi_epi8(line[0], line[1]),
+                high23 = _mm512_unpackhi_epi8(line[2], line[3]);
+  words[0] = {_mm512_unpacklo_epi16(low01, low23)};
+  words[1] = {_mm512_unpackhi_epi16(low01, low23)};
+  words[2] = {_mm512_unpacklo_epi16(high01, high23)};
+  words[3] = {_mm512_unpackhi_epi16(high01, high23)};
+}
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[2]) {
+  const auto both = [&](int low, int high) OCTAVO_INLINE_LAMBDA {
+    const auto line = [&](int i) { return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(lines[i])); };
+    return _mm512_inserti64x4(_mm512_castsi256_si512(line(low)), line(high), 1);
+  };
+  // Takes 16-bit pairs from the two halves in turn.
+  const __m512i zip = _mm512_add_epi16(
+      _mm512_set1_epi32(16 << 16),
+      _mm512_setr_epi32(0, 0x10001, 0x20002, 0x30003, 0x40004, 0x50005, 0x60006, 0x70007, 0x80008, 0x90009,
+                        0xA000A, 0xB000B, 0xC000C, 0xD000D, 0xE000E, 0xF000F));
+  const __m512i even = both(0, 2), odd = both(1, 3);
+  words[0] = {_mm512_permutexvar_epi16(zip, _mm512_unpacklo_epi8(even, odd))};
+  words[1] = {_mm512_permutexvar_epi16(zip, _mm512_unpackhi_epi8(even, odd))};
 }
 
 OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }

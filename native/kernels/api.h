@@ -30,6 +30,9 @@ static constexpr int64_t quantized_row_bytes(int64_t depth) {
 // The longest product of uint8 and int8 codes whose sum is sure to fit 32 bits.
 constexpr int64_t kMaxInt8Depth = 65536;
 
+// A block of a sparse matrix is this many columns at one step of depth.
+constexpr int kBlockColumns = 4;
+
 // Steps of depth in which int4 weights share a scale.
 constexpr int64_t kInt4Run = 32;
 
@@ -124,11 +127,14 @@ struct Kernels {
 
   // Packs int8 weights [columns, depth] into `packed`, and returns their size there.
   size_t (*pack_int8)(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed);
+  // The sparse product is the faster for a matrix with fewer non-zero blocks than this.
+  int64_t (*most_sparse_blocks)(int64_t columns, int64_t depth);
+  size_t (*pack_sparse)(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed);
   size_t (*pack_int4)(const Int4Matrix&, Buffer& packed);
   // Packs float weights into round_up(columns, panel_width) * depth floats.
   void (*pack_float)(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
                      int64_t depth_stride, float* packed);
-  ProductKernel int8_product, int4_product, float_product;
+  ProductKernel int8_product, sparse_product, int4_product, float_product;
   AttentionKernel int8_attention, float_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);

@@ -10,6 +10,7 @@
 #include "kernels/int4_layout.h"
 #include "kernels/attention.h"
 #include "kernels/int8_attention.h"
+#include "kernels/sparse_product.h"
 // clang-format on
 
 int64_t spin_at_limit(int64_t rounds) {
@@ -27,7 +28,7 @@ int64_t spin_at_limit(int64_t rounds) {
 
 constexpr Kernels kernels_with(const char* name, decltype(Kernels::pack_int8) pack,
                                ProductKernel int8_product, ProductKernel int4_product) {
-  return {name,         pack,          pack_int4,      pack_float,      int8_product,
-          int4_product, kFloatProduct, kInt8Attention, kFloatAttention, rows,
-          softmax,      activate,      dequantize,     round_floats,    spin_at_limit};
+  return {name,         pack,           most_sparse_blocks, pack_sparse,   pack_int4,      pack_float,
+          int8_product, kSparseProduct, int4_product,       kFloatProduct, kInt8Attention, kFloatAttention,
+          rows,         softmax,        activate,           dequantize,    round_floats,   spin_at_limit};
 }

@@ -20,7 +20,7 @@ struct RowBlocks {
     const int64_t for_team =
         std::min(divide_up(kTasksPerThread * threads, tasks_per_block), rows / kLeastRows);
     count = std::max(divide_up(rows, kernel.block_rows), for_team);
-    if (rows >= threads * kLeastOwnRows) count = std::min(round_up(count, threads), tiles);
+    count = std::min(rows >= threads * kLeastOwnRows ? round_up(count, threads) : count, tiles);
   }
 
   int64_t first(int64_t block) const { return std::min(rows, block * tiles / count * tile_rows); }

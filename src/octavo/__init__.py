@@ -9,6 +9,7 @@ from octavo.formats import Format
 from octavo.formats.casting import cast
 from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
+from octavo.pruning import prune
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
 from octavo.version import __version__ as __version__
@@ -26,4 +27,5 @@ __all__ = [
     "compile",
     "compiler_graph",
     "load",
+    "prune",
 ]

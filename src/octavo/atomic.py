@@ -1,10 +1,11 @@
-"""Writes a file so that a failure leaves the old one whole."""
+"""Writes a file or a folder so that a failure leaves what was there whole."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,15 +17,14 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OctavoError(f"cannot write {os.fspath(path)}: it is not a regular file")
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
-        raise OctavoError(f"cannot write {os.fspath(path)}: its folder does not exist, or is read-only")
+    _check_parent(target, path)
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], temporary: Path | None = None) -> Iterator[Path]:
     """Gives a temporary path to write, and moves it over `path` once it is whole and on disk."""
     target = Path(os.path.realpath(path))
-    temporary = temporary or target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
+    temporary = temporary or _beside(target)
     try:
         check_writable(path)
         temporary.touch(exist_ok=False)
@@ -39,3 +39,35 @@ def replacing(path: str | os.PathLike[str], temporary: Path | None = None) -> It
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def check_new_folder(path: Path) -> None:
+    target = Path(os.path.realpath(path))
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise OctavoError(f"{path} exists already. Name a new folder, or an empty one.")
+    _check_parent(target, path)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a temporary folder to fill, which gets the name `path` once it is whole."""
+    target = Path(os.path.realpath(path))
+    temporary = _beside(target)
+    try:
+        check_new_folder(path)
+        temporary.mkdir()
+        yield temporary
+        temporary.replace(target)
+    except OSError as error:
+        raise OctavoError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _check_parent(target: Path, shown: str | os.PathLike[str]) -> None:
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise OctavoError(f"cannot write {os.fspath(shown)}: its folder does not exist, or is read-only")
+
+
+def _beside(target: Path) -> Path:
+    return target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")

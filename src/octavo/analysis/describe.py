@@ -37,6 +37,13 @@ def _runs_as(graph: Graph, node: Node) -> str:
     return str(kernel)
 
 
+def _sparsity(graph: Graph, layers: list[Node]) -> float | None:
+    """The share of the integer weights' 4x1 blocks that are zero, if that is more than chance."""
+    weights = [graph.codes[name] for name in {layer.operands[1] for layer in layers} if name in graph.codes]
+    share = sum(codes.sparsity * codes.nbytes for codes in weights) / max(1, sum(codes.nbytes for codes in weights))
+    return share if share >= 0.01 else None
+
+
 def emulated_layers(model: Model) -> list[str]:
     """Those with a cast that no integer kernel applies."""
     return [node.origin.module or node.name for node in model.graph.nodes if emulated_slots(model.graph, node)]
@@ -62,6 +69,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "prompts": dict(text.prompts) if text and text.prompts else None,
         "default_prompt": text.default_prompt if text else None,
         "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
+        "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
         "emulated": emulated_layers(model),
         "clipped": max(contents.clipped.values(), default=None),
         "depends_on_batch": any(cast.mixes_vectors for node in lowered.graph.nodes for cast in node.casts.values()),
@@ -90,6 +98,7 @@ def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
             "family": family_of(node),
             "runs_as": _runs_as(graph, node),
             "casts": {slot: _spell(cast) for slot, cast in node.casts.items()},
+            "sparsity": _sparsity(graph, [node] if node.op == "linear" else []),
             "emulated": emulated_slots(graph, node),
             "clipped": model._contents.clipped.get(node.name),
             "range": graph.ranges.get(node.name),

@@ -17,6 +17,14 @@ from octavo.model import Model
 # Predicts an item for each row, and blames the row if that fails.
 Predict = Callable[..., list[Any]]
 
+_LABELS = {
+    "text-classification": ("label", "score"),
+    "token-classification": ("tags",),
+    "question-answering": ("answers", "answer"),
+    "fill-mask": ("label", "answers"),
+    "embedding": ("text_pair score", "text_pair label", "question context"),
+    "rerank": ("score", "label"),
+}
 _ENTITY_ALIASES = {"person": "per", "location": "loc", "organization": "org", "organisation": "org"}
 
 
@@ -34,6 +42,12 @@ def evaluate(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
     if model.task is None:
         raise OctavoError("this model has no task, so there is no metric for it")
     return _BY_TASK[model.task](model, rows, predict)
+
+
+def has_labels(model: Model, rows: Sequence[Row]) -> bool:
+    """Whether the rows seem made for this task's metric, going by the first."""
+    given = {name for name, value in rows[0].fields.items() if value is not None}
+    return any(set(names.split()) <= given for names in _LABELS.get(model.task or "", ()))
 
 
 def _field(row: Row, *names: str) -> Any:

@@ -2,39 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import re
 import string
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from octavo.graph.ir import Array
-
-MOST_DECIBELS = 200.0  # stands for equal outputs, and keeps reports valid JSON
-
-
-@dataclass
-class SignalAndNoise:
-    signal: float = 0.0
-    noise: float = 0.0
-
-    def add(self, reference: Array, other: Array) -> None:
-        """Infinities and NaN that both sides have are left out. Any others are endless noise."""
-        reference, other = reference.astype(np.float64), other.astype(np.float64)
-        counted = np.isfinite(reference) | ~((reference == other) | (np.isnan(reference) & np.isnan(other)))
-        with np.errstate(invalid="ignore"):
-            self.signal += float(np.square(reference[np.isfinite(reference)]).sum())
-            self.noise += float(np.square(reference[counted] - other[counted]).sum())
-
-    @property
-    def decibels(self) -> float:
-        if self.noise == 0:
-            return MOST_DECIBELS
-        ratio = self.signal / self.noise
-        return min(MOST_DECIBELS, 10 * math.log10(ratio)) if ratio > 0 else -MOST_DECIBELS
 
 
 def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:

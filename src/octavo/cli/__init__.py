@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import octavo
-from octavo.cli import bench, compile, evaluate, inspect, run, serve
+from octavo.cli import bench, compile, evaluate, inspect, prune, run, serve
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ app.command("run", cls=run.OptionalValues)(run.command)
 app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
+app.command("prune")(prune.command)
 app.command("serve")(serve.command)
 
 

@@ -13,31 +13,32 @@ from octavo.datafiles import Data
 from octavo.errors import OctavoError
 from octavo.quantization.bases import BASES
 from octavo.runtime.cpu import choose_isa
-from octavo.text_settings import TASKS
+
+_RECIPE_HELP = f"A YAML file, or one of {', '.join(BASES)}. The default is int8, or source for a quantized source."
 
 
 def command(
-    source: Annotated[str, typer.Argument(help="A Hugging Face name or a model folder.", show_default=False)],
+    source: Annotated[
+        str, typer.Argument(help="A Hugging Face name, or a model's folder or file.", show_default=False)
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .octavo file to write.", show_default=False)],
-    recipe: Annotated[str, typer.Option(help=f"A YAML file, or one of {', '.join(BASES)}.")] = "int8",
+    recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
     calibration: Annotated[
         str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Only static scales need them.")
     ] = None,
     column: options.Column = None,
-    task: Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")] = None,
+    task: options.Task = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Below this signal-to-noise, write nothing and exit with 1.")
     ] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="A name or folder, for a model without its own.")] = None,
+    tokenizer: options.Tokenizer = None,
     prompts: Annotated[
         list[str] | None,
         typer.Option("--prompts", "--prompt", metavar="NAME=TEXT", help="A named prefix. May be repeated."),
     ] = None,
     max_length: options.MaxLength = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")
-    ] = False,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -69,7 +70,7 @@ def command(
         )
         bar.update(job, description="Timing", completed=len(STAGES))
         model, check = compiled.model, compiled.check
-        speed_up = check.speed_up()
+        speed_up, recipe = check.speed_up(), recipe or str(model.recipe)
     passed = min_sqnr is None or check.sqnr >= min_sqnr
     if passed:
         model.save(output)
@@ -103,7 +104,7 @@ def command(
             [
                 ("File", f"{output if passed else 'not written'} ({model.task or 'no task'}, {recipe})"),
                 ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
-                ("Speed-up", f"{speed_up:.1f}x over PyTorch in float ({model.isa}, threads: {model.threads})"),
+                ("Speed-up", f"{speed_up:.1f}x over {check.runs_in} in float ({model.isa}, threads: {model.threads})"),
                 ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
                 *[("Clipped", f"at most {clipped or 0:.4%} of the calibration values under a static scale")]
                 * (clipped is not None),

@@ -9,8 +9,7 @@ from octavo.analysis.evaluate import evaluate
 from octavo.cli import options
 from octavo.cli.terminal import print_json, print_table, progress_bar
 from octavo.datafiles import Data, Row, without_faults
-from octavo.errors import OctavoError
-from octavo.jobs.scoring import Failure, chunks_of, score, wanted_by
+from octavo.jobs.scoring import predict_rows, wanted_by
 from octavo.model import load
 
 
@@ -41,14 +40,7 @@ def command(
     with progress_bar() as bar:
 
         def predict(items: Sequence[Row], **own: Any) -> list[Any]:
-            job, results = bar.add_task("Evaluating", total=len(items)), []
-            for chunk in chunks_of(items, model):
-                for row, result in zip(chunk.rows, score(model, chunk.items, chosen | own), strict=True):
-                    if isinstance(result, Failure):
-                        raise OctavoError(f"{row.where}: {result.reason}")
-                    results.append(result)
-                bar.advance(job, len(chunk.rows))
-            return results
+            return list(bar.track(predict_rows(model, items, chosen | own), len(items), description="Evaluating"))
 
         found = evaluate(model, rows, predict)
     if as_json:

@@ -55,6 +55,7 @@ def _print_summary(report: dict[str, Any]) -> None:
     shown["depends_on_batch"] = (
         "yes, through a cast that is stochastic or scaled by the whole batch" if report["depends_on_batch"] else None
     )
+    shown["sparsity"] = report["sparsity"] and f"{report['sparsity']:.1%} of the 4x1 blocks in linear layers"
     shown["emulated"] = list(dict.fromkeys(report["emulated"]))
     shown["prompts"] = report["prompts"] and {name: repr(text) for name, text in report["prompts"].items()}
     print_table((key.replace("_", " "), _spell(value)) for key, value in shown.items() if value not in (None, [], {}))
@@ -70,7 +71,7 @@ def _print_layers(report: dict[str, Any]) -> None:
         (
             layer["module"] or layer["name"],
             layer["family"],
-            layer["runs_as"],
+            layer["runs_as"] + (f", {layer['sparsity']:.0%} sparse" if layer["sparsity"] else ""),
             "" if layer["clipped"] is None else f"{layer['clipped']:.4%}",
             ", ".join(
                 f"{slot}={cast}{' (emulated)' * (slot in layer['emulated'])}" for slot, cast in layer["casts"].items()

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from octavo.text_settings import TASKS
+
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
 Threads = Annotated[int | None, typer.Option(help="Threads to use. The default is every CPU that is allowed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -16,6 +18,11 @@ MaxLength = Annotated[int | None, typer.Option(help="The most tokens to keep of 
 Truncate = Annotated[bool, typer.Option(help="With --no-truncate, a longer text is an error.")]
 Dimensions = Annotated[int | None, typer.Option(help="Shorten embeddings to this length.")]
 MaxAnswerTokens = Annotated[int | None, typer.Option(help="The longest answer to a question. The default is 30.")]
+
+Task = Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")]
+Tokenizer = Annotated[str | None, typer.Option(help="A name or folder, for a model without its own.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")]
 
 Column = Annotated[
     list[str] | None,

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from octavo.analysis.metrics import SignalAndNoise
 from octavo.analysis.timing import time_in_turns
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Array
-from octavo.graph.ops.attention import real_tokens
 from octavo.model import Model
+from octavo.samples.comparison import Comparison
 
 Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
@@ -30,11 +29,12 @@ class Check:
     inputs: list[dict[str, Array]]
     checked_on: str
     sqnr: float
+    runs_in: str
 
     @property
     def warning(self) -> str | None:
         found = f"signal-to-noise against the float model is only {self.sqnr:.1f} dB on {self.checked_on}"
-        if self.model.recipe.changes_nothing:
+        if self.model.recipe.changes_nothing and not self.model.graph.has_casts:
             return (
                 None
                 if self.sqnr >= _LEAST_FLOAT_SQNR
@@ -44,41 +44,33 @@ class Check:
         return None if self.sqnr >= POOR_SQNR else f"{found}, so answers may change. {advice}"
 
     def speed_up(self) -> float:
-        """Over the source in PyTorch, on as many threads and the same inputs."""
-        import torch
-
-        before = torch.get_num_threads()
-        torch.set_num_threads(self.model.threads)
-        try:
-            timed = self.inputs[:: max(1, len(self.inputs) // 4)]
-            runs: list[Callable[[Any], object]] = [self.reference, self.model.run]
-            calls = {index: lambda run=run: list(map(run, timed)) for index, run in enumerate(runs)}
+        """Over the source in float, on as many threads and the same inputs."""
+        timed = self.inputs[:: max(1, len(self.inputs) // 4)]
+        runs: list[Callable[[Any], object]] = [self.reference, self.model.run]
+        calls = {index: lambda run=run: list(map(run, timed)) for index, run in enumerate(runs)}
+        with _torch_threads(self.model.threads):
             seconds = time_in_turns(calls, rounds=2, turn_seconds=0.1, least_calls=1)
-        finally:
-            torch.set_num_threads(before)
         return seconds[0] / seconds[1]
 
 
-def check_against_source(model: Model, reference: Reference, samples: Iterable[Any], checked_on: str) -> Check:
-    graph = model.graph
-    names = list(model._predictor.task.outputs() if model._predictor and model.task != "embedding" else graph.outputs)
-    names = names[:1] if model.task == "embedding" else names
-    masks = {name: real_tokens(graph, graph.outputs[name]) for name in names}
-    find_masks = model._engine.plan({mask: mask for mask in masks.values() if mask}) if any(masks.values()) else None
+@contextlib.contextmanager
+def _torch_threads(threads: int) -> Iterator[None]:
+    torch = sys.modules.get("torch")
+    with contextlib.ExitStack() as restoring:
+        if torch is not None:
+            restoring.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield
 
-    totals, inputs = {name: SignalAndNoise() for name in names}, []
-    for sample in samples:
-        inputs.append(dict(zip(model.inputs, model._plan.signature.bind(sample)[0], strict=True)))
-        ours, real = model.run(inputs[-1]), find_masks.run(inputs[-1]) if find_masks else {}
+
+def check_against_source(
+    model: Model, reference: Reference, samples: Iterable[Any], checked_on: str, runs_in: str
+) -> Check:
+    def run_source(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         try:
-            theirs = reference(inputs[-1])
+            return reference(inputs)
         except Exception as error:
             raise OctavoError(f"the source model fails on {checked_on}: {first_line(error)}") from error
-        for name, mask in masks.items():
-            if theirs[name].size != ours[name].size:
-                raise OctavoError(
-                    f"the source's {name!r} has shape {theirs[name].shape}, but its graph's has {ours[name].shape}"
-                )
-            places: Any = ... if mask is None else real[mask]
-            totals[name].add(np.reshape(theirs[name], ours[name].shape)[places], ours[name][places])
-    return Check(model, reference, inputs, checked_on, min(total.decibels for total in totals.values()))
+
+    comparison = Comparison(model._engine, model.task, samples)
+    return Check(model, reference, comparison.inputs, checked_on, comparison.decibels_as_copy_of(run_source), runs_in)

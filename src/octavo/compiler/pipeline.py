@@ -6,16 +6,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from octavo.analysis.metrics import SignalAndNoise
 from octavo.compiler.check import Check, check_against_source
-from octavo.compiler.samples import Samples
-from octavo.errors import OctavoError, missing_extra
+from octavo.errors import OctavoError
+from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
+from octavo.importers.imported import SourceOptions
+from octavo.importers.sources import import_source
 from octavo.model import Model
+from octavo.noise import SignalAndNoise
 from octavo.passes import run_passes
-from octavo.quantization.quantize import quantize
-from octavo.quantization.recipe import as_recipe
+from octavo.quantization.bases import KEEP_SOURCE
+from octavo.quantization.quantize import Quantized, quantize
+from octavo.quantization.recipe import Recipe, as_recipe
 from octavo.runtime import Engine
+from octavo.samples import Samples
 from octavo.storage.model_file import Contents
 
 STAGES = ("Capturing the model", "Simplifying its graph", "Quantizing", "Checking against the float model")
@@ -45,7 +49,7 @@ def compile_and_check(
     on_stage: Callable[[str], None] = lambda stage: None,
     **source_options: Any,
 ) -> Compiled:
-    recipe = as_recipe(recipe)
+    chose_recipe, recipe = recipe is not None, as_recipe(recipe)
     if recipe.needs_calibration and calibration is None:
         raise OctavoError(
             f"the recipe {str(recipe)!r} has static scales, which need calibration data: a hundred or so inputs like "
@@ -53,24 +57,28 @@ def compile_and_check(
         )
     stages = iter(STAGES)
     on_stage(next(stages))
-    try:
-        from octavo.importers.sources import import_source
-    except ImportError as error:
-        raise missing_extra("compiling", "torch", error) from error
-    imported = import_source(source, example, **source_options)
+    imported = import_source(source, example, SourceOptions(**source_options))
 
     on_stage(next(stages))
     graph = run_passes(imported.graph)
-    float_bytes = sum(array.nbytes for array in graph.constants.values())
+    if graph.has_casts and not chose_recipe:
+        recipe = Recipe(KEEP_SOURCE)
+    in_float = without_casts(graph)
+    float_bytes = sum(array.nbytes for array in in_float.constants.values())
     samples = Samples(graph, imported.text, imported.example, calibration)
 
     on_stage(next(stages))
-    quantized = quantize(graph, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
+    if recipe.base == KEEP_SOURCE:
+        quantized = Quantized(graph, {}, {})
+    else:
+        in_float = run_passes(in_float) if graph.has_casts else in_float  # casts can hide patterns
+        quantized = quantize(in_float, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
     verify(quantized.graph)
 
     on_stage(next(stages))
     contents = Contents(quantized.graph, recipe.to_dict(), imported.text, imported.name, clipped=quantized.clipped)
     model = Model(contents, threads)
-    check = check_against_source(model, imported.reference, samples.for_checking(), samples.checked_on)
+    reference = imported.reference or Engine(in_float, threads).plan().run
+    check = check_against_source(model, reference, samples.for_checking(), samples.checked_on, imported.runs_in)
     model._contents = replace(contents, sqnr=check.sqnr)
     return Compiled(model, check, float_bytes, quantized.noise)

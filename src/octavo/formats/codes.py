@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from octavo.formats.format import Bits
 
+BLOCK_ROWS = 4
+
 _WHOLE_BYTES = {8: "u1", 16: "<u2", 32: "<u4"}
 _VALUES_AT_ONCE = 1 << 18  # odd widths go through a byte for each bit
 
@@ -49,6 +51,19 @@ class Codes:
             spread = (rows[part, :, None] >> np.arange(bits, dtype=values.dtype) & 1).astype(np.uint8)
             packed[part] = np.packbits(spread.reshape(len(spread), length * bits), axis=-1, bitorder="little")
         return cls(data, bits, length)
+
+    def nonzero_blocks(self) -> NDArray[np.bool_] | None:
+        """[rows / 4, columns], for a matrix of bytes. A 4x1 block is four rows of one column; a last may be short."""
+        if self.bits != 8 or self.data.ndim != 2:
+            return None
+        rows = np.pad(self.data, ((0, short), (0, 0))) if (short := -len(self.data) % BLOCK_ROWS) else self.data
+        return np.bitwise_or.reduce(rows.reshape(-1, BLOCK_ROWS, self.length), axis=1) != 0
+
+    @property
+    def sparsity(self) -> float:
+        """The share of its 4x1 blocks that are zero."""
+        kept = self.nonzero_blocks()
+        return 0.0 if kept is None else 1 - np.count_nonzero(kept) / max(kept.size, 1)
 
     def unpack(self) -> Bits:
         if self.bits in _WHOLE_BYTES:

@@ -176,7 +176,16 @@ class Builder:
     def reduce(self, reduction: str, x: str, axis: int) -> str:
         return self.emit("reduce", x, axis=axis, reduction=reduction)
 
-    def attend(self, query: str, key: str, value: str, bias: str | None, scale: float, causal: bool = False) -> str:
+    def attend(
+        self,
+        query: str,
+        key: str,
+        value: str,
+        bias: str | None,
+        scale: float,
+        causal: bool = False,
+        casts: Mapping[str, Cast] | None = None,
+    ) -> str:
         """Attention on PyTorch's layout, [..., heads, tokens, depth]. Passes cancel the transposes."""
 
         def by_token(x: str) -> str:
@@ -195,6 +204,7 @@ class Builder:
             "attention",
             *map(by_token, (query, key, value)),
             *(None, bias, None),
+            casts=casts,
             heads=heads,
             key_heads=self.shape(as_heads(key))[1],
             scale=float(scale),
@@ -234,4 +244,5 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
         graph,
         outputs={name: renamed.get(value, value) for name, value in graph.outputs.items()},
         extra_outputs={name: renamed.get(value, value) for name, value in graph.extra_outputs.items()},
+        ranges={renamed.get(value, value): seen for value, seen in graph.ranges.items()},
     )

@@ -114,6 +114,10 @@ class Input:
     is_mask: bool = False
 
 
+# What a text model's optional inputs are filled with.
+INPUT_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+
+
 @dataclass(frozen=True)
 class Limits:
     """The range of a named size."""
@@ -144,6 +148,10 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
+
+    @property
+    def has_casts(self) -> bool:
+        return any(node.casts for node in self.nodes)
 
     @cached_property
     def stored(self) -> Stored:

@@ -109,9 +109,25 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def divide_exactly(size: Size, by: Size) -> Size:
+    """For a size that is known to be a multiple. Factors cancel where they can, and else it is a floor division."""
+    if by == 0:
+        raise OctavoError(f"the size {size} cannot be divided by zero")
+    if size == by:
+        return 1
+    (factors, times), *others = _terms(by)
+    if others or any(own % times or Counter(factors) - Counter(held) for held, own in _terms(size)):
+        return apply("floordiv", size, by)
+    return _sum((tuple((Counter(held) - Counter(factors)).elements()), own // times) for held, own in _terms(size))
+
+
 def is_polynomial(size: Size) -> bool:
     """Whether `==` decides equality. With opaque factors, two spellings may still be the same number."""
     return all(isinstance(factor, str) for factors, _ in _terms(size) for factor in factors)
+
+
+def is_monomial(size: Size) -> bool:
+    return len(_terms(size)) == 1 and is_polynomial(size)
 
 
 def symbols_in(value: object) -> set[str]:

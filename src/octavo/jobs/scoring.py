@@ -64,6 +64,15 @@ def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> lis
     return [item if isinstance(item, Failure) else next(results) for item in items]
 
 
+def predict_rows(model: Model, rows: Iterable[Row], options: Mapping[str, Any]) -> Iterator[Any]:
+    """A bad row is an error that names it."""
+    for chunk in chunks_of(rows, model):
+        for row, result in zip(chunk.rows, score(model, chunk.items, options), strict=True):
+            if isinstance(result, Failure):
+                raise OctavoError(f"{row.where}: {result.reason}")
+            yield result
+
+
 def _run(model: Model, inputs: Mapping[str, Any]) -> Any:
     try:
         outputs = model.run({name: inputs.get(name) for name in model.inputs})

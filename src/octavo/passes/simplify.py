@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.interpreter import run_node
@@ -15,6 +17,7 @@ from octavo.graph.verify import infer_type
 
 _MOST_ROUNDS = 32
 _SMALL_CONSTANT = 4096
+_LONGEST_CHAIN, _MOST_TRIED, _PRIMES = 12, 1 << 22, (2, 3, 5, 7, 11, 13, 17, 19, 23)
 _IDENTITIES = {"add": 0, "mul": 1, "and": True, "or": False}
 
 
@@ -67,6 +70,36 @@ def _merge_views(builder: Builder, node: Node) -> str | None:
         return builder.emit(node.op, inner.operands[0], shape=shape)
     elif node.op == "broadcast" and sizes.product(shape) == sizes.product(builder.shape(x)):
         return builder.reshape(x, shape)
+    return None
+
+
+def _cancel_transposes(builder: Builder, node: Node) -> str | None:
+    """A chain of reshapes and transposes that leaves every element in its place is one reshape.
+
+    It is tried on numbered elements. Each named size is a prime of its own, so that no axes line up by chance.
+    """
+    chain = [node] if node.op in ("reshape", "transpose") else []
+    while 0 < len(chain) < _LONGEST_CHAIN and (
+        inner := producer(builder, chain[-1].operands[0], "reshape", "transpose")
+    ):
+        chain.append(inner)
+    turns = [place for place, link in enumerate(chain) if link.op == "transpose"]
+    shapes = tuple(size for link in chain for size in builder.shape(link.operands[0]))
+    if len(turns) < 2 or not all(map(sizes.is_monomial, (*shapes, *_result(builder, node).shape))):
+        return None
+    names = sorted(sizes.symbols_in(shapes))
+    fixed = math.prod(sizes.evaluate(size, dict.fromkeys(names, 1)) for size in shapes)
+    symbols = dict(zip(names, (prime for prime in _PRIMES if fixed % prime), strict=False))
+    if len(symbols) < len(names) or sizes.evaluate(sizes.product(_result(builder, node).shape), symbols) > _MOST_TRIED:
+        return None
+    for last in reversed(turns[1:]):
+        source = chain[last].operands[0]
+        shape = [sizes.evaluate(size, symbols) for size in builder.shape(source)]
+        moved = numbered = np.arange(math.prod(shape)).reshape(shape)
+        for link in reversed(chain[: last + 1]):
+            moved = run_node(link, [moved], {}, symbols)
+        if np.array_equal(moved.ravel(), numbered.ravel()):
+            return builder.reshape(source, _result(builder, node).shape)
     return None
 
 
@@ -182,6 +215,7 @@ def _keep_rows_unflattened(builder: Builder, node: Node) -> str | None:
 _RULES = (
     _fold_constants,
     _merge_views,
+    _cancel_transposes,
     _drop_identities,
     _sink_broadcasts,
     _decide_position_tests,

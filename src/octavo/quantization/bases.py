@@ -50,11 +50,14 @@ _FLOAT16_VALUES: tuple[dict[str, Any], ...] = (
 _FLOAT16_LAYERS = {"family": ["linear", "embedding"], "input": "float16", "weight": "float16", "bias": "float16"}
 _STATIC = replace(UINT8_TOKEN, per="tensor", static=True)
 
+KEEP_SOURCE = "source"
+
 BASES = {
     "int8": Base(Integers()),
     "int8-static": Base(Integers(_STATIC, least_decibels=12, rounding="gptq"), keeps_ranges=True),
     "int4": Base(Integers(weights=Scaled(Integer(4), 32, scales=BFLOAT16), least_decibels=10, rounding="gptq")),
     "float": Base(),
+    KEEP_SOURCE: Base(),  # a source that is quantized already keeps its own casts
     "float16": Base(rules=(*_FLOAT16_VALUES, _FLOAT16_LAYERS)),
     "int8-float16": Base(Integers(), _FLOAT16_VALUES),
     "BASELINE": Base(),

@@ -11,7 +11,7 @@ from typing import Any
 from octavo.atomic import replacing
 from octavo.errors import OctavoError, checked_path, unknown
 from octavo.graph.casts import PARAMETER_SLOTS
-from octavo.quantization.bases import BASES, Base
+from octavo.quantization.bases import BASES, KEEP_SOURCE, Base
 from octavo.quantization.rule import Rule, as_rule
 
 RECIPE_VERSION = 1
@@ -41,6 +41,10 @@ class Recipe:
                 read.append(as_rule(rule))
             except OctavoError as error:
                 raise OctavoError(f"rule {number}: {error}") from None
+        if read and base == KEEP_SOURCE:
+            raise OctavoError(
+                f"the base {base!r} keeps the source's own casts, so it takes no rules. Use another base."
+            )
         for name, value in (("base", base), ("rules", tuple(read)), ("ranges", ranges)):
             object.__setattr__(self, name, value)
 
@@ -77,7 +81,7 @@ class Recipe:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recipe:
         """From a YAML file."""
-        from octavo.quantization.yaml_text import read_yaml  # here, so that running a model does not import it
+        from octavo.yaml_text import read_yaml  # here, so that running a model does not import it
 
         try:
             return cls.from_dict(read_yaml(Path(path).read_bytes()))
@@ -87,7 +91,7 @@ class Recipe:
             raise OctavoError(f"{path}: {error}") from None
 
     def to_yaml(self) -> str:
-        from octavo.quantization.yaml_text import write_yaml
+        from octavo.yaml_text import write_yaml
 
         return write_yaml(self.to_dict())
 

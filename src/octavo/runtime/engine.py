@@ -17,15 +17,20 @@ _MOST_THREADS = 1024
 
 
 class Engine:
-    """Gives a plan between any of the graph's values. Its plans share their packed weights."""
+    """Gives a plan between any of the graph's values. Its plans share their packed weights.
 
-    def __init__(self, graph: Graph, threads: int | None = None, isa: str | None = None) -> None:
+    Each int8 layer gets the faster of the dense and the sparse product, unless `sparse` forces one for a comparison.
+    """
+
+    def __init__(
+        self, graph: Graph, threads: int | None = None, isa: str | None = None, sparse: bool | None = None
+    ) -> None:
         self.graph = graph
         self.isa = isa or cpu.choose_isa()
         self.cpus = cpu.usable_cpus()
         self.threads = self.cpus if threads is None else min(positive_integer("threads", threads), _MOST_THREADS)
         self._runnable = spell_out_casts(graph)
-        self._weights = Weights(self.isa, self._runnable, min(self.threads, self.cpus))
+        self._weights = Weights(self.isa, self._runnable, min(self.threads, self.cpus), sparse)
         self._plans: dict[object, Plan] = {}
         self._lowering = threading.Lock()
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from octavo.graph.ir import Array, Graph, Input, Limits, Node
 from octavo.graph.ops import op_of
 from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_types
+from octavo.storage.blocks import Blocks, from_blocks, to_blocks
 from octavo.storage.schema import from_json, to_json
 from octavo.text_settings import TextSettings
 
@@ -29,9 +30,9 @@ FORMAT_VERSION = 1
 
 _METADATA_KEY = "octavo"
 _TOKENIZER = "tokenizer.json"
-_CONSTANT_PREFIX = "constants/"
+_CONSTANT_PREFIX, _KEPT_PREFIX = "constants/", "kept/"
 _DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "U8": "u1"}
-_ENCODINGS = ("plain", "packed")
+_ENCODINGS = ("plain", "packed", "blocks")
 _ATTRIBUTE_TYPES: dict[str, Any] = {"size": Size, "shape": Shape, "ints": tuple[int, ...]}
 
 
@@ -87,7 +88,12 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
     """The JSON document and the tensors that a file holds."""
     graph, text = contents.graph, contents.text
     tensors = {_CONSTANT_PREFIX + name: array for name, array in graph.constants.items()}
-    tensors |= {_CONSTANT_PREFIX + name: codes.data for name, codes in graph.codes.items()}
+    entries = {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()}
+    for name, codes in graph.codes.items():
+        blocks = to_blocks(codes)
+        entries[name] = _Constant(codes.shape, "blocks" if blocks else "packed", codes.bits)
+        tensors[_CONSTANT_PREFIX + name] = blocks.values if blocks else codes.data
+        tensors |= {_KEPT_PREFIX + name: blocks.kept} if blocks else {}
     if text is not None:
         tensors[_TOKENIZER] = np.frombuffer(text.tokenizer.encode(), np.uint8)
     document = _Document(
@@ -95,8 +101,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         contents.recipe,
         graph.inputs,
         graph.limits,
-        {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()}
-        | {name: _Constant(codes.shape, "packed", codes.bits) for name, codes in graph.codes.items()},
+        entries,
         graph.nodes,
         graph.outputs,
         graph.extra_inputs,
@@ -118,7 +123,7 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
             raise OctavoError(f"the tensor {name!r} is missing")
         return tensors[name]
 
-    stored = {name: _decode(name, entry, tensor(_CONSTANT_PREFIX + name)) for name, entry in document.constants.items()}
+    stored = {name: _decode(name, entry, tensor) for name, entry in document.constants.items()}
     constants = {name: value for name, value in stored.items() if not isinstance(value, Codes)}
     codes = {name: value for name, value in stored.items() if isinstance(value, Codes)}
     if not all(name.isidentifier() for name in document.limits):
@@ -144,7 +149,8 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
     return Contents(graph, document.recipe, text, document.source, document.sqnr, document.clipped)
 
 
-def _decode(name: str, constant: _Constant, data: Array) -> Array | Codes:
+def _decode(name: str, constant: _Constant, tensor: Callable[[str], Array]) -> Array | Codes:
+    data = tensor(_CONSTANT_PREFIX + name)
     if constant.encoding not in _ENCODINGS:
         raise unknown("encoding", constant.encoding, _ENCODINGS)
     if constant.encoding == "plain" and constant.bits is None and data.shape == constant.shape:
@@ -153,6 +159,10 @@ def _decode(name: str, constant: _Constant, data: Array) -> Array | Codes:
         *rows, length = constant.shape
         if 1 <= constant.bits <= 32 and length > 0 and data.shape == (*rows, Codes.row_bytes(constant.bits, length)):
             return Codes(data, constant.bits, length)
+    if constant.encoding == "blocks" and constant.bits == 8:
+        codes = from_blocks(Blocks(tensor(_KEPT_PREFIX + name), data), constant.shape)
+        if codes is not None:
+            return codes
     raise OctavoError(f"the constant {name!r} is not of its declared shape")
 
 

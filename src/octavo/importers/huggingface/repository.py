@@ -59,7 +59,7 @@ class Repository:
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         try:
-            with _quiet():
+            with quietly():
                 return loader.from_pretrained(
                     self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
                 )
@@ -72,7 +72,7 @@ class Repository:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Hides the loading report, whose findings we check ourselves."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()

@@ -8,9 +8,10 @@ from typing import Any
 
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph import sizes
-from octavo.graph.ir import Graph
+from octavo.graph.builder import Builder
+from octavo.graph.ir import Graph, Origin
 from octavo.importers.huggingface.sentence_head import MEAN_POOLING, add_embedding_output, pooling_modes
-from octavo.importers.huggingface.text_model import Checkpoint, config_within
+from octavo.importers.huggingface.text_model import Checkpoint
 from octavo.importers.huggingface.tokenizer import tokenizer_settings
 from octavo.text_settings import TextSettings, check_task_fits
 
@@ -20,9 +21,10 @@ _RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
 def prepare_for_text(
     graph: Graph, checkpoint: Checkpoint, prompts: Mapping[str, str] | None, max_length: int | None
 ) -> tuple[Graph, TextSettings]:
-    config, task = config_within(checkpoint.model), checkpoint.task
+    config, task = checkpoint.config, checkpoint.task
     transformer = checkpoint.sentence_modules[0].config if checkpoint.sentence_modules else {}
     settings = tokenizer_settings(checkpoint.tokenizer, transformer.get("do_lower_case", False))
+    graph = _with_start_and_end(graph) if task == "question-answering" else graph
     check_task_fits(graph, task)
     settings = replace(
         settings,
@@ -52,6 +54,17 @@ def prepare_for_text(
         labels = tuple(str(named.get(index, f"LABEL_{index}")) for index in range(count))
         return graph, replace(settings, labels=labels, activation=_activation(checkpoint, config, count))
     return graph, settings
+
+
+def _with_start_and_end(graph: Graph) -> Graph:
+    """Splits logits that come as one [batch, tokens, 2] tensor."""
+    logits = next(iter(graph.outputs.values()))
+    if graph.types[logits].shape[2:] != (2,):
+        return graph
+    builder = Builder.extending(graph)
+    builder.stand_for("logits", Origin())
+    parts = [builder.reshape(builder.slice(logits, 2, place, 1), builder.shape(logits)[:2]) for place in (0, 1)]
+    return builder.successor_to(graph, outputs=dict(zip(("start_logits", "end_logits"), parts, strict=True)))
 
 
 def _max_length(graph: Graph, config: Any, declared: int | None, asked: int | None) -> int | None:

@@ -6,6 +6,7 @@ import inspect
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,19 @@ _POSITION_OFFSETS = 8  # RoBERTa's positions start at 2, so its table is two lon
 class Checkpoint:
     """A loaded model, with what its files say. `missing` are the weights that the files lack."""
 
+    name: str
     model: Any
     task: str | None
     tokenizer: Any = None
     missing: Collection[str] = ()
     sentence_modules: Sequence[SentenceModule] = ()
     sentence_config: dict[str, Any] = field(default_factory=dict)
+    repository: Repository | None = None
+    folder_config: Any = None  # for a model that is not PyTorch's
+
+    @property
+    def config(self) -> Any:
+        return self.folder_config if self.model is None else config_within(self.model)
 
 
 def infer_task(config: Any, class_name: str) -> str | None:
@@ -57,11 +65,23 @@ def infer_task(config: Any, class_name: str) -> str | None:
     return "rerank" if task == "text-classification" and config.num_labels == 1 else task
 
 
-def load_checkpoint(repository: Repository, task: str | None) -> Checkpoint:
+def own_task(config: Any, modules: Sequence[SentenceModule]) -> str | None:
+    """The one that a folder's files declare."""
+    architecture = (config.architectures or ["Model"])[0].replace("ForPreTraining", "ForMaskedLM")
+    return "embedding" if len(modules) > 1 else infer_task(config, architecture)
+
+
+def read_pipeline(repository: Repository, task: str | None) -> tuple[list[SentenceModule], dict[str, Any]]:
+    """Sentence-transformers' modules, where they serve the task, and its settings."""
     listing = repository.json("modules.json")
-    sentence_config = repository.json("config_sentence_transformers.json") or {} if listing is not None else {}
-    is_pipeline = listing is not None and task in (None, "embedding", "rerank")
-    modules = read_modules(repository, listing) if is_pipeline else []
+    if listing is None:
+        return [], {}
+    modules = read_modules(repository, listing) if task in (None, "embedding", "rerank") else []
+    return modules, repository.json("config_sentence_transformers.json") or {}
+
+
+def load_checkpoint(repository: Repository, task: str | None) -> Checkpoint:
+    modules, sentence_config = read_pipeline(repository, task)
     folder = modules[0].path if modules else ""
     if repository.path(f"{folder}/config.json".lstrip("/")) is None:
         if repository.is_local:
@@ -70,10 +90,7 @@ def load_checkpoint(repository: Repository, task: str | None) -> Checkpoint:
 
     config = repository.load(transformers.AutoConfig, "configuration", subfolder=folder)
     architecture = (config.architectures or ["Model"])[0]
-    own_task = (
-        "embedding" if len(modules) > 1 else infer_task(config, architecture.replace("ForPreTraining", "ForMaskedLM"))
-    )
-    task = task or own_task
+    task = task or own_task(config, modules)
     if task == "rerank" and len(modules) > 1 and sentence_config.get("model_type") == "CrossEncoder":
         raise OctavoError(f"{repository.name} scores pairs through modules after its transformer, which Octavo lacks")
     if task == "embedding" and "modules.json" in repository.unreachable:
@@ -92,9 +109,9 @@ def load_checkpoint(repository: Repository, task: str | None) -> Checkpoint:
     model, report = repository.load(
         loader, "weights", config=config, subfolder=folder, dtype=torch.float32, output_loading_info=True
     )
-    return Checkpoint(
-        model, task, find_tokenizer(repository, folder), set(report["missing_keys"]), modules, sentence_config
-    )
+    name = Path(repository.name).resolve().name if repository.is_local else repository.name
+    tokenizer, missing = find_tokenizer(repository, folder), set(report["missing_keys"])
+    return Checkpoint(name, model, task, tokenizer, missing, modules, sentence_config, repository)
 
 
 def has_segments(model: Any) -> bool:
@@ -125,13 +142,14 @@ def config_within(module: Any) -> Any:
     return next((part.config for part in module.modules() if isinstance(part, transformers.PreTrainedModel)), None)
 
 
-def without_untrained_outputs(graph: Graph, checkpoint: Checkpoint, name: str) -> Graph:
+def without_untrained_outputs(graph: Graph, checkpoint: Checkpoint) -> Graph:
     """Drops a side output, such as a pooler, whose weights the checkpoint lacks. The main output must have its own."""
     lacking = {output: graph.ancestors([value]) & set(checkpoint.missing) for output, value in graph.outputs.items()}
     if absent := sorted(next(iter(lacking.values()))):
         raise OctavoError(
-            f"{name} has no trained weights for {checkpoint.task or 'its head'}: it lacks {', '.join(absent[:4])}"
-            f"{' and more' if len(absent) > 4 else ''}. Choose a model fine-tuned for this task, or another task."
+            f"{checkpoint.name} has no trained weights for {checkpoint.task or 'its head'}: "
+            f"it lacks {', '.join(absent[:4])}{' and more' if len(absent) > 4 else ''}. "
+            "Choose a model fine-tuned for this task, or another task."
         )
     return replace(
         graph, outputs={output: value for output, value in graph.outputs.items() if not lacking[output]}

@@ -11,23 +11,15 @@ import transformers
 
 from octavo.errors import OctavoError, first_line
 from octavo.importers.huggingface.repository import Repository
+from octavo.importers.imported import TOKENIZER_FILES
 from octavo.text_settings import TextSettings
 
-_FILES = (
-    "tokenizer.json",
-    "vocab.txt",
-    "vocab.json",
-    "sentencepiece.bpe.model",
-    "spiece.model",
-    "spm.model",
-    "tokenizer.model",
-)
 _NO_LIMIT = 10**9  # transformers writes 1e30 for "none"
 
 
 def find_tokenizer(repository: Repository, folder: str = "") -> Any:
     """None if there is none. Given no files, transformers would make an empty tokenizer without a word."""
-    if not any(repository.path(str(Path(folder, file))) for file in _FILES):
+    if not any(repository.path(str(Path(folder, file))) for file in TOKENIZER_FILES):
         return None
     return repository.load(transformers.AutoTokenizer, "tokenizer", subfolder=folder)
 

@@ -14,13 +14,11 @@ from torch.utils import _pytree as pytree
 
 from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
-from octavo.graph.ir import Array, Graph, Input, Type
+from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Type
 from octavo.importers.pytorch.size_checks import DeclaredAxis, resized, with_checked_limits
 from octavo.importers.pytorch.symbols import TOKEN_INPUTS, name_symbols, user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
 from octavo.importers.pytorch.translate import translate
-
-_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
 
 
 def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -> Graph:
@@ -119,5 +117,5 @@ def _declared_axes(model: TorchModel, dynamic_shapes: Any) -> dict[tuple[str, in
 def _describe_input(name: str, example: Array, shape: sizes.Shape) -> Input:
     binary = example.ndim == 2 and np.isin(example, (0, 1)).all() and (example.any() or example.dtype.kind != "f")
     is_mask = name.lower().endswith("mask") and bool(binary)
-    default = _DEFAULTS.get(name) if is_mask or name == "token_type_ids" else None
+    default = INPUT_DEFAULTS.get(name) if is_mask or name == "token_type_ids" else None
     return Input(Type(example.dtype.name, shape), default, is_mask)

@@ -64,19 +64,21 @@ def product(context: Context, group: Product) -> None:
         "residual" * bool(residual),
         "quantize" * bool(group.cast),
     ]
-    kind = f"{weight_kernel(graph, first) or 'float'} linear {depth} -> {' | '.join(map(str, widths))}"
+    weights = context.weights.packed(group.layers)
+    kernel = "sparse int8" if weights.sparse else weight_kernel(graph, first) or "float"
+    kind = f"{kernel} linear {depth} -> {' | '.join(map(str, widths))}"
     context.step(
         first,
         _core.linear_step,
         rows,
-        context.weights.packed(group.layers),
+        weights,
         np.concatenate(list(map(context.weights.column_scales, group.layers))),
         np.concatenate(biases),
         _core.Activation[group.activation.kind if group.activation else "none"],
         residual,
         result,
         kind=", ".join([kind, *filter(None, after)]),
-        multiply_adds=sizes.product(shape) * depth,
+        multiply_adds=sizes.product(shape[:-1]) * weights.multiply_adds,
     )
 
 

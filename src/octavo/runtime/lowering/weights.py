@@ -28,9 +28,9 @@ def _joined(parts: list[Array]) -> Array:
 class Weights:
     """Packs each weight matrix for one instruction set, once for all the plans of a model."""
 
-    def __init__(self, isa: str, graph: Graph, threads: int) -> None:
+    def __init__(self, isa: str, graph: Graph, threads: int, sparse: bool | None) -> None:
         self.isa = isa
-        self._graph = graph
+        self._graph, self._sparse = graph, sparse
         self._packed: dict[object, _core.PackedWeights] = {}
         self._table_scales: dict[Cast, Array] = {}
         self._packers = [_core.WeightPacker(isa) for _ in range(min(threads, _MOST_PACKERS))]
@@ -51,13 +51,13 @@ class Weights:
     def _pack(self, packer: _core.WeightPacker, layers: Stack) -> _core.PackedWeights:
         graph, kernel = self._graph, weight_kernel(self._graph, layers[0])
         if kernel is None:
-            return packer.pack(_joined([graph.constants[layer.operands[1]] for layer in layers]))
+            return packer.pack_float(_joined([graph.constants[layer.operands[1]] for layer in layers]))
         codes = [graph.codes[layer.operands[1]] for layer in layers]
         if kernel == "int8":
             wide = [
                 own.data if own.bits == 8 else sign_extended(own.unpack(), own.bits).astype(np.int8) for own in codes
             ]
-            return packer.pack(_joined([part.view(np.int8) for part in wide]))
+            return packer.pack_int8(_joined([part.view(np.int8) for part in wide]), self._sparse)
         starts = np.arange(0, codes[0].length, _core.INT4_RUN)
         scales = [self._scales(layer)[:, starts // (layer.casts["weight"].format.block or 1)] for layer in layers]
         return packer.pack_int4(_joined([own.data for own in codes]), _joined(scales), codes[0].length)

@@ -1,0 +1,52 @@
+"""Takes a graph's casts off again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.casts import apply_cast, block_axis, slots_of
+from octavo.graph.ir import Array, Graph, Node, Stored
+
+
+def stored_values(stored: Stored, node: Node, index: int) -> Array:
+    """A constant operand as the node reads it, through its cast if it has one."""
+    slot = next((slot for slot, own in slots_of(node).items() if own == index and slot in node.casts), None)
+    values = stored[node.inputs[index] or ""]
+    return np.asarray(values) if slot is None else apply_cast(values, node.casts[slot], stored, block_axis(node, slot))
+
+
+def unsmoothed(stored: Stored, layer: Node) -> tuple[Array, Array]:
+    """The float weight and bias with which a linear layer gives the same from an input that is not smoothed."""
+    weight = stored_values(stored, layer, 1)
+    bias = np.zeros(len(weight), np.float32) if layer.inputs[2] is None else stored_values(stored, layer, 2)
+    cast = layer.casts.get("input")
+    if cast is None or cast.offset is None or cast.multiplier is None:
+        return weight, bias
+    weight = weight * stored[cast.multiplier]
+    return weight, (bias - np.einsum("ij,j->i", weight, stored[cast.offset], dtype=np.float64)).astype(np.float32)
+
+
+def without_casts(graph: Graph) -> Graph:
+    """Constants keep their rounded values, and nothing is rounded at run time."""
+    made: dict[object, str] = {}
+
+    def constant(builder: Builder, node: Node, index: int, values: Array) -> str:
+        key = index, node.inputs[index], values.shape, hash(values.tobytes())
+        if key not in made:
+            made[key] = builder.constant(values, f"{node.inputs[index] or node.name}:values")
+        return made[key]
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        if not node.casts:
+            return None
+        cast_indices = [index for slot, index in slots_of(node).items() if slot in node.casts and index is not None]
+        values = {i: stored_values(graph.stored, node, i) for i in cast_indices if node.inputs[i] in graph.stored}
+        if node.op == "linear" and "input" in node.casts and node.casts["input"].offset:
+            values[1], values[2] = unsmoothed(graph.stored, node)
+        inputs = [constant(builder, node, i, values[i]) if i in values else name for i, name in enumerate(node.inputs)]
+        return inputs[0] if node.op == "identity" else builder.add(replace(node, inputs=tuple(inputs), casts={}))
+
+    return rewrite(graph, rule) if graph.has_casts else graph

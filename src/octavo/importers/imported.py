@@ -1,0 +1,61 @@
+"""What every importer takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.errors import OctavoError, unknown
+from octavo.graph.ir import Array, Graph
+from octavo.text_settings import TASKS, TextSettings
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+    "tokenizer.model",
+)
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The options of `compile` that describe its source."""
+
+    task: str | None = None
+    dynamic_shapes: Any = None
+    tokenizer: Any = None
+    prompts: Mapping[str, str] | None = None
+    max_length: int | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.task is not None and self.task not in TASKS:
+            raise unknown("task", self.task, TASKS)
+
+    def refuse_text_options(self, name: str) -> None:
+        """For a source that has no tokenizer."""
+        for option in ("task", "prompts", "max_length"):
+            if getattr(self, option) is not None:
+                raise OctavoError(
+                    f"{option} needs a tokenizer, and {name} has none. Give one with the tokenizer option."
+                )
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`reference` runs the source in float, in what `runs_in` names. Without one, the graph less its casts stands in.
+
+    `example` is the caller's, if there was one.
+    """
+
+    name: str
+    graph: Graph
+    text: TextSettings | None
+    reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
+    example: dict[str, Array] | None = None
+    runs_in: str = "Octavo"

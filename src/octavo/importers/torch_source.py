@@ -1,0 +1,72 @@
+"""Imports a model that PyTorch runs: a hub name, a model folder or a module."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from octavo.errors import OctavoError
+from octavo.importers.huggingface import text_model
+from octavo.importers.huggingface.repository import Repository
+from octavo.importers.huggingface.task_settings import prepare_for_text
+from octavo.importers.huggingface.text_model import Checkpoint
+from octavo.importers.huggingface.tokenizer import load_tokenizer
+from octavo.importers.imported import Imported, SourceOptions
+from octavo.importers.pytorch.capture import capture
+from octavo.importers.pytorch.torch_model import TorchModel
+
+_REMEMBERED = "_octavo_checkpoint"
+
+
+def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
+    if isinstance(source, str | os.PathLike):
+        repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
+        if Path(repository.name).is_file():
+            raise OctavoError(f"{source} is a file. Give a model's folder, a Hugging Face name or a torch.nn.Module.")
+        checkpoint = text_model.load_checkpoint(repository, options.task)
+    elif isinstance(source, torch.nn.Module):
+        name, is_transformer = type(source).__name__, isinstance(source, transformers.PreTrainedModel)
+        known = getattr(source, _REMEMBERED, None) or Checkpoint(
+            name, None, text_model.infer_task(source.config, name) if is_transformer else None
+        )
+        checkpoint = replace(known, model=source, task=options.task or known.task)
+    else:
+        raise OctavoError(
+            f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
+        )
+    if options.tokenizer is not None:
+        checkpoint = replace(checkpoint, tokenizer=load_tokenizer(options.tokenizer, options.trust_remote_code))
+    if checkpoint.tokenizer is None:
+        options.refuse_text_options(checkpoint.name)
+    return checkpoint
+
+
+def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
+    """The module will then compile with the checkpoint's tokenizer, task and pooling."""
+    setattr(module, _REMEMBERED, replace(checkpoint, model=None))
+
+
+def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions) -> Imported:
+    name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
+    is_transformer = isinstance(checkpoint.model, transformers.PreTrainedModel)
+    if example is None and not is_transformer:
+        raise OctavoError(f"compiling {name} needs an example: a tuple or dict of the tensors that its forward takes")
+    model = TorchModel(checkpoint.model, text_model.made_up_example(checkpoint.model) if example is None else example)
+    if is_transformer and (example is None or dynamic_shapes is None):
+        model = text_model.with_optional_inputs(model)
+    graph = capture(model, dynamic_shapes, text=is_transformer or checkpoint.tokenizer is not None)
+    graph = text_model.with_position_limit(graph, checkpoint.config)
+    if is_transformer:
+        graph = text_model.without_untrained_outputs(graph, checkpoint)
+        if not text_model.has_segments(checkpoint.model) and "token_type_ids" not in graph.inputs:
+            # Tokenizers give segment ids even for a model that has none, and transformers ignores them there.
+            graph = replace(graph, ignored_inputs=("token_type_ids",))
+    text = None
+    if checkpoint.tokenizer is not None:
+        graph, text = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
+    return Imported(name, graph, text, model, None if example is None else model.example, "PyTorch")

@@ -1,0 +1,79 @@
+"""The inputs that compiling runs: the user's data if there is any, else built-in text, else the example."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array, Graph
+from octavo.quantization.observe import Sample
+from octavo.runtime.signature import value_bounds
+from octavo.samples import sample_text
+from octavo.samples.user_data import InputReader
+from octavo.text_settings import TextSettings
+
+_CHECKED_SAMPLES = 64
+
+
+class Samples:
+    def __init__(
+        self, graph: Graph, text: TextSettings | None, example: Mapping[str, Array] | None, calibration: Any
+    ) -> None:
+        self._graph, self._example = graph.extract(graph.outputs), example
+        self._reader = reader = InputReader(graph, text, "calibration")
+        self._task = reader.task
+        self._user_data = None if calibration is None else reader.samples(reader.items(calibration))
+        self._first: list[Sample] = []
+        if self._user_data is not None:
+            self._first = list(itertools.islice(self._user_data, _CHECKED_SAMPLES))
+            if not self._first:
+                raise OctavoError("the calibration data is empty. If it is a generator, was it used up already?")
+
+    @property
+    def checked_on(self) -> str:
+        if self._first:
+            return "the first calibration samples"
+        return "built-in text" if self._task else "the example" if self._example else "random tokens"
+
+    def for_calibration(self) -> Iterator[Sample]:
+        if self._user_data is not None:
+            yield from itertools.chain(self._first, self._user_data)
+        elif self._task is not None:
+            yield from self._built_in(sample_text.FOR_STATISTICS)
+        else:
+            yield Sample("the example", self._stand_in(), representative=False)
+        if self._task is not None:
+            # Int8 attention is at its worst on long inputs, which the data may not have.
+            passages = [passage.text for passage in sample_text.FOR_STATISTICS]
+            for inputs in self._reader.encode([(" ".join(passages[start:]), None) for start in (0, 8)]):
+                yield Sample("long built-in text", inputs, representative=False)
+
+    def for_checking(self) -> list[Any]:
+        if self._first or self._task:
+            return [sample.inputs for sample in self._first or self._built_in(sample_text.FOR_CHECKING)]
+        stand_in = self._stand_in()
+        masks = {name: np.array(array) for name, array in stand_in.items() if self._graph.inputs[name].is_mask}
+        for mask in masks.values():  # an example often has no padding, and real inputs will
+            mask[-1, mask.shape[1] // 2 + 1 :] = not mask[-1, 0]
+        return [stand_in, *[{**stand_in, **masks}] * bool(masks)]
+
+    def _stand_in(self) -> Mapping[str, Any]:
+        if self._example is not None:
+            return self._example
+        lowest, end = value_bounds(self._graph).get("input_ids", (0, 2))
+        length = min(32, self._graph.limits["tokens"].most or 32) if "tokens" in self._graph.limits else 7
+        return {"input_ids": np.random.default_rng(0).integers(lowest, end, (4, length))}
+
+    def _built_in(self, passages: Sequence[sample_text.Passage]) -> Iterator[Sample]:
+        assert self._task is not None
+        texts: list[tuple[str, str | None]] = []
+        for index, passage in enumerate(passages):
+            if self._task.needs_pair:  # with a question that it answers, and one that it does not
+                texts += [(passage.question, passage.text), (passages[index - 1].question, passage.sentences[0])]
+            else:
+                texts += [(text, None) for text in (passage.text, passage.question, *passage.sentences[-2:])]
+        return (Sample("built-in text", inputs) for inputs in self._reader.encode(texts))

@@ -1,0 +1,88 @@
+"""Turns a user's data, in any form that `run` or `predict` takes, into a graph's inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from octavo.datafiles import Data, Row, Wanted, without_faults
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array, Graph
+from octavo.quantization.observe import Sample
+from octavo.runtime.cpu import choose_isa
+from octavo.runtime.lowering.independence import independent_batch
+from octavo.runtime.signature import Signature
+from octavo.tasks import batching
+from octavo.tasks.predictor import make_task
+from octavo.text_settings import TextSettings
+
+_LONG_INPUT = 512
+_TOKENS_AT_ONCE = 1024  # calibration returns every layer's input, so a large batch is taken in parts
+
+
+class InputReader:
+    """`purpose` names the data in errors, as in "calibration"."""
+
+    def __init__(self, graph: Graph, text: TextSettings | None, purpose: str) -> None:
+        self._graph, self._purpose = graph.extract(graph.outputs), purpose
+        self._signature = Signature(self._graph)
+        self.splits_batches = independent_batch(self._graph) is not None
+        self.task = None if text is None else make_task(graph, text, choose_isa())
+
+    def items(self, data: Any) -> Iterator[Any]:
+        """A data file's rows, or an iterable's own items."""
+        if isinstance(data, str | os.PathLike | Data):
+            data, task = data if isinstance(data, Data) else Data.find(data), self.task
+            instead = ("tokens", next(iter(self._graph.inputs)))
+            return without_faults(data.rows(Wanted(task.field_names, 1 + task.needs_pair, instead) if task else None))
+        if isinstance(data, Iterable) and not isinstance(data, Mapping):
+            return iter(data)
+        raise OctavoError(f"{self._purpose} data must be a data file, or an iterable of inputs such as a list")
+
+    def samples(self, items: Iterable[Any]) -> Iterator[Sample]:
+        for index, item in enumerate(items):
+            label = item.where if isinstance(item, Row) else f"{self._purpose} sample {index}"
+            try:
+                parts = list(self._inputs_of(item.fields if isinstance(item, Row) else item))
+            except OctavoError as error:
+                raise OctavoError(f"{label}: {error}") from None
+            yield from (Sample(label, inputs) for inputs in parts)
+
+    def encode(self, texts: Iterable[tuple[str, str | None]]) -> Iterator[dict[str, Array]]:
+        assert self.task is not None
+        task, request = self.task, self.task.request({})
+        limit = min(request.max_length or _LONG_INPUT, _LONG_INPUT)
+        for text, pair in texts:
+            window = task.tokenizer.encode(request.prompt + text, pair).truncated(limit, task.settings.truncates_left)
+            if window.ids:
+                yield batching.pad([window], self._graph, task.settings)
+
+    def _inputs_of(self, item: Any) -> Iterator[Mapping[str, Array]]:
+        names = list(self._graph.inputs)
+        values = (
+            list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, tuple | list) else [item]
+        )
+        is_text = not (isinstance(item, Mapping) and names[0] in item) and (
+            any(isinstance(value, str) for value in values) or (isinstance(item, Mapping) and "tokens" in item)
+        )
+        if is_text:
+            if self.task is None:
+                raise OctavoError(
+                    "it is text, and the model has no tokenizer. Give one, or give inputs as run takes them."
+                )
+            if isinstance(item, Mapping) and "tokens" in item and "text" not in item:
+                item = " ".join(map(str, item["tokens"]))
+            yield from self.encode([self.task.texts(item)])
+            return
+        if isinstance(item, list) and all(hasattr(value, "shape") for value in item):
+            item = tuple(item)  # as a DataLoader gives it
+        arrays, _ = self._signature.bind(item)
+        rows = (
+            len(arrays[0])
+            if self.splits_batches and all(array.shape[:1] == arrays[0].shape[:1] for array in arrays)
+            else 0
+        )
+        step = max(1, _TOKENS_AT_ONCE // arrays[0].shape[1]) if rows and arrays[0].ndim > 1 else rows
+        for part in [slice(first, first + step) for first in range(0, rows, step)] if rows else [...]:
+            yield {name: array[part].copy() for name, array in zip(names, arrays, strict=True)}
