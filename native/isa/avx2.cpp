@@ -9,8 +9,9 @@ namespace {
 // `dot` multiplies 16-bit codes, because the 8-bit instruction saturates.
 constexpr int kWordCodes = 2, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 2, kAttentionTile = 4,
               kLimitRegisters = 2;
+constexpr bool kPairsSaturate = true;
 constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
-constexpr int kDensestSparsePercent = 50, kSparseGroupCost = 16;
+constexpr int kDensestSparsePercent = 55, kSparseGroupCost = 16;
 
 struct Floats {
   __m256 low, high;
@@ -144,12 +145,26 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints a, Ints b) {
   return {dot_register(sums.low, a.low, b.low), dot_register(sums.high, a.high, b.high)};
 }
 
-OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[2], Ints (&words)[1]) {
-  const auto widened = [&](int i) OCTAVO_INLINE_LAMBDA {
-    return _mm256_cvtepu8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[i])));
+OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) {
+  const Ints pairs = {_mm256_maddubs_epi16(unsigned_words.low, signed_words.low),
+                      _mm256_maddubs_epi16(unsigned_words.high, signed_words.high)};
+  return dot(sums, pairs, splat(0x10001));
+}
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[1]) {
+  const auto twice = [&](int i) OCTAVO_INLINE_LAMBDA {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[i])));
   };
-  const __m256i first = widened(0), second = widened(1);
-  words[0] = {_mm256_unpacklo_epi16(first, second), _mm256_unpackhi_epi16(first, second)};
+  const __m256i zip =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+  // Each half of the register takes eight tokens of two lines.
+  const auto pairs = [&](int first) OCTAVO_INLINE_LAMBDA {
+    const __m256d halves =
+        _mm256_shuffle_pd(_mm256_castsi256_pd(twice(first)), _mm256_castsi256_pd(twice(first + 1)), 0xC);
+    return _mm256_shuffle_epi8(_mm256_castpd_si256(halves), zip);
+  };
+  const __m256i earlier = pairs(0), later = pairs(2);
+  words[0] = {_mm256_unpacklo_epi16(earlier, later), _mm256_unpackhi_epi16(earlier, later)};
 }
 
 OCTAVO_INLINE Ints limiting_instruction(Ints a, Ints operand) {

@@ -20,8 +20,10 @@ namespace {
 // A tile of 6 rows by 4 vectors takes 24 of the 32 registers, and 10 loads for 24 multiplications.
 constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kEpilogueRows = 1, kAttentionTile = 16,
               kLimitRegisters = 1;
+constexpr bool kPairsSaturate = false;
 constexpr int kWideStrip = 4, kNarrowStrip = 2, kSparseBlockRows = 64;
-// The sparse product wins up to this share of blocks, less a group's fixed work, counted in blocks. Measured.
+// Up to this share of blocks, less a group's fixed work counted in blocks, the sparse product is the faster
+// from about 24 tokens on.
 constexpr int kDensestSparsePercent = 65, kSparseGroupCost = 16;
 
 struct Floats {
@@ -144,6 +146,10 @@ OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[2]
   const __m512i even = both(0, 2), odd = both(1, 3);
   words[0] = {_mm512_permutexvar_epi16(zip, _mm512_unpacklo_epi8(even, odd))};
   words[1] = {_mm512_permutexvar_epi16(zip, _mm512_unpackhi_epi8(even, odd))};
+}
+
+OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const Ints& signed_words) {
+  return dot(sums, unsigned_words, signed_words);
 }
 
 OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }

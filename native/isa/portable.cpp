@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kEpilogueRows = 1, kAttentionTile = 4,
               kLimitRegisters = 12;
+constexpr bool kPairsSaturate = false;
 constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
 constexpr int kDensestSparsePercent = 60, kSparseGroupCost = 16;
 
@@ -153,6 +154,10 @@ OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[1]
   words[0] = make<int32_t>([&](int i) {
     return lines[0][i] | lines[1][i] << 8 | lines[2][i] << 16 | uint32_t{lines[3][i]} << 24;
   });
+}
+
+OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const Ints& signed_words) {
+  return dot(sums, unsigned_words, signed_words);
 }
 
 OCTAVO_INLINE Ints limiting_instruction(const Ints& sums, const Ints& operand) {

@@ -88,10 +88,14 @@ OCTAVO_INLINE V tanh(V x) {
   return select(abs(x) < splat(0.5f), near, far);
 }
 
-// (1 + tanh(u)) / 2 is sigmoid(2u); the constants are 2 * sqrt(2 / pi) and 0.044715 times that.
+// (1 + tanh(u)) / 2 is 1 / (1 + 2^t), with t = -2u / ln 2. At t = 128 the power is infinite, which gives
+// zero.
 template <class V>
 OCTAVO_INLINE V gelu_tanh(V x) {
-  return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+  const V t =
+      min(splat(128.0f), max(splat(-127.0f), x * fma(x * x, splat(-0.102943240f), splat(-2.30220820f))));
+  const V rounded = t + splat(kRounder);
+  return x / fma(exp2_fraction(t - (rounded - splat(kRounder))), exp2_whole(rounded), splat(1.0f));
 }
 
 // Calls work(function), so that its loop is compiled once for each activation.

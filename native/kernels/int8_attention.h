@@ -5,6 +5,7 @@
 // softmax. Taking it off the values means that the many weights that round to zero still count as the mean.
 #pragma once
 
+constexpr int kCodeBits = 32 / kWordCodes;
 // Where `dot` needs one side unsigned, queries are raised by this, and each key's sum starts by cancelling
 // it.
 constexpr int32_t kQueryLift = kWordCodes == 4 ? 128 : 0;

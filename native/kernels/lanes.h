@@ -8,8 +8,6 @@
 //   dot(sums, u, s)      adds to each lane the products of the kWordCodes codes in its word `u` and in `s`
 #pragma once
 
-constexpr int kCodeBits = 32 / kWordCodes;
-
 template <class T>
 constexpr T least(T a, T b) {
   return a < b ? a : b;

@@ -1,87 +1,126 @@
 // The int8 product for weights in 4x1 blocks: four output columns at one step of depth, most of them zero.
 //
 // Tokens lie along the lanes, so a block is a broadcast. `prepare` turns the rows into *strips*, in which
-// each step of depth is one line of codes, a byte for each token. A *step* of the product interleaves the
-// lines of kWordCodes blocks into the words that `dot` takes. The sums are then turned back for the shared
-// epilogue.
+// each step of depth is one *line* of codes, a byte for each token. A *step* of the product interleaves the
+// lines of four blocks into words of four codes. The sums are then turned back for the shared epilogue.
 //
 // The instruction set defines kWideStrip and kNarrowStrip, a strip's tokens in vectors, and
-//   interleave(lines, words)   each lane of `words` gets one token's codes from all the lines, in any order
-//   of
-//                              tokens that is the same at each call
+//   interleave(lines, words)   each lane of `words` gets one token's four codes, in any fixed order of tokens
+//   dot_bytes(sums, u, s)      as `dot` on four bytes. With kPairsSaturate, each two neighbouring weights
+//   must
+//                              sum to at most 128 in magnitude, so packing pairs blocks that do
 //
 // Packed weights are each panel's offset, and then for each four columns a GroupHead and its steps.
 #pragma once
+
+constexpr int kStepBlocks = 4;
 
 struct GroupHead {
   int32_t steps, weight_sums[kBlockColumns];
 };
 
 struct SparseStep {
-  int32_t words[kBlockColumns];
-  uint16_t lines[kWordCodes];
+  int8_t weights[kBlockColumns][kStepBlocks];
+  uint16_t lines[kStepBlocks];
 };
 static_assert(kMaxInt8Depth <= 1 << 16);
 
-// Four columns of a matrix. Those past its end are zero.
-struct ColumnGroup {
-  const int8_t* first;
-  int64_t count, depth;
-
-  ColumnGroup(const int8_t* weights, int64_t columns, int64_t matrix_depth, int64_t column)
-      : first(weights + least(column, columns) * matrix_depth),
-        count(least<int64_t>(kBlockColumns, columns - column)),
-        depth(matrix_depth) {}
-
-  // Calls visit(k) for each block that is not zero.
-  template <class Visit>
-  OCTAVO_INLINE void for_each_block(const Visit& visit) const {
-    for (int64_t start = 0; start < depth; start += 64) {
-      const int64_t length = least<int64_t>(64, depth - start);
-      int8_t any[64] = {};
-      for (int64_t c = 0; c < count; ++c) {
-        for (int64_t k = 0; k < length; ++k) any[k] |= first[c * depth + start + k];
-      }
-      uint8_t places[64];
-      int found = 0;
-      for (int k = 0; k < length; ++k) places[found] = static_cast<uint8_t>(k), found += any[k] != 0;
-      for (int i = 0; i < found; ++i) visit(start + places[i]);
-    }
-  }
+struct Block {
+  int8_t weights[kBlockColumns];
+  uint16_t line;
 };
 
-int64_t most_sparse_blocks(int64_t columns, int64_t depth) {
-  return divide_up(columns, kBlockColumns) * (depth * kDensestSparsePercent / 100 - kSparseGroupCost);
+// Writes one group of four columns, a block at a time.
+class GroupWriter {
+ public:
+  explicit GroupWriter(std::byte* to) : head_(reinterpret_cast<GroupHead*>(to)) { *head_ = {}; }
+
+  void add(const Block& block) {
+    if constexpr (!kPairsSaturate) return put(block);
+    for (int i = 0; i < waiting_count_; ++i) {
+      if (!may_pair(waiting_[i], block)) continue;
+      put(waiting_[i]), put(block);
+      waiting_[i] = waiting_[--waiting_count_];
+      return;
+    }
+    if (waiting_count_ == kMostWaiting) put_alone();
+    waiting_[waiting_count_++] = block;
+  }
+
+  // Returns the end of what it wrote.
+  std::byte* finish() {
+    while (waiting_count_) put_alone();
+    return reinterpret_cast<std::byte*>(steps() + head_->steps);
+  }
+
+ private:
+  static constexpr int kMostWaiting = 8;
+
+  static bool may_pair(const Block& a, const Block& b) {
+    bool fits = true;
+    for (int c = 0; c < kBlockColumns; ++c) fits &= __builtin_abs(a.weights[c] + b.weights[c]) <= 128;
+    return fits;
+  }
+
+  SparseStep* steps() const { return reinterpret_cast<SparseStep*>(head_ + 1); }
+
+  void put(const Block& block) {
+    const int place = blocks_++ % kStepBlocks;
+    if (place == 0) steps()[head_->steps++] = {};
+    SparseStep& step = steps()[head_->steps - 1];
+    step.lines[place] = block.line;
+    for (int c = 0; c < kBlockColumns; ++c) {
+      step.weights[c][place] = block.weights[c];
+      head_->weight_sums[c] += block.weights[c];
+    }
+  }
+
+  void put_alone() { put(waiting_[--waiting_count_]), put({}); }
+
+  GroupHead* head_;
+  Block waiting_[kMostWaiting];
+  int blocks_ = 0, waiting_count_ = 0;
+};
+
+// For up to four columns.
+std::byte* pack_group(const int8_t* weights, int64_t columns, int64_t depth, std::byte* to) {
+  constexpr int64_t kRun = 256;  // listed first without a branch, which would be a guess at every block
+  GroupWriter writer(to);
+  for (int64_t start = 0; start < depth; start += kRun) {
+    const int64_t length = least(kRun, depth - start);
+    int8_t any[kRun] = {};
+    for (int64_t c = 0; c < columns; ++c) {
+      for (int64_t k = 0; k < length; ++k) any[k] |= weights[c * depth + start + k];
+    }
+    uint16_t lines[kRun];
+    int count = 0;
+    for (int64_t k = 0; k < length; ++k)
+      lines[count] = static_cast<uint16_t>(start + k), count += any[k] != 0;
+    for (int i = 0; i < count; ++i) {
+      Block block{{}, lines[i]};
+      for (int64_t c = 0; c < columns; ++c) block.weights[c] = weights[c * depth + lines[i]];
+      writer.add(block);
+    }
+  }
+  return writer.finish();
 }
 
 size_t pack_sparse(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed) {
-  const int64_t panels = divide_up(columns, kPanelWidth);
-  const int64_t most_group_bytes = sizeof(GroupHead) + divide_up(depth, kWordCodes) * sizeof(SparseStep);
+  const int64_t panels = divide_up(columns, kPanelWidth), most_steps = divide_up(2 * depth, kStepBlocks);
+  const int64_t most_group_bytes = sizeof(GroupHead) + most_steps * sizeof(SparseStep);
   std::byte* base =
       packed.reserve(panels * (sizeof(int64_t) + kPanelWidth / kBlockColumns * most_group_bytes));
   std::byte* end = base + panels * sizeof(int64_t);
   for (int64_t column = 0; column < panels * kPanelWidth; column += kBlockColumns) {
     if (column % kPanelWidth == 0) reinterpret_cast<int64_t*>(base)[column / kPanelWidth] = end - base;
-    const ColumnGroup group(weights, columns, depth, column);
-    SparseStep* steps = reinterpret_cast<SparseStep*>(end + sizeof(GroupHead));
-    GroupHead head{};
-    int64_t kept = 0;
-    group.for_each_block([&](int64_t k) {
-      SparseStep& step = steps[kept / kWordCodes];
-      const int place = static_cast<int>(kept++ % kWordCodes);
-      if (place == 0) step = {};
-      step.lines[place] = static_cast<uint16_t>(k);
-      for (int64_t c = 0; c < group.count; ++c) {
-        const int32_t weight = group.first[c * depth + k];
-        step.words[c] |= static_cast<int32_t>((weight & ((1u << kCodeBits) - 1)) << place * kCodeBits);
-        head.weight_sums[c] += weight;
-      }
-    });
-    head.steps = static_cast<int32_t>(divide_up(kept, kWordCodes));
-    std::memcpy(end, &head, sizeof head);
-    end = reinterpret_cast<std::byte*>(steps + head.steps);
+    end = pack_group(weights + least(column, columns) * depth,
+                     least<int64_t>(kBlockColumns, columns - column), depth, end);
   }
   return end - base;
+}
+
+int64_t most_sparse_blocks(int64_t columns, int64_t depth) {
+  return divide_up(columns, kBlockColumns) * (depth * kDensestSparsePercent / 100 - kSparseGroupCost);
 }
 
 // Calls work(Count<vectors>, first row, rows, the strip's zero points, its lines) for each strip of a block.
@@ -124,7 +163,7 @@ template <int Vectors>
 OCTAVO_INLINE void tokens_by_byte(int32_t (&tokens)[Vectors * kLanes]) {
   uint8_t counting[Vectors * kLanes];
   for (int i = 0; i < Vectors * kLanes; ++i) counting[i] = static_cast<uint8_t>(i);
-  const uint8_t* lines[kWordCodes];
+  const uint8_t* lines[kStepBlocks];
   for (const uint8_t*& line : lines) line = counting;
   Ints words[Vectors];
   interleave(lines, words);
@@ -134,6 +173,7 @@ OCTAVO_INLINE void tokens_by_byte(int32_t (&tokens)[Vectors * kLanes]) {
 }
 
 // A strip that is short repeats its last row.
+
 void prepare_sparse(const Product& product) {
   for_each_strip(product,
                  [&](auto vectors, int64_t first, int64_t count, int32_t* minus_zero_points, uint8_t* lines) {
@@ -164,6 +204,7 @@ OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const 
   constexpr int64_t kPrefetchedBytes = 2048;
   for (int column = 0; column < kLanes; column += kBlockColumns) {
     const GroupHead& head = *reinterpret_cast<const GroupHead*>(weights);
+
     Ints sums[kBlockColumns][Vectors];
     OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
       OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] =
@@ -172,14 +213,14 @@ OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const 
     const SparseStep *step = reinterpret_cast<const SparseStep*>(&head + 1), *end = step + head.steps;
     for (; step < end; ++step) {
       __builtin_prefetch(reinterpret_cast<const char*>(step) + kPrefetchedBytes);
-      const uint8_t* lines[kWordCodes];
-      OCTAVO_UNROLL for (int i = 0; i < kWordCodes; ++i) lines[i] =
+      const uint8_t* lines[kStepBlocks];
+      OCTAVO_UNROLL for (int i = 0; i < kStepBlocks; ++i) lines[i] =
           strip + size_t{step->lines[i]} * (Vectors * kLanes);
       Ints words[Vectors];
       interleave(lines, words);
       OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
-        const Ints block = splat(step->words[c]);
-        OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] = dot(sums[c][v], words[v], block);
+        const Ints block = splat(read<int32_t>(step->weights[c]));
+        OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] = dot_bytes(sums[c][v], words[v], block);
       }
     }
     OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
