@@ -4,6 +4,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DEMO_MODEL := distilbert/distilbert-base-cased-distilled-squad
+NEURAL_ENGINE := build/neural-engine/bin/python
+WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
 .PHONY: setup demo test test-slow lint format bench accuracy formats throughput clean
@@ -16,8 +18,8 @@ demo: setup
 	$(BIN)/octavo run build/squad.octavo --question "Which rivers meet in Lyon?" \
 		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
 
-test: $(VENV)/.extras $(VENV)/.group-test
-	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+test: $(VENV)/.extras $(VENV)/.group-test $(NEURAL_ENGINE)
+	$(WITH_ENGINE) $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.extras $(VENV)/.group-test
 	$(BIN)/pytest -m slow
@@ -47,6 +49,12 @@ formats: setup
 
 throughput: $(VENV)/.extras $(VENV)/.group-test
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
+
+# Intel's engine needs NumPy 1, so it gets an environment of its own. It is built for x86-64 Linux only.
+$(NEURAL_ENGINE):
+	$(PYTHON) -m venv build/neural-engine
+	$@ -m pip install --quiet --no-deps --only-binary :all: intel-extension-for-transformers==1.4.2 "numpy<2" \
+		|| echo "Neural Engine is not available here, so what needs it will be skipped."
 
 clean:
 	rm -rf build $(VENV)

@@ -17,8 +17,8 @@ import torch
 
 import octavo
 from benchmarks.models import MODELS, Setup
-from octavo.analysis.bench import made_up_inputs
 from octavo.analysis.timing import time_in_turns
+from octavo.runtime.signature import made_up_inputs
 
 Figure = tuple[str, str]
 
@@ -57,7 +57,7 @@ def _in_new_process(script: str, *arguments: Path | str | float) -> Any:
 
 
 def _call(model: octavo.Model, rows: int, tokens: int) -> Callable[[], object]:
-    return functools.partial(model.run, made_up_inputs(model, {"batch": rows, "tokens": tokens}))
+    return functools.partial(model.run, made_up_inputs(model.graph, {"batch": rows, "tokens": tokens}))
 
 
 def _scaling(setup: Setup) -> Iterator[Figure]:
@@ -82,7 +82,7 @@ def _scaling(setup: Setup) -> Iterator[Figure]:
 def _call_overhead(setup: Setup) -> Iterator[Figure]:
     """All that `run` does outside the plan's own steps: Python, the binding, and leasing threads."""
     model = setup.octavo("minilm")
-    inputs, outside = made_up_inputs(model, {"batch": 1, "tokens": 16}), []
+    inputs, outside = made_up_inputs(model.graph, {"batch": 1, "tokens": 16}), []
     for _ in range(500):
         steps, start = np.zeros(len(model._plan.lowered.steps)), time.perf_counter()
         model._plan.run(inputs, seconds=steps)

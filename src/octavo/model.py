@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from octavo.errors import OctavoError, checked_path, positive_integer
 from octavo.graph.ir import Array, Graph
@@ -14,8 +16,10 @@ from octavo.runtime import Engine
 from octavo.storage import model_file
 from octavo.tasks.predictor import Predictor
 from octavo.tasks.sentence_tasks import Embedding
-from octavo.tasks.tokenizer import parse_tokenizer
-from octavo.text_settings import check_text_settings
+from octavo.text_settings import check_text_settings, parse_tokenizer
+
+if TYPE_CHECKING:
+    from octavo.exporting import ExportReport
 
 
 class Model:
@@ -62,6 +66,19 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .octavo file. If that fails, an older file of that name stays whole."""
         model_file.write(self._contents, checked_path(path))
+
+    def export(self, path: str | os.PathLike[str], to: str, *, data: Any = None, quiet: bool = False) -> ExportReport:
+        """Writes the model for another runtime. docs/exporting.md lists them.
+
+        The report, which also goes to standard error unless `quiet`, has each change that the target needed and its
+        cost, measured on `data` (as for calibration) or else on built-in text.
+        """
+        from octavo.exporting import export  # here, so that running a model imports none of it
+
+        report = export(self._contents, self._engine, Path(checked_path(path)), to, data, lambda stage: None)
+        if not quiet:
+            print(report, file=sys.stderr)
+        return report
 
     @property
     def isa(self) -> str:

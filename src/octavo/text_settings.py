@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from octavo.errors import OctavoError, unknown
+import tokenizers
+
+from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph.ir import Graph
 
 TASKS = ("text-classification", "token-classification", "question-answering", "fill-mask", "embedding", "rerank")
@@ -45,6 +48,13 @@ class TextSettings:
     default_prompt: str | None = None
     pooling: tuple[str, ...] = ()
     normalized: bool = False
+
+
+def parse_tokenizer(settings: TextSettings) -> Any:
+    try:
+        return tokenizers.Tokenizer.from_str(settings.tokenizer)
+    except Exception as error:
+        raise OctavoError(f"the model's tokenizer cannot be read: {first_line(error)}") from error
 
 
 def check_task_fits(graph: Graph, task: str | None) -> None:

@@ -14,7 +14,7 @@ from octavo.graph import sizes
 from octavo.graph.ir import Array
 from octavo.model import Model
 from octavo.runtime.lowering.assembler import PACKED_TOKENS
-from octavo.runtime.signature import value_bounds
+from octavo.runtime.signature import made_up_inputs
 
 _USUAL_LENGTH = 128
 
@@ -23,10 +23,7 @@ def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
     """Reads "8x128" as the model's varying sizes, in order. The default is one row of a usual length."""
     limits = model.graph.limits
     if shape is None:
-        return {
-            name: max(own.least, min(1 if name == "batch" else _USUAL_LENGTH, own.most or _USUAL_LENGTH))
-            for name, own in limits.items()
-        }
+        return {name: own.nearest(1 if name == "batch" else _USUAL_LENGTH) for name, own in limits.items()}
     parts = shape.lower().split("x")
     if len(parts) != len(limits) or not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         example = "x".join(map(str, bind_shape(model, None).values()))
@@ -34,27 +31,6 @@ def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
             f"the shape {shape!r} must give {' x '.join(limits) or 'nothing'}, such as {example or 'no --shape at all'}"
         )
     return dict(zip(limits, map(int, parts), strict=True))
-
-
-def made_up_inputs(model: Model, symbols: Mapping[str, int]) -> dict[str, Array]:
-    """Random values with no padding."""
-    graph, random = model._plan.lowered.graph, np.random.default_rng(0)
-    bounds, inputs = value_bounds(graph), {}
-    for name, spec in graph.inputs.items():
-        shape = [sizes.evaluate(size, symbols) for size in spec.type.shape]
-        try:
-            if spec.default is not None or spec.is_mask or spec.type.dtype == "bool":
-                values: Any = np.full(shape, "pad" not in name if spec.default is None else spec.default)
-            else:
-                values = (
-                    random.standard_normal(shape)
-                    if spec.type.dtype == "float32"
-                    else random.integers(*bounds.get(name, (0, 1)), shape)
-                )
-        except (MemoryError, ValueError):
-            raise OctavoError(f"an input of shape {shape} does not fit in memory") from None
-        inputs[name] = np.asarray(values, spec.type.dtype)
-    return inputs
 
 
 def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
@@ -67,7 +43,7 @@ def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
 
 def measure(model: Model, symbols: Mapping[str, int], limit: float, seconds: float, profile: bool) -> dict[str, Any]:
     """`limit` is the machine's int8 multiply-adds a second."""
-    inputs, work = made_up_inputs(model, symbols), multiply_adds(model, symbols)
+    inputs, work = made_up_inputs(model._plan.lowered.graph, symbols), multiply_adds(model, symbols)
     taken = time_in_turns({"run": lambda: model.run(inputs)}, rounds=3, turn_seconds=seconds / 3)["run"]
     report: dict[str, Any] = {
         "shape": "x".join(map(str, symbols.values())),

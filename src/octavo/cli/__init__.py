@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import octavo
-from octavo.cli import bench, compile, evaluate, inspect, prune, run, serve
+from octavo.cli import bench, compile, evaluate, export, inspect, prune, run, serve
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -20,6 +20,7 @@ app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
 app.command("prune")(prune.command)
+app.command("export")(export.command)
 app.command("serve")(serve.command)
 
 

@@ -10,12 +10,17 @@ INT8_CHANNEL = Scaled(Integer(8), "channel")
 INT8_TOKEN = Scaled(Integer(8), "token")
 UINT8_TOKEN = Scaled(Integer(8, signed=False), "token", symmetric=False)
 
+INT8_STATIC = Scaled(Integer(8), "tensor", static=True)
+UINT8_STATIC = Scaled(Integer(8, signed=False), "tensor", symmetric=False, static=True)
+
 __all__ = [
     "BFLOAT16",
     "FLOAT16",
     "INT8_CHANNEL",
+    "INT8_STATIC",
     "INT8_TOKEN",
     "SAME",
+    "UINT8_STATIC",
     "UINT8_TOKEN",
     "Codes",
     "Floats",

@@ -63,7 +63,7 @@ class Codes:
     def sparsity(self) -> float:
         """The share of its 4x1 blocks that are zero."""
         kept = self.nonzero_blocks()
-        return 0.0 if kept is None else 1 - np.count_nonzero(kept) / max(kept.size, 1)
+        return 0.0 if kept is None else 1 - int(np.count_nonzero(kept)) / max(kept.size, 1)
 
     def unpack(self) -> Bits:
         if self.bits in _WHOLE_BYTES:

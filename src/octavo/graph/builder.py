@@ -91,6 +91,13 @@ class Builder:
             self._known[key] = name
         return name
 
+    def shared_constant(self, array: Array, name: str) -> str:
+        """One for all equal arrays, so that the casts and nodes that name it compare equal."""
+        key = array.shape, _scalar_key(array)
+        if key not in self._known:
+            self._known[key] = self.constant(array, name)
+        return self._known[key]
+
     def quantized_constant(self, codes: Codes, name: str) -> str:
         name = self.fresh_name(name)
         self.codes[name], self.types[name] = codes, type_of(codes)
@@ -245,4 +252,5 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
         outputs={name: renamed.get(value, value) for name, value in graph.outputs.items()},
         extra_outputs={name: renamed.get(value, value) for name, value in graph.extra_outputs.items()},
         ranges={renamed.get(value, value): seen for value, seen in graph.ranges.items()},
+        peaks={renamed.get(value, value): seen for value, seen in graph.peaks.items()},
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.formats import Codes, Floats, Grid, Scaling
+from octavo.formats import Codes, Floats, Grid, Integer, Scaling
+from octavo.formats.scaled import SMALLEST_SCALE
 from octavo.graph.ir import Array, Cast, Node, Stored
 from octavo.graph.ops import op_of
 from octavo.graph.ops.elementwise import FUNCTIONS
@@ -51,6 +52,17 @@ def stored_scaling(cast: Cast, stored: Stored) -> Scaling | None:
         return None
     zero_point = None if cast.zero_point is None else _floats(stored[cast.zero_point], cast.format.grid)
     return Scaling(_floats(stored[cast.scale], cast.format.scale_grid), zero_point)
+
+
+def byte_scaling(cast: Cast, stored: Stored) -> tuple[float, int] | None:
+    """The scale and zero point of a static cast to 8 bits, as uint8 codes. None for any other cast."""
+    grid = cast.format.grid
+    scaling = stored_scaling(cast, stored) if cast.format.whole_tensor else None
+    if scaling is None or not isinstance(grid, Integer) or grid.bits != 8:
+        return None
+    scale = scaling.scale.item()
+    zero_point = (0 if scaling.zero_point is None else scaling.zero_point.item()) - grid.lowest
+    return (scale, int(zero_point)) if SMALLEST_SCALE <= scale < np.inf and zero_point in range(256) else None
 
 
 def apply_cast(x: Any, cast: Cast, stored: Stored, axis: int = -1) -> Array:

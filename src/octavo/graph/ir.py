@@ -125,13 +125,17 @@ class Limits:
     least: int = 1
     most: int | None = None
 
+    def nearest(self, size: int) -> int:
+        return max(self.least, min(size, self.most or size))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """`outputs` are the source model's. `extra_outputs`, and any inputs that only they need, serve `predict`.
 
     `ignored_inputs` are names that the source accepts and never reads. `codes` are constants that are stored
-    quantized: each means floats, through the cast that reads it. `ranges` are what calibration saw of some values.
+    quantized: each means floats, through the cast that reads it. `ranges` are what calibration saw of some values,
+    and `peaks` the highest value in each of an activation's highest channels, by the channel's number.
     """
 
     inputs: Mapping[str, Input]
@@ -145,6 +149,7 @@ class Graph:
     ignored_inputs: tuple[str, ...] = ()
     codes: Mapping[str, Codes] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"
@@ -199,6 +204,7 @@ class Graph:
             constants={name: array for name, array in self.constants.items() if name in needed},
             codes={name: codes for name, codes in self.codes.items() if name in needed},
             ranges={name: seen for name, seen in self.ranges.items() if name in needed},
+            peaks={name: seen for name, seen in self.peaks.items() if name in needed},
             types={name: kind for name, kind in self.types.items() if name in needed},
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from octavo.errors import OctavoError, unknown
@@ -137,6 +138,10 @@ def infer_types(graph: Graph) -> dict[str, Type]:
         expect(value not in graph.codes, f"the output {value!r} is codes")
     for value, seen in graph.ranges.items():
         expect(value in types and len(seen) == 2 and seen[0] <= seen[1], f"the range of {value!r} is not valid")
+    for value, peaks in graph.peaks.items():
+        width = types[value].shape[-1] if value in types and types[value].rank else 0
+        fits = isinstance(width, int) and all(key.isdecimal() and len(key) < 10 and int(key) < width for key in peaks)
+        expect(fits and all(map(math.isfinite, peaks.values())), f"the peaks of {value!r} are not valid")
     return types
 
 

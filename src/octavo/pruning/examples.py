@@ -12,8 +12,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.tasks import batching
-from octavo.tasks.tokenizer import parse_tokenizer
-from octavo.text_settings import TextSettings
+from octavo.text_settings import TextSettings, parse_tokenizer
 
 Batch = dict[str, Array]
 

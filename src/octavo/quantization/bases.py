@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from octavo.formats import BFLOAT16, INT8_CHANNEL, UINT8_TOKEN, Format, Integer, Scaled
+from octavo.formats import BFLOAT16, INT8_CHANNEL, UINT8_STATIC, UINT8_TOKEN, Format, Integer, Scaled
 from octavo.quantization.rule import FAMILIES
 
 
@@ -48,13 +47,13 @@ _FLOAT16_VALUES: tuple[dict[str, Any], ...] = (
     {"family": "norm", "weight": "float16", "bias": "float16"},
 )
 _FLOAT16_LAYERS = {"family": ["linear", "embedding"], "input": "float16", "weight": "float16", "bias": "float16"}
-_STATIC = replace(UINT8_TOKEN, per="tensor", static=True)
+
 
 KEEP_SOURCE = "source"
 
 BASES = {
     "int8": Base(Integers()),
-    "int8-static": Base(Integers(_STATIC, least_decibels=12, rounding="gptq"), keeps_ranges=True),
+    "int8-static": Base(Integers(UINT8_STATIC, least_decibels=12, rounding="gptq"), keeps_ranges=True),
     "int4": Base(Integers(weights=Scaled(Integer(4), 32, scales=BFLOAT16), least_decibels=10, rounding="gptq")),
     "float": Base(),
     KEEP_SOURCE: Base(),  # a source that is quantized already keeps its own casts

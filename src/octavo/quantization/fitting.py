@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,11 +19,15 @@ _MEASURED_COLUMNS = 1024  # of a wider layer, such as a vocabulary, an even samp
 
 @dataclass(frozen=True)
 class Fit:
-    """`ranges` are by input. `noise` is the share of the output's power that is error, if there were rows to tell."""
+    """`ranges` are by input. `noise` is the share of the output's power that is error, if there were rows to tell.
+
+    `plain_ranges` are those that it would have without smoothing.
+    """
 
     smoothing: Smoothing | None = None
     ranges: Mapping[str, Range] = field(default_factory=dict)
     noise: float | None = None
+    plain_ranges: Mapping[str, Range] = field(default_factory=dict)
 
 
 def fit_group(
@@ -59,7 +63,8 @@ def fit_group(
     proposals = []
     if smooths and input_format is not None:
         proposals = propose_smoothings(list(inputs.values()), list(weights.values()), input_format.is_static)
-    return min(map(measure, [None, *proposals]), key=lambda fit: fit.noise or 0)
+    fits = list(map(measure, [None, *proposals]))
+    return replace(min(fits, key=lambda fit: fit.noise or 0), plain_ranges=fits[0].ranges)
 
 
 def _cast(format: Format | None, values: Array, scaling: Scaling | None = None) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.formats import Scaled
 from octavo.graph.builder import Builder
-from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, slots_of, value_in
+from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import VALUE
 from octavo.quantization.assignment import Choice, assign
@@ -25,6 +25,7 @@ from octavo.quantization.sparsity import DENSE
 from octavo.quantization.statistics import Needs
 
 _MOST_ATTENTION_NOISE = 10 ** (-30 / 10)
+_KEPT_PEAKS = 32
 _FOR_ERROR, _FOR_RANGE = Needs(256), Needs(512, rare_rows=True)
 
 
@@ -56,9 +57,21 @@ def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: P
         filler.judge_attention(on_trial)
         for node in graph.nodes:
             filler.builder.add(filler.filled(node) if node.name in choices else node, merge=False)
+    ranges, peaks = _for_exporters(graph, ranged, filler.plain_ranges, observed) if ranged else ({}, {})
+    return Quantized(filler.builder.successor_to(graph, ranges=ranges, peaks=peaks), filler.noise, filler.clipped)
+
+
+def _for_exporters(
+    graph: Graph, ranged: Iterable[str], plain_ranges: Mapping[str, tuple[float, float]], observed: Observations
+) -> tuple[dict[str, tuple[float, float]], dict[str, dict[str, float]]]:
     seen = {value: observed.channels[value] for value in ranged if observed.channels[value].count}
     ranges = {value: (float(own.lowest.min()), float(own.highest.max())) for value, own in seen.items()}
-    return Quantized(filler.builder.successor_to(graph, ranges=ranges), filler.noise, filler.clipped)
+    peaks = {}
+    for value in plain_ranges:
+        if value in graph.producers and family_of(graph.producers[value]) == "activation":
+            highest = observed.channels[value].highest
+            peaks[value] = {str(channel): float(highest[channel]) for channel in np.argsort(-highest)[:_KEPT_PEAKS]}
+    return ranges | dict(plain_ranges), peaks
 
 
 def _values_that_exporters_scale(graph: Graph) -> list[str]:
@@ -88,6 +101,7 @@ class _Filler:
         self.builder = Builder.beside(graph)
         self.noise: dict[str, float] = {}
         self.clipped: dict[str, float] = {}
+        self.plain_ranges: dict[str, tuple[float, float]] = {}  # for a target that cannot smooth
         self._parameters = Parameters(self.builder)
         self._linears: dict[str, Node] = {}  # done but for their output
         self._static: dict[object, tuple[Cast, float]] = {}
@@ -105,6 +119,8 @@ class _Filler:
             self._linears |= {layer.name: layer for layer in layers}
             self.noise |= {layer.name: fit.noise for layer in layers if fit.noise is not None}
             self.clipped |= {own.name: fit.ranges[own.operands[0]].clipped for own in layers if fit.ranges}
+            if (format := self.choices[layers[0].name].format("input")) and format.whole_tensor:
+                self.plain_ranges |= {value: found.bounds(format) for value, found in fit.plain_ranges.items()}
 
     def judge_attention(self, names: Iterable[str]) -> None:
         for name in names:

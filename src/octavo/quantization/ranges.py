@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.formats import Scaled, Scaling
+from octavo.formats import Format, Scaled, Scaling
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Cast, Node
 from octavo.quantization.statistics import Sampled
@@ -30,6 +30,11 @@ Shares = tuple[float, float]
 class Range:
     scaling: Scaling
     clipped: float
+
+    def bounds(self, format: Format) -> tuple[float, float]:
+        """For one scale over a whole tensor."""
+        lowest, highest = format.dequantize(np.float32([format.grid.lowest, format.grid.highest]), self.scaling)
+        return float(lowest), float(highest)
 
     def stored_in(self, cast: Cast, builder: Builder, stem: str) -> Cast:
         scale, zero_point = self.scaling

@@ -34,6 +34,27 @@ def value_bounds(graph: Graph) -> dict[str, tuple[int, int]]:
     return bounds
 
 
+def made_up_inputs(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Array]:
+    """Random values with no padding."""
+    random = np.random.default_rng(0)
+    bounds, inputs = value_bounds(graph), {}
+    for name, spec in graph.inputs.items():
+        shape = [sizes.evaluate(size, symbols) for size in spec.type.shape]
+        try:
+            if spec.default is not None or spec.is_mask or spec.type.dtype == "bool":
+                values: Any = np.full(shape, "pad" not in name if spec.default is None else spec.default)
+            else:
+                values = (
+                    random.standard_normal(shape)
+                    if spec.type.dtype == "float32"
+                    else random.integers(*bounds.get(name, (0, 1)), shape)
+                )
+        except (MemoryError, ValueError):
+            raise OctavoError(f"an input of shape {shape} does not fit in memory") from None
+        inputs[name] = np.asarray(values, spec.type.dtype)
+    return inputs
+
+
 class Signature:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph

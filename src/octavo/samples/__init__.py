@@ -11,12 +11,13 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.observe import Sample
-from octavo.runtime.signature import value_bounds
+from octavo.runtime.signature import made_up_inputs
 from octavo.samples import sample_text
 from octavo.samples.user_data import InputReader
 from octavo.text_settings import TextSettings
 
 _CHECKED_SAMPLES = 64
+_STAND_IN_ROWS, _STAND_IN_LENGTH = 4, 32
 
 
 class Samples:
@@ -36,8 +37,8 @@ class Samples:
     @property
     def checked_on(self) -> str:
         if self._first:
-            return "the first calibration samples"
-        return "built-in text" if self._task else "the example" if self._example else "random tokens"
+            return "the first samples of the data"
+        return "built-in text" if self._task else "the example" if self._example else "random inputs"
 
     def for_calibration(self) -> Iterator[Sample]:
         if self._user_data is not None:
@@ -64,9 +65,10 @@ class Samples:
     def _stand_in(self) -> Mapping[str, Any]:
         if self._example is not None:
             return self._example
-        lowest, end = value_bounds(self._graph).get("input_ids", (0, 2))
-        length = min(32, self._graph.limits["tokens"].most or 32) if "tokens" in self._graph.limits else 7
-        return {"input_ids": np.random.default_rng(0).integers(lowest, end, (4, length))}
+        lengths = {name: _STAND_IN_ROWS if name == "batch" else _STAND_IN_LENGTH for name in self._graph.limits}
+        return made_up_inputs(
+            self._graph, {name: own.nearest(lengths[name]) for name, own in self._graph.limits.items()}
+        )
 
     def _built_in(self, passages: Sequence[sample_text.Passage]) -> Iterator[Sample]:
         assert self._task is not None

@@ -74,6 +74,7 @@ class _Document:
     sqnr: float | None = None
     clipped: Mapping[str, float] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
@@ -111,6 +112,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         contents.sqnr,
         contents.clipped,
         graph.ranges,
+        graph.peaks,
     )
     return to_json(document), tensors
 
@@ -141,6 +143,7 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
         document.ignored_inputs,
         codes,
         document.ranges,
+        document.peaks,
     )
     text = document.text and replace(
         document.text, tokenizer=tensor(document.text.tokenizer).tobytes().decode(errors="replace")

@@ -11,20 +11,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import tokenizers
-
 from octavo.errors import OctavoError, first_line
-from octavo.text_settings import TextSettings
+from octavo.text_settings import TextSettings, parse_tokenizer
 
 _SPARE_TOKENS = 128  # more than a cut word can become
 _CHARACTERS_TO_TRY = 8  # for each token
-
-
-def parse_tokenizer(settings: TextSettings) -> Any:
-    try:
-        return tokenizers.Tokenizer.from_str(settings.tokenizer)
-    except Exception as error:
-        raise OctavoError(f"the model's tokenizer cannot be read: {first_line(error)}") from error
 
 
 @dataclass(slots=True)

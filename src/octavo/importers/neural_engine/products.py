@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from octavo.errors import OctavoError, unknown
-from octavo.formats import INT8_CHANNEL, Codes, Integer, Scaled
+from octavo.formats import INT8_CHANNEL, INT8_STATIC, UINT8_STATIC, Codes
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Cast
 from octavo.graph.ops.attention import INT8_CASTS
@@ -25,10 +25,7 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 _ADDITIONS = ("sum", "binary_add")
-_STATIC = {
-    "u8": Scaled(Integer(8, signed=False), "tensor", symmetric=False, static=True),
-    "s8": Scaled(Integer(8), "tensor", static=True),
-}
+_STATIC = {"u8": UINT8_STATIC, "s8": INT8_STATIC}
 _NEGLIGIBLE_CODES = 1e-3
 
 
@@ -59,7 +56,7 @@ def _cast(tensors: Tensors, name: str, coding: Coding) -> tuple[Cast, float]:
     shift = coding.origin + zero_point / coding.per_unit
 
     def constant(label: str, number: float) -> str:
-        return tensors.once((label, number), lambda: tensors.builder.constant(np.float32([number]), f"{name}:{label}"))
+        return tensors.builder.shared_constant(np.float32([number]), f"{name}:{label}")
 
     scale = constant("scale", 1 / coding.per_unit)
     cast = Cast(_STATIC[coding.dtype], scale, constant("zero_point", zero_point) if coding.dtype == "u8" else None)
@@ -68,8 +65,7 @@ def _cast(tensors: Tensors, name: str, coding: Coding) -> tuple[Cast, float]:
 
 def _shifted(tensors: Tensors, name: str, cast: Cast, shift: float, width: int) -> Cast:
     def vector(label: str, number: float) -> str:
-        values = np.full(width, number, np.float32)
-        return tensors.once((label, number, width), lambda: tensors.builder.constant(values, f"{name}:{label}"))
+        return tensors.builder.shared_constant(np.full(width, number, np.float32), f"{name}:{label}")
 
     return replace(cast, offset=vector("offset", shift), multiplier=vector("multiplier", 1)) if shift else cast
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,13 +49,6 @@ class Tensors:
         self.values: dict[str, str] = {}
         self.codings: dict[str, Coding] = {}
         self.ranges: dict[str, tuple[float, ...]] = {}
-        self._made: dict[object, str] = {}
-
-    def once(self, key: object, make: Callable[[], str]) -> str:
-        """Equal casts must name the same constants, or Q, K and V would each quantize their input."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
 
     def note_range(self, value: str, names: Sequence[str]) -> None:
         lowest, highest = self.bounds(names)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo import _core
-from octavo.graph.casts import stored_scaling
+from octavo.graph.casts import byte_scaling, stored_scaling
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import VALUE
 from octavo.runtime.lowering.packing import Packing
-from octavo.runtime.lowering.support import fixed_scale, has_kernel, weight_kernel
+from octavo.runtime.lowering.support import has_kernel, weight_kernel
 
 _LARGEST_FUSED = 1e8
 
@@ -48,7 +48,7 @@ def _next_static_cast(graph: Graph, packing: Packing, layer: Node, last: Node) -
     }
     cast = casts.pop() if len(casts) == 1 and last.name not in graph.results else None
     own = layer.casts.get("input")
-    if not (cast and own and fixed_scale(graph, cast) and (scale := fixed_scale(graph, own))):
+    if not (cast and own and byte_scaling(cast, graph.stored) and (scale := byte_scaling(own, graph.stored))):
         return None
     # The epilogue cannot mark a row as NaN by itself, so nothing in it may overflow or be NaN.
     weight_scaling = stored_scaling(layer.casts["weight"], graph.stored)

@@ -7,18 +7,19 @@ import numpy as np
 from octavo import _core
 from octavo.errors import OctavoError
 from octavo.graph import sizes
+from octavo.graph.casts import byte_scaling
 from octavo.graph.ir import Cast, Node
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY, VALUE
 from octavo.runtime.lowering.assembler import Part, Tensor
 from octavo.runtime.lowering.context import Context
 from octavo.runtime.lowering.fusion import Product
-from octavo.runtime.lowering.support import fixed_scale, has_kernel, weight_kernel
+from octavo.runtime.lowering.support import has_kernel, weight_kernel
 
 
 def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Part:
     row_bytes = _core.quantized_row_bytes(sizes.evaluate(shape[-1], {}))
     codes = context.quantized[value, packed, cast] = context.assembler.tensor("bytes", (*shape[:-1], row_bytes))
-    fixed = fixed_scale(context.graph, cast)
+    fixed = byte_scaling(cast, context.graph.stored)
     smoothing = context.optional(cast.offset), context.optional(cast.multiplier)
     return Part(_core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes)
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from octavo import _core
 from octavo.formats import UINT8_TOKEN, Integer, Scaled
-from octavo.formats.scaled import SMALLEST_SCALE
-from octavo.graph.casts import OUTPUT, stored_scaling
+from octavo.graph.casts import OUTPUT, byte_scaling
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import INT8_CASTS
 
@@ -30,17 +27,6 @@ def weight_kernel(graph: Graph, layer: Node) -> str | None:
     return "int8" if (block is None or block >= depth) and bits <= 8 and depth <= _core.MAX_INT8_DEPTH else None
 
 
-def fixed_scale(graph: Graph, cast: Cast) -> tuple[float, int] | None:
-    """The scale and zero point of a static cast to 8 bits, as uint8 codes, if kernels can take them."""
-    grid = cast.format.grid
-    scaling = stored_scaling(cast, graph.stored) if cast.format.whole_tensor else None
-    if scaling is None or not isinstance(grid, Integer) or grid.bits != 8:
-        return None
-    scale = scaling.scale.item()
-    zero_point = (0 if scaling.zero_point is None else scaling.zero_point.item()) - grid.lowest
-    return (scale, int(zero_point)) if SMALLEST_SCALE <= scale < np.inf and zero_point in range(256) else None
-
-
 def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
     """Those of a node's casts that its own kernel applies."""
     casts = node.casts
@@ -51,7 +37,7 @@ def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
     if node.op == "linear" and "input" in casts and weight_kernel(graph, node):
         cast = casts["input"]
         has_bias = node.inputs[2] is None or node.inputs[2] in graph.stored
-        if has_bias and (fixed_scale(graph, cast) or (cast.format == UINT8_TOKEN and cast.scale is None)):
+        if has_bias and (byte_scaling(cast, graph.stored) or (cast.format == UINT8_TOKEN and cast.scale is None)):
             return {"input": cast, "weight": casts["weight"]}
     return {}
 

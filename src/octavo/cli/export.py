@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from octavo.cli import options
+from octavo.cli.terminal import print_json, progress_bar
+from octavo.datafiles import Data
+from octavo.model import load
+
+
+def command(
+    file: options.ModelFile,
+    to: Annotated[str, typer.Option(help="neural-engine.", show_default=False)],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.", show_default=False)],
+    data: Annotated[
+        str | None, typer.Option("--data", metavar="DATA", help="Inputs to measure on. The default is built-in text.")
+    ] = None,
+    column: options.Column = None,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a model for another runtime, and say what that changed."""
+    from octavo.exporting import export
+
+    model = load(file, threads)
+    with progress_bar() as bar:
+        job = bar.add_task("Exporting", total=None)
+        rows = data and Data.find(data, column or ())
+        report = export(
+            model._contents, model._engine, output, to, rows, lambda stage: bar.update(job, description=stage)
+        )
+    if as_json:
+        print_json(dataclasses.asdict(report) | {"changes": [change._asdict() for change in report.changes]})
+    else:
+        print(report)

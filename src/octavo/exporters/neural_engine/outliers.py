@@ -1,0 +1,76 @@
+"""Narrows the range of an activation's result, which no smoothing can do here.
+
+A few of a feed-forward layer's channels reach ten times as far as the rest, and would set the one scale. But GELU and
+ReLU are the identity for large values and zero for very negative ones. So what a channel loses by being clipped at R
+is what a copy of it gives, with R taken off its bias. Some dozens of such copies make the scale several times finer.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from octavo.formats import INT8_CHANNEL
+from octavo.graph.builder import Builder
+from octavo.graph.casts import stored_scaling
+from octavo.graph.ir import Graph, Node
+from octavo.graph.patterns import producer
+from octavo.graph.uncasting import stored_values
+
+_MOST_COPIES, _WIDTH_STEP = 32, 16
+_LEAST_REACH = 5.0  # GELU of minus this is zero to six places
+_WORTHWHILE = 1.25
+
+
+@dataclass(frozen=True)
+class Split:
+    """`peaks` are the channels that pass `reach`, with the highest value of each."""
+
+    reach: float
+    peaks: dict[int, float]
+
+    def copies(self, reach: float) -> list[tuple[int, int]]:
+        """Each with its channel, and the number of reaches below it."""
+        return [(channel, n) for channel, peak in self.peaks.items() for n in range(1, math.ceil(peak / reach))]
+
+
+def plan_split(graph: Graph, value: str) -> Split | None:
+    activation = producer(graph, value, "gelu_tanh", "relu")
+    layer = activation and producer(graph, activation.operands[0], "linear")
+    peaks = {int(channel): peak for channel, peak in graph.peaks.get(value, {}).items()}
+    if not (layer and layer.operands[1] in graph.codes and peaks):
+        return None
+    reach = max(_LEAST_REACH, min(peaks.values()))  # the channels that are not listed stay below the least that is
+    while len(Split(reach, peaks).copies(reach)) > _MOST_COPIES:
+        reach *= 1.05
+    return Split(reach, peaks) if graph.ranges[value][1] > _WORTHWHILE * reach else None
+
+
+def widen(builder: Builder, value: str, copies: list[tuple[int, int]], reach: float) -> str:
+    """The activation with the copies after its own channels, and then channels of zeros up to a round width."""
+    activation = builder.producers[value]
+    layer = builder.producers[activation.operands[0]]
+    name, cast = layer.operands[1], layer.casts["weight"]
+    codes, scaling = builder.codes[name], stored_scaling(cast, builder.stored)
+    assert scaling is not None
+    count = codes.shape[0]
+    bias = np.zeros(count, np.float32) if layer.inputs[2] is None else stored_values(builder.stored, layer, 2)
+    rows, spare = [*range(count), *(channel for channel, _ in copies)], (0, -(count + len(copies)) % _WIDTH_STEP)
+    lowered = bias[rows] - np.float32(reach) * np.float32([0] * count + [n for _, n in copies])
+    scales = np.pad(np.broadcast_to(scaling.scale, (count, 1))[rows], (spare, (0, 0)), "edge")
+    wider: Node = replace(
+        layer,
+        name=builder.fresh_name(f"{layer.name}.split"),
+        inputs=(
+            layer.operands[0],
+            builder.quantized_constant(replace(codes, data=np.pad(codes.data[rows], (spare, (0, 0)))), name),
+            builder.constant(np.pad(lowered, spare), f"{name}:bias"),
+        ),
+        casts={
+            **layer.casts,
+            "weight": replace(cast, format=INT8_CHANNEL, scale=builder.constant(scales, f"{name}:scale")),
+        },
+    )
+    return builder.add(replace(activation, name=builder.fresh_name(f"{value}.split"), inputs=(builder.add(wider),)))

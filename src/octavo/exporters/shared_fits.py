@@ -1,0 +1,41 @@
+"""Pieces of fitting that several targets need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from octavo.exporters.target import Fitted, counted
+from octavo.formats import Scaled
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.ir import Cast, Graph, Node
+
+# Given a node whose inputs are already rewritten: what takes its place, or None to keep it.
+Change = Callable[[Builder, Node], Node | None]
+
+
+def change_nodes(graph: Graph, change: Change, noun: str, description: str) -> Fitted | None:
+    """`description` has a place, {}, for the count of the nouns that changed. They keep their names."""
+    changed = []
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        new = change(builder, node)
+        changed.extend([new] if new else [])
+        return new and builder.add(new, merge=False)
+
+    fitted = rewrite(graph, rule)
+    return Fitted(fitted, description.format(counted(len(changed), noun))) if changed else None
+
+
+def with_casts(node: Node, **casts: Cast | None) -> Node:
+    """None empties a slot."""
+    return replace(node, casts={slot: cast for slot, cast in {**node.casts, **casts}.items() if cast})
+
+
+def static_cast(builder: Builder, stem: str, format: Scaled, lowest: float, highest: float) -> Cast:
+    """Casts that are equal name the same constants, so that layers which share an input go on sharing its codes."""
+    scale, zero_point = format.scaling_for(np.float32([min(lowest, 0)]), np.float32([max(highest, 0)]))
+    named = None if zero_point is None else builder.shared_constant(zero_point, f"{stem}:zero_point")
+    return Cast(format, builder.shared_constant(scale, f"{stem}:scale"), named)

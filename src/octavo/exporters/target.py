@@ -1,0 +1,59 @@
+"""What every export target provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array, Graph, Node
+from octavo.text_settings import TextSettings
+
+Arrays = Mapping[str, Array]
+
+
+class Fitted(NamedTuple):
+    graph: Graph
+    change: str
+
+
+# Brings a graph one step nearer to what a target can hold. It gives None if there is nothing to change.
+Fit = Callable[[Graph], Fitted | None]
+
+
+class NoRuntimeError(Exception):
+    """The target's runtime cannot run the export here, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """`graph` has been fitted."""
+
+    graph: Graph
+    text: TextSettings | None
+    source: str
+    path: Path
+
+
+class Target(Protocol):
+    runtime: str
+
+    def fits(self) -> Sequence[Fit]: ...
+
+    def write(self, export: Export) -> list[str]:
+        """Returns what the user should know about the files."""
+
+    def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        """Runs the written files in the target's own runtime, and names the results as the graph does."""
+
+
+def cannot_hold(target: str, node: Node, reason: str, recipe: str | None = None) -> OctavoError:
+    layer = f"the layer {node.origin.module!r}" if node.origin.module else str(node)
+    advice = f" Compile the source with the recipe {recipe}." if recipe else ""
+    return OctavoError(f"{target} cannot hold {layer}: {reason}.{advice}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,95 @@
+"""The stages of an export: fit the graph to the target, measure each change, write, and run what was written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from octavo.errors import unknown
+from octavo.exporters.target import Export, NoRuntimeError, Target
+from octavo.graph.verify import verify
+from octavo.noise import MOST_DECIBELS
+from octavo.runtime import Engine
+from octavo.samples import Samples
+from octavo.samples.comparison import Comparison
+from octavo.storage.model_file import Contents
+
+_MEASURED_SAMPLES = 16
+
+
+def _neural_engine() -> Target:
+    from octavo.exporters.neural_engine import NeuralEngine
+
+    return NeuralEngine()
+
+
+TARGETS: dict[str, Callable[[], Target]] = {"neural-engine": _neural_engine}
+
+
+class Change(NamedTuple):
+    """`sqnr` is against the model as it was, with this change and those before it."""
+
+    name: str
+    description: str
+    sqnr: float
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    """`sqnr` is the target runtime's result against Octavo's, in dB. If that is None, `not_run` says why."""
+
+    path: str
+    runtime: str
+    changes: list[Change]
+    notes: list[str]
+    checked_on: str
+    sqnr: float | None
+    not_run: str | None
+
+    def __str__(self) -> str:
+        def spell(sqnr: float) -> str:
+            return "the same result" if sqnr >= MOST_DECIBELS else f"{sqnr:.1f} dB"
+
+        lines = [f"Wrote {self.path} for {self.runtime}.", *self.notes]
+        if self.changes:
+            lines.append(f"Changes, each with the signal-to-noise so far against this model, on {self.checked_on}:")
+        lines += [f"  {change.description}: {spell(change.sqnr)}" for change in self.changes]
+        if self.sqnr is None:
+            return "\n".join([*lines, f"It was not run in {self.runtime}: {self.not_run}."])
+        return "\n".join([*lines, f"{self.runtime} against Octavo, on {self.checked_on}: {spell(self.sqnr)}"])
+
+
+def export(
+    contents: Contents, engine: Engine, path: Path, to: str, data: Any, on_stage: Callable[[str], None]
+) -> ExportReport:
+    if not isinstance(to, str) or to not in TARGETS:
+        raise unknown("target", to, TARGETS)
+    target, graph, text = TARGETS[to](), contents.graph, contents.text
+    on_stage("Fitting the graph")
+    steps = []
+    for fit in target.fits():
+        if fitted := fit(graph):
+            graph = fitted.graph
+            verify(graph)
+            steps.append((fit.__name__, fitted))
+    samples = Samples(contents.graph, text, None, data)
+    checked = samples.for_checking()
+    comparison = Comparison(engine, text and text.task, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
+
+    on_stage("Writing")
+    written = Export(graph, text, contents.source, path)
+    notes = target.write(written)
+    on_stage("Measuring the changes")
+    changes = []
+    for name, fitted in steps:
+        plan = Engine(fitted.graph, engine.threads).plan()
+        changes.append(Change(name, fitted.change, comparison.decibels_of(map(plan.run, comparison.inputs))))
+    on_stage(f"Running it in {target.runtime}")
+    sqnr, not_run = None, None
+    try:
+        sqnr = comparison.decibels_of(target.run(written, comparison.inputs))
+    except NoRuntimeError as reason:
+        not_run = str(reason)
+    return ExportReport(str(path), target.runtime, changes, notes, samples.checked_on, sqnr, not_run)
