@@ -7,6 +7,7 @@ from octavo.graph.ir import Graph, Node
 from octavo.graph.patterns import producer
 
 TARGET = "Neural Engine"
+STATIC_RECIPE = '"int8-static", which needs calibration data, or "float"'
 TRANSPOSED_EPSILON = 1e-5  # the norm that follows a sparse layer has no other
 ACTIVATIONS = {"gelu_tanh": "gelu_tanh", "relu": "relu", "tanh": "tanh", "sigmoid": "sigmoid", "silu": "swish"}
 
