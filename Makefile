@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow lint format bench accuracy formats throughput clean
+.PHONY: setup demo test test-slow lint format bench sparse accuracy formats throughput clean
 
 setup: $(VENV)/.octavo
 
@@ -40,6 +40,9 @@ NEEDS_DATA = $(if $(DATA),,$(error Name the data folder, as in: make $@ DATA=pat
 
 bench: setup $(VENV)/.group-bench
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.speed $(DATA) $(ONLY)
+
+sparse: setup $(VENV)/.group-bench $(NEURAL_ENGINE)
+	$(NEEDS_DATA)$(WITH_ENGINE) $(BIN)/python -m benchmarks.sparse $(DATA) $(ONLY)
 
 accuracy: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)

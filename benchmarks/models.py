@@ -38,13 +38,13 @@ class Setup:
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only
 
-    def octavo_file(self, name: str, recipe: str = "int8", calibration: list[str] | None = None) -> Path:
+    def octavo_file(self, name: str, recipe: str = "int8", calibration: list[Any] | None = None) -> Path:
         """Compiled again whenever Octavo's compiler is newer than the file."""
         path = self.cache / f"{name}-{recipe}{'-calibrated' * bool(calibration)}.octavo"
         package = Path(octavo.__file__).parent
         sources = [
             file
-            for part in ("compiler", "formats", "importers", "passes", "quantization", "storage")
+            for part in ("compiler", "formats", "importers", "passes", "quantization", "samples", "storage")
             for file in (package / part).rglob("*.py")
         ]
         if not path.exists() or path.stat().st_mtime < max(file.stat().st_mtime for file in sources):

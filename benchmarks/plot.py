@@ -1,4 +1,4 @@
-"""Draws each workload's speed beside the fastest peer's."""
+"""The benchmarks' pictures."""
 
 from __future__ import annotations
 
@@ -41,4 +41,17 @@ def draw(races: Mapping[str, list[Result]], machine: str, path: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel(f"speed over the fastest peer\n{machine}")
     figure.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=4, frameon=False, fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def draw_sparsity(curves: Mapping[str, Mapping[float, float]], machine: str, path: Path) -> None:
+    figure = Figure(figsize=(6.5, 3.8), layout="constrained")
+    panel = figure.subplots()
+    for shape, gains in curves.items():
+        panel.plot([100 * share for share in gains], list(gains.values()), "o-", label=shape, markersize=4)
+    panel.axhline(1, color="black", linewidth=0.6, zorder=0)
+    panel.set(xlabel=f"zero 4x1 blocks, %\n{machine}", ylabel="speed over dense int8", ylim=(0, None))
+    panel.set_title("DistilBERT, whole model", loc="left", fontsize=10)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(frameon=False)
     figure.savefig(path, dpi=110)

@@ -104,3 +104,12 @@ class Folders:
 
     def compiled(self, kind, recipe="float"):
         return octavo.load(self.compiled_file(kind, recipe))
+
+
+def zero_blocks(built, sparsity=0.8, dense=()):
+    """Zeroes random 4x1 blocks of the encoder's linear layers, but for those whose path ends as one in `dense` does."""
+    for path, layer in built.named_modules():
+        if isinstance(layer, torch.nn.Linear) and "layer." in path and not path.endswith(tuple(dense)):
+            kept = torch.rand(len(layer.weight) // 4, layer.in_features) >= sparsity
+            layer.weight.data *= kept.repeat_interleave(4, 0) * 2
+    return built

@@ -26,6 +26,7 @@ def test_the_public_names():
         "compile",
         "compiler_graph",
         "load",
+        "prune",
     ]
 
 

@@ -1,0 +1,130 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from checks import as_lines, decibels, padded_tokens, plan_of
+
+import octavo
+from octavo.pruning import training
+
+RANDOM = np.random.default_rng(0)
+TEXTS = [" ".join(RANDOM.choice(tiny.VOCABULARY[-20:], RANDOM.integers(3, 20))) for _ in range(200)]
+
+
+def zero_share(weights):
+    blocks = torch.cat([weight.view(-1, 4, weight.shape[1]).eq(0).all(1).flatten() for weight in weights])
+    return blocks.float().mean().item()
+
+
+def encoder_weights(module):
+    return [weight for name, weight in module.named_parameters() if ".layer." in f".{name}" and weight.ndim == 2]
+
+
+@pytest.fixture(scope="module")
+def stack():
+    """Its inputs are correlated, as real features are, so that other weights can make up for a lost one."""
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(48, 64), torch.nn.ReLU(inplace=True), torch.nn.Linear(64, 32)).eval()
+    rows = torch.randn(3000, 12) @ torch.randn(12, 48) + 0.1 * torch.randn(3000, 48) + 1
+    return layers, [(batch,) for batch in rows[:2500].split(100)], rows[2500:]
+
+
+@torch.no_grad()
+def closeness(pruned, stack):
+    return decibels(pruned(stack[2]).numpy(), stack[0](stack[2]).numpy())
+
+
+def test_one_shot_beats_magnitude_pruning_and_fine_tuning_beats_that(stack):
+    layers, data, _ = stack
+    before, plain = copy.deepcopy(layers), copy.deepcopy(layers)
+    for layer in plain[::2]:
+        sizes = layer.weight.detach().view(-1, 4, layer.in_features).norm(dim=1)
+        layer.weight.data *= (sizes > sizes.quantile(0.6)).repeat_interleave(4, 0)
+    one_shot, tuned = (octavo.prune(layers, data=iter(data), sparsity=0.6, minutes=minutes) for minutes in (0, None))
+    assert closeness(plain, stack) + 4 < closeness(one_shot, stack) < closeness(tuned, stack) - 0.5
+    for pruned in (one_shot, tuned):
+        assert 0.6 <= zero_share([layer.weight for layer in pruned[::2]]) < 0.602
+    assert all(map(torch.equal, layers.parameters(), before.parameters()))
+
+
+def test_a_layer_that_matters_less_loses_more(stack):
+    class Branches(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.loud, self.quiet = torch.nn.Linear(48, 32), torch.nn.Linear(48, 32)
+
+        def forward(self, x):
+            return self.loud(x) + 0.1 * self.quiet(x)
+
+    pruned = octavo.prune(Branches(), data=stack[1], sparsity=0.7, minutes=0)
+    assert zero_share([pruned.loud.weight]) + 0.15 < zero_share([pruned.quiet.weight]) < 1
+
+
+def test_a_pruned_embedder_compiles_with_its_pooling(folders):
+    pruned = octavo.prune(folders.folder("embedder"), data=TEXTS, sparsity=0.85, minutes=0.02)
+    model = octavo.compile(pruned)
+    assert any(step.kind.startswith("sparse") for step in plan_of(model).steps)
+    ours, theirs = (np.stack(own.predict(TEXTS[:20])) for own in (model, folders.compiled("embedder")))
+    assert decibels(ours, theirs) > 8 and np.allclose(np.linalg.norm(ours, axis=1), 1, atol=1e-5)
+
+
+def test_token_ids_serve_as_data():
+    data = [padded_tokens([20, 5, 11], seed=seed) for seed in range(4)]
+    pruned = octavo.prune(tiny.model("ForQuestionAnswering"), data=data, sparsity=0.5, minutes=0)
+    assert zero_share(encoder_weights(pruned)) == pytest.approx(0.5, abs=0.002)
+    assert pruned.qa_outputs.weight.all()
+
+
+def test_the_command_resumes_and_writes_an_ordinary_folder(folders, cli, tmp_path, monkeypatch):
+    (tmp_path / "rows.jsonl").write_text(as_lines({"text": text, "label": len(text) % 3} for text in TEXTS))
+    command = ["prune", folders.folder("classifier"), tmp_path / "rows.jsonl", "-o", tmp_path / "out", "--json"]
+    command += ["--threads", 1, "--minutes", 0.05, "--sparsity"]
+    step = training.Training._step
+
+    def interrupted(self, batch):
+        step(self, batch)
+        if self.progress.steps == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training.Training, "_step", interrupted)
+        assert "Run the same command" in cli(*command, 0.7, status=130).err
+    assert not (tmp_path / "out").exists()
+    assert "different sparsity" in cli(*command, 0.5, status=2).err
+    finished = cli(*command, 0.7)
+    report = json.loads(finished.out)
+    assert "resuming" in finished.err and not (tmp_path / "out.checkpoint").exists()
+    assert report["rows"] == 20 and report["before"].keys() == report["after"].keys() == {"accuracy"}
+    assert report["steps"] > 3 and report["sqnr"] > 6
+
+    loaded = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    assert zero_share(encoder_weights(loaded)) == pytest.approx(0.7, abs=0.002)
+    assert octavo.compile(tmp_path / "out").labels == ["bad", "fair", "good"]
+    assert "exists already" in cli(*command, 0.7, status=2).err
+
+
+def test_a_sentence_model_keeps_its_modules_and_needs_no_labels(folders, cli, tmp_path):
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
+    options = "-o", tmp_path / "out", "--minutes", 0, "--threads", 1
+    assert "Signal-to-noise" in cli("prune", folders.folder("embedder"), tmp_path / "texts.txt", *options).out
+    model = octavo.compile(tmp_path / "out", recipe="float")
+    assert model.prompts["query"] == "query: " and np.linalg.norm(model.predict(["dog"])[0]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sparsity": 80}, "between 0 and 1"),
+        ({"minutes": -1}, "minutes"),
+        ({"data": []}, "empty"),
+        ({"device": "tpu"}, "device"),
+        ({"source": torch.nn.Linear(48, 30)}, "no layer to prune"),
+    ],
+)
+def test_bad_arguments_are_named(stack, options, message):
+    with pytest.raises(octavo.OctavoError, match=message):
+        octavo.prune(**{"source": stack[0], "example": stack[1][0], "data": stack[1], "sparsity": 0.5, **options})
