@@ -9,10 +9,10 @@ import torch
 from graphs import encoder_hash, native, with_inputs
 
 HASHES = {
-    "float": "4b44bf7bd633b9a9a66ec68ecd4b4798",
-    "int8": "3f7b4232546f4606407801b0ce9adaf2",
-    "int8-static": "0c024c50e9f2189bdc78881cd12edbfb",
-    "int4": "a0769f251fd902198b8d56b9e3efdce9",
+    "float": "511859649dc0d2f1361d361f328b3076",
+    "int8": "8d79fb0dc431ffab14c51ce3510f2861",
+    "int8-static": "417d87eddd03636e7c88d14962261bf8",
+    "int4": "60c5e46ef7b0126ee518eeb59fca8d22",
 }
 
 

@@ -79,7 +79,7 @@ def quantized_layer(dialect, sparse, lowest, highest):
 def test_a_quantized_layer_has_the_engines_codes(tmp_path, dialect, sparse, bounds):
     constants, operators, expected = quantized_layer(dialect, sparse, *bounds)
     model = octavo.compile(write(tmp_path, ROWS, constants, operators))
-    assert_close(model.run({"x": X})["y"], expected, 1e-5)
+    assert_close(model.run({"x": X})["y"], expected, 5e-5)  # an s32 bias is rounded
     assert kinds(model) == ["linear"] and str(model.recipe) == "source"
     assert "int8 linear" in plan_of(model).steps[-1].kind
 
