@@ -22,8 +22,10 @@ def change_nodes(graph: Graph, change: Change, noun: str, description: str) -> F
 
     def rule(builder: Builder, node: Node) -> str | None:
         new = change(builder, node)
-        changed.extend([new] if new else [])
-        return new and builder.add(new, merge=False)
+        if new is None:
+            return None
+        changed.append(new)
+        return builder.add(new, merge=False)
 
     fitted = rewrite(graph, rule)
     return Fitted(fitted, description.format(counted(len(changed), noun))) if changed else None
@@ -36,6 +38,8 @@ def with_casts(node: Node, **casts: Cast | None) -> Node:
 
 def static_cast(builder: Builder, stem: str, format: Scaled, lowest: float, highest: float) -> Cast:
     """Casts that are equal name the same constants, so that layers which share an input go on sharing its codes."""
-    scale, zero_point = format.scaling_for(np.float32([min(lowest, 0)]), np.float32([max(highest, 0)]))
+    scale, zero_point = format.scaling_for(
+        np.array([min(lowest, 0)], np.float32), np.array([max(highest, 0)], np.float32)
+    )
     named = None if zero_point is None else builder.shared_constant(zero_point, f"{stem}:zero_point")
     return Cast(format, builder.shared_constant(scale, f"{stem}:scale"), named)

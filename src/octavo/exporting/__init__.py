@@ -76,7 +76,7 @@ def export(
             steps.append((fit.__name__, fitted))
     samples = Samples(contents.graph, text, None, data)
     checked = samples.for_checking()
-    comparison = Comparison(engine, text and text.task, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
+    comparison = Comparison(engine, text.task if text else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
 
     on_stage("Writing")
     written = Export(graph, text, contents.source, path)

@@ -26,7 +26,9 @@ def unsmoothed(stored: Stored, layer: Node) -> tuple[Array, Array]:
     if cast is None or cast.offset is None or cast.multiplier is None:
         return weight, bias
     weight = weight * stored[cast.multiplier]
-    return weight, (bias - np.einsum("ij,j->i", weight, stored[cast.offset], dtype=np.float64)).astype(np.float32)
+    return weight, (bias - np.einsum("ij,j->i", weight, np.asarray(stored[cast.offset]), dtype=np.float64)).astype(
+        np.float32
+    )
 
 
 def without_casts(graph: Graph) -> Graph:

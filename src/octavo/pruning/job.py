@@ -50,9 +50,9 @@ class Job:
         minutes: float | None,
         device: str | None,
     ) -> None:
-        if not isinstance(sparsity, numbers.Real) or not 0 < sparsity < 1:
+        if not (_is_number(sparsity) and 0 < sparsity < 1):
             raise OctavoError(f"sparsity must be a share between 0 and 1, such as 0.8, not {sparsity!r}")
-        if minutes is not None and not (isinstance(minutes, numbers.Real) and 0 <= minutes < math.inf):
+        if minutes is not None and not (_is_number(minutes) and 0 <= minutes < math.inf):
             raise OctavoError(f"minutes must be a number of at least 0, not {minutes!r}")
         self._sparsity, self._minutes, self._device = float(sparsity), minutes, _choose_device(device)
         self._options, self.checkpoint = options, open_checkpoint(source, options)
@@ -85,9 +85,10 @@ class Job:
             if self._minutes is None
             else Budget(60 * self._minutes, None)
         )
-        saved = checkpoint and SavedState(
-            checkpoint, {"model": _digest(self.original.module), "data": examples.digest(), "sparsity": self._sparsity}
-        )
+        saved = None
+        if checkpoint is not None:
+            identity = {"model": _digest(self.original.module), "data": examples.digest(), "sparsity": self._sparsity}
+            saved = SavedState(checkpoint, identity)
         gives_choices = text is not None and (text.task in _CHOICE_TASKS or text.activation == "softmax")
         with torch.inference_mode(False), torch.enable_grad():
             distillation = Distillation(self.original, gives_choices, self._device)
@@ -99,6 +100,10 @@ class Job:
             weight.requires_grad_(original.requires_grad)
         remember_checkpoint(pruned, self.checkpoint)
         return pruned
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real)
 
 
 def _choose_device(asked: str | None) -> Any:

@@ -34,7 +34,7 @@ class _Problem:
         correlation = covariance / torch.outer(self._spread, self._spread)
         correlation.diagonal().add_(_DAMPING + _PULL)
         self._gain = _PULL * torch.linalg.inv(correlation)
-        self._original = layer.weight * self._spread
+        self._original = layer.weight.detach() * self._spread
         self._sparse, self._gap = self._original.clone(), torch.zeros_like(self._original)
 
     def relax(self) -> None:
@@ -51,12 +51,12 @@ class _Problem:
 
     def write(self) -> None:
         weight = self._sparse / self._spread
-        if self._layer.bias is not None:
-            self._layer.bias += (self._layer.weight - weight).double().mv(self._mean.double()).float()
-        self._layer.weight.copy_(weight)
+        with torch.no_grad():
+            if self._layer.bias is not None:
+                self._layer.bias += (self._layer.weight - weight).mv(self._mean)
+            self._layer.weight.copy_(weight)
 
 
-@torch.no_grad()
 def remove_blocks(
     layers: Mapping[str, Any], curvatures: Mapping[str, Curvature], sparsity: float, fast_products: Callable[[], Any]
 ) -> None:

@@ -33,7 +33,9 @@ class Range:
 
     def bounds(self, format: Format) -> tuple[float, float]:
         """For one scale over a whole tensor."""
-        lowest, highest = format.dequantize(np.float32([format.grid.lowest, format.grid.highest]), self.scaling)
+        lowest, highest = format.dequantize(
+            np.array([format.grid.lowest, format.grid.highest], np.float32), self.scaling
+        )
         return float(lowest), float(highest)
 
     def stored_in(self, cast: Cast, builder: Builder, stem: str) -> Cast:

@@ -58,7 +58,7 @@ def widen(builder: Builder, value: str, copies: list[tuple[int, int]], reach: fl
     count = codes.shape[0]
     bias = np.zeros(count, np.float32) if layer.inputs[2] is None else stored_values(builder.stored, layer, 2)
     rows, spare = [*range(count), *(channel for channel, _ in copies)], (0, -(count + len(copies)) % _WIDTH_STEP)
-    lowered = bias[rows] - np.float32(reach) * np.float32([0] * count + [n for _, n in copies])
+    lowered = bias[rows] - np.array([0] * count + [n * reach for _, n in copies], np.float32)
     scales = np.pad(np.broadcast_to(scaling.scale, (count, 1))[rows], (spare, (0, 0)), "edge")
     wider: Node = replace(
         layer,

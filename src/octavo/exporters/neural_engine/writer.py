@@ -62,7 +62,7 @@ def translate(graph: Graph) -> Document:
 
 class _Writer:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.document = graph, Document(graph.inputs)
+        self.graph, self.document = graph, Document(list(graph.inputs))
         self.sizes = f"{next(iter(graph.inputs))}:0"  # where reshapes find the batch and the length
         self.held: dict[str, dict[_Form, str]] = {}
         self.masks: dict[tuple[str, int], str] = {}

@@ -56,7 +56,7 @@ def _cast(tensors: Tensors, name: str, coding: Coding) -> tuple[Cast, float]:
     shift = coding.origin + zero_point / coding.per_unit
 
     def constant(label: str, number: float) -> str:
-        return tensors.builder.shared_constant(np.float32([number]), f"{name}:{label}")
+        return tensors.builder.shared_constant(np.array([number], np.float32), f"{name}:{label}")
 
     scale = constant("scale", 1 / coding.per_unit)
     cast = Cast(_STATIC[coding.dtype], scale, constant("zero_point", zero_point) if coding.dtype == "u8" else None)
@@ -81,9 +81,8 @@ def inner_product(tensors: Tensors, operator: Operator) -> None:
     b, operands, factor = tensors.builder, Operands.of(operator), operator.number("output_scale", 1)
     first = tensors.files.constants.get(operands.sources[0])
     is_sparse = first is not None and first.dtype == np.int8
-    (source, weight_name), (source_range, weight_range) = (
-        pair[::-1] if is_sparse else pair for pair in (operands.sources, operands.ranges[:2])
-    )
+    order = -1 if is_sparse else 1
+    (source, weight_name), (source_range, weight_range) = operands.sources[::order], operands.ranges[:2][::order]
     weight, coding = tensors.constant(weight_name), tensors.coding_read(source, source_range)
     expect(weight.ndim == 2, f"the weight {weight_name!r} is not a matrix")
     expect(
