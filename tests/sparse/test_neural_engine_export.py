@@ -121,6 +121,15 @@ def test_the_command_prints_each_change_and_the_folder_answers_questions(folders
     assert answer["answer"] == model.predict([item])[0]["answer"]
 
 
+def test_an_export_neither_destroys_other_files_nor_keeps_stale_ones(folders, tmp_path):
+    (tmp_path / "model.bin").write_text("precious")
+    with pytest.raises(octavo.OctavoError, match="Name another"):
+        folders.compiled("classifier").export(tmp_path, to="neural-engine")
+    folders.compiled("classifier").export(tmp_path / "ne", to="neural-engine")
+    octavo.compile(tiny.model("ForSequenceClassification"), recipe="float").export(tmp_path / "ne", to="neural-engine")
+    assert octavo.compile(tmp_path / "ne").task is None
+
+
 def test_what_cannot_be_fitted_is_refused_by_name(folders, tmp_path):
     relative = octavo.compile(tiny.model("Model", "MPNet"), recipe="float")
     layer = octavo.compile(torch.nn.Linear(8, 8), (torch.ones(2, 8),), recipe="float")

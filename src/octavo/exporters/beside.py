@@ -21,19 +21,22 @@ _HEADS = {
 _PROBLEMS = {"sigmoid": "multi_label_classification", "none": "regression"}
 _MARK = {"written_by": "octavo"}
 _TOKENIZER_CONFIG, _MODULES = "tokenizer_config.json", "modules.json"
+_POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json"
+_FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG)
 
 
 def write_beside(folder: Path, graph: Graph, text: TextSettings | None) -> list[str]:
     """Returns notes for the user. Files that something else wrote are left alone."""
+    if _is_ours(folder / _TOKENIZER_CONFIG):  # an earlier export's would describe another model
+        for name in _FILES:
+            (folder / name).unlink(missing_ok=True)
     if text is None:
         return []
     describes_task = not _has_layers_after_pooling(graph)
     files = {"tokenizer.json": text.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(text, graph)}
     files |= {"config.json": _config(text, describes_task)} | (_pipeline(text, graph) if describes_task else {})
-    in_the_way = [name for name in (*files, _MODULES) if (folder / name).exists()]
-    if in_the_way and not _is_ours(folder / _TOKENIZER_CONFIG):
+    if in_the_way := [name for name in _FILES if (folder / name).exists()]:
         return [f"{folder / in_the_way[0]} exists already, so the tokenizer and config were not written there."]
-    (folder / _MODULES).unlink(missing_ok=True)
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         with replacing(folder / name) as temporary:
@@ -93,12 +96,12 @@ def _pipeline(text: TextSettings, graph: Graph) -> dict[str, Any]:
             {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for place, (path, kind) in enumerate(kinds.items())
         ],
-        "1_Pooling/config.json": {
+        _POOLING: {
             "embedding_dimension": graph.types[next(iter(graph.outputs.values()))].shape[-1],
             "pooling_mode": list(text.pooling),
             "include_prompt": PROMPT_LENGTH not in graph.inputs,
         },
-        "config_sentence_transformers.json": {
+        _PROMPTS: {
             "prompts": dict(text.prompts),
             "default_prompt_name": text.default_prompt,
         },

@@ -13,7 +13,7 @@ from octavo.jobs.scoring import predict_rows
 from octavo.model import Model
 from octavo.samples.comparison import Comparison
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 400
+_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 10, 400
 _COMPARED_ROWS = 64
 _DECISIONS = {"text-classification": "label", "question-answering": "answer"}
 
@@ -21,6 +21,7 @@ _DECISIONS = {"text-classification": "label", "question-answering": "answer"}
 def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     """The rows to train on and those to measure on. With too few to spare any, all do both."""
     count = min(int(_HELD_OUT_SHARE * len(rows)), _MOST_HELD_OUT)
+    count = count if count >= _FEWEST_HELD_OUT else 0
     held = set(random.Random(0).sample(range(len(rows)), count))
     return [row for place, row in enumerate(rows) if place not in held], [rows[i] for i in sorted(held)] or list(rows)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.pruning.distillation import Distillation
 
@@ -64,14 +65,20 @@ def measure(
     found = {path: Curvature(layer) for path, layer in layers.items()}
     calls: list[tuple[str, Any, Any]] = []
 
-    def record(path: str, _: Any, inputs: Any, output: Any) -> Any:
-        calls.append((path, inputs[0].detach(), output))
+    def record(path: str, _: Any, inputs: Any, named: Any, output: Any) -> Any:
+        calls.extend([(path, (*inputs, *named.values())[0].detach(), output)] * output.requires_grad)
         return output.clone()  # an activation in place must not change what was recorded
 
-    hooks = [layer.register_forward_hook(functools.partial(record, path)) for path, layer in layers.items()]
+    hooks = [
+        layer.register_forward_hook(functools.partial(record, path), with_kwargs=True) for path, layer in layers.items()
+    ]
     try:
         for batch in batches:
             probe = distillation.probe(batch)
+            if not (torch.is_tensor(probe) and probe.requires_grad):
+                raise OctavoError("pruning needs gradients, and no output of the model has any. Is it under no_grad?")
+            if not probe.isfinite():
+                raise OctavoError("the model gives NaN or infinity on some of the data")
             gradients = torch.autograd.grad(probe, [call[2] for call in calls], materialize_grads=True) if calls else ()
             for (path, inputs, _), gradient in zip(calls, gradients, strict=True):
                 found[path].add(inputs, gradient)

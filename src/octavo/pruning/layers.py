@@ -21,7 +21,8 @@ def blocks_of(module: Any) -> list[Any]:
 
 
 def prunable_layers(module: Any) -> dict[str, Any]:
-    """By path. Heads and poolers stay dense, since they take little time, and so does a weight that is tied."""
+    """By path. Heads and poolers stay dense, since they take little time, and so does a weight that is tied
+    or computed."""
     uses = Counter(id(weight) for part in module.modules() for weight in part.parameters(recurse=False))
     # Multi-head attention reads its output layer's weight without calling the layer, so nothing can be measured there.
     uncalled = {id(part.out_proj) for part in module.modules() if isinstance(part, torch.nn.MultiheadAttention)}

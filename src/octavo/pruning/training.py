@@ -66,23 +66,24 @@ class Training:
             report("Resuming", self._share(), self.progress)
         progress, batches = self.progress, self._batches()
         self._began, last_save = time.monotonic() - progress.seconds, progress.seconds
-        while progress.next_round is not None or self._share() < 1:
-            if progress.next_round is not None and self._share() >= progress.next_round:
-                report("Choosing blocks", self._share(), progress)
-                self._prune(batches)
-            else:
-                report("Fine-tuning", self._share(), progress)
-                try:
+        try:
+            while progress.next_round is not None or self._share() < 1:
+                if progress.next_round is not None and self._share() >= progress.next_round:
+                    report("Choosing blocks", self._share(), progress)
+                    self._prune(batches)
+                else:
+                    report("Fine-tuning", self._share(), progress)
                     self._step(next(batches))
-                except KeyboardInterrupt:
-                    self._keep_zeros()
-                    if saved is not None:
-                        saved.save(self._state())
-                    raise
-            progress.seconds = time.monotonic() - self._began
-            if saved is not None and progress.seconds - last_save > _SECONDS_BETWEEN_SAVES:
+                progress.seconds = time.monotonic() - self._began
+                if saved is not None and progress.seconds - last_save > _SECONDS_BETWEEN_SAVES:
+                    saved.save(self._state())
+                    last_save = progress.seconds
+        except KeyboardInterrupt:
+            # A round that is cut short is still due, and is then done again from whatever it had written.
+            if saved is not None and progress.sparsity:
+                self._keep_zeros()
                 saved.save(self._state())
-                last_save = progress.seconds
+            raise
 
     def _batches(self) -> Iterator[Batch]:
         for batch in self._examples.stream(self.progress.batches):
@@ -105,8 +106,8 @@ class Training:
         left = max(0.0, 1 - due / _RAMP)
         sparsity = self._target * (1 - (1 - _FIRST_SHARE) * left**2)
         remove_blocks(self.layers, found, sparsity, self._distillation.fast_products)
-        self.progress.next_round = due if left else None
         self._note_zeros()
+        self.progress.next_round = due if left else None
 
     def _note_zeros(self) -> None:
         self._kept = [(in_blocks(layer.weight.detach()), kept_blocks(layer).float()) for layer in self.layers.values()]

@@ -69,6 +69,10 @@ class Document:
             **self._operators,
             "output_data": {"type": "Output", "input": {name: {} for name in self.outputs}},
         }
+        if (folder / "model.bin").exists() != (folder / "conf.yaml").exists():
+            raise OctavoError(
+                f"{folder} has a model.bin or a conf.yaml that is not a Neural Engine model's. Name another."
+            )
         try:
             folder.mkdir(exist_ok=True)
         except OSError as error:

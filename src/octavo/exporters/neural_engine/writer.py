@@ -54,6 +54,8 @@ def translate(graph: Graph) -> Document:
     if len(kinds) != 1 or any(kind.dtype != "int64" or kind.rank != 2 for kind in kinds):
         found = ", ".join(f"{name} {spec.type}" for name, spec in graph.inputs.items())
         raise OctavoError(f"{TARGET} export is for encoders that take token ids, and this model takes {found}")
+    if "tokens" not in graph.limits:
+        raise OctavoError(f"{TARGET} export needs a model that takes any length. Compile it with a tokenizer.")
     writer, joined = _Writer(graph), joined_outputs(graph)
     for name, value in ({"logits": joined} if joined else graph.outputs).items():
         writer.write_output(name, value)
@@ -129,6 +131,8 @@ class _Writer:
         layers = [
             layer for name in node.operands if (layer := producer(graph, name, "linear")) and graph.sole_user(name)
         ]
+        if node.op == "dropout":
+            return _Form(), self.tensor(node.operands[0])
         if node.op == "linear":
             return self._linear(node, wanted)
         if layers and activation_after(graph, layers[0]) is node:
@@ -297,8 +301,10 @@ class _Writer:
         varying = [self.tensor(name) for name in node.operands if name not in fixed]
         if not fixed and len(set(varying)) == 2 and len({graph.types[name] for name in node.operands}) == 1:
             return self.emit(node, "BinaryAdd", varying)
-        most = graph.limits["tokens"].most if "tokens" in graph.limits else None
-        if len(fixed) != 1 or most is None or graph.types[node.name].rank != 3:
+        most = graph.limits["tokens"].most
+        if most is None:
+            raise cannot_hold(TARGET, node, "its positions have no known limit")
+        if len(fixed) != 1 or graph.types[node.name].rank != 3:
             raise cannot_hold(TARGET, node, "its addition is neither of two sequences nor of a table of positions")
         table, shorter = (
             np.broadcast_to(

@@ -9,14 +9,20 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 
 _FILES = ("conf.yaml", "model.bin")
+_CHECKPOINTS = [
+    f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+]
 
 
 def folder_of(path: Path) -> Path | None:
-    """The model's folder, if the path is one or names its graph. One file is enough, so that the other is missed."""
+    """The model's folder, if the path is one or names its graph.
+
+    One file is enough, so that the error names the other. A folder that also has PyTorch's weights means those.
+    """
     if path.name == _FILES[0] and os.path.isfile(path):
         return path.parent
-    has_weights_alone = os.path.isfile(path / _FILES[1]) and not os.path.isfile(path / "config.json")
-    return path if os.path.isfile(path / _FILES[0]) or has_weights_alone else None
+    has_checkpoint = any(os.path.isfile(path / name) for name in _CHECKPOINTS)
+    return path if any(os.path.isfile(path / name) for name in _FILES) and not has_checkpoint else None
 
 
 def read(folder: Path, by_token: bool) -> Graph:

@@ -197,13 +197,22 @@ def _elementwise(tensors: Tensors, operator: Operator, function: str) -> None:
     b, values = tensors.builder, list(map(tensors.plain, operator.inputs))
     expect(len(values) <= (3 if function == "add" else 2), f"it cannot take {len(values)} inputs")
     shape = broadcast_shapes(*map(b.shape, values))
-    operands = [tensors.by_token(b.with_rank(value, len(shape))) for value in values]
+    operands = [_with_token_axis(tensors, tensors.by_token(b.with_rank(value, len(shape)))) for value in values]
+    if len({b.types[value].rank for value in operands}) > 1 and shape[:1] != (BATCH * TOKENS,):
+        operands = values
     result = (
         b.apply(function, *operands)
         if len(values) < 3
         else functools.reduce(functools.partial(b.apply, function), operands)
     )
     tensors.define(operator.outputs[0], b.reshape(result, shape))
+
+
+def _with_token_axis(tensors: Tensors, value: str) -> str:
+    """The converter sums embeddings as [batch or 1, tokens * features]."""
+    shape = tensors.builder.shape(value)
+    width = sizes.divide_exactly(shape[1], TOKENS) if len(shape) == 2 and shape[0] in (1, BATCH) else None
+    return tensors.builder.reshape(value, (shape[0], TOKENS, width)) if isinstance(width, int) and width > 1 else value
 
 
 def _by_algorithm(choices: dict[str, str], default: str) -> Callable[[Tensors, Operator], None]:
