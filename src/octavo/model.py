@@ -67,15 +67,17 @@ class Model:
         """Writes one .octavo file. If that fails, an older file of that name stays whole."""
         model_file.write(self._contents, checked_path(path))
 
-    def export(self, path: str | os.PathLike[str], to: str, *, data: Any = None, quiet: bool = False) -> ExportReport:
-        """Writes the model for another runtime. docs/exporting.md lists them.
+    def export(
+        self, path: str | os.PathLike[str], to: str, *, data: Any = None, quiet: bool = False, **options: Any
+    ) -> ExportReport:
+        """Writes the model for another runtime. docs/exporting.md lists them, and their `options`.
 
         The report, which also goes to standard error unless `quiet`, has each change that the target needed and its
         cost, measured on `data` (as for calibration) or else on built-in text.
         """
         from octavo.exporting import export  # here, so that running a model imports none of it
 
-        report = export(self._contents, self._engine, Path(checked_path(path)), to, data, lambda stage: None)
+        report = export(self._contents, self._engine, Path(checked_path(path)), to, data, options)
         if not quiet:
             print(report, file=sys.stderr)
         return report

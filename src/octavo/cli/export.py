@@ -14,24 +14,29 @@ from octavo.model import load
 
 def command(
     file: options.ModelFile,
-    to: Annotated[str, typer.Option(help="neural-engine.", show_default=False)],
+    to: Annotated[str, typer.Option(help="onnx, executorch or neural-engine.", show_default=False)],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.", show_default=False)],
     data: Annotated[
         str | None, typer.Option("--data", metavar="DATA", help="Inputs to measure on. The default is built-in text.")
     ] = None,
     column: options.Column = None,
+    signed_weights: Annotated[
+        bool | None,
+        typer.Option("--signed-weights", help="For ONNX: int8 weights, which are wrong on x86 without VNNI."),
+    ] = None,
+    max_batch: Annotated[int | None, typer.Option(help="For ExecuTorch: the largest batch. The default is 8.")] = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model for another runtime, and say what that changed."""
     from octavo.exporting import export
 
-    model = load(file, threads)
+    model, chosen = load(file, threads), options.given(signed_weights=signed_weights, max_batch=max_batch)
     with progress_bar() as bar:
         job = bar.add_task("Exporting", total=None)
         rows = data and Data.find(data, column or ())
         report = export(
-            model._contents, model._engine, output, to, rows, lambda stage: bar.update(job, description=stage)
+            model._contents, model._engine, output, to, rows, chosen, lambda stage: bar.update(job, description=stage)
         )
     if as_json:
         print_json(dataclasses.asdict(report) | {"changes": [change._asdict() for change in report.changes]})

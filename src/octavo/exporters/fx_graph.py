@@ -35,7 +35,7 @@ _SIZE_FUNCTIONS = {"floordiv": "operator.floordiv", "min": "torch.sym_min", "max
 
 
 def to_fx_table(graph: Graph) -> Table:
-    return _Writer(spell_out_attention(graph.extract(graph.outputs))).write()
+    return Writer(spell_out_attention(graph.extract(graph.outputs))).write()
 
 
 def _layer_paths(graph: Graph) -> dict[str, str]:
@@ -71,12 +71,14 @@ def _as_attributes(modules: Iterable[str]) -> dict[str, str]:
     return {module: attribute(module) for module in dict.fromkeys(modules)}
 
 
-class _Writer:
-    def __init__(self, graph: Graph) -> None:
+class Writer:
+    def __init__(self, graph: Graph, as_dmx: bool = True) -> None:
         self.graph, self.table = graph, Table()
         layers = [node for node in graph.nodes if family_of(node) != "shape"]
         self.lone = (
-            layers[0] if len(layers) == 1 and all(spec.default is None for spec in graph.inputs.values()) else None
+            layers[0]
+            if as_dmx and len(layers) == 1 and all(spec.default is None for spec in graph.inputs.values())
+            else None
         )
         self.paths = {self.lone.name: ""} if self.lone else _layer_paths(graph)
         self.values: dict[str, Ref] = {}

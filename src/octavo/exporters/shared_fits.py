@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from octavo.exporters.target import Fitted, counted
-from octavo.formats import Scaled
+from octavo.formats import SAME, Scaled
 from octavo.graph.builder import Builder, rewrite
+from octavo.graph.casts import OUTPUT
 from octavo.graph.ir import Cast, Graph, Node
 
 # Given a node whose inputs are already rewritten: what takes its place, or None to keep it.
@@ -43,3 +44,24 @@ def static_cast(builder: Builder, stem: str, format: Scaled, lowest: float, high
     )
     named = None if zero_point is None else builder.shared_constant(zero_point, f"{stem}:zero_point")
     return Cast(format, builder.shared_constant(scale, f"{stem}:scale"), named)
+
+
+def drop_attention_casts(graph: Graph) -> Fitted | None:
+    def change(_: Builder, node: Node) -> Node | None:
+        inner = node.casts.keys() - {OUTPUT} if node.op == "attention" else ()
+        return with_casts(node, **dict.fromkeys(inner)) if inner else None
+
+    return change_nodes(graph, change, "layer", "Attention's casts are dropped, so it is in float, in {}")
+
+
+def spell_out_smoothing(graph: Graph) -> Fitted | None:
+    def change(builder: Builder, node: Node) -> Node | None:
+        cast = node.casts.get("input")
+        if cast is None or cast.offset is None or cast.multiplier is None:
+            return None
+        builder.stand_for(f"{node.name}.smoothing", node.origin)
+        smoothed = builder.apply("mul", builder.apply("sub", node.operands[0], cast.offset), cast.multiplier)
+        plain = None if cast.format == SAME else replace(cast, offset=None, multiplier=None)
+        return with_casts(replace(node, inputs=(smoothed, *node.inputs[1:])), input=plain)
+
+    return change_nodes(graph, change, "layer", "Smoothing is written as a subtraction and a multiplication, for {}")

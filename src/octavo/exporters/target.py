@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
-from octavo.text_settings import TextSettings
+from octavo.text_settings import EMBEDDING, TextSettings
 
 Arrays = Mapping[str, Array]
 
@@ -29,16 +29,24 @@ class NoRuntimeError(Exception):
 
 @dataclass(frozen=True)
 class Export:
-    """`graph` has been fitted."""
+    """`graph` is the `original`, fitted."""
 
     graph: Graph
+    original: Graph
     text: TextSettings | None
     source: str
     path: Path
 
+    @property
+    def outputs(self) -> dict[str, str]:
+        """The source's, and then an embedder's vector, unless that needs an input of its own."""
+        graph, pooled = self.graph, EMBEDDING in self.graph.extra_outputs and not self.graph.extra_inputs
+        return {**graph.outputs, **({"sentence_embedding": graph.extra_outputs[EMBEDDING]} if pooled else {})}
+
 
 class Target(Protocol):
-    runtime: str
+    @property
+    def runtime(self) -> str: ...
 
     def fits(self) -> Sequence[Fit]: ...
 

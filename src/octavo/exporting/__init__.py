@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from octavo.errors import unknown
+from octavo.errors import missing_extra, unknown
 from octavo.exporters.target import Export, NoRuntimeError, Target
 from octavo.graph.verify import verify
 from octavo.noise import MOST_DECIBELS
@@ -19,13 +21,26 @@ from octavo.storage.model_file import Contents
 _MEASURED_SAMPLES = 16
 
 
-def _neural_engine() -> Target:
-    from octavo.exporters.neural_engine import NeuralEngine
+# Each one's class, and the extra that it needs.
+TARGETS = {
+    "onnx": ("onnx.Onnx", "onnx"),
+    "executorch": ("executorch.ExecuTorch", "executorch"),
+    "neural-engine": ("neural_engine.NeuralEngine", ""),
+}
 
-    return NeuralEngine()
 
-
-TARGETS: dict[str, Callable[[], Target]] = {"neural-engine": _neural_engine}
+def _open_target(to: str, options: Mapping[str, Any]) -> Target:
+    if not isinstance(to, str) or to not in TARGETS:
+        raise unknown("target", to, TARGETS)
+    module, name = TARGETS[to][0].split(".")
+    try:
+        kind = getattr(importlib.import_module(f"octavo.exporters.{module}"), name)
+    except ImportError as error:
+        raise missing_extra(f"exporting to {to}", TARGETS[to][1], error) from error
+    known = inspect.signature(kind).parameters
+    for option in options.keys() - known.keys():
+        raise unknown(f"option for {to}", option, known)
+    return kind(**options)
 
 
 class Change(NamedTuple):
@@ -62,11 +77,15 @@ class ExportReport:
 
 
 def export(
-    contents: Contents, engine: Engine, path: Path, to: str, data: Any, on_stage: Callable[[str], None]
+    contents: Contents,
+    engine: Engine,
+    path: Path,
+    to: str,
+    data: Any,
+    options: Mapping[str, Any],
+    on_stage: Callable[[str], None] = lambda stage: None,
 ) -> ExportReport:
-    if not isinstance(to, str) or to not in TARGETS:
-        raise unknown("target", to, TARGETS)
-    target, graph, text = TARGETS[to](), contents.graph, contents.text
+    target, graph, text = _open_target(to, options), contents.graph, contents.text
     on_stage("Fitting the graph")
     steps = []
     for fit in target.fits():
@@ -79,7 +98,7 @@ def export(
     comparison = Comparison(engine, text.task if text else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
 
     on_stage("Writing")
-    written = Export(graph, text, contents.source, path)
+    written = Export(graph, contents.graph, text, contents.source, path)
     notes = target.write(written)
     on_stage("Measuring the changes")
     changes = []

@@ -10,14 +10,22 @@ from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import HIDDEN
 
+_LEAN_MASK = -1e30  # finite, and still so when several are added
 
-def spell_out_attention(graph: Graph) -> Graph:
-    return rewrite(graph, lambda builder, node: _Speller(builder, node).result() if node.op == "attention" else None)
+
+def spell_out_attention(graph: Graph, lean: bool = False) -> Graph:
+    """`lean` is for other runtimes, where each pass over the scores counts. It only adds its masks, so a query that
+    sees no key gets the mean value and not zero, and it is for attention that has no casts inside."""
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        return _Speller(builder, node, lean).result() if node.op == "attention" else None
+
+    return rewrite(graph, rule)
 
 
 class _Speller:
-    def __init__(self, builder: Builder, node: Node) -> None:
-        self.builder, self.node = builder, node
+    def __init__(self, builder: Builder, node: Node, lean: bool) -> None:
+        self.builder, self.node, self.lean = builder, node, lean
         self.query, self.key, self.value = node.operands[:3]
         self.key_mask, self.bias, self.distance_bias = node.inputs[3:]
         self.batch, self.queries, _ = builder.shape(self.query)
@@ -46,7 +54,7 @@ class _Speller:
     def about_mean(self, x: str, slot: str) -> tuple[str, str | None]:
         """Keys or values, with masked ones as zeros, and the mean that was taken off them, if any."""
         b, x = self.builder, self.by_head(x, self.node.attrs["key_heads"])
-        real = self.key_mask and b.reshape(self.key_mask, (self.batch, 1, self.keys, 1))
+        real = b.reshape(self.key_mask, (self.batch, 1, self.keys, 1)) if self.key_mask and not self.lean else None
         x = b.apply("where", real, x, 0.0) if real else x
         if slot not in self.node.casts or not self.node.casts[slot].centred:
             return x, None
@@ -55,11 +63,12 @@ class _Speller:
         x = b.apply("sub", x, mean)
         return b.apply("where", real, x, 0.0) if real else x, mean
 
+    def query_columns(self) -> str:
+        return self.builder.reshape(self.builder.range(self.queries, self.node.attrs["query_start"]), (self.queries, 1))
+
     def behind(self) -> str:
         """[queries, keys]: how many columns each key is before each query."""
-        b = self.builder
-        columns = b.reshape(b.range(self.queries, self.node.attrs["query_start"]), (self.queries, 1))
-        return b.apply("sub", columns, b.range(self.keys))
+        return self.builder.apply("sub", self.query_columns(), self.builder.range(self.keys))
 
     def masked(self, scores: str) -> str:
         b, attrs = self.builder, self.node.attrs
@@ -72,11 +81,14 @@ class _Speller:
             scores = b.apply("add", scores, self.bias)
         seen = [b.reshape(self.key_mask, (self.batch, 1, 1, self.keys))] if self.key_mask else []
         if attrs["causal"]:
-            seen.append(b.apply("less_equal", 0, self.behind()))
+            seen.append(b.apply("less_equal", b.reshape(b.range(self.keys), (1, self.keys)), self.query_columns()))
         if attrs["window"] is not None:
             seen.append(b.apply("less_equal", b.apply("abs", self.behind()), attrs["window"]))
         if seen:
-            scores = b.apply("where", functools.reduce(functools.partial(b.apply, "and"), seen), scores, -math.inf)
+            visible = functools.reduce(functools.partial(b.apply, "and"), seen)
+            if self.lean:
+                return b.apply("add", scores, b.apply("where", visible, 0.0, _LEAN_MASK))
+            scores = b.apply("where", visible, scores, -math.inf)
         if "scores" not in self.node.casts:
             return scores
         hidden = b.apply("less_equal", scores, HIDDEN)
@@ -88,7 +100,7 @@ class _Speller:
         first = self.casts(input="query", multiplier="key", output="product")
         product = b.emit("matmul", self.by_head(self.query, attrs["heads"]), b.swap_axes(keys, 2, 3), casts=first)
         scores = self.masked(b.apply("mul", product, attrs["scale"]))
-        may_see_nothing = self.key_mask or self.bias or attrs["window"] is not None
+        may_see_nothing = self.bias or (not self.lean and (self.key_mask or attrs["window"] is not None))
         blind = b.apply("equal", b.reduce("max", scores, 3), -math.inf) if may_see_nothing else None
         scores = b.apply("where", blind, 0.0, scores) if blind else scores
         weights = b.emit("softmax", scores, casts=self.casts(output="probabilities"))

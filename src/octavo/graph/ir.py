@@ -76,6 +76,7 @@ class Origin:
     module_class: str = ""
     fx_node: str = ""
     source_line: str = ""
+    operator: str = ""
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Graph:
 
     `ignored_inputs` are names that the source accepts and never reads. `codes` are constants that are stored
     quantized: each means floats, through the cast that reads it. `ranges` are what calibration saw of some values,
-    and `peaks` the highest value in each of an activation's highest channels, by the channel's number.
+    and `peaks` how far the furthest channels of an activation or a linear layer reach, by the channel's number.
     """
 
     inputs: Mapping[str, Input]
@@ -150,6 +151,7 @@ class Graph:
     codes: Mapping[str, Codes] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    module_classes: Mapping[str, str] = field(default_factory=dict)  # by path, for the modules around the nodes
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

@@ -11,7 +11,7 @@ from octavo.errors import OctavoError
 from octavo.formats import Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.ops.attention import VALUE
 from octavo.quantization.assignment import Choice, assign
 from octavo.quantization.bases import BASES
@@ -69,9 +69,15 @@ def _for_exporters(
     peaks = {}
     for value in plain_ranges:
         if value in graph.producers and family_of(graph.producers[value]) == "activation":
-            highest = observed.channels[value].highest
-            peaks[value] = {str(channel): float(highest[channel]) for channel in np.argsort(-highest)[:_KEPT_PEAKS]}
+            peaks[value] = _highest(observed.channels[value].highest)
+    for value, own in seen.items():
+        if value in graph.producers and graph.producers[value].op == "linear":
+            peaks[value] = _highest(np.maximum(own.highest, -own.lowest))
     return ranges | dict(plain_ranges), peaks
+
+
+def _highest(channels: Array) -> dict[str, float]:
+    return {str(channel): float(f"{channels[channel]:.4g}") for channel in np.argsort(-channels)[:_KEPT_PEAKS]}
 
 
 def _values_that_exporters_scale(graph: Graph) -> list[str]:

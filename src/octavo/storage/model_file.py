@@ -75,6 +75,7 @@ class _Document:
     clipped: Mapping[str, float] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    module_classes: Mapping[str, str] = field(default_factory=dict)
 
 
 def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
@@ -113,6 +114,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         contents.clipped,
         graph.ranges,
         graph.peaks,
+        graph.module_classes,
     )
     return to_json(document), tensors
 
@@ -144,6 +146,7 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
         codes,
         document.ranges,
         document.peaks,
+        document.module_classes,
     )
     text = document.text and replace(
         document.text, tokenizer=tensor(document.text.tokenizer).tobytes().decode(errors="replace")

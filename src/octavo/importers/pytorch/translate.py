@@ -6,6 +6,7 @@ import operator
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -74,7 +75,7 @@ def _origin(node: Any) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
     line = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
-    return Origin(path, str(kind), node.name, line)
+    return Origin(path, str(kind), node.name, line, str(node.target))
 
 
 def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:
@@ -147,7 +148,10 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
             if node.op == "call_function" and any(operand.op == "get_attr" for operand in node.all_input_nodes):
                 raise _unsupported(node, _origin(node))
             values[node] = translate_node(node)
-    return builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
+    stacks = [node.meta.get("nn_module_stack") or {} for node in program.graph.nodes]
+    classes = {path: str(kind) for stack in stacks for path, kind in stack.values()}
+    graph = builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
+    return replace(graph, module_classes=classes)
 
 
 def _is_size(node: Any) -> bool:

@@ -1,0 +1,69 @@
+"""Exports to ExecuTorch, with linear layers delegated to XNNPACK."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from octavo.atomic import check_writable, replacing
+from octavo.errors import positive_integer
+from octavo.exporters import shared_fits
+from octavo.exporters.beside import write_beside
+from octavo.exporters.executorch import fitting
+from octavo.exporters.executorch.lowering import lower, quietly
+from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, counted
+
+
+@dataclass(frozen=True)
+class ExecuTorch:
+    """Memory is planned for the largest input, so a batch has a limit."""
+
+    max_batch: int = 8
+    runtime = "ExecuTorch"
+
+    def fits(self) -> Sequence[Fit]:
+        return (
+            shared_fits.drop_attention_casts,
+            fitting.scale_by_token,
+            fitting.refuse_other_casts,
+            fitting.decode_lone_weights,
+            fitting.round_group_scales,
+            fitting.add_output_casts,
+            shared_fits.spell_out_smoothing,
+        )
+
+    def write(self, export: Export) -> list[str]:
+        check_writable(export.path)
+        lowered = lower(export.graph.extract(export.outputs), positive_integer("max_batch", self.max_batch))
+        handles = export.path.with_name(f"{export.path.name}.handles.json")
+        with replacing(export.path) as program, replacing(handles) as listing:
+            program.write_bytes(lowered.program)
+            listing.write_text(json.dumps(lowered.modules, indent=0), "utf-8")
+        total, left = lowered.delegated + len(lowered.undelegated), ", ".join(lowered.undelegated)
+        return [
+            f"XNNPACK has {lowered.delegated} of its {counted(total, 'linear layer')}{f', and not: {left}' if left else ''}.",
+            f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.",
+            *[f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}."]
+            * bool(lowered.limits),
+            f"{handles.name} gives each debug handle's module.",
+            *write_beside(export.path.parent, export.graph, export.text),
+        ]
+
+    def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        with quietly():
+            from executorch.runtime import Runtime
+
+            program = Runtime.get().load_program(export.path)
+            method, results = program.load_method("forward"), []
+        batched = {name for name, spec in export.graph.inputs.items() if str(spec.type.shape[:1]) == "(batch,)"}
+        if any(len(sample[name]) > self.max_batch for sample in inputs for name in batched if name in sample):
+            raise NoRuntimeError(f"the inputs to measure on have more rows than max_batch, {self.max_batch}")
+        for sample in inputs:
+            outputs = method.execute([torch.tensor(array) for array in sample.values()])
+            results.append(
+                {name: output.numpy().copy() for name, output in zip(export.graph.outputs, outputs, strict=False)}
+            )
+        return list(results)

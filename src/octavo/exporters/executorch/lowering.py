@@ -1,0 +1,107 @@
+"""Takes the FX graph through ExecuTorch's own lowering, and reads off what it delegated."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+
+from octavo.errors import OctavoError, first_line
+from octavo.exporters.executorch.writer import to_table
+from octavo.exporters.fx_module import to_graph_module
+from octavo.graph import sizes
+from octavo.graph.ir import Graph
+
+_LONGEST_WITHOUT_LIMIT = 512
+_PRODUCTS = ("linear", "addmm", "mm")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """`modules` are by debug handle. `undelegated` has the modules of the linear layers that XNNPACK did not take."""
+
+    program: bytes
+    limits: dict[str, int]
+    modules: dict[int, str]
+    delegated: int
+    undelegated: list[str]
+    portable: list[str]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def lower(graph: Graph, max_batch: int) -> Lowered:
+    limits = {
+        name: own.nearest(max_batch) if name == "batch" else own.most or own.nearest(_LONGEST_WITHOUT_LIMIT)
+        for name, own in graph.limits.items()
+    }
+    # Export fixes a size that is 1 in its example.
+    example = {
+        name: min(limits[name], own.nearest(2 + place)) for place, (name, own) in enumerate(graph.limits.items())
+    }
+    dims = {
+        name: torch.export.Dim(name, min=graph.limits[name].least, max=most)
+        for name, most in limits.items()
+        if example[name] > 1 and most > graph.limits[name].least
+    }
+    kinds = [spec.type for spec in graph.inputs.values()]
+    inputs = tuple(
+        torch.zeros([sizes.evaluate(size, example) for size in kind.shape], dtype=getattr(torch, kind.dtype))
+        for kind in kinds
+    )
+    shapes = tuple(
+        {axis: dims[name] for axis, size in enumerate(kind.shape) if (name := sizes.symbol_name(size) or "") in dims}
+        for kind in kinds
+    )
+
+    table = to_table(graph)
+    module, paths = to_graph_module(table), {row.name: row.module for row in table.rows}
+    for node in module.graph.nodes:
+        node.meta["custom"] = {"module": paths[node.name]}
+    try:
+        with quietly():
+            program = torch.export.export(module, inputs, dynamic_shapes=shapes)
+            edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+            top = edge.exported_program().graph_module
+            left, inside = _calls(top), [node for part in top.children() for node in _calls(part.original_module)]
+            found = {
+                node.meta["debug_handle"]: _module_of(node) for node in (*left, *inside) if "debug_handle" in node.meta
+            }
+            undelegated = [_module_of(node) for node in left if _name(node) in _PRODUCTS]
+            portable = sorted({_name(node) for node in left if hasattr(node.target, "_schema")})
+            data = edge.to_executorch().buffer
+    except Exception as error:
+        raise OctavoError(f"ExecuTorch cannot lower this model: {first_line(error)}") from error
+    delegated = sum(_name(node) in _PRODUCTS for node in inside)
+    return Lowered(data, limits, dict(sorted(found.items())), delegated, undelegated, portable)
+
+
+def _calls(module: Any) -> list[Any]:
+    return [node for node in module.graph.nodes if node.op == "call_function"]
+
+
+def _name(node: Any) -> str:
+    return node.target._schema.name.rpartition(":")[2] if hasattr(node.target, "_schema") else ""
+
+
+def _module_of(node: Any) -> str:
+    return node.meta.get("custom", {}).get("module", "")

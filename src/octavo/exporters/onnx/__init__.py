@@ -1,0 +1,57 @@
+"""Exports to ONNX, in the forms that ONNX Runtime turns into integer kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from octavo.errors import first_line
+from octavo.exporters import shared_fits
+from octavo.exporters.beside import write_beside
+from octavo.exporters.onnx import fitting
+from octavo.exporters.onnx.saving import save
+from octavo.exporters.onnx.writer import translate
+from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError
+
+_FORMS = {
+    False: "Its 8-bit weights are unsigned, so ONNX Runtime computes it rightly on every CPU.",
+    True: "Its 8-bit weights are signed. On an x86 CPU without VNNI, ONNX Runtime saturates and gives wrong answers.",
+}
+
+
+@dataclass(frozen=True)
+class Onnx:
+    signed_weights: bool = False
+    runtime = "ONNX Runtime"
+
+    def fits(self) -> Sequence[Fit]:
+        return (
+            fitting.refuse_other_formats,
+            shared_fits.drop_attention_casts,
+            fitting.leave_rounding_to_4_bit_kernel,
+            shared_fits.spell_out_smoothing,
+        )
+
+    def write(self, export: Export) -> list[str]:
+        document = translate(export, self.signed_weights)
+        data_file = save(document.model(), export.path)
+        return [
+            *[_FORMS[self.signed_weights]] * document.has_integer_products,
+            *[f"Its weights are in {data_file}, which must stay beside it."] * bool(data_file),
+            *write_beside(export.path.parent, export.graph, export.text),
+        ]
+
+    def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        try:
+            import onnx
+            import onnxruntime
+        except ImportError as error:
+            raise NoRuntimeError("it is not installed") from error
+        is_text = export.path.suffix == ".textproto"
+        try:
+            source = onnx.load(export.path).SerializeToString() if is_text else str(export.path)
+            session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise NoRuntimeError(f"it does not load the file ({first_line(error)})") from error
+        names = [output.name for output in session.get_outputs()][: len(export.graph.outputs)]
+        return [dict(zip(export.graph.outputs, session.run(names, dict(sample)), strict=True)) for sample in inputs]

@@ -1,0 +1,16 @@
+"""The keys under which an ONNX file says where its parts came from. All but the last two are PyTorch's."""
+
+NAMESPACE = "namespace"
+CLASS_HIERARCHY = "pkg.torch.onnx.class_hierarchy"
+NAME_SCOPES = "pkg.torch.onnx.name_scopes"
+FX_NODE = "pkg.torch.onnx.fx_node"
+STACK_TRACE = "pkg.torch.onnx.stack_trace"
+ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
+INPUT_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+INPUT_PERSISTENT = "pkg.torch.export.graph_signature.InputSpec.persistent"
+OUTPUT_KIND = "pkg.torch.export.graph_signature.OutputSpec.kind"
+
+# On a Softmax or a MatMul: the export left out Octavo's own casts here, which an import may put back.
+DROPPED_CASTS = "octavo.dropped_casts"
+# On the model: the most that each named size may be, as JSON.
+LIMITS = "octavo.limits"
