@@ -183,6 +183,8 @@ void bind_steps(nb::module_& m) {
   m.def("bounds_step", bounds_step);
   m.def("elementwise_step", elementwise_step);
   m.def("round_step", round_step);
+  m.def("round_to_codes_step", round_to_codes_step);
+  m.def("quantize_together_step", quantize_together_step);
   m.def("convert_step", convert_step);
   m.def("reduce_step", reduce_step);
   m.def("cumsum_step", cumsum_step);

@@ -122,6 +122,11 @@ struct AttentionKernel {
   void (*attend)(const Head&, int64_t first_query, int64_t query_count);
 };
 
+// The bits of the largest magnitudes below and above zero.
+struct Extremes {
+  uint32_t below, above;
+};
+
 struct Kernels {
   const char* name;
 
@@ -138,6 +143,7 @@ struct Kernels {
   AttentionKernel int8_attention, float_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
+  Extremes (*extremes)(const float* input, int64_t count);
   void (*softmax)(const float* input, float* output, int64_t width);
   void (*activate)(Activation, const float* input, float* output, int64_t count);
   void (*dequantize)(const int8_t* codes, float scale, float* output, int64_t count);

@@ -28,7 +28,11 @@ int64_t spin_at_limit(int64_t rounds) {
 
 constexpr Kernels kernels_with(const char* name, decltype(Kernels::pack_int8) pack,
                                ProductKernel int8_product, ProductKernel int4_product) {
-  return {name,         pack,           most_sparse_blocks, pack_sparse,   pack_int4,      pack_float,
-          int8_product, kSparseProduct, int4_product,       kFloatProduct, kInt8Attention, kFloatAttention,
-          rows,         softmax,        activate,           dequantize,    round_floats,   spin_at_limit};
+  return {name,          pack,           most_sparse_blocks,
+          pack_sparse,   pack_int4,      pack_float,
+          int8_product,  kSparseProduct, int4_product,
+          kFloatProduct, kInt8Attention, kFloatAttention,
+          rows,          extremes,       softmax,
+          activate,      dequantize,     round_floats,
+          spin_at_limit};
 }

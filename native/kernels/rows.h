@@ -117,6 +117,19 @@ void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
   }
 }
 
+Extremes extremes(const float* input, int64_t count) {
+  Ints below = splat(0), above = splat(0);  // as signed integers, values of the other sign are negative
+  for_each_vector(count, [&](int64_t at, auto lanes) {
+    const Ints bits = as_ints(lanes.get(input + at));
+    below = max(below, bits + splat(INT32_MIN)), above = max(above, bits);
+  });
+  int32_t lanes[2][kLanes], found[2] = {};
+  store(lanes[0], below), store(lanes[1], above);
+  for (int i = 0; i < 2 * kLanes; ++i)
+    found[i / kLanes] = most(found[i / kLanes], lanes[i / kLanes][i % kLanes]);
+  return {static_cast<uint32_t>(found[0]), static_cast<uint32_t>(found[1])};
+}
+
 void softmax(const float* input, float* output, int64_t width) {
   Floats highest = splat(-kInfinity);
   for_each_vector(width, [&](int64_t at, auto lanes) {

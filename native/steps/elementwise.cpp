@@ -125,6 +125,7 @@ std::optional<Step> float_function(const std::string& name, const Inputs& in, Te
   if (name == "div") return map<float, float>(in, out, [](float a, float b) { return a / b; });
   if (name == "sqrt") return map<float>(in, out, [](float a) { return std::sqrt(a); });
   if (name == "floor") return map<float>(in, out, [](float a) { return std::floor(a); });
+  if (name == "round") return map<float>(in, out, [](float a) { return std::nearbyint(a); });
   if (name == "log") return map<float>(in, out, [](float a) { return logarithm(a); });
   return arithmetic<float, float>(name, in, out);
 }
@@ -172,6 +173,16 @@ std::optional<Step> elementwise_step(const std::string& function, DType dtype, I
   return (dtype == DType::float32 ? float_function
           : dtype == DType::int64 ? integer_function
                                   : boolean_function)(function, inputs, output);
+}
+
+Step round_to_codes_step(RowScale codes, TensorId input, TensorId output) {
+  const float inverse = 1.0f / codes.scale, lowest = static_cast<float>(-codes.zero_point),
+              highest = lowest + 255;
+  return map<float>({input}, output, [=](float a) {
+    constexpr float kRounder = 12582912.0f;  // adding it leaves the nearest integer
+    const float steps = a * inverse, above = steps < lowest ? lowest : steps;
+    return ((above > highest ? highest : above) + kRounder - kRounder) * codes.scale;
+  });
 }
 
 Step round_step(FloatGrid grid, TensorId input, TensorId output) {

@@ -1,8 +1,25 @@
+#include <cfloat>
+#include <cmath>
 #include <cstring>
 
 #include "steps/steps.h"
 
 namespace octavo {
+
+namespace {
+
+void raise_to(std::atomic<uint32_t>& highest, uint32_t value) {
+  for (uint32_t seen = highest; seen < value && !highest.compare_exchange_weak(seen, value);) {
+  }
+}
+
+float as_float(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+}  // namespace
 
 float* floats_of_size(const Call& call, OptionalTensor id, int64_t size) {
   if (!id) return nullptr;
@@ -42,6 +59,24 @@ Step row_step(TensorId input_id, std::optional<Norm> norm, std::optional<Quantiz
     team.for_ranges(rows, width, [&](int64_t begin, int64_t end, int seat) {
       call.kernels().rows(work, begin, end, reinterpret_cast<float*>(team.scratch(seat).buffer.data()));
     });
+  }};
+}
+
+Step quantize_together_step(TensorId input_id, TensorId codes_id) {
+  return {[=](Call& call) {
+    const Tensor input = call.tensor(input_id);
+    const float* values = input.as<float>();
+    // As bits, the largest magnitude on each side of zero is an integer maximum, in which NaN is highest.
+    std::atomic<uint32_t> below{0}, above{0};
+    call.team().for_ranges(input.size, 1, [&](int64_t begin, int64_t end, int) {
+      const auto [own_below, own_above] = call.kernels().extremes(values + begin, end - begin);
+      raise_to(below, own_below), raise_to(above, own_above);
+    });
+    const float lowest = as_float(below), scale = std::max((lowest + as_float(above)) / 255, FLT_MIN);
+    const bool is_finite = scale < INFINITY;
+    const RowScale shared{is_finite ? scale : NAN,
+                          is_finite ? static_cast<int32_t>(std::nearbyint(lowest * (1 / scale))) : 0};
+    row_step(input_id, std::nullopt, Quantization{{}, {}, shared, codes_id}).run(call);
   }};
 }
 

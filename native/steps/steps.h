@@ -43,6 +43,8 @@ struct Norm {
   OptionalTensor output;
 };
 Step row_step(TensorId input, std::optional<Norm> norm, std::optional<Quantization> quantization);
+// Quantizes rows with the one asymmetric scale that holds them all.
+Step quantize_together_step(TensorId input, TensorId codes);
 Step softmax_step(TensorId input, TensorId output);
 // A table of signed codes of 8 or 4 bits, with a scale for each `block` of a row.
 struct TableCodes {
@@ -107,6 +109,8 @@ Step bounds_step(TensorId input, int64_t lowest, int64_t end);
 // Nothing if there is no kernel for this function and operand type.
 std::optional<Step> elementwise_step(const std::string& function, DType dtype, std::vector<TensorId> inputs,
                                      TensorId output);
+// A round trip through 8-bit codes with a fixed scale.
+Step round_to_codes_step(RowScale codes, TensorId input, TensorId output);
 Step round_step(FloatGrid grid, TensorId input, TensorId output);
 Step convert_step(TensorId input, TensorId output);
 

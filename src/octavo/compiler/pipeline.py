@@ -60,7 +60,7 @@ def compile_and_check(
     imported = import_source(source, example, SourceOptions(**source_options))
 
     on_stage(next(stages))
-    graph = run_passes(imported.graph)
+    graph = run_passes(imported.graph, imported.has_inner_casts)
     if graph.has_casts and not chose_recipe:
         recipe = Recipe(KEEP_SOURCE)
     in_float = without_casts(graph)

@@ -72,7 +72,7 @@ def _matches(values: Values, subject: str | Node, pattern: Pattern, bound: Bindi
         node = values.producers.get(subject) if isinstance(subject, str) else subject
         if node is None or node.kind != pattern.kind or node.casts or len(node.operands) != len(pattern.operands):
             return
-        if all(node.attrs[key] == wanted for key, wanted in pattern.attrs.items()):
+        if all(node.attrs.get(key) == wanted for key, wanted in pattern.attrs.items()):
             yield from _match_all(values, node.operands, pattern.operands, bound)
             if node.kind in _COMMUTATIVE:
                 yield from _match_all(values, node.operands[::-1], pattern.operands, bound)

@@ -59,3 +59,4 @@ class Imported:
     reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
     example: dict[str, Array] | None = None
     runs_in: str = "Octavo"
+    has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,25 @@ def import_source(source: Any, example: Any, options: SourceOptions) -> Imported
         return _with_text(
             folder.resolve().name, neural_engine.read(folder, options.task is not None), [folder], options
         )
+    if path is not None and path.suffix in (".onnx", ".textproto") and not path.is_dir():
+        return _import_onnx(path, example, options)
     try:
-        from octavo.importers.torch_source import import_checkpoint, open_checkpoint
+        from octavo.importers.torch_source import import_torch
     except ImportError as error:
         raise missing_extra("compiling", "torch", error) from error
-    return import_checkpoint(open_checkpoint(source, options), example, options)
+    return import_torch(source, example, options)
+
+
+def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
+    try:
+        from octavo.importers import onnx
+    except ImportError as error:
+        raise missing_extra("reading an ONNX model", "onnx", error) from error
+    graph, folder = onnx.read(path), path.absolute().parent
+    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
+    takes_text = options.tokenizer is not None or any(spec.type.dtype == "int64" for spec in graph.inputs.values())
+    imported = _with_text(path.stem, graph, folders if takes_text else [], options)
+    return replace(imported, example=example, has_inner_casts=True)
 
 
 def _with_text(name: str, graph: Graph, folders: Sequence[Path], options: SourceOptions) -> Imported:

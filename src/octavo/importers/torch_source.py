@@ -18,6 +18,7 @@ from octavo.importers.huggingface.text_model import Checkpoint
 from octavo.importers.huggingface.tokenizer import load_tokenizer
 from octavo.importers.imported import Imported, SourceOptions
 from octavo.importers.pytorch.capture import capture
+from octavo.importers.pytorch.program import import_program, load_program
 from octavo.importers.pytorch.torch_model import TorchModel
 
 _REMEMBERED = "_octavo_checkpoint"
@@ -27,7 +28,7 @@ def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
     if isinstance(source, str | os.PathLike):
         repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
         if Path(repository.name).is_file():
-            raise OctavoError(f"{source} is a file. Give a model's folder, a Hugging Face name or a torch.nn.Module.")
+            raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         checkpoint = text_model.load_checkpoint(repository, options.task)
     elif isinstance(source, torch.nn.Module):
         name, is_transformer = type(source).__name__, isinstance(source, transformers.PreTrainedModel)
@@ -70,3 +71,18 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     if checkpoint.tokenizer is not None:
         graph, text = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
     return Imported(name, graph, text, model, None if example is None else model.example, "PyTorch")
+
+
+def import_torch(source: Any, example: Any, options: SourceOptions) -> Imported:
+    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".pt2"
+    if not (is_file or isinstance(source, torch.export.ExportedProgram)):
+        return import_checkpoint(open_checkpoint(source, options), example, options)
+    name = Path(source).stem if is_file else "ExportedProgram"
+    graph, model = import_program(load_program(Path(source).expanduser()) if is_file else source, example)
+    text = None
+    if options.tokenizer is None:
+        options.refuse_text_options(name)
+    else:
+        checkpoint = Checkpoint(name, None, options.task, load_tokenizer(options.tokenizer, options.trust_remote_code))
+        graph, text = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
+    return Imported(name, graph, text, model, model.example, "PyTorch")

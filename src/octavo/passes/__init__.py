@@ -8,28 +8,34 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.graph.verify import verify
 from octavo.passes.attention import recognise_attention
+from octavo.passes.casts import absorb_casts, lift_casts
 from octavo.passes.layers import recognise_layers
 from octavo.passes.masks import read_masks
 from octavo.passes.simplify import drop_inner_dropout, simplify
+from octavo.passes.through_casts import recognise_through_casts
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     drop_inner_dropout,
+    lift_casts,
     simplify,
+    recognise_through_casts,
     recognise_layers,
     recognise_attention,
     simplify,
     read_masks,
+    absorb_casts,
     simplify,
 )
 
 
-def run_passes(graph: Graph) -> Graph:
+def run_passes(graph: Graph, drops_inner_casts: bool = False) -> Graph:
     verify(graph)
-    for index, step in enumerate(PASSES):
+    passes = [step for step in PASSES if drops_inner_casts or step is not recognise_through_casts]
+    for index, step in enumerate(passes):
         try:
             graph = step(graph)
             verify(graph)
         except OctavoError as error:
-            history = ", ".join(["import", *(earlier.__name__ for earlier in PASSES[:index])])
+            history = ", ".join(["import", *(earlier.__name__ for earlier in passes[:index])])
             raise OctavoError(f"the pass {step.__name__} failed (after {history}): {error}") from error
     return graph

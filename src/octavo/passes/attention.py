@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Graph, Node
-from octavo.graph.ops.attention import HIDDEN
-from octavo.graph.patterns import call, match, number_in
+from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
+from octavo.graph.patterns import call, match, number_in, producer
 
 _DEEPEST = 8
 
@@ -22,7 +23,7 @@ class _Scores:
 
 
 def recognise_attention(graph: Graph) -> Graph:
-    return rewrite(graph, _attention)
+    return rewrite(graph, as_attention)
 
 
 def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | None:
@@ -56,13 +57,34 @@ def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | None
     return None
 
 
-def _attention(builder: Builder, node: Node) -> str | None:
-    found = match(builder, node, call("matmul", call("softmax", "scores"), "value"))
+def _unscaled(builder: Builder, value: str) -> tuple[str, float]:
+    """Queries or keys without a factor that was put on them, which would keep their three products apart."""
+    node = producer(builder, value, "mul", "div", "reshape", "transpose")
+    if node is not None and node.op != "elementwise":
+        inner, factor = _unscaled(builder, node.operands[0])
+        return (value, 1) if factor == 1 else (builder.emit(node.op, inner, **node.attrs), factor)
+    number = number_in(builder, node.operands[1]) if node else None
+    if node is None or not number or builder.shape(node.operands[0]) != builder.shape(value):
+        return value, 1
+    return node.operands[0], number if node.kind == "mul" else 1 / number
+
+
+def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] = lambda value: value) -> str | None:
+    """`with_casts` gives a value as it is after any casts that the matcher was not shown."""
+    weights = call("softmax", "scores")
+    # ONNX's export spells out that a query which sees no key gives zeros.
+    guarded = call("where", call("not", call("equal", weights, weights)), 0, weights)
+    found = match(builder, node, call("matmul", weights, "value")) or match(
+        builder, node, call("matmul", guarded, "value")
+    )
     scores = _read_scores(builder, found["scores"]) if found else None
     if found is None or scores is None:
         return None
-    query, value = scores.query, found["value"]
-    key = builder.swap_axes(scores.transposed_key, -1, -2)
+    (query, query_factor), (key, key_factor) = (
+        _unscaled(builder, name) for name in (scores.query, scores.transposed_key)
+    )
+    query, key, value = (_cast_at_source(builder, name, with_casts) for name in (query, key, found["value"]))
+    key, is_rounded = builder.swap_axes(key, -1, -2), producer(builder, with_casts(node.operands[0]), "identity")
     shapes = [builder.shape(name) for name in (query, key, value)]
     fixed = [shapes[0][-1], shapes[2][-1], *shapes[0][1:-2]]
     if (
@@ -72,4 +94,12 @@ def _attention(builder: Builder, node: Node) -> str | None:
     ):
         return None
     bias = functools.reduce(functools.partial(builder.apply, "add"), scores.biases) if scores.biases else None
-    return builder.attend(query, key, value, bias, scores.scale)
+    scale = scores.scale * query_factor * key_factor
+    return builder.attend(query, key, value, bias, scale, casts=INT8_CASTS if is_rounded else None)
+
+
+def _cast_at_source(builder: Builder, value: str, with_casts: Callable[[str], str]) -> str:
+    view = producer(builder, value, "reshape", "transpose")
+    if view is None:
+        return with_casts(value)
+    return builder.emit(view.op, _cast_at_source(builder, view.operands[0], with_casts), **view.attrs)

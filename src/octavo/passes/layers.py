@@ -17,7 +17,7 @@ _GRID = np.concatenate([np.linspace(-12, 12, 2401), [-1e4, -100, 100, 1e4]]).ast
 
 
 def recognise_layers(graph: Graph) -> Graph:
-    return rewrite(graph, _activation, _norm, _norm_gain_or_shift)
+    return rewrite(graph, *LAYER_RULES)
 
 
 def _is_smooth(builder: Builder, node: Node, source: str) -> bool:
@@ -77,3 +77,6 @@ def _norm_gain_or_shift(builder: Builder, node: Node) -> str | None:
         if gain in builder.constants and (builder.constants[gain] == 1).all():
             return builder.emit("norm", x, other, shift, **norm.attrs)
     return None
+
+
+LAYER_RULES = (_activation, _norm, _norm_gain_or_shift)

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
+from octavo.graph.casts import OUTPUT
 from octavo.graph.interpreter import run_node
 from octavo.graph.ir import Graph, Node, Type
 from octavo.graph.meanings import only_moves_ones, without_ones
@@ -172,6 +173,9 @@ def _drop_identity_gathers(builder: Builder, node: Node) -> str | None:
     if node.op != "gather":
         return None
     x, *indices = node.operands
+    if wide := [inner.operands[0] for index in indices if (inner := producer(builder, index, "broadcast"))]:
+        if len(wide) == len(indices) and builder.types[x].rank == len(indices):
+            return builder.broadcast(builder.emit("gather", x, *wide, axis=0), _result(builder, node).shape)
     axes = []
     for index, size in zip(indices, builder.shape(x)[node.attrs["axis"] :], strict=False):
         if size == 1 and _is_lone_zero(builder, index):
@@ -183,20 +187,46 @@ def _drop_identity_gathers(builder: Builder, node: Node) -> str | None:
     return builder.reshape(x, _result(builder, node).shape) if axes == sorted(set(axes)) else None
 
 
+def _unflatten_gathers(builder: Builder, node: Node) -> str | None:
+    """`x.flatten()[i * K + j]` is `x[i, j]`, which is how ONNX's older export indexes a mask."""
+    flat = producer(builder, node.operands[0], "reshape") if node.op == "gather" and len(node.operands) == 2 else None
+    if (
+        flat is None
+        or node.attrs["axis"]
+        or len(shape := builder.shape(flat.operands[0])) != 2
+        or flat.attrs["shape"][0] != shape[0] * shape[1]
+    ):
+        return None
+    found = match(builder, node.operands[1], call("add", call("mul", "row", "width"), "column"))
+    width = found and (
+        producer(builder, found["width"], "range") or match(builder, found["width"], call("reshape", "size"))
+    )
+    counter = builder.producers.get(width["size"]) if isinstance(width, dict) else width
+    is_width = counter and counter.op == "range" and (counter.attrs["start"], counter.attrs["length"]) == (shape[1], 1)
+    if not (
+        found
+        and is_width
+        and (axis := counted_axis(builder, found["column"]))
+        and builder.shape(found["column"])[axis] == shape[1]
+    ):
+        return None
+    return builder.reshape(
+        builder.emit("gather", flat.operands[0], found["row"], found["column"], axis=0), _result(builder, node).shape
+    )
+
+
 def _make_linear(builder: Builder, node: Node) -> str | None:
     if found := match(builder, node, call("matmul", "x", "weight")):
         weight = builder.constants.get(found["weight"])
         if weight is not None and weight.ndim == 2 and weight.size:
             return builder.emit("linear", found["x"], builder.swap_axes(found["weight"], 0, 1), None)
-    if found := match(builder, node, call("add", call("linear", "x", "weight"), "bias")):
-        shape, bias = _result(builder, node).shape, builder.constants.get(found["bias"])
-        unbiased = (*builder.shape(found["x"])[:-1], builder.shape(found["weight"])[0])
-        if (
-            bias is not None
-            and bias.shape[-1:] == (bias.size,) == unbiased[-1:]
-            and broadcast_shapes(unbiased, bias.shape) == unbiased == shape
-        ):
-            return builder.emit("linear", found["x"], found["weight"], builder.reshape(found["bias"], shape[-1:]))
+    for product, other in (node.operands, node.operands[::-1]) if node.kind == "add" and not node.casts else ():
+        layer, bias = producer(builder, product, "linear"), builder.constants.get(other)
+        if layer is None or bias is None or layer.inputs[2] or OUTPUT in layer.casts:
+            continue
+        shape = builder.shape(product)
+        if bias.shape[-1:] == (bias.size,) == shape[-1:] and broadcast_shapes(shape, bias.shape) == shape:
+            return builder.emit("linear", *layer.inputs[:2], builder.reshape(other, shape[-1:]), casts=layer.casts)
     return None
 
 
@@ -219,6 +249,7 @@ _RULES = (
     _drop_identities,
     _sink_broadcasts,
     _decide_position_tests,
+    _unflatten_gathers,
     _drop_identity_gathers,
     _make_linear,
     _keep_rows_unflattened,

@@ -38,7 +38,7 @@ class Samples:
     def checked_on(self) -> str:
         if self._first:
             return "the first samples of the data"
-        return "built-in text" if self._task else "the example" if self._example else "random inputs"
+        return "built-in text" if self._task else "the example" if self._example is not None else "random inputs"
 
     def for_calibration(self) -> Iterator[Sample]:
         if self._user_data is not None:

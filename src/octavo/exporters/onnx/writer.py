@@ -106,7 +106,7 @@ class _Writer:
 
     def _linear(self, node: Node) -> Any:
         graph, document, (source, name) = self.graph, self.document, node.operands[:2]
-        cast, matrix, bias = node.casts.get("input"), self._matrix(node), self._operand(node, 2)
+        cast, matrix = node.casts.get("input"), self._matrix(node)
         is_integer = bool(cast and matrix and matrix.dtype.is_integer() and isinstance(cast.format.grid, Integer))
         is_integer = is_integer and source not in graph.stored
         document.has_integer_products |= is_integer
@@ -118,12 +118,15 @@ class _Writer:
             )
         if cast is None or not is_integer:
             product = self._mark(document.emit("MatMul", self._operand(node, 0), weight))
-            return product if bias is None else document.emit("Add", product, bias)
+            return product if node.inputs[2] is None else document.emit("Add", product, self._operand(node, 2))
 
         if isinstance(cast.format, Scaled) and cast.format.per == "token":
             product, bias = self._product_by_token(node, weight, cast.format)
         else:
-            product = document.emit("MatMul", self._cast(source, cast, False, True), weight)
+            product, bias = (
+                document.emit("MatMul", self._cast(source, cast, False, True), weight),
+                self._operand(node, 2),
+            )
         result = product if bias is None else document.emit("Add", product, bias)
         added = list(range(3 - graph.types[source].rank))
         return document.emit("Squeeze", result, added) if added else result

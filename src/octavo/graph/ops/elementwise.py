@@ -57,6 +57,7 @@ FUNCTIONS = {
     "neg": Function(1, NUMBER, np.negative, "neg"),
     "abs": Function(1, NUMBER, np.abs, "abs"),
     "floor": Function(1, FLOAT, np.floor),
+    "round": Function(1, FLOAT, np.rint),
     "sqrt": Function(1, FLOAT, np.sqrt, "sqrt"),
     "exp": Function(1, FLOAT, np.exp, "exp", family="activation"),
     # Through float64 the result is correctly rounded, so position buckets do not depend on NumPy's build.

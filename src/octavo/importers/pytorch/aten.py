@@ -87,6 +87,13 @@ handles("leaky_relu")(
 handles("reciprocal")(lambda b, out, x: b.apply("div", 1, _as(b, x, "float32")))
 handles("rsqrt")(lambda b, out, x: b.apply("div", 1, b.apply("sqrt", _as(b, x, "float32"))))
 handles("floor")(lambda b, out, x: b.apply("floor", x) if out.dtype == "float32" else x)
+
+
+@handles("round.default")
+def _round(b: Builder, out: Type, x: str) -> str:
+    return b.apply("round", x) if out.dtype == "float32" else x
+
+
 handles("ceil")(lambda b, out, x: b.apply("neg", b.apply("floor", b.apply("neg", x))) if out.dtype == "float32" else x)
 handles("square")(lambda b, out, x: _function("mul", b, out, x, x))
 handles("where.self where.ScalarOther where.ScalarSelf where.Scalar")(

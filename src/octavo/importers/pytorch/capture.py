@@ -16,7 +16,7 @@ from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
 from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Type
 from octavo.importers.pytorch.size_checks import DeclaredAxis, resized, with_checked_limits
-from octavo.importers.pytorch.symbols import TOKEN_INPUTS, name_symbols, user_placeholders
+from octavo.importers.pytorch.symbols import TOKEN_INPUTS, Symbols, name_symbols, user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
 from octavo.importers.pytorch.translate import translate
 
@@ -47,20 +47,14 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
         for name, tensor in zip(example, tensors, strict=True):
             dynamic_shapes[tensor] = {axis: torch.export.Dim.AUTO for owner, axis in axes if owner == name}
     try:
-        with model.evaluating(), _quiet():
+        with model.evaluating(), quiet():
             program = torch.export.export(model.module, arguments, options, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise OctavoError(f"torch.export cannot capture {type(model.module).__name__}: {first_line(error)}") from error
 
     names = list(example)
     chosen = {(names.index(owner), axis): spec.name for (owner, axis), spec in axes.items() if spec.name}
-    symbols = name_symbols(program, names, chosen)
-    inputs = {
-        name: _describe_input(name, array, symbols.shape(node.meta["val"]))
-        for (name, array), node in zip(example.items(), user_placeholders(program), strict=True)
-    }
-    with _quiet():
-        graph = translate(program, symbols, inputs, list(outputs))
+    graph, symbols = graph_of(program, example, list(outputs), chosen)
     declared = {
         symbols.axes[key]: spec
         for (owner, axis), spec in axes.items()
@@ -69,8 +63,21 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
     return with_checked_limits(graph, model, example, symbols, declared)
 
 
+def graph_of(
+    program: Any, example: Mapping[str, Array], outputs: list[str], chosen: Mapping[tuple[int, int], str]
+) -> tuple[Graph, Symbols]:
+    """`chosen` are the names that the caller gave to axes."""
+    symbols = name_symbols(program, list(example), chosen)
+    inputs = {
+        name: _describe_input(name, array, symbols.shape(node.meta["val"]))
+        for (name, array), node in zip(example.items(), user_placeholders(program), strict=True)
+    }
+    with quiet():
+        return translate(program, symbols, inputs, outputs), symbols
+
+
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Export logs, and prints half-built graphs, when it fails. Our error says what matters."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

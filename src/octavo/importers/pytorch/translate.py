@@ -17,7 +17,9 @@ from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Input, Origin, Type
 from octavo.importers.pytorch.aten import HANDLERS, Handler
+from octavo.importers.pytorch.pt2e import Dequantizer, is_dequantize
 from octavo.importers.pytorch.symbols import Symbols, user_placeholders
+from octavo.importers.quantized import with_coded_weights
 
 _DECOMPOSITION_ROUNDS = 3
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
@@ -58,7 +60,7 @@ def _in_known_operators(program: Any) -> Any:
         mutates = any(
             getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes
         )
-        lacking = {op for op in lacking if not re.match(r"aten\.(sym_|_assert)", str(op))}
+        lacking = {op for op in lacking if re.match(r"aten\.(?!sym_|_assert)|prims", str(op))}
         if lacking and available is None:
             available = torch.export.default_decompositions()
         table = {op: available[op] for op in lacking if available is not None and op in available}
@@ -111,6 +113,8 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     tensors = {**program.state_dict, **program.constants}
     by_storage: dict[object, str] = {}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    pt2e = Dequantizer(builder, {node: tensors[stored[node.name]] for node in placeholders if node.name in stored})
 
     def type_of(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -129,20 +133,24 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
             return by_storage[key]
         if _is_size(node):
             return symbols.size(value)
-        arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
-            return arguments[0][arguments[1]]
+            return values[node.args[0]][node.args[1]]
         handler, origin = _handler(node.target), _origin(node)
-        if handler is None:
+        if handler is None and not is_dequantize(node):
             raise _unsupported(node, origin)
+
+        def build() -> Any:
+            if handler is None:
+                return pt2e.translate(node, values.__getitem__)
+            arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            return handler(builder, type_of(value), *arguments, **options)
+
         try:
-            return builder.compose(
-                builder.fresh_name(node.name), origin, lambda: handler(builder, type_of(value), *arguments, **options)
-            )
+            return builder.compose(builder.fresh_name(node.name), origin, build)
         except OctavoError as error:
             raise _unsupported(node, origin, f" in this form ({error})") from None
 
-    needed = _ancestors(results)
+    needed = _ancestors(results, pt2e)
     for node in program.graph.nodes:
         if node in needed and node not in values and node.op != "get_attr":
             if node.op == "call_function" and any(operand.op == "get_attr" for operand in node.all_input_nodes):
@@ -151,7 +159,7 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     stacks = [node.meta.get("nn_module_stack") or {} for node in program.graph.nodes]
     classes = {path: str(kind) for stack in stacks for path, kind in stack.values()}
     graph = builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
-    return replace(graph, module_classes=classes)
+    return with_coded_weights(replace(graph, module_classes=classes), pt2e.coded)
 
 
 def _is_size(node: Any) -> bool:
@@ -159,12 +167,12 @@ def _is_size(node: Any) -> bool:
     return isinstance(value, int) or (isinstance(value, torch.SymInt) and value.node.has_hint())
 
 
-def _ancestors(results: Sequence[Any]) -> set[Any]:
+def _ancestors(results: Sequence[Any], pt2e: Dequantizer) -> set[Any]:
     """What the results need. A size is read from its expression, so it needs nothing."""
     needed, waiting = set(), list(results)
     while waiting:
         node = waiting.pop()
         if node not in needed:
             needed.add(node)
-            waiting.extend(() if _is_size(node) else node.all_input_nodes)
+            waiting.extend(() if _is_size(node) else pt2e.needs(node) if is_dequantize(node) else node.all_input_nodes)
     return needed

@@ -1,0 +1,136 @@
+"""What the importers of quantized models share.
+
+They write each quantize and dequantize pair as an identity node with a cast, which a pass then absorbs into slots. A
+quantized constant is first added as its float values, so that any operator can read it. Where it turns out to be a
+weight, its codes take their place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.formats import UINT8_TOKEN, Codes, Grid, Integer, Scaled, Scaling
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.ir import Array, Cast, Graph, Node
+from octavo.graph.ops.record import expect
+
+
+@dataclass(frozen=True)
+class Coded:
+    """`scale` and `zero_point` have the elements' rank, and an entry for each block of `block` elements on each axis."""
+
+    elements: Array
+    grid: Grid
+    scale: Array
+    zero_point: Array
+    block: tuple[int, ...]
+
+    @classmethod
+    def of(cls, elements: Array, grid: Grid, scale: Array, zero_point: Array | None, block: tuple[int, ...]) -> Coded:
+        counts = [-(-size // step) for size, step in zip(elements.shape, block, strict=True)]
+        parts = [np.asarray(part, np.float32) for part in (scale, 0 if zero_point is None else zero_point)]
+        expect(
+            all(part.size in (1, np.prod(counts)) for part in parts), f"its scales do not fit {list(elements.shape)}"
+        )
+        scale, zero_point = (np.full(counts, part.item()) if part.size == 1 else part.reshape(counts) for part in parts)
+        return cls(elements, grid, scale.astype(np.float32), zero_point.astype(np.float32), block)
+
+    @classmethod
+    def along(cls, elements: Array, grid: Grid, scale: Array, zero_point: Array | None, axis: int | None) -> Coded:
+        """With a scale for each place along an axis, or one for the whole tensor."""
+        is_whole = axis is None or np.size(scale) == 1
+        block = tuple(
+            1 if not is_whole and own == (axis or 0) % elements.ndim else max(size, 1)
+            for own, size in enumerate(elements.shape)
+        )
+        return cls.of(elements, grid, scale, zero_point, block)
+
+    def spread(self, part: Array) -> Array:
+        """A scale or a zero point, so that it broadcasts against the elements."""
+        for axis, (step, size) in enumerate(zip(self.block, self.elements.shape, strict=True)):
+            part = np.take(part, np.arange(size) // step, axis) if 1 < step < size else part
+        return part
+
+    def values(self) -> Array:
+        return np.asarray((self.elements.astype(np.float32) - self.spread(self.zero_point)) * self.spread(self.scale))
+
+    def transposed(self) -> Coded:
+        return Coded(self.elements.T, self.grid, self.scale.T, self.zero_point.T, self.block[::-1])
+
+    def as_weight(self, builder: Builder, name: str) -> tuple[str, Cast]:
+        """A matrix's codes and cast. They are signed and symmetric where that says the same, as the kernels need."""
+        elements, grid, (rows, length) = self.elements.astype(np.float32), self.grid, self.elements.shape
+        per: str | int = "tensor" if self.scale.size == 1 else "channel" if self.block[1] >= length else self.block[1]
+        by_row = np.arange(rows) // self.block[0]
+        scale, zero_point = (
+            part.ravel() if per == "tensor" else part[by_row] for part in (self.scale, self.zero_point)
+        )
+        is_symmetric = not isinstance(grid, Integer)
+        if isinstance(grid, Integer):
+            centred = elements - self.spread(self.zero_point)
+            widths = [4] * (grid.bits <= 4 or isinstance(per, int)) + [max(grid.bits, 8)]
+            fitting = (
+                own for own in map(Integer, widths) if own.lowest <= centred.min() and centred.max() <= own.highest
+            )
+            if signed := next(fitting, None):
+                elements, grid, is_symmetric = centred, signed, True
+        named = None if is_symmetric else builder.constant(zero_point, f"{name}:zero_point")
+        cast = Cast(Scaled(grid, per, is_symmetric), builder.constant(scale, f"{name}:scale"), named)
+        return builder.quantized_constant(Codes.pack(grid.to_bits(elements), grid.bits), f"{name}:codes"), cast
+
+
+def with_coded_weights(graph: Graph, coded: Mapping[str, Coded]) -> Graph:
+    """`coded` is by the name of each one's float values."""
+    made: dict[tuple[str, bool], tuple[str, Cast]] = {}
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        if node.op not in ("linear", "embedding", "matmul"):
+            return None
+        name, is_turned = node.operands[1], node.op == "matmul"
+        while (maker := builder.producers.get(name)) and maker.op == "transpose":
+            name, is_turned = maker.operands[0], not is_turned
+        if name not in coded or coded[name].elements.ndim != 2 or not coded[name].elements.size:
+            return None
+        if (name, is_turned) not in made:
+            made[name, is_turned] = (coded[name].transposed() if is_turned else coded[name]).as_weight(builder, name)
+        (weight, cast), op = made[name, is_turned], "embedding" if node.op == "embedding" else "linear"
+        return builder.emit(op, node.operands[0], weight, (*node.inputs, None)[2], casts={"weight": cast})
+
+    return rewrite(graph, rule) if coded else graph
+
+
+def cast_statically(
+    builder: Builder, x: str, grid: Grid, scaling: Scaling, axis: int = -1, ends: tuple[int, int] | None = None
+) -> str:
+    """By the tensor, or by the channels along `axis`. `ends` are the lowest and highest codes, if it has a narrow range."""
+    scale = np.asarray(scaling.scale, np.float32).ravel()
+    zero_point = np.broadcast_to(
+        np.asarray(0 if scaling.zero_point is None else scaling.zero_point, np.float32).ravel(), scale.shape
+    )
+    expect(np.isfinite(scale).all() and (scale > 0).all(), "its scale is not a positive number")
+    if not builder.types[x].rank:
+        return builder.reshape(cast_statically(builder, builder.reshape(x, (1,)), grid, scaling, -1, ends), ())
+    axis = axis if scale.size > 1 else -1
+    x = builder.swap_axes(x, axis, -1)
+    if ends is not None and ends != (grid.lowest, grid.highest):
+        for function, end in zip(("maximum", "minimum"), ends, strict=True):
+            x = builder.apply(function, x, builder.shared_constant(np.squeeze((end - zero_point) * scale), "bound"))
+    format = Scaled(
+        grid, "channel" if scale.size > 1 else "tensor", symmetric=not isinstance(grid, Integer), static=True
+    )
+    named = builder.shared_constant(zero_point, f"{x}:zero_point") if format.has_zero_point else None
+    cast = Cast(format, builder.shared_constant(scale, f"{x}:scale"), named)
+    return builder.swap_axes(builder.emit("identity", x, casts={"input": cast}), axis, -1)
+
+
+def cast_dynamically(builder: Builder, x: str, per: str | int, symmetric: bool, levels: int = 256) -> str:
+    """With asymmetric scales, signed and unsigned codes stand for the same values, and the kernels take unsigned ones."""
+    bits = (levels - 1).bit_length()
+    if levels < (1 << bits) - symmetric:
+        raise OctavoError(f"a dynamic range of {levels} codes is not that of a whole number of bits")
+    format = replace(UINT8_TOKEN, elements=Integer(bits, signed=symmetric), per=per, symmetric=symmetric)
+    return builder.emit("identity", x, casts={"input": Cast(format)})
