@@ -48,6 +48,7 @@ struct Quantizing {
   const float *offset, *multiplier;  // smoothing; both or neither
   const RowScale* fixed;             // null if each row finds its own
   uint8_t* codes;                    // null if no codes are wanted
+  bool symmetric;                    // how a row finds its own
 };
 
 // Work that needs a whole row: a norm, quantization, or the first and then the second.

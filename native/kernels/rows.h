@@ -61,7 +61,7 @@ OCTAVO_INLINE void quantize_row_at_fixed_scale(const RowWork& work, const float*
               sizeof(RowScale));
 }
 
-// Asymmetric uint8 over the row's range, widened to hold zero. `smoothed` may be `input`.
+// Bytes over the row's range, widened to hold zero or to be symmetric. `smoothed` may be `input`.
 OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, const float* next_row,
                                 float* smoothed, uint8_t* codes) {
   const int64_t width = work.width;
@@ -82,11 +82,12 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, const f
     for_each_vector(width, [&](int64_t at, auto lanes) { observe(lanes.get(input + at)); });
   }
 
-  const float below = max_lane(splat(0.0f) - lowest), range = max_lane(highest) + below;
-  RowScale row{most(range / 255.0f, kSmallestScale), 0};
+  const bool symmetric = work.quantizing.symmetric;
+  const float below = max_lane(splat(0.0f) - lowest), above = max_lane(highest), range = above + below;
+  RowScale row{most(symmetric ? most(above, below) / 127.0f : range / 255.0f, kSmallestScale), 0};
   if (range + sum_lanes(poison) < kInfinity) {
     const Floats inverse = splat(1.0f / row.scale);
-    const Ints zero_point = round_to_ints(splat(below) * inverse);
+    const Ints zero_point = symmetric ? splat(128) : round_to_ints(splat(below) * inverse);
     row.zero_point = static_cast<int32_t>(first_lane(to_floats(zero_point)));
     for_each_vector(width, [&](int64_t at, auto lanes) {
       __builtin_prefetch(next_row + at, 0, 2);  // this pass has its own row in cache, and leaves memory idle

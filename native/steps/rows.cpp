@@ -35,7 +35,7 @@ Quantizing Quantization::bind(const Call& call, int64_t rows, int64_t width) con
   require(tensor.rows() == rows && tensor.width() == quantized_row_bytes(width),
           "the codes do not fit the rows");
   return {floats_of_size(call, offset, width), floats_of_size(call, multiplier, width),
-          fixed ? &*fixed : nullptr, tensor.as<uint8_t>()};
+          fixed ? &*fixed : nullptr, tensor.as<uint8_t>(), symmetric};
 }
 
 Step row_step(TensorId input_id, std::optional<Norm> norm, std::optional<Quantization> quantization) {

@@ -19,6 +19,7 @@ struct Quantization {
   OptionalTensor offset, multiplier;
   std::optional<RowScale> fixed;
   TensorId codes;
+  bool symmetric = false;
 
   // For the kernels, which must not outlive this.
   Quantizing bind(const Call& call, int64_t rows, int64_t width) const;

@@ -13,6 +13,8 @@ UINT8_TOKEN = Scaled(Integer(8, signed=False), "token", symmetric=False)
 INT8_STATIC = Scaled(Integer(8), "tensor", static=True)
 UINT8_STATIC = Scaled(Integer(8, signed=False), "tensor", symmetric=False, static=True)
 
+UINT8_TENSOR = Scaled(Integer(8, signed=False), "tensor", symmetric=False)
+
 __all__ = [
     "BFLOAT16",
     "FLOAT16",
@@ -21,6 +23,7 @@ __all__ = [
     "INT8_TOKEN",
     "SAME",
     "UINT8_STATIC",
+    "UINT8_TENSOR",
     "UINT8_TOKEN",
     "Codes",
     "Floats",

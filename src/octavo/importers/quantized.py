@@ -21,7 +21,7 @@ from octavo.graph.ops.record import expect
 
 @dataclass(frozen=True)
 class Coded:
-    """`scale` and `zero_point` have the elements' rank, and an entry for each block of `block` elements on each axis."""
+    """`scale` and `zero_point` have an entry for each block, of `block` elements along each axis."""
 
     elements: Array
     grid: Grid
@@ -106,7 +106,7 @@ def with_coded_weights(graph: Graph, coded: Mapping[str, Coded]) -> Graph:
 def cast_statically(
     builder: Builder, x: str, grid: Grid, scaling: Scaling, axis: int = -1, ends: tuple[int, int] | None = None
 ) -> str:
-    """By the tensor, or by the channels along `axis`. `ends` are the lowest and highest codes, if it has a narrow range."""
+    """By the tensor, or by the channels along `axis`. `ends` are the lowest and highest codes in use."""
     scale = np.asarray(scaling.scale, np.float32).ravel()
     zero_point = np.broadcast_to(
         np.asarray(0 if scaling.zero_point is None else scaling.zero_point, np.float32).ravel(), scale.shape
@@ -128,7 +128,7 @@ def cast_statically(
 
 
 def cast_dynamically(builder: Builder, x: str, per: str | int, symmetric: bool, levels: int = 256) -> str:
-    """With asymmetric scales, signed and unsigned codes stand for the same values, and the kernels take unsigned ones."""
+    """Asymmetric codes stand for the same values whether signed or not, and the kernels take unsigned ones."""
     bits = (levels - 1).bit_length()
     if levels < (1 << bits) - symmetric:
         raise OctavoError(f"a dynamic range of {levels} codes is not that of a whole number of bits")

@@ -173,9 +173,9 @@ def _drop_identity_gathers(builder: Builder, node: Node) -> str | None:
     if node.op != "gather":
         return None
     x, *indices = node.operands
-    if wide := [inner.operands[0] for index in indices if (inner := producer(builder, index, "broadcast"))]:
-        if len(wide) == len(indices) and builder.types[x].rank == len(indices):
-            return builder.broadcast(builder.emit("gather", x, *wide, axis=0), _result(builder, node).shape)
+    small = [inner.operands[0] for index in indices if (inner := producer(builder, index, "broadcast"))]
+    if len(small) == len(indices) == builder.types[x].rank:
+        return builder.broadcast(builder.emit("gather", x, *small, axis=0), _result(builder, node).shape)
     axes = []
     for index, size in zip(indices, builder.shape(x)[node.attrs["axis"] :], strict=False):
         if size == 1 and _is_lone_zero(builder, index):

@@ -42,9 +42,10 @@ class ExecuTorch:
         with replacing(export.path) as program, replacing(handles) as listing:
             program.write_bytes(lowered.program)
             listing.write_text(json.dumps(lowered.modules, indent=0), "utf-8")
-        total, left = lowered.delegated + len(lowered.undelegated), ", ".join(lowered.undelegated)
+        total = counted(lowered.delegated + len(lowered.undelegated), "linear layer")
+        left = f", and not: {', '.join(lowered.undelegated)}" if lowered.undelegated else ""
         return [
-            f"XNNPACK has {lowered.delegated} of its {counted(total, 'linear layer')}{f', and not: {left}' if left else ''}.",
+            f"XNNPACK has {lowered.delegated} of its {total}{left}.",
             f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.",
             *[f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}."]
             * bool(lowered.limits),

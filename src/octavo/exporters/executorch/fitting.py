@@ -77,7 +77,7 @@ def refuse_other_casts(graph: Graph) -> None:
                 and format.grid.bits <= 8
                 and (format.block is None or in_groups)
             ):
-                reason = f"its weight is {format}. XNNPACK takes int8 by channel, or with a dynamic input, int4 in groups of {GROUP_STEP}"
+                reason = f"its weight is {format}, not int8 by channel or, for a dynamic input, int4 in groups of 32"
                 raise cannot_hold("ExecuTorch", node, reason, _RECIPES)
 
 

@@ -68,7 +68,7 @@ class _Writer(Writer):
         return self._cast(node, slot, self._value(name), name)
 
     def _cast(self, node: Node, slot: str, x: Ref, value: str) -> Ref:
-        """Away from a linear layer. It is plain arithmetic, so that the program needs no library of quantized kernels."""
+        """Away from a linear layer it is plain arithmetic, which needs no library of quantized kernels."""
         if slot not in node.casts:
             return x
         call, scaling = self.table.call, byte_scaling(node.casts[slot], self.graph.stored)

@@ -118,7 +118,7 @@ class CastWriter:
         return self.emit("DequantizeLinear", self.emit("QuantizeLinear", x, *parts, **axis), *parts, **axis)
 
     def token_codes(self, x: Any, format: Scaled) -> TokenCodes:
-        """The scales are found with ordinary operators. A blocked QuantizeLinear would say the same, but is not fused."""
+        """With ordinary operators. A blocked QuantizeLinear would say the same, but is not fused."""
         emit, grid, axes = self.emit, format.grid, [] if format.whole_tensor else [_LAST_AXIS]
         below = emit("Relu", emit("Neg", emit("ReduceMin", x, *axes, keepdims=1)))
         above = emit("Relu", emit("ReduceMax", x, *axes, keepdims=1))

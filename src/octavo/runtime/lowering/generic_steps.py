@@ -8,6 +8,7 @@ from octavo import _core
 from octavo.errors import OctavoError
 from octavo.formats.standard import StandardFloat
 from octavo.graph import sizes
+from octavo.graph.casts import byte_scaling
 from octavo.graph.interpreter import run_node
 from octavo.graph.ir import Node
 from octavo.graph.ops.record import broadcast_shapes, resized
@@ -60,6 +61,9 @@ def identity(context: Context, node: Node) -> None:
         context.step(
             node, _core.round_step, grid, context.operand(node, 0), context.result(node), kind=f"cast to {format}"
         )
+    elif cast.is_pointwise and (scaling := byte_scaling(cast, context.graph.stored)):
+        tensors = context.operand(node, 0), context.result(node)
+        context.step(node, _core.round_to_codes_step, _core.RowScale(*scaling), *tensors, kind=f"cast to {cast.format}")
     else:
         numpy_step(context, node, f"cast to {cast.format}")
 

@@ -21,7 +21,7 @@ def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape
     codes = context.quantized[value, packed, cast] = context.assembler.tensor("bytes", (*shape[:-1], row_bytes))
     fixed = byte_scaling(cast, context.graph.stored)
     smoothing = context.optional(cast.offset), context.optional(cast.multiplier)
-    return Part(_core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes)
+    return Part(_core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes, not cast.format.has_zero_point)
 
 
 def _product_input(context: Context, layer: Node) -> Tensor:
@@ -30,14 +30,11 @@ def _product_input(context: Context, layer: Node) -> Tensor:
     key = (layer.operands[0], layer.name in context.packing, layer.casts["input"])
     if key not in context.quantized:
         rows = context.operand(layer, 0)
-        context.step(
-            layer,
-            _core.row_step,
-            rows,
-            None,
-            _quantization(context, key[0], key[1], rows.shape, key[2]),
-            kind="quantize",
-        )
+        quantization = _quantization(context, key[0], key[1], rows.shape, key[2])
+        if key[2].mixes_vectors:
+            context.step(layer, _core.quantize_together_step, rows, context.quantized[key], kind="quantize together")
+        else:
+            context.step(layer, _core.row_step, rows, None, quantization, kind="quantize")
     return context.quantized[key]
 
 
@@ -94,7 +91,7 @@ def norm(context: Context, node: Node) -> None:
         else None
         for user in users
     ]
-    cast = next(filter(None, casts), None)
+    cast = next((cast for cast in casts if cast and not cast.mixes_vectors), None)
     only_codes = cast is not None and set(casts) == {cast} and node.name not in graph.results
     fields = Part(
         _core.Norm,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from octavo import _core
-from octavo.formats import UINT8_TOKEN, Integer, Scaled
+from octavo.formats import INT8_TOKEN, UINT8_TENSOR, UINT8_TOKEN, Integer, Scaled
 from octavo.graph.casts import OUTPUT, byte_scaling
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import INT8_CASTS
@@ -37,7 +37,8 @@ def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
     if node.op == "linear" and "input" in casts and weight_kernel(graph, node):
         cast = casts["input"]
         has_bias = node.inputs[2] is None or node.inputs[2] in graph.stored
-        if has_bias and (byte_scaling(cast, graph.stored) or (cast.format == UINT8_TOKEN and cast.scale is None)):
+        is_dynamic = cast.scale is None and (cast.format in (UINT8_TOKEN, INT8_TOKEN) or cast == Cast(UINT8_TENSOR))
+        if has_bias and (is_dynamic or byte_scaling(cast, graph.stored)):
             return {"input": cast, "weight": casts["weight"]}
     return {}
 

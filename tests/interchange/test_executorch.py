@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from checks import decibels, padded_tokens
+from executorch.backends.xnnpack import xnnpack_preprocess
+from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
+from executorch.runtime import Runtime
+from graphs import noise
+
+import octavo
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+X = noise("x", 6, 48)
+
+
+def in_runtime(path, *arrays):
+    program = Runtime.get().load_program(path)
+    return program.load_method("forward").execute(list(map(torch.tensor, arrays)))[0].numpy()
+
+
+@pytest.fixture
+def delegated_layers(monkeypatch):
+    """Each fully connected node of XNNPACK's own graphs: its bounds, and its bias's type if it has one."""
+    found, serialize = [], xnnpack_preprocess.serialize_xnnpack_binary
+
+    def record(graph, *rest):
+        tensors = [getattr(value.xvalue_union, "tensor_value", value.xvalue_union) for value in graph.xvalues]
+        types = {tensor.id_out: tensor.datatype for tensor in tensors}
+        for node in graph.xnodes:
+            if isinstance(node.xnode_union, schema.XNNFullyConnected):
+                bounds = node.output_min_max and (
+                    float(node.output_min_max.output_min),
+                    float(node.output_min_max.output_max),
+                )
+                found.append((bounds, types.get(node.xnode_union.bias_id)))
+        return serialize(graph, *rest)
+
+    monkeypatch.setattr(xnnpack_preprocess, "serialize_xnnpack_binary", record)
+    return found
+
+
+@pytest.mark.parametrize("recipe", ["int8", "int8-static", "int4", "int8-float16", "float16"])
+def test_the_delegates_own_graph_has_the_bounds_and_the_biases(tmp_path, delegated_layers, recipe):
+    torch.manual_seed(0)
+    linear = torch.nn.Linear
+    layers = torch.nn.Sequential(
+        linear(48, 64), torch.nn.ReLU(), linear(64, 64), torch.nn.Hardtanh(-0.3, 0.5), linear(64, 40, bias=False)
+    )
+    model = octavo.compile(
+        layers, (torch.from_numpy(X),), recipe=recipe, calibration=[(X,)] if "static" in recipe else None
+    )
+    report = model.export(tmp_path / "m.pte", to="executorch", quiet=True, data=[(X,)])
+    assert "3 of its 3 linear layers" in str(report) and report.sqnr > 30
+    assert decibels(in_runtime(tmp_path / "m.pte", X[:1]), model.run((X[:1],))["output"]) > 28
+
+    bounds, biases = zip(*delegated_layers, strict=True)
+    types = schema.XNNDatatype
+    wanted = {"int8-static": types.xnn_datatype_qcint32, "float16": types.xnn_datatype_fp16}.get(
+        recipe, types.xnn_datatype_fp32
+    )
+    assert biases[:2] == (wanted, wanted) and (biases[2] is None or "static" in recipe)
+    if "float16" not in recipe:
+        assert bounds == ((0, np.inf), pytest.approx((-0.3, 0.5)), None)
+
+
+def test_an_encoder_takes_any_length_and_its_handles_name_modules(cli, tmp_path):
+    built = tiny.model("ForSequenceClassification", num_hidden_layers=1)
+    model = octavo.compile(built, tokenizer=tiny.tokenizer(), recipe="int8-static", calibration=tiny.TEXTS)
+    model.save(tmp_path / "m.octavo")
+    printed = cli("export", tmp_path / "m.octavo", "--to", "executorch", "-o", tmp_path / "m.pte", "--max-batch", 2).out
+    assert "8 of its 8 linear layers" in printed and "8-bit cast from its stored range" in printed
+    for lengths in ([1], [tiny.POSITIONS, 9]):
+        inputs = padded_tokens(lengths)
+        found = in_runtime(tmp_path / "m.pte", *inputs.values(), 0 * inputs["input_ids"])
+        assert decibels(found, model.run(inputs)["logits"]) > 20
+    modules = json.loads((tmp_path / "m.pte.handles.json").read_text()).values()
+    assert {"bert.encoder.layer.0.intermediate.dense", "bert.embeddings.LayerNorm"} <= set(modules)
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"),
+    [({"weight": "int8:group16", "input": "uint8:token"}, "its weight is"), ({"input": "mxfp4"}, "its input is")],
+)
+def test_what_xnnpack_would_get_wrong_is_refused(tmp_path, slots, message):
+    recipe = octavo.Recipe("float", [{"family": "linear", **slots}])
+    model = octavo.compile(torch.nn.Sequential(torch.nn.Linear(48, 8)), (torch.from_numpy(X),), recipe=recipe)
+    with pytest.raises(octavo.OctavoError, match=f"layer '0': {message}.*recipe"):
+        model.export(tmp_path / "m.pte", to="executorch")
