@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow lint format bench sparse accuracy formats throughput clean
+.PHONY: setup demo test test-slow lint format bench sparse interchange accuracy formats throughput clean
 
 setup: $(VENV)/.octavo
 
@@ -44,6 +44,9 @@ bench: setup $(VENV)/.group-bench
 sparse: setup $(VENV)/.group-bench $(NEURAL_ENGINE)
 	$(NEEDS_DATA)$(WITH_ENGINE) $(BIN)/python -m benchmarks.sparse $(DATA) $(ONLY)
 
+interchange: $(VENV)/.extras
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.interchange $(DATA) $(ONLY)
+
 accuracy: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)
 
@@ -76,7 +79,7 @@ INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
 	--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) --editable
 
 $(VENV)/.extras: $(VENV)/.octavo
-	$(INSTALL) ".[serve,parquet,ray,langchain,llama-index]"
+	$(INSTALL) ".[onnx,executorch,serve,parquet,ray,langchain,llama-index]"
 	@touch $@
 
 $(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)

@@ -68,12 +68,12 @@ def test_the_delegates_own_graph_has_the_bounds_and_the_biases(tmp_path, delegat
 
 def test_an_encoder_takes_any_length_and_its_handles_name_modules(cli, tmp_path):
     built = tiny.model("ForSequenceClassification", num_hidden_layers=1)
-    model = octavo.compile(built, tokenizer=tiny.tokenizer(), recipe="int8-static", calibration=tiny.TEXTS)
+    batches = [padded_tokens([1]), padded_tokens([tiny.POSITIONS, 9])]
+    model = octavo.compile(built, tokenizer=tiny.tokenizer(), recipe="int8-static", calibration=[*tiny.TEXTS, *batches])
     model.save(tmp_path / "m.octavo")
     printed = cli("export", tmp_path / "m.octavo", "--to", "executorch", "-o", tmp_path / "m.pte", "--max-batch", 2).out
     assert "8 of its 8 linear layers" in printed and "8-bit cast from its stored range" in printed
-    for lengths in ([1], [tiny.POSITIONS, 9]):
-        inputs = padded_tokens(lengths)
+    for inputs in batches:
         found = in_runtime(tmp_path / "m.pte", *inputs.values(), 0 * inputs["input_ids"])
         assert decibels(found, model.run(inputs)["logits"]) > 20
     modules = json.loads((tmp_path / "m.pte.handles.json").read_text()).values()

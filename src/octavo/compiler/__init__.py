@@ -26,7 +26,7 @@ def compile(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Compiles a Hugging Face name, a model folder, or a `torch.nn.Module` with an `example` of its inputs.
+    """Compiles a Hugging Face name, a folder, an ONNX or PT2E model, or a `torch.nn.Module` with an `example`.
 
     The result is run against the source, and an `AccuracyWarning` says if it is far from it. docs/compiling.md
     describes each option.

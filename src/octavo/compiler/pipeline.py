@@ -78,7 +78,9 @@ def compile_and_check(
     on_stage(next(stages))
     contents = Contents(quantized.graph, recipe.to_dict(), imported.text, imported.name, clipped=quantized.clipped)
     model = Model(contents, threads)
-    reference = imported.reference or Engine(in_float, threads).plan().run
-    check = check_against_source(model, reference, samples.for_checking(), samples.checked_on, imported.runs_in)
+    reference, runs_in = imported.reference, "PyTorch"
+    if reference is None or graph.has_casts:
+        reference, runs_in = Engine(in_float, threads).plan().run, "Octavo"
+    check = check_against_source(model, reference, samples.for_checking(), samples.checked_on, runs_in)
     model._contents = replace(contents, sqnr=check.sqnr)
     return Compiled(model, check, float_bytes, quantized.noise)

@@ -48,7 +48,7 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class Imported:
-    """`reference` runs the source in float, in what `runs_in` names. Without one, the graph less its casts stands in.
+    """`reference` runs the source itself, if PyTorch does.
 
     `example` is the caller's, if there was one.
     """
@@ -58,5 +58,5 @@ class Imported:
     text: TextSettings | None
     reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
     example: dict[str, Array] | None = None
-    runs_in: str = "Octavo"
+
     has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept

@@ -70,7 +70,7 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     text = None
     if checkpoint.tokenizer is not None:
         graph, text = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
-    return Imported(name, graph, text, model, None if example is None else model.example, "PyTorch")
+    return Imported(name, graph, text, model, None if example is None else model.example)
 
 
 def import_torch(source: Any, example: Any, options: SourceOptions) -> Imported:
@@ -85,4 +85,4 @@ def import_torch(source: Any, example: Any, options: SourceOptions) -> Imported:
     else:
         checkpoint = Checkpoint(name, None, options.task, load_tokenizer(options.tokenizer, options.trust_remote_code))
         graph, text = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
-    return Imported(name, graph, text, model, model.example, "PyTorch")
+    return Imported(name, graph, text, model, model.example)

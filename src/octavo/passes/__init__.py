@@ -21,6 +21,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     recognise_through_casts,
     recognise_layers,
     recognise_attention,
+    lift_casts,
     simplify,
     read_masks,
     absorb_casts,

@@ -35,7 +35,7 @@ def recognise_through_casts(graph: Graph) -> Graph:
         def with_casts(value: str) -> str:
             return latest.get(value, value)
 
-        found = as_attention(builder, twin, with_casts) or _as_layer(builder, twin, with_casts, latest)
+        found = as_attention(builder, twin, with_casts) or _as_layer(builder, twin, with_casts)
         if found is not None:
             twins[found], latest[twins[real]] = (found, found)
         return found or real
@@ -43,7 +43,7 @@ def recognise_through_casts(graph: Graph) -> Graph:
     return rewrite(graph, rule) if any(graph.nodes_of("identity")) else graph
 
 
-def _as_layer(builder: Builder, twin: Node, with_casts: Callable[[str], str], latest: dict[str, str]) -> str | None:
+def _as_layer(builder: Builder, twin: Node, with_casts: Callable[[str], str]) -> str | None:
     found = next((value for rule in LAYER_RULES if (value := rule(builder, twin))), None)
     if found is None:
         return None

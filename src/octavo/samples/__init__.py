@@ -11,7 +11,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.observe import Sample
-from octavo.runtime.signature import made_up_inputs
+from octavo.runtime.signature import Signature, made_up_inputs
 from octavo.samples import sample_text
 from octavo.samples.user_data import InputReader
 from octavo.text_settings import TextSettings
@@ -64,7 +64,7 @@ class Samples:
 
     def _stand_in(self) -> Mapping[str, Any]:
         if self._example is not None:
-            return self._example
+            return dict(zip(self._graph.inputs, Signature(self._graph).bind(self._example)[0], strict=True))
         lengths = {name: _STAND_IN_ROWS if name == "batch" else _STAND_IN_LENGTH for name in self._graph.limits}
         return made_up_inputs(
             self._graph, {name: own.nearest(lengths[name]) for name, own in self._graph.limits.items()}

@@ -114,6 +114,8 @@ class CastWriter:
                 if scale.ndim
                 else self.emit("Clip", x, lowest, highest)
             )
+        elif not isinstance(grid, Integer):  # without this, ONNX Runtime drops a Relu before an FP8 cast
+            x = self.emit("Max", x, np.float32(grid.lowest) * scale)
         parts, axis = (scale, self._document.constant(zero_point, dtype=dtype)), {"axis": -1} if scale.ndim else {}
         return self.emit("DequantizeLinear", self.emit("QuantizeLinear", x, *parts, **axis), *parts, **axis)
 

@@ -70,7 +70,7 @@ def _quantize(v: Values, c: Call) -> Any:
     if is_known(x) and is_known(scale):
         layout = _coded(x, grid, scale, zero_point, axis, block)
         scaling = Scaling(layout.spread(layout.scale), layout.spread(layout.zero_point))
-        return grid.quantize_scaled(x.astype(np.float32), scaling, 0).astype(dtype)
+        return np.asarray(grid.quantize_scaled(x.astype(np.float32), scaling, 0)).astype(dtype)
     return Quantized(v.tensor(x), grid, scale, zero_point, axis, block)
 
 
