@@ -78,7 +78,7 @@ class Document:
     def constant(self, values: Any, name: str | None = None, dtype: Any = None) -> Any:
         """Equal arrays are stored once. One with a name is a parameter of the model."""
         array = np.asarray(values, dtype and dtype.numpy(), order="C")
-        key = array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+        key = array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
         if key not in self._constants:
             value = self._constants[key] = ir.val(self._fresh(name or "constant"), const_value=ir.tensor(array))
             value.dtype, value.shape = value.const_value.dtype, ir.Shape(array.shape)

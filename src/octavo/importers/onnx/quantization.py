@@ -43,7 +43,7 @@ class Chosen:
 
 
 def _grid(dtype: Any) -> Grid:
-    return parse_format(_GRIDS.get(np.dtype(dtype).name, np.dtype(dtype).name))
+    return parse_format(_GRIDS.get(np.dtype(dtype).name, np.dtype(dtype).name)).grid
 
 
 def _coded(elements: Any, grid: Grid, scale: Any, zero_point: Any, axis: int, block: int) -> Coded:
@@ -91,7 +91,7 @@ def _dequantize(v: Values, c: Call) -> Any:
     same = all(
         theirs is not None and (np.float32(ours) == np.float32(theirs)).all()
         for ours, theirs in zip(made, read, strict=True)
-    )  # type: ignore[arg-type]
+    )
     expect(same, "it has another scale than its input was quantized with")
     return cast_statically(v.builder, codes.source, codes.grid, Scaling(*made), codes.axis, codes.ends)  # type: ignore[arg-type]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,7 +69,7 @@ def _transpose(v: Values, c: Call) -> Any:
 
 def _expanded(v: Values, x: Any, shape: Sequence[Size]) -> Any:
     whole = broadcast_shapes(v.shape(x), tuple(shape))
-    is_small = is_known(x) and not sizes.symbols_in(whole) and math.prod(whole) <= _MOST_KNOWN  # type: ignore[arg-type]
+    is_small = is_known(x) and not sizes.symbols_in(whole) and sizes.evaluate(sizes.product(whole), {}) <= _MOST_KNOWN
     return np.broadcast_to(x, whole) if is_small else v.builder.broadcast(v.tensor(x), whole)  # type: ignore[arg-type]
 
 
@@ -162,7 +161,7 @@ def _gather_elements(v: Values, c: Call) -> str:
 def _range(v: Values, c: Call) -> str:
     (start,), (end,), (step,) = (v.listed(part, "bounds") for part in c.inputs)
     if isinstance(start, float):
-        return v.builder.constant(np.arange(start, end, step, np.float32))
+        return v.builder.constant(np.arange(start, end, step, dtype=np.float32))
     expect(isinstance(step, int) and step > 0, "its step is not a positive number")
     return v.builder.range(sizes.apply("floordiv", end - start + step - 1, step), start, step)
 

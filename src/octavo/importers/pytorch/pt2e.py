@@ -36,7 +36,7 @@ def is_dequantize(node: Any) -> bool:
 
 def _arguments(node: Any) -> dict[str, Any]:
     names = [argument.name for argument in node.target._schema.arguments]
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     return {_ALIASES.get(name, name): value for name, value in given.items()} | {"input": node.args[0]}
 
 
