@@ -87,7 +87,7 @@ def accuracy(setup: Setup, to: str) -> None:
             model, path = _model(setup, name, recipe), _path(setup, name, recipe, to)
             report = model.export(path, to=to, quiet=True)
             run = (_in_onnxruntime if to == "onnx" else _in_executorch)(path, setup.threads)
-            size, note = f"{path.stat().st_size / 1e6:.0f}", report.notes[0] * (to != "onnx")
+            size, note = f"{path.stat().st_size / 1e6:.0f}", "" if to == "onnx" else report.notes[0]
             table.append([f"{name} {recipe}", score(_in_octavo(model)), score(run), size, note])
             print(*table[-1], flush=True)
         if to == "onnx":
