@@ -25,8 +25,8 @@ from benchmarks.neural_engine import answers_in_engine, engine_turn
 from octavo.analysis.evaluate import evaluate
 from octavo.analysis.timing import time_in_turns
 from octavo.datafiles import Row
-from octavo.exporters.neural_engine.running import EngineProcess, has_vnni
-from octavo.exporters.target import NoRuntimeError
+from octavo.exporters.neural_engine.running import EngineProcess
+from octavo.exporters.target import NoRuntimeError, has_vnni
 from octavo.formats.codes import BLOCK_ROWS
 from octavo.graph.ir import Graph
 from octavo.runtime import Engine

@@ -164,7 +164,7 @@ def test_what_onnx_cannot_say_is_refused_with_a_recipe(stack, tmp_path):
 
 
 def test_the_command_writes_the_tokenizer_and_pooling_beside_the_model(embedder_file, embedder, cli, tmp_path):
-    printed = cli("export", embedder_file, "--to", "onnx", "-o", tmp_path / "model.onnx").out
+    printed = cli("export", embedder_file, "--to", "onnx", "-o", tmp_path / "model.onnx", "--unsigned-weights").out
     assert "every CPU" in printed and "ONNX Runtime against Octavo" in printed
     again = octavo.compile(tmp_path / "model.onnx")
     assert_same_bits(*(np.stack(model.predict(tiny.TEXTS, prompt_name="query")) for model in (again, embedder)))

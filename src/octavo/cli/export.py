@@ -22,7 +22,10 @@ def command(
     column: options.Column = None,
     signed_weights: Annotated[
         bool | None,
-        typer.Option("--signed-weights", help="For ONNX: int8 weights, which are wrong on x86 without VNNI."),
+        typer.Option(
+            "--signed-weights/--unsigned-weights",
+            help="For ONNX. Signed is faster, but wrong on x86 without VNNI. The default suits this CPU.",
+        ),
     ] = None,
     max_batch: Annotated[int | None, typer.Option(help="For ExecuTorch: the largest batch. The default is 8.")] = None,
     threads: options.Threads = None,

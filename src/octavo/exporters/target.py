@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,6 +62,12 @@ def cannot_hold(target: str, node: Node, reason: str, recipe: str | None = None)
     layer = f"the layer {node.origin.module!r}" if node.origin.module else str(node)
     advice = f" Compile the source with the recipe {recipe}." if recipe else ""
     return OctavoError(f"{target} cannot hold {layer}: {reason}.{advice}")
+
+
+def has_vnni() -> bool:
+    with contextlib.suppress(OSError):
+        return "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    return False
 
 
 def counted(count: int, noun: str) -> str:

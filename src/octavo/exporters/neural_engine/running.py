@@ -15,19 +15,13 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.exporters.neural_engine.layers import is_sparse, joined_outputs
-from octavo.exporters.target import Arrays, Export, NoRuntimeError
+from octavo.exporters.target import Arrays, Export, NoRuntimeError, has_vnni
 from octavo.graph.ir import Array
 
 PYTHON_VARIABLE = "NEURAL_ENGINE_PYTHON"
 SPARSE_LENGTH = 32
 
 _OLD_DIALECT = ("1.0", "1.0.0", "1.0.1", "1.1", "1.1.0")
-
-
-def has_vnni() -> bool:
-    with contextlib.suppress(OSError):
-        return "avx512_vnni" in Path("/proc/cpuinfo").read_text()
-    return False
 
 
 class EngineProcess:

@@ -11,17 +11,22 @@ from octavo.exporters.beside import write_beside
 from octavo.exporters.onnx import fitting
 from octavo.exporters.onnx.saving import save
 from octavo.exporters.onnx.writer import translate
-from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError
+from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, has_vnni
 
 _FORMS = {
-    False: "Its 8-bit weights are unsigned, so ONNX Runtime computes it rightly on every CPU.",
-    True: "Its 8-bit weights are signed. On an x86 CPU without VNNI, ONNX Runtime saturates and gives wrong answers.",
+    False: "Its 8-bit weights are unsigned, which is right on every CPU. With VNNI, signed ones are faster.",
+    True: (
+        "Its 8-bit weights are signed, which is fast. On an x86 CPU without VNNI, ONNX Runtime saturates and "
+        "gives WRONG answers. For such CPUs, export with --unsigned-weights (signed_weights=False)."
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Onnx:
-    signed_weights: bool = False
+    """By default, the weights take the faster form that is right on this CPU."""
+
+    signed_weights: bool | None = None
     runtime = "ONNX Runtime"
 
     def fits(self) -> Sequence[Fit]:
@@ -33,10 +38,11 @@ class Onnx:
         )
 
     def write(self, export: Export) -> list[str]:
-        document = translate(export, self.signed_weights)
+        signed = has_vnni() if self.signed_weights is None else bool(self.signed_weights)
+        document = translate(export, signed)
         data_file = save(document.model(), export.path)
         return [
-            *[_FORMS[self.signed_weights]] * document.has_integer_products,
+            *[_FORMS[signed]] * document.has_integer_products,
             *[f"Its weights are in {data_file}, which must stay beside it."] * bool(data_file),
             *write_beside(export.path.parent, export.graph, export.text),
         ]
