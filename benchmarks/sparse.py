@@ -26,7 +26,7 @@ from octavo.analysis.evaluate import evaluate
 from octavo.analysis.timing import time_in_turns
 from octavo.datafiles import Row
 from octavo.exporters.neural_engine.running import EngineProcess
-from octavo.exporters.target import NoRuntimeError, has_vnni
+from octavo.exporters.target import NoRuntimeError
 from octavo.formats.codes import BLOCK_ROWS
 from octavo.graph.ir import Graph
 from octavo.runtime import Engine
@@ -70,8 +70,6 @@ def race(setup: Setup) -> None:
     with contextlib.ExitStack() as stack:
         engine = None
         try:
-            if not has_vnni():
-                raise NoRuntimeError("this CPU lacks AVX-512 VNNI")
             engine = stack.enter_context(contextlib.closing(EngineProcess(folder, setup.threads)))
         except NoRuntimeError as reason:
             print(f"Neural Engine cannot run ({reason}), so the race is only against Octavo's dense kernels.\n")
@@ -134,10 +132,7 @@ def prune(setup: Setup) -> None:
     print(static.export(exported := setup.cache / "pruned-neural-engine", to="neural-engine", quiet=True), "\n")
     rows = [["Octavo, int8-static", _score(static, items)], ["read back", _score(octavo.compile(exported), items)]]
     with contextlib.suppress(NoRuntimeError):
-        if has_vnni():
-            rows.append(
-                ["Neural Engine", _score(static, items, answers_in_engine(static, exported, items, setup.threads))]
-            )
+        rows.append(["Neural Engine", _score(static, items, answers_in_engine(static, exported, items, setup.threads))])
     print_markdown([folder.name, "F1"], rows)
 
 

@@ -41,7 +41,17 @@ def test_the_avx512_kernels_pass_the_kernel_tests_under_emulation():
     run("cmake", "-B", build, "-GNinja", "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_FLAGS_RELEASE=-O1", *settings)
     run("cmake", "--build", build)
     (core,) = build.glob("_core*.so")
-    printed = run(sys.executable, "-c", ON_EMULATED_CORE, core, "-q", "tests/kernels", "-k", "avx512vnni")
+    printed = run(
+        sys.executable,
+        "-c",
+        ON_EMULATED_CORE,
+        core,
+        "-q",
+        "tests/kernels",
+        "tests/sparse/test_kernels.py",
+        "-k",
+        "avx512vnni",
+    )
     assert " passed" in printed and "skipped" not in printed
 
 

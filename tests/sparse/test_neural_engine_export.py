@@ -12,7 +12,7 @@ from checks import decibels, kinds, padded_tokens, plan_of, run_torch
 
 import octavo
 from octavo.exporters.neural_engine.running import EngineProcess
-from octavo.exporters.target import NoRuntimeError, has_vnni
+from octavo.exporters.target import NoRuntimeError
 
 CALIBRATION = [padded_tokens([64, 20, 41], seed=seed) for seed in range(8)]
 INPUTS = padded_tokens([64, 33], seed=99)
@@ -32,12 +32,10 @@ def exported(request, tmp_path_factory):
     built = tiny.model(head, family)
     built = tiny.zero_blocks(built, sparsity, dense) if sparsity else built
     model, folder = octavo.compile(built, recipe="int8-static", calibration=CALIBRATION), tmp_path_factory.mktemp("ne")
-    return built, model, folder, model.export(folder, to="neural-engine", quiet=True), bool(sparsity)
+    return built, model, folder, model.export(folder, to="neural-engine", quiet=True)
 
 
-def in_engine(folder, arrays, needs_vnni):
-    if needs_vnni and not has_vnni():
-        pytest.skip("the engine's sparse kernels need AVX-512 VNNI")
+def in_engine(folder, arrays):
     try:
         with contextlib.closing(EngineProcess(folder, 1)) as engine:
             return engine(arrays)
@@ -55,7 +53,7 @@ def as_written(built):
 
 
 def test_it_reads_back_as_the_same_encoder(exported):
-    built, model, folder, _, _ = exported
+    built, model, folder, _ = exported
     again = octavo.compile(folder)
     for found, expected in zip(again.run(INPUTS).values(), as_written(built), strict=True):
         assert decibels(real(found), real(expected)) > 24
@@ -66,15 +64,15 @@ def test_it_reads_back_as_the_same_encoder(exported):
 
 
 def test_the_real_engine_agrees(exported):
-    built, model, folder, report, sparse = exported
-    outputs = in_engine(folder, [INPUTS.get(name, 0 * INPUTS["input_ids"]) for name in model.inputs], sparse)
+    built, model, folder, report = exported
+    outputs = in_engine(folder, [INPUTS.get(name, 0 * INPUTS["input_ids"]) for name in model.inputs])
     for found, expected in zip(outputs, as_written(built), strict=True):
         assert decibels(real(found), real(expected)) > 24
     assert abs(report.sqnr - report.changes[-1].sqnr) < 4
 
 
 def test_only_sparse_layers_take_the_sparse_form(exported):
-    _, model, folder, _, _ = exported
+    _, model, folder, _ = exported
     operators = yaml.safe_load((folder / "conf.yaml").read_text())["model"]["operator"].values()
     written = sum("src1_perm" not in entry.get("attr", {}) for entry in operators if entry["type"] == "InnerProduct")
     assert written == sum(codes.sparsity > 0.6 for codes in model.graph.codes.values())
@@ -87,7 +85,7 @@ def test_a_float_model_keeps_its_result(folders, tmp_path):
     again = octavo.compile(tmp_path, recipe="float")
     assert (again.task, again.prompts, again.max_length) == ("embedding", model.prompts, model.max_length)
     assert decibels(np.stack(again.predict(tiny.TEXTS)), np.stack(model.predict(tiny.TEXTS))) > 60
-    (hidden, _) = in_engine(tmp_path, [*INPUTS.values(), 0 * INPUTS["input_ids"]], False)
+    (hidden, _) = in_engine(tmp_path, [*INPUTS.values(), 0 * INPUTS["input_ids"]])
     assert decibels(real(hidden), real(model.run(INPUTS)["last_hidden_state"])) > 60
 
 

@@ -65,7 +65,7 @@ def test_a_layer_that_matters_less_loses_more(stack):
 
 
 def test_a_pruned_embedder_compiles_with_its_pooling(folders):
-    pruned = octavo.prune(folders.folder("embedder"), data=TEXTS, sparsity=0.85, minutes=0.02)
+    pruned = octavo.prune(folders.folder("embedder"), data=TEXTS, sparsity=0.85, minutes=0)
     model = octavo.compile(pruned)
     assert any(step.kind.startswith("sparse") for step in plan_of(model).steps)
     ours, theirs = (np.stack(own.predict(TEXTS[:20])) for own in (model, folders.compiled("embedder")))
@@ -82,7 +82,7 @@ def test_token_ids_serve_as_data():
 def test_the_command_resumes_and_writes_an_ordinary_folder(folders, cli, tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text(as_lines({"text": text, "label": len(text) % 3} for text in TEXTS))
     command = ["prune", folders.folder("classifier"), tmp_path / "rows.jsonl", "-o", tmp_path / "out", "--json"]
-    command += ["--threads", 1, "--minutes", 0.05, "--sparsity"]
+    command += ["--threads", 1, "--sparsity"]
     step = training.Training._step
 
     def interrupted(self, batch):

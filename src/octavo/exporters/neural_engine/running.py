@@ -31,6 +31,8 @@ class EngineProcess:
         python = os.environ.get(PYTHON_VARIABLE)
         if not python:
             raise NoRuntimeError(f"{PYTHON_VARIABLE} does not name a Python that has it")
+        if not has_vnni():  # its sparse kernels would crash, and its dense int8 ones may saturate
+            raise NoRuntimeError("this CPU lacks AVX-512 VNNI")
         settings = {"GLOG_minloglevel": "2"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.seconds: list[float] = []
@@ -78,8 +80,6 @@ class EngineProcess:
 def run_export(export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
     graph = export.graph
     step = SPARSE_LENGTH if any(is_sparse(graph, layer) for layer in graph.nodes_of("linear")) else 1
-    if step > 1 and not has_vnni():
-        raise NoRuntimeError("its sparse kernels need AVX-512 VNNI")
     most = graph.limits["tokens"].most if "tokens" in graph.limits else None
     results: list[Arrays] = []
     with contextlib.closing(EngineProcess(export.path)) as engine:
