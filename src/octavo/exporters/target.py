@@ -35,7 +35,6 @@ class Export:
     graph: Graph
     original: Graph
     text: TextSettings | None
-    source: str
     path: Path
 
     @property
@@ -62,6 +61,15 @@ def cannot_hold(target: str, node: Node, reason: str, recipe: str | None = None)
     layer = f"the layer {node.origin.module!r}" if node.origin.module else str(node)
     advice = f" Compile the source with the recipe {recipe}." if recipe else ""
     return OctavoError(f"{target} cannot hold {layer}: {reason}.{advice}")
+
+
+def claim_name(taken: set[str], wanted: str) -> str:
+    """Adds `wanted` to `taken` and returns it, with a number after it if it was there already."""
+    name, count = wanted, 1
+    while name in taken:
+        name, count = f"{wanted}_{count}", count + 1
+    taken.add(name)
+    return name
 
 
 def has_vnni() -> bool:

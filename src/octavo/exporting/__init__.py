@@ -98,7 +98,7 @@ def export(
     comparison = Comparison(engine, text.task if text else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
 
     on_stage("Writing")
-    written = Export(graph, contents.graph, text, contents.source, path)
+    written = Export(graph, contents.graph, text, path)
     notes = target.write(written)
     on_stage("Measuring the changes")
     changes = []

@@ -10,6 +10,7 @@ import numpy as np
 
 from octavo.atomic import replacing
 from octavo.errors import OctavoError
+from octavo.exporters.target import claim_name
 from octavo.graph.ir import Array
 from octavo.yaml_text import write_yaml
 
@@ -27,15 +28,8 @@ class Document:
         self._taken = {"input_data", "output_data", *inputs}
         self.outputs: list[str] = []
 
-    def _fresh(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            name, count = f"{wanted}_{count}", count + 1
-        self._taken.add(name)
-        return name
-
     def constant(self, name: str, array: Array) -> str:
-        name, offset = f"{self._fresh(name)}:0", -(-self._size // _ALIGNMENT) * _ALIGNMENT
+        name, offset = f"{claim_name(self._taken, name)}:0", -(-self._size // _ALIGNMENT) * _ALIGNMENT
         self._tensors[name] = {
             "dtype": _DTYPES[array.dtype.name],
             "shape": list(array.shape),
@@ -52,7 +46,7 @@ class Document:
 
     def operator(self, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> str:
         """Returns its output. Attributes that are None are left out, and lists become text."""
-        name = self._fresh(name)
+        name = claim_name(self._taken, name)
         given = {
             key: ",".join(map(str, value)) if isinstance(value, tuple) else value
             for key, value in attrs.items()

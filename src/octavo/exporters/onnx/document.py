@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from octavo import onnx_metadata as keys
+from octavo.exporters.target import claim_name
 from octavo.formats import Grid, Integer
 from octavo.graph import sizes
 from octavo.graph.ir import Graph, Origin, Type
@@ -54,13 +55,6 @@ class Document:
     def stand_for(self, stem: str, origin: Origin) -> None:
         self._stem, self._origin = stem, origin
 
-    def _fresh(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            name, count = f"{wanted}_{count}", count + 1
-        self._taken.add(name)
-        return name
-
     def _input(self, name: str, kind: Type) -> Any:
         value = typed(ir.Value(name=name), kind)
         value.metadata_props.update(
@@ -80,7 +74,9 @@ class Document:
         array = np.asarray(values, dtype and dtype.numpy(), order="C")
         key = array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
         if key not in self._constants:
-            value = self._constants[key] = ir.val(self._fresh(name or "constant"), const_value=ir.tensor(array))
+            value = self._constants[key] = ir.val(
+                claim_name(self._taken, name or "constant"), const_value=ir.tensor(array)
+            )
             value.dtype, value.shape = value.const_value.dtype, ir.Shape(array.shape)
             if name:
                 value.metadata_props.update(
@@ -100,10 +96,10 @@ class Document:
             else self.constant(np.array(x, np.int64 if isinstance(x, list) else np.float32))
             for x in inputs
         ]
-        name = self._fresh(f"{self._stem}/{op}")
+        name = claim_name(self._taken, f"{self._stem}/{op}")
         node = ir.node(op, values, attributes, num_outputs=count, name=name, metadata_props=self._provenance(op))
         for place, output in enumerate(node.outputs):
-            output.name = self._fresh(f"{name}_output_{place}")
+            output.name = claim_name(self._taken, f"{name}_output_{place}")
         self.graph.append(node)
         return node.outputs
 
