@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow lint format bench sparse interchange accuracy formats throughput clean
+.PHONY: setup demo test test-slow lint format bench sparse interchange debugger accuracy formats throughput clean
 
 setup: $(VENV)/.octavo
 
@@ -46,6 +46,9 @@ sparse: setup $(VENV)/.group-bench $(NEURAL_ENGINE)
 
 interchange: $(VENV)/.extras
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.interchange $(DATA) $(ONLY)
+
+debugger: setup $(VENV)/.group-bench
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.debugger $(DATA) $(ONLY)
 
 accuracy: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)

@@ -50,7 +50,7 @@ octavo.compile(sys.argv[1], recipe=sys.argv[3], calibration=samples())
 """
 
 
-def _in_new_process(script: str, *arguments: Path | str | float) -> Any:
+def in_new_process(script: str, *arguments: Path | str | float) -> Any:
     """What the script prints, as JSON."""
     command = [sys.executable, "-c", _MEGABYTES + script, *map(str, arguments)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
@@ -100,13 +100,13 @@ def _call_overhead(setup: Setup) -> Iterator[Figure]:
 def _memory(setup: Setup) -> Iterator[Figure]:
     file = setup.octavo_file("squad")
     seconds, peaks = zip(
-        *(_in_new_process(_FIRST_ANSWER, file, setup.threads, time.time()) for _ in range(9)), strict=True
+        *(in_new_process(_FIRST_ANSWER, file, setup.threads, time.time()) for _ in range(9)), strict=True
     )
     yield "a new process to DistilBERT's first answer", f"{statistics.median(seconds):.2f} s, {max(peaks):.0f} MB"
-    early, late = _in_new_process(_MANY_SHAPES, setup.octavo_file("minilm"), setup.threads)
+    early, late = in_new_process(_MANY_SHAPES, setup.octavo_file("minilm"), setup.threads)
     yield "memory after 300 and 3,000 calls of random shape, minilm", f"{early:.0f} MB, {late:.0f} MB"
     for recipe in ("int8", "int8-static"):
-        few, many = (_in_new_process(_CALIBRATION, MODELS["minilm"], count, recipe) for count in (128, 2048))
+        few, many = (in_new_process(_CALIBRATION, MODELS["minilm"], count, recipe) for count in (128, 2048))
         yield f'peak memory calibrating minilm for "{recipe}" on 128 and 2,048 samples', f"{few:.0f} MB, {many:.0f} MB"
 
 

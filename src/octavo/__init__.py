@@ -1,10 +1,12 @@
 """Octavo: a quantizing compiler and CPU inference engine for PyTorch models.
 
-The names here and in `octavo.integrations` are the whole public interface. Every other submodule is private.
+The names here, in `octavo.ops` and in `octavo.integrations` are the whole public interface. The rest is private.
 """
 
+from octavo import ops
 from octavo.compiler import compile, compiler_graph
-from octavo.errors import AccuracyWarning, DataWarning, OctavoError
+from octavo.debugging import compare
+from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError
 from octavo.formats import Format
 from octavo.formats.casting import cast
 from octavo.jobs.batch_predictor import BatchPredictor
@@ -12,11 +14,13 @@ from octavo.model import Model, load
 from octavo.pruning import prune
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
+from octavo.tuning import tune
 from octavo.version import __version__ as __version__
 
 __all__ = [
     "AccuracyWarning",
     "BatchPredictor",
+    "BudgetError",
     "DataWarning",
     "Format",
     "Model",
@@ -24,8 +28,11 @@ __all__ = [
     "Recipe",
     "Rule",
     "cast",
+    "compare",
     "compile",
     "compiler_graph",
     "load",
+    "ops",
     "prune",
+    "tune",
 ]

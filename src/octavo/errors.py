@@ -11,6 +11,10 @@ class OctavoError(Exception):
     """Something that a user can cause. The message names the cause and the way out."""
 
 
+class BudgetError(OctavoError):
+    """No model that `tune` can make meets its budget."""
+
+
 class AccuracyWarning(UserWarning):
     """A compiled model is far from its float source."""
 

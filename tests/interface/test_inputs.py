@@ -16,6 +16,7 @@ def test_the_public_names():
     assert octavo.__all__ == [
         "AccuracyWarning",
         "BatchPredictor",
+        "BudgetError",
         "DataWarning",
         "Format",
         "Model",
@@ -23,10 +24,13 @@ def test_the_public_names():
         "Recipe",
         "Rule",
         "cast",
+        "compare",
         "compile",
         "compiler_graph",
         "load",
+        "ops",
         "prune",
+        "tune",
     ]
 
 

@@ -85,7 +85,7 @@ def _within(module: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return kept
 
 
-def _spell(cast: Cast) -> str:
+def spell_cast(cast: Cast) -> str:
     return str(cast.format) + " smoothed" * (cast.offset is not None) + " centred" * cast.centred
 
 
@@ -97,7 +97,7 @@ def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
             "module": node.origin.module,
             "family": family_of(node),
             "runs_as": _runs_as(graph, node),
-            "casts": {slot: _spell(cast) for slot, cast in node.casts.items()},
+            "casts": {slot: spell_cast(cast) for slot, cast in node.casts.items()},
             "sparsity": _sparsity(graph, [node] if node.op == "linear" else []),
             "emulated": emulated_slots(graph, node),
             "clipped": model._contents.clipped.get(node.name),

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import octavo
-from octavo.cli import bench, compile, evaluate, export, inspect, prune, run, serve
+from octavo.cli import bench, compare, compile, evaluate, export, inspect, prune, run, serve, tune
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -20,6 +20,8 @@ app.command("run", cls=run.OptionalValues)(run.command)
 app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)
+app.command("compare")(compare.command)
+app.command("tune")(tune.command)
 app.command("prune")(prune.command)
 app.command("export")(export.command)
 app.command("serve")(serve.command)

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,24 +17,17 @@ _RECIPE_HELP = f"A YAML file, or one of {', '.join(BASES)}. The default is int8,
 
 
 def command(
-    source: Annotated[
-        str, typer.Argument(help="A Hugging Face name, or a model's folder or file.", show_default=False)
-    ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .octavo file to write.", show_default=False)],
+    source: options.Source,
+    output: options.OutputFile,
     recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
-    calibration: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Only static scales need them.")
-    ] = None,
+    calibration: options.Calibration = None,
     column: options.Column = None,
     task: options.Task = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Below this signal-to-noise, write nothing and exit with 1.")
     ] = None,
     tokenizer: options.Tokenizer = None,
-    prompts: Annotated[
-        list[str] | None,
-        typer.Option("--prompts", "--prompt", metavar="NAME=TEXT", help="A named prefix. May be repeated."),
-    ] = None,
+    prompts: options.Prompts = None,
     max_length: options.MaxLength = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -49,10 +41,6 @@ def command(
     choose_isa()
     if column and not calibration:
         raise OctavoError("--column picks a column of the --calibration data, and there is none")
-    for prompt in prompts or ():
-        if "=" not in prompt:
-            raise OctavoError(f"the prompt {prompt!r} must be NAME=TEXT, such as 'query=query: '")
-
     with progress_bar() as bar:
         job = bar.add_task(STAGES[0], total=len(STAGES) + 1)
         compiled = compile_and_check(
@@ -63,7 +51,7 @@ def command(
             on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
             task=task,
             tokenizer=tokenizer,
-            prompts=dict(prompt.split("=", 1) for prompt in prompts) if prompts else None,
+            prompts=options.named_prompts(prompts),
             max_length=max_length,
             revision=revision,
             trust_remote_code=trust_remote_code,

@@ -7,9 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
+from octavo.errors import OctavoError
 from octavo.text_settings import TASKS
 
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
+Source = Annotated[str, typer.Argument(help="A Hugging Face name, or a model's folder or file.", show_default=False)]
+OutputFile = Annotated[Path, typer.Option("--output", "-o", help="The .octavo file to write.", show_default=False)]
+Calibration = Annotated[
+    str | None, typer.Option(metavar="DATA", help="Inputs like your real ones. Only static scales need them.")
+]
+Prompts = Annotated[
+    list[str] | None,
+    typer.Option("--prompts", "--prompt", metavar="NAME=TEXT", help="A named prefix. May be repeated."),
+]
 Threads = Annotated[int | None, typer.Option(help="Threads to use. The default is every CPU that is allowed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Prompt = Annotated[str | None, typer.Option(help="Text to put before each item.")]
@@ -33,6 +43,13 @@ Column = Annotated[
 ]
 
 DATA_HELP = "JSON Lines, a JSON array, CSV, TSV, Parquet or text; a folder or pattern of them; or - for standard input."
+
+
+def named_prompts(prompts: list[str] | None) -> dict[str, str] | None:
+    for prompt in prompts or ():
+        if "=" not in prompt:
+            raise OctavoError(f"the prompt {prompt!r} must be NAME=TEXT, such as 'query=query: '")
+    return dict(prompt.split("=", 1) for prompt in prompts) if prompts else None
 
 
 def given(**options: Any) -> dict[str, Any]:

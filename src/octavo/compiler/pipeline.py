@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from octavo.compiler.check import Check, check_against_source
+from octavo.compiler.check import Check, Reference, check_against_source
 from octavo.errors import OctavoError
+from octavo.graph.ir import Graph
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
-from octavo.importers.imported import SourceOptions
+from octavo.importers.imported import Imported, SourceOptions
 from octavo.importers.sources import import_source
 from octavo.model import Model
 from octavo.noise import SignalAndNoise
@@ -39,6 +41,43 @@ class Compiled:
         return [(nodes[name].origin.module or name, SignalAndNoise(1, noise).decibels) for name, noise in worst]
 
 
+@dataclass(frozen=True)
+class Source:
+    """`graph` is simplified, and has any casts that the source came with."""
+
+    imported: Imported
+    graph: Graph
+
+    @classmethod
+    def of(cls, imported: Imported) -> Source:
+        return cls(imported, run_passes(imported.graph, imported.has_inner_casts))
+
+    @cached_property
+    def in_float(self) -> Graph:
+        return run_passes(without_casts(self.graph)) if self.graph.has_casts else self.graph  # casts can hide patterns
+
+    def samples(self, calibration: Any) -> Samples:
+        return Samples(self.graph, self.imported.text, self.imported.example, calibration)
+
+    def quantized(self, recipe: Recipe, samples: Samples, threads: int | None) -> Quantized:
+        if recipe.base == KEEP_SOURCE:
+            return Quantized(self.graph, {}, {})
+        quantized = quantize(
+            self.in_float, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run
+        )
+        verify(quantized.graph)
+        return quantized
+
+    def model(self, graph: Graph, recipe: Recipe, threads: int | None, **facts: Any) -> Model:
+        return Model(Contents(graph, recipe.to_dict(), self.imported.text, self.imported.name, **facts), threads)
+
+    def reference(self, threads: int | None) -> tuple[Reference, str]:
+        """What runs it in float, and that thing's name."""
+        if self.imported.reference is None or self.graph.has_casts:
+            return Engine(self.in_float, threads).plan().run, "Octavo"
+        return self.imported.reference, "PyTorch"
+
+
 def compile_and_check(
     source: Any,
     example: Any = None,
@@ -55,32 +94,29 @@ def compile_and_check(
             f"the recipe {str(recipe)!r} has static scales, which need calibration data: a hundred or so inputs like "
             'your real ones. Give them with the calibration option, or use "int8", which needs none.'
         )
-    stages = iter(STAGES)
-    on_stage(next(stages))
+    on_stage(STAGES[0])
     imported = import_source(source, example, SourceOptions(**source_options))
-
-    on_stage(next(stages))
-    graph = run_passes(imported.graph, imported.has_inner_casts)
-    if graph.has_casts and not chose_recipe:
+    on_stage(STAGES[1])
+    source = Source.of(imported)
+    if source.graph.has_casts and not chose_recipe:
         recipe = Recipe(KEEP_SOURCE)
-    in_float = without_casts(graph)
-    float_bytes = sum(array.nbytes for array in in_float.constants.values())
-    samples = Samples(graph, imported.text, imported.example, calibration)
+    return quantize_and_check(source, recipe, calibration, threads, on_stage)
 
-    on_stage(next(stages))
-    if recipe.base == KEEP_SOURCE:
-        quantized = Quantized(graph, {}, {})
-    else:
-        in_float = run_passes(in_float) if graph.has_casts else in_float  # casts can hide patterns
-        quantized = quantize(in_float, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run)
-    verify(quantized.graph)
 
-    on_stage(next(stages))
-    contents = Contents(quantized.graph, recipe.to_dict(), imported.text, imported.name, clipped=quantized.clipped)
-    model = Model(contents, threads)
-    reference, runs_in = imported.reference, "PyTorch"
-    if reference is None or graph.has_casts:
-        reference, runs_in = Engine(in_float, threads).plan().run, "Octavo"
+def quantize_and_check(
+    source: Source,
+    recipe: Recipe,
+    calibration: Any,
+    threads: int | None,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> Compiled:
+    samples = source.samples(calibration)
+    on_stage(STAGES[2])
+    quantized = source.quantized(recipe, samples, threads)
+    on_stage(STAGES[3])
+    model = source.model(quantized.graph, recipe, threads, clipped=quantized.clipped)
+    reference, runs_in = source.reference(threads)
     check = check_against_source(model, reference, samples.for_checking(), samples.checked_on, runs_in)
-    model._contents = replace(contents, sqnr=check.sqnr)
+    model._contents = replace(model._contents, sqnr=check.sqnr)
+    float_bytes = sum(array.nbytes for array in source.in_float.constants.values())
     return Compiled(model, check, float_bytes, quantized.noise)

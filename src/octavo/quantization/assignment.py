@@ -37,12 +37,16 @@ _LAYERS = ("linear", "embedding", "norm", "matmul", "softmax", "attention")
 
 @dataclass
 class Choice:
-    """`tentative` casts are a base's, and are dropped if they measure badly. A rule's always stay."""
+    """`tentative` casts are a base's, and are dropped if they measure badly. A rule's always stay.
+
+    Unless a rule says whether to `smooth`, an integer base does so where that lowers the layer's own error.
+    """
 
     casts: dict[str, Cast] = field(default_factory=dict)
     mask: Mask = DENSE
     rounding: str = "nearest"
     tentative: bool = False
+    smooth: bool | None = None
 
     def format(self, slot: str) -> Format | None:
         return self.casts[slot].format if slot in self.casts else None
@@ -68,7 +72,7 @@ def assign(graph: Graph, recipe: Recipe) -> dict[str, Choice]:
     return {name: choice for name, choice in assigner.choices.items() if choice.casts or choice.mask != DENSE}
 
 
-def _signal(graph: Graph) -> set[str]:
+def signal_values(graph: Graph) -> set[str]:
     """The values that carry the model's work, as against those that only keep track of masks and positions."""
     found = {
         name
@@ -81,7 +85,7 @@ def _signal(graph: Graph) -> set[str]:
     return found
 
 
-def _masked(graph: Graph, signal: set[str]) -> set[str]:
+def masked_values(graph: Graph, signal: set[str]) -> set[str]:
     """The values on their way to a softmax or a reduction that hold a mask's huge fill, which would swamp any scale."""
     found: set[str] = set()
 
@@ -107,8 +111,8 @@ def _masked(graph: Graph, signal: set[str]) -> set[str]:
 
 class _Assigner:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.signal = graph, _signal(graph)
-        self.masked = _masked(graph, self.signal)
+        self.graph, self.signal = graph, signal_values(graph)
+        self.masked = masked_values(graph, self.signal)
         self.nodes = [node for node in graph.nodes if node.name in self.signal and slots_of(node)]
         self.choices = {node.name: Choice() for node in self.nodes}
 
@@ -168,6 +172,8 @@ class _Assigner:
                 raise OctavoError(f"none of the layers that it matches has a {slot} to cast. They have: {others}.")
         if rule.rounding and not any("weight" in slots_of(node) for node in nodes):
             raise OctavoError("none of the layers that it matches has a weight to round")
+        if rule.smooth is not None and not any(node.op == "linear" for node in nodes):
+            raise OctavoError("it matches no linear layer to smooth")
         if rule.mask and not any(self._is_masked_by(node, rule) for node in nodes):
             raise OctavoError("it matches no linear layer to mask. To mask a table, add the family 'embedding'.")
 
@@ -182,6 +188,7 @@ class _Assigner:
             if rule.mask and self._is_masked_by(node, rule):
                 choice.mask = rule.mask
             choice.rounding = rule.rounding or choice.rounding
+            choice.smooth = choice.smooth if rule.smooth is None else rule.smooth
 
 
 def _fill(choice: Choice, node: Node, slot: str, format: Format) -> None:

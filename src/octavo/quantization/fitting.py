@@ -64,7 +64,10 @@ def fit_group(
     if smooths and input_format is not None:
         proposals = propose_smoothings(list(inputs.values()), list(weights.values()), input_format.is_static)
     fits = list(map(measure, [None, *proposals]))
-    return replace(min(fits, key=lambda fit: fit.noise or 0), plain_ranges=fits[0].ranges)
+    return replace(
+        min(fits[1:] if choice.smooth and proposals else fits, key=lambda fit: fit.noise or 0),
+        plain_ranges=fits[0].ranges,
+    )
 
 
 def _cast(format: Format | None, values: Array, scaling: Scaling | None = None) -> Array:

@@ -37,7 +37,14 @@ def sharing_groups(layers: Sequence[Node], choices: Mapping[str, Choice]) -> lis
 
     def kind(layer: Node) -> object:
         choice = choices[layer.name]
-        return choice.format("input"), choice.format("weight"), choice.mask, choice.rounding, choice.tentative
+        return (
+            choice.format("input"),
+            choice.format("weight"),
+            choice.mask,
+            choice.rounding,
+            choice.tentative,
+            choice.smooth,
+        )
 
     def shares(layer: Node, other: Node) -> bool:
         return bool(set(other.operands[:2]) & set(layer.operands[:2])) and kind(layer) == kind(other)
@@ -64,7 +71,8 @@ class LinearFiller:
         masked = {layer.operands[1]: self.parameters.masked(layer, layer.operands[1], choice.mask) for layer in layers}
         weights = {name: values for name, (values, _) in masked.items()}
         inputs = {layer.operands[0]: self.observed.channels[layer.operands[0]] for layer in layers}
-        fit = fit_group(layers, choice, weights, inputs, integers is not None, self.recipe.ranges)
+        smooths = integers is not None if choice.smooth is None else choice.smooth
+        fit = fit_group(layers, choice, weights, inputs, smooths, self.recipe.ranges)
         if choice.tentative and integers is not None:
             is_blind = not self.observed.had_data and any(map(self._may_read_unscaled_features, layers))
             if is_blind or not (fit.noise or 0) <= 10 ** (-integers.least_decibels / 10):

@@ -18,7 +18,7 @@ FAMILIES = (
     *("linear", "embedding", "matmul", "attention", "softmax", "norm", "add", "mul", "reduce", "activation"),
     *(name for name, function in FUNCTIONS.items() if function.family == "activation"),
 )
-_KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding")
+_KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -35,6 +35,7 @@ class Rule:
     keep_float: bool
     mask: Mask | None
     rounding: str | None
+    smooth: bool | None
 
     def __init__(
         self,
@@ -45,12 +46,15 @@ class Rule:
         keep_float: bool = False,
         mask: str | None = None,
         rounding: str | None = None,
+        smooth: bool | None = None,
         **slots: str | Format | None,
     ) -> None:
         for key in slots.keys() - SLOTS:
             raise unknown("key in a rule", key, _KEYS)
         if not isinstance(keep_float, bool):
             raise OctavoError(f"keep_float must be true or false, not {keep_float!r:.60}")
+        if not isinstance(smooth, bool | None):
+            raise OctavoError(f"smooth must be true or false, not {smooth!r:.60}")
         if rounding is not None and rounding not in ROUNDINGS:
             raise unknown("rounding", rounding, ROUNDINGS)
         fields = {
@@ -60,12 +64,13 @@ class Rule:
             "keep_float": keep_float,
             "mask": None if mask is None else parse_mask(mask),
             "rounding": rounding,
+            "smooth": smooth,
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
         for name in set(self.family) - set(FAMILIES):
             raise unknown("family", name, FAMILIES)
-        if not (self.slots or keep_float or self.mask or rounding):
+        if not (self.slots or keep_float or self.mask or rounding or smooth is not None):
             raise OctavoError(f"{self} does nothing. Give it one of: {', '.join(_KEYS[2:])}.")
 
     def to_dict(self) -> dict[str, Any]:
@@ -74,7 +79,9 @@ class Rule:
         fields = {key: value[0] if len(value) == 1 else list(value) for key, value in names.items()}
         fields |= {"keep_float": self.keep_float, **{slot: str(format) for slot, format in self.slots}}
         fields |= {"mask": self.mask and str(self.mask), "rounding": self.rounding}
-        return {key: value for key, value in fields.items() if value}
+        return {key: value for key, value in fields.items() if value} | (
+            {} if self.smooth is None else {"smooth": self.smooth}
+        )
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"

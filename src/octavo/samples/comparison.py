@@ -16,13 +16,16 @@ from octavo.runtime import Engine
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 
+def outputs_read(names: Iterable[str], task: str | None) -> list[str]:
+    return list(names)[: None if task is None else 2 if task == "question-answering" else 1]
+
+
 class Comparison:
     """Each figure is the worst among the outputs that the task reads, over real tokens, in dB."""
 
     def __init__(self, engine: Engine, task: str | None, samples: Iterable[Any]) -> None:
         graph, self._plan = engine.graph, engine.plan()
-        read = None if task is None else 2 if task == "question-answering" else 1
-        self._masks = {name: real_tokens(graph, value) for name, value in list(graph.outputs.items())[:read]}
+        self._masks = {name: real_tokens(graph, graph.outputs[name]) for name in outputs_read(graph.outputs, task)}
         masks = {mask: mask for mask in self._masks.values() if mask}
         self._find_masks = engine.plan(masks) if masks else None
         names = self._plan.lowered.graph.inputs

@@ -42,12 +42,14 @@ class InputReader:
 
     def samples(self, items: Iterable[Any]) -> Iterator[Sample]:
         for index, item in enumerate(items):
-            label = item.where if isinstance(item, Row) else f"{self._purpose} sample {index}"
-            try:
-                parts = list(self._inputs_of(item.fields if isinstance(item, Row) else item))
-            except OctavoError as error:
-                raise OctavoError(f"{label}: {error}") from None
-            yield from (Sample(label, inputs) for inputs in parts)
+            yield from self.samples_of(item, index)
+
+    def samples_of(self, item: Any, index: int) -> list[Sample]:
+        label = item.where if isinstance(item, Row) else f"{self._purpose} sample {index}"
+        try:
+            return [Sample(label, inputs) for inputs in self._inputs_of(item.fields if isinstance(item, Row) else item)]
+        except OctavoError as error:
+            raise OctavoError(f"{label}: {error}") from None
 
     def encode(self, texts: Iterable[tuple[str, str | None]]) -> Iterator[dict[str, Array]]:
         assert self.task is not None

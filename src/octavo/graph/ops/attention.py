@@ -111,6 +111,7 @@ def _follow(axis: int, result: Type, *operands: Any, **_: object) -> Following:
     },
     slots="query key product scores probabilities weights value output",
     inner_casts=True,
+    related="scaled_dot_product_attention",
 )
 def attention(
     query: Array,

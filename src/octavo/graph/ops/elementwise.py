@@ -16,11 +16,17 @@ from octavo.graph.ops.record import Following, broadcast_axis, broadcast_shapes,
 FLOAT = ("float32",)
 NUMBER = ("float32", "int64")
 BOOL = ("bool",)
+_CASTS_AND_COPIES = (
+    "quantize quantize_per_tensor quantize_per_channel dequantize quant_stub dequant_stub contiguous clone detach to"
+)
 
 
 @dataclass(frozen=True)
 class Function:
-    """`aten` names the PyTorch operators that mean exactly this. `gives` is the result's dtype, if it differs."""
+    """`aten` names the PyTorch operators that mean exactly this. `gives` is the result's dtype, if it differs.
+
+    `related` and `on_codes` are as for an operator.
+    """
 
     arity: int
     takes: tuple[str, ...]
@@ -28,6 +34,8 @@ class Function:
     aten: str = ""
     gives: str | None = None
     family: str = "elementwise"
+    related: str = ""
+    on_codes: bool = False
 
 
 def _erf(x: Array) -> Array:
@@ -46,11 +54,11 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 FUNCTIONS = {
-    "add": Function(2, NUMBER, np.add, family="add"),
+    "add": Function(2, NUMBER, np.add, family="add", related="iadd radd"),
     "sub": Function(2, NUMBER, np.subtract, family="add"),
-    "mul": Function(2, NUMBER, np.multiply, family="mul"),
-    "div": Function(2, FLOAT, np.divide, family="mul"),
-    "floor_div": Function(2, ("int64",), np.floor_divide),
+    "mul": Function(2, NUMBER, np.multiply, family="mul", related="imul rmul"),
+    "div": Function(2, FLOAT, np.divide, family="mul", related="truediv"),
+    "floor_div": Function(2, ("int64",), np.floor_divide, related="floor_divide", on_codes=True),
     "pow": Function(2, FLOAT, np.power),
     "minimum": Function(2, NUMBER, np.minimum, "minimum clamp_max"),
     "maximum": Function(2, NUMBER, np.maximum, "maximum clamp_min"),
@@ -65,9 +73,9 @@ FUNCTIONS = {
     "sin": Function(1, FLOAT, lambda x: np.sin(x, dtype=np.float64), "sin"),
     "cos": Function(1, FLOAT, lambda x: np.cos(x, dtype=np.float64), "cos"),
     "erf": Function(1, FLOAT, _erf, "erf", family="activation"),
-    "tanh": Function(1, FLOAT, np.tanh, "tanh", family="activation"),
-    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid", family="activation"),
-    "relu": Function(1, FLOAT, lambda x: np.maximum(x, 0), family="activation"),
+    "tanh": Function(1, FLOAT, np.tanh, "tanh", family="activation", on_codes=True),
+    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid", family="activation", on_codes=True),
+    "relu": Function(1, FLOAT, lambda x: np.maximum(x, 0), family="activation", on_codes=True),
     "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2, family="activation"),
     "gelu_tanh": Function(1, FLOAT, _gelu_tanh, family="activation"),
     "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu", family="activation"),
@@ -113,7 +121,7 @@ def convert(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 
 
-@op("identity", "input", lambda x: x, _follow, slots="input")
+@op("identity", "input", lambda x: x, _follow, slots="input", related=_CASTS_AND_COPIES)
 def identity(x: Array) -> Array:
     """Carries a cast that has been taken off another node."""
     return x

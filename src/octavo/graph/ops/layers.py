@@ -36,7 +36,7 @@ def _infer_linear(x: Type, weight: Type, bias: Type | None) -> Type:
     return Type("float32", (*x.shape[:-1], weight.shape[0]))
 
 
-@op("linear", "input weight bias?", _infer_linear, _follow_rows, slots="input weight bias output")
+@op("linear", "input weight bias?", _infer_linear, _follow_rows, slots="input weight bias output", related="addmm")
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     product = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], len(weight))
     return product if bias is None else product + bias
@@ -54,7 +54,7 @@ def _follow_matmul(axis: int, result: Type, left: Type, right: Type) -> Followin
     return [left.rank - 2, None] if axis == result.rank - 2 else [None, right.rank - 1]
 
 
-@op("matmul", "input multiplier", _infer_matmul, _follow_matmul, slots="input multiplier output")
+@op("matmul", "input multiplier", _infer_matmul, _follow_matmul, slots="input multiplier output", related="mm bmm")
 def matmul(left: Array, right: Array) -> Array:
     return left @ right
 
@@ -88,6 +88,7 @@ def _infer_norm(x: Type, gain: Type, shift: Type, **_: object) -> Type:
     _follow_rows,
     {"epsilon": "float", "centre": "bool"},
     "input weight bias output",
+    related="layer_norm rms_norm",
 )
 def norm(x: Array, gain: Array, shift: Array, *, epsilon: float, centre: bool) -> Array:
     """Layer norm, or without `centre`, RMS norm."""

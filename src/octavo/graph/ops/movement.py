@@ -40,7 +40,14 @@ def _follow_reshape(axis: int, result: Type, x: Type, **_: object) -> Following:
     return None
 
 
-@op("shape", "input", _infer_reshape, _follow_reshape, {"shape": "shape"})
+@op(
+    "shape",
+    "input",
+    _infer_reshape,
+    _follow_reshape,
+    {"shape": "shape"},
+    related="view flatten unflatten squeeze unsqueeze resize shape size numel",
+)
 def reshape(x: Array, *, shape: tuple[int, ...]) -> Array:
     return x.reshape(shape)
 
@@ -50,7 +57,7 @@ def _infer_transpose(x: Type, *, order: tuple[int, ...]) -> Type:
     return Type(x.dtype, tuple(x.shape[axis] for axis in order))
 
 
-@op("shape", "input", _infer_transpose, lambda axis, *_, order: [order[axis]], {"order": "ints"})
+@op("shape", "input", _infer_transpose, lambda axis, *_, order: [order[axis]], {"order": "ints"}, related="permute t")
 def transpose(x: Array, *, order: tuple[int, ...]) -> Array:
     return x.transpose(order)
 
@@ -66,6 +73,7 @@ def _infer_broadcast(x: Type, *, shape: Shape) -> Type:
     _infer_broadcast,
     lambda axis, result, x, **_: [broadcast_axis(axis, result, x)],
     {"shape": "shape"},
+    related="expand repeat repeat_interleave",
 )
 def broadcast(x: Array, *, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(x, shape)
@@ -78,7 +86,12 @@ def _infer_slice(x: Type, *, axis: int, start: Size, length: Size, step: int) ->
 
 
 @op(
-    "shape", "input", _infer_slice, follow_other_axes, {"axis": "int", "start": "size", "length": "size", "step": "int"}
+    "shape",
+    "input",
+    _infer_slice,
+    follow_other_axes,
+    {"axis": "int", "start": "size", "length": "size", "step": "int"},
+    related="narrow select chunk split getitem",
 )
 def slice_(x: Array, *, axis: int, start: int, length: int, step: int) -> Array:
     part = x[(*[slice(None)] * axis, slice(start, start + length * step, step))]
@@ -94,7 +107,7 @@ def _infer_concat(*parts: Type, axis: int) -> Type:
     return Type(parts[0].dtype, resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
 
 
-@op("shape", "input*", _infer_concat, follow_other_axes, {"axis": "int"})
+@op("shape", "input*", _infer_concat, follow_other_axes, {"axis": "int"}, related="cat stack")
 def concat(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 

@@ -41,6 +41,7 @@ class Op:
 
     An operand's name ends in `?` if it may be None, and the last one in `*` if it repeats. `slots` are what may
     have a cast: operands by name, and the output. An operator with `inner_casts` applies all but the last itself.
+    `related` are PyTorch's other names for it, and with `on_codes`, PyTorch's form also takes quantized tensors.
     """
 
     name: str
@@ -52,6 +53,8 @@ class Op:
     meaning: Callable[..., Array]
     slots: tuple[str, ...] = ()
     inner_casts: bool = False
+    related: str = ""
+    on_codes: bool = False
 
     def operand_names(self, count: int) -> list[str]:
         names = [name.rstrip("?*") for name in self.operands]
@@ -71,6 +74,8 @@ def op(
     attributes: Mapping[str, str] | None = None,
     slots: str = "",
     inner_casts: bool = False,
+    related: str = "",
+    on_codes: bool = False,
 ) -> Callable[[Meaning], Meaning]:
     """Registers the decorated function as the NumPy meaning of the operator of its name."""
 
@@ -86,6 +91,8 @@ def op(
             meaning,
             tuple(slots.split()),
             inner_casts,
+            related,
+            on_codes,
         )
         return meaning
 

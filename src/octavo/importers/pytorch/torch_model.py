@@ -71,10 +71,12 @@ class TorchModel:
         return pytree.tree_unflatten(leaves, self._structure)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """The caller's module gets its training flags and its buffers' values back."""
+    def evaluating(self, restores: bool = True) -> Iterator[None]:
+        """The caller's module gets its training flags back, and if this `restores`, its buffers' values."""
         buffers = [
-            (buffer, buffer._version, buffer.clone()) for buffer in self.module.buffers() if not buffer.is_inference()
+            (buffer, buffer._version, buffer.clone())
+            for buffer in self.module.buffers()
+            if restores and not buffer.is_inference()
         ]
         flags = [(module, module.training) for module in self.module.modules()]
         try:
@@ -93,13 +95,18 @@ class TorchModel:
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         arguments, options = self.arguments(inputs)
         with self.evaluating():
-            paths, _ = pytree.tree_flatten_with_path(self.module(*arguments, **options))
-        names = [_join(path) for path, _ in paths]
-        return {
-            name if name[:1].isalpha() else "_".join(filter(None, ["output", name])): to_numpy(leaf)
-            for name, (_, leaf) in zip(names, paths, strict=True)
-            if torch.is_tensor(leaf)
-        }
+            result = self.module(*arguments, **options)
+        return {name: to_numpy(tensor) for name, tensor in named_outputs(result).items()}
+
+
+def named_outputs(result: Any) -> dict[str, Any]:
+    paths, _ = pytree.tree_flatten_with_path(result)
+    names = [_join(path) for path, _ in paths]
+    return {
+        name if name[:1].isalpha() else "_".join(filter(None, ["output", name])): leaf
+        for name, (_, leaf) in zip(names, paths, strict=True)
+        if torch.is_tensor(leaf)
+    }
 
 
 def _parameters(module: Any) -> list[str]:

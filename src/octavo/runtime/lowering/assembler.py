@@ -26,13 +26,14 @@ class Tensor:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """What `inspect` and `bench` show. `multiply_adds` may count in PACKED_TOKENS."""
+    """What `inspect` and `bench` show. `multiply_adds` may count in PACKED_TOKENS. `nodes` share its time."""
 
     kind: str
     module: str = ""
     packed: bool = False
     native: bool = True
     multiply_adds: Size = 0
+    nodes: tuple[str, ...] = ()
 
 
 class Part:

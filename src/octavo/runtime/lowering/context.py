@@ -30,7 +30,9 @@ class Context:
         self.side_by_side: dict[str, tuple[Tensor, int]] = {}  # value -> a wider tensor, and its first feature there
 
     def step(self, node: Node, make: Any, *arguments: Any, kind: str | None = None, **details: Any) -> bool:
-        info = StepInfo(kind or node.kind, node.origin.module, node.name in self.packing, **details)
+        info = StepInfo(
+            kind or node.kind, node.origin.module, node.name in self.packing, **{"nodes": (node.name,), **details}
+        )
         return self.assembler.add(info, make, *arguments)
 
     def shape(self, value: str) -> Shape:

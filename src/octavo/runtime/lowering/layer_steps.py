@@ -77,6 +77,7 @@ def product(context: Context, group: Product) -> None:
         result,
         kind=", ".join([kind, *filter(None, after)]),
         multiply_adds=sizes.product(shape[:-1]) * weights.multiply_adds,
+        nodes=tuple(layer.name for layer in group.layers),
     )
 
 
