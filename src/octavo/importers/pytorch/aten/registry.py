@@ -1,0 +1,52 @@
+"""The table of handlers, and what they share.
+
+A handler takes the builder, the result's type (a list of them for several results) and the operator's own
+arguments, in which a tensor is a value's name and a size is an int or an expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from octavo.errors import OctavoError
+from octavo.graph.builder import Builder
+from octavo.graph.sizes import Expression
+
+Handler = Callable[..., Any]
+HANDLERS: dict[str, Handler] = {}
+
+WIDTH = {"bool": 0, "int64": 1, "float32": 2}
+
+
+def handles(names: str) -> Callable[[Handler], Handler]:
+    """A name covers all of an operator's overloads, unless it names one."""
+
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(names.split(), handler))
+        return handler
+
+    return register
+
+
+def refuse_unless(holds: object, what: str) -> None:
+    if not holds:
+        raise OctavoError(what)
+
+
+def as_value(b: Builder, x: Any, dtype: str) -> str:
+    """A tensor, size or number as a value of this dtype."""
+    if isinstance(x, Expression):
+        x = b.size_value(x)
+    return b.convert(x, dtype) if isinstance(x, str) else b.scalar(x, dtype)
+
+
+def common_dtype(b: Builder, operands: Sequence[Any]) -> str:
+    def dtype(x: Any) -> str:
+        return b.dtype(x) if isinstance(x, str) else {bool: "bool", float: "float32"}.get(type(x), "int64")
+
+    return max(map(dtype, operands), key=WIDTH.__getitem__)
+
+
+def axis_of(b: Builder, x: str, dim: int) -> int:
+    return dim % max(1, b.types[x].rank)
