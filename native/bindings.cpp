@@ -133,7 +133,13 @@ void bind_enums(nb::module_& m) {
       .value("sigmoid", Activation::sigmoid)
       .value("tanh", Activation::tanh)
       .value("erf", Activation::erf)
-      .value("exp", Activation::exp);
+      .value("exp", Activation::exp)
+      .value("hardswish", Activation::hardswish);
+  nb::enum_<Cell>(m, "Cell")
+      .value("lstm", Cell::lstm)
+      .value("gru", Cell::gru)
+      .value("tanh", Cell::tanh)
+      .value("relu", Cell::relu);
   nb::enum_<Reduction>(m, "Reduction")
       .value("sum", Reduction::sum)
       .value("max", Reduction::max)
@@ -158,6 +164,17 @@ void bind_steps(nb::module_& m) {
       .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool>(), nb::arg("heads"),
            nb::arg("key_heads"), nb::arg("scale"), nb::arg("reach_back").none(),
            nb::arg("reach_ahead").none(), nb::arg("query_start"), nb::arg("quantized"));
+  using Sizes = std::vector<int64_t>;
+  nb::class_<Window>(m, "Window").def(nb::init<Sizes, Sizes, Sizes, Sizes>());
+  nb::class_<ImageCodes>(m, "ImageCodes")
+      .def(nb::init<TensorId, TensorId, std::optional<RowScale>>(), given(), given(), optional());
+  nb::class_<Filters>(m, "Filters")
+      .def(nb::init<std::vector<PackedWeights>, OptionalTensor, std::vector<float>, std::vector<float>>(),
+           given(), optional(), given(), given());
+  nb::class_<ConvolutionEnd>(m, "ConvolutionEnd")
+      .def(nb::init<Activation, std::optional<Image>, float, float, OptionalTensor,
+                    std::optional<ImageCodes>>(),
+           given(), optional(), given(), given(), optional(), optional());
   nb::class_<Strided>(m, "Strided").def(nb::init<TensorId, SizeId, std::vector<SizeId>>());
 
   m.def(
@@ -168,6 +185,11 @@ void bind_steps(nb::module_& m) {
       },
       given(), given(), given(), given(), given(), optional(), given());
   m.def("matmul_step", matmul_step);
+  m.def("convolution_step", convolution_step);
+  m.def("quantize_image_step", quantize_image_step);
+  m.def("pool_step", pool_step);
+  m.def("recurrent_step", recurrent_step);
+  m.def("argsort_step", argsort_step);
   m.def("row_step", row_step, given(), optional(), optional());
   m.def("softmax_step", softmax_step);
   m.def("lookup_step", lookup_step, given(), optional(), optional(), given(), given());
@@ -198,6 +220,7 @@ void bind(nb::module_& m) {
 
   m.attr("MAX_INT8_DEPTH") = kMaxInt8Depth;
   m.attr("INT4_RUN") = kInt4Run;
+  m.attr("DEPTHWISE_STEP") = kDepthwiseStep;
   m.attr("LANES") = kLanes;
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("measure_limit", measure_limit);

@@ -87,6 +87,7 @@ class Call {
   TokenLayout layout;
   std::vector<int32_t> indices;  // for a step's own lists
   std::vector<int64_t> offsets;
+  std::vector<Extremes> extremes;
 
  private:
   friend class Program;

@@ -59,6 +59,14 @@ OCTAVO_INLINE void store_bytes(uint8_t* to, Ints a) {
                    _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
+OCTAVO_INLINE void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) { store_bytes(to, a[0]); }
+OCTAVO_INLINE Ints load_bytes(const uint8_t* from) {
+  const auto eight = [](const uint8_t* at) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));
+  };
+  return {eight(from), eight(from + 8)};
+}
+
 #define OCTAVO_BINARY(Type, name, instruction) \
   OCTAVO_INLINE Type name(Type a, Type b) { return {instruction(a.low, b.low), instruction(a.high, b.high)}; }
 OCTAVO_BINARY(Floats, operator+, _mm256_add_ps)

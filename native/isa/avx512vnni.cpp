@@ -53,6 +53,16 @@ OCTAVO_INLINE void store_bytes(uint8_t* to, Ints a) {
                    _mm512_cvtusepi32_epi8(_mm512_max_epi32(a.lanes, _mm512_setzero_si512())));
 }
 
+OCTAVO_INLINE void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) {
+  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(a[0].lanes, a[1].lanes),
+                                            _mm512_packs_epi32(a[2].lanes, a[3].lanes));
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(order, bytes));
+}
+OCTAVO_INLINE Ints load_bytes(const uint8_t* from) {
+  return {_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))};
+}
+
 #define OCTAVO_BINARY(Type, name, instruction) \
   OCTAVO_INLINE Type name(Type a, Type b) { return {instruction(a.lanes, b.lanes)}; }
 OCTAVO_BINARY(Floats, operator+, _mm512_add_ps)

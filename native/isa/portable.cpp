@@ -57,6 +57,11 @@ void store_bytes(uint8_t* to, const Ints& a) {
     to[i] = static_cast<uint8_t>(a.lane[i] < 0 ? 0 : a.lane[i] > 255 ? 255 : a.lane[i]);
 }
 
+void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) { store_bytes(to, a[0]); }
+Ints load_bytes(const uint8_t* from) {
+  return make<int32_t>([&](int i) { return from[i]; });
+}
+
 Floats operator+(const Floats& a, const Floats& b) {
   return make<float>([&](int i) { return a.lane[i] + b.lane[i]; });
 }

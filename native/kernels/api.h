@@ -15,7 +15,7 @@ constexpr int64_t kLanes = 16;
 static constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
 static constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, hardswish };
 
 // A quantized row is its uint8 codes, filled up to whole vectors with the zero point, and then this.
 struct RowScale {
@@ -32,6 +32,9 @@ constexpr int64_t kMaxInt8Depth = 65536;
 
 // A block of a sparse matrix is this many columns at one step of depth.
 constexpr int kBlockColumns = 4;
+
+// No instruction set has wider panels.
+constexpr int64_t kDepthwiseStep = 64;
 
 // Steps of depth in which int4 weights share a scale.
 constexpr int64_t kInt4Run = 32;
@@ -62,6 +65,17 @@ struct RowWork {
   Quantizing quantizing;
 };
 
+// What a convolution adds to the epilogue. Its codes are a byte for each channel, with their scales
+// elsewhere.
+struct PixelWork {
+  int64_t channels;  // of the whole result, of which a product may be one group; 0 for other products
+  const uint8_t* residual_codes;
+  RowScale residual_scale;
+  float lowest, highest;  // bounds, after the residual
+  uint8_t* codes;         // beside the output, or in its place
+  RowScale scale;
+};
+
 // What happens to a product's sums, in this order.
 struct Epilogue {
   const float* column_scale;  // not for float weights; like the bias, padded to whole panels
@@ -71,11 +85,24 @@ struct Epilogue {
   float* output;
   // In place of the residual and the output, codes with a fixed scale. The input's scale must be fixed too.
   Quantizing quantizing;
+  PixelWork pixels;
 };
+
+// Floats, or codes with a RowScale for each row. Strides are in bytes.
+struct Rows {
+  const std::byte* data;
+  int64_t stride;
+  const std::byte* scales;
+  int64_t scale_stride;
+};
+
+static inline Rows float_rows(const float* data, int64_t width) {
+  return {reinterpret_cast<const std::byte*>(data), width * static_cast<int64_t>(sizeof(float)), nullptr, 0};
+}
 
 // A block of rows times packed weights. A panel is a run of output columns whose weights are packed together.
 struct Product {
-  const std::byte* rows;  // float, or quantized rows
+  Rows rows;
   int64_t row_count, depth, columns;
   const std::byte* weights;
   Epilogue epilogue;
@@ -141,9 +168,14 @@ struct Kernels {
   void (*pack_float)(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
                      int64_t depth_stride, float* packed);
   ProductKernel int8_product, sparse_product, int4_product, float_product;
+  // A row of these is a pointer to each tap's pixel, or null for padding. The weights are [taps, columns], as
+  // int32 or float, with the columns filled up to kDepthwiseStep.
+  ProductKernel int8_depthwise, float_depthwise;
   AttentionKernel int8_attention, float_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
+  // False if a value was NaN.
+  bool (*quantize)(const float* input, RowScale scale, uint8_t* codes, int64_t count);
   Extremes (*extremes)(const float* input, int64_t count);
   void (*softmax)(const float* input, float* output, int64_t width);
   void (*activate)(Activation, const float* input, float* output, int64_t count);

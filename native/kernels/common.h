@@ -6,7 +6,9 @@
 #include "kernels/bundles.h"
 #include "kernels/functions.h"
 #include "kernels/rows.h"
+#include "kernels/pixel_epilogue.h"
 #include "kernels/product.h"
+#include "kernels/depthwise.h"
 #include "kernels/int4_layout.h"
 #include "kernels/attention.h"
 #include "kernels/int8_attention.h"
@@ -28,11 +30,26 @@ int64_t spin_at_limit(int64_t rounds) {
 
 constexpr Kernels kernels_with(const char* name, decltype(Kernels::pack_int8) pack,
                                ProductKernel int8_product, ProductKernel int4_product) {
-  return {name,          pack,           most_sparse_blocks,
-          pack_sparse,   pack_int4,      pack_float,
-          int8_product,  kSparseProduct, int4_product,
-          kFloatProduct, kInt8Attention, kFloatAttention,
-          rows,          extremes,       softmax,
-          activate,      dequantize,     round_floats,
+  return {name,
+          pack,
+          most_sparse_blocks,
+          pack_sparse,
+          pack_int4,
+          pack_float,
+          int8_product,
+          kSparseProduct,
+          int4_product,
+          kFloatProduct,
+          kDepthwise<uint8_t>,
+          kDepthwise<float>,
+          kInt8Attention,
+          kFloatAttention,
+          rows,
+          quantize,
+          extremes,
+          softmax,
+          activate,
+          dequantize,
+          round_floats,
           spin_at_limit};
 }

@@ -120,6 +120,10 @@ OCTAVO_INLINE void with_activation(Activation activation, const Work& work) {
       return work([](auto x) OCTAVO_INLINE_LAMBDA { return erf(x); });
     case Activation::exp:
       return work([](auto x) OCTAVO_INLINE_LAMBDA { return exp(x); });
+    case Activation::hardswish:
+      return work([](auto x) OCTAVO_INLINE_LAMBDA {
+        return x * min(splat(1.0f), max(splat(0.0f), fma(x, splat(1.0f / 6), splat(0.5f))));
+      });
   }
 }
 

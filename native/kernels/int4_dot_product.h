@@ -8,7 +8,7 @@ constexpr int kInt4Vectors = least(kPanelVectors, 2);  // 16 registers of weight
 constexpr int kInt4TileRows = least(kTileRows, 4);     // enough chains of `dot` to hide its latency
 
 // Takes a whole number of tiles. With a loop for the leftover rows beside this one, GCC spills the weights.
-template <int Rows>
+template <int Height>
 OCTAVO_NOINLINE void add_int4_tiles(const Int4Run* runs, const uint8_t* codes, int64_t rows, float* sums) {
   const Ints top_nibbles = splat(static_cast<int32_t>(0xF0F0F0F0));
   for (int first = 0; first < kPanelVectors; first += kInt4Vectors) {
@@ -23,21 +23,21 @@ OCTAVO_NOINLINE void add_int4_tiles(const Int4Run* runs, const uint8_t* codes, i
     }
     int64_t row = 0;
     do {
-      Ints exact[Rows][kInt4Vectors];
+      Ints exact[Height][kInt4Vectors];
       OCTAVO_UNROLL for (int quad = 0; quad < kInt4Run / 4; ++quad) {
-        OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
+        OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
           const Ints word = splat(read<int32_t>(codes + (row + r) * kInt4Run + 4 * quad));
           OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) exact[r][v] =
               dot(quad ? exact[r][v] : splat(0), word, quads[quad][v]);
         }
       }
-      OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
+      OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
         OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) {
           float* own = sums + (row + r) * kPanelWidth + (first + v) * kLanes;
           store(own, fma(to_floats(exact[r][v]), load(runs[first + v].scales), load(own)));
         }
       }
-    } while ((row += Rows) < rows);
+    } while ((row += Height) < rows);
   }
 }
 

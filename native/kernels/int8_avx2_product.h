@@ -104,7 +104,7 @@ Spill* spill(__m256i values, int32_t block, int32_t row, Spill* next) {
 
 void centre_blocks(const Product& product, const PreparedRows& prepared) {
   const int64_t rows = product.row_count, blocks = divide_up(product.depth, kBlockDepth);
-  const int64_t stride = quantized_row_bytes(product.depth);
+  const int64_t stride = product.rows.stride;
   const uint8_t* codes = row_codes(product, 0);
   // Two rows to a register. An odd last row is paired with itself.
   __m256i raise[kBlockRows / 2], lower[kBlockRows / 2];

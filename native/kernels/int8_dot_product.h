@@ -27,17 +27,20 @@ size_t pack_int8(const int8_t* weights, int64_t columns, int64_t depth, Buffer& 
 
 constexpr int kFetchesPerStep = 2;
 
-template <int Rows>
+template <int Height>
 OCTAVO_NOINLINE void int8_tile(const Product& product, int64_t first_row, const int32_t* weights,
                                Lookahead& shared, int32_t* tile) {
   Lookahead lookahead = shared;
   const uint8_t* codes = row_codes(product, first_row);
-  const int64_t stride = quantized_row_bytes(product.depth);
-  Ints sums[Rows][kPanelVectors];
-  OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Ints minus_zero_point = splat(-row_scale(product, first_row + r).zero_point);
-    OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] =
-        minus_zero_point * load(weights + v * kLanes);
+  const int64_t stride = product.rows.stride;
+  Ints sums[Height][kPanelVectors];
+  OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
+    OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = splat(0);
+    // After a ReLU there is none, and a shallow product would feel these multiplications.
+    if (const int32_t zero_point = row_scale(product, first_row + r).zero_point) {
+      OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] =
+          splat(-zero_point) * load(weights + v * kLanes);
+    }
   }
   const uint8_t* end = codes + product.depth;
   do {
@@ -45,13 +48,13 @@ OCTAVO_NOINLINE void int8_tile(const Product& product, int64_t first_row, const 
     OCTAVO_UNROLL for (int fetch = 0; fetch < kFetchesPerStep; ++fetch) lookahead.step();
     Ints panel[kPanelVectors];
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) panel[v] = load(weights + v * kLanes);
-    OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
+    OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
       const Ints word = splat(read<int32_t>(codes + r * stride));
       OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot(sums[r][v], word, panel[v]);
     }
     codes += 4;
   } while (codes < end);
-  OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
+  OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v)
         store(tile + r * kPanelWidth + v * kLanes, sums[r][v]);
   }

@@ -4,9 +4,12 @@
 //   Floats, Ints, Mask   16 lanes each
 //   + - * /, fma, sqrt   IEEE, lane by lane
 //   min(a, b), max(a, b) b where either is NaN, as on x86
+// load_bytes, store_bytes   between lanes and bytes, saturating; the store also takes a panel's vectors
 //   fold(Floats, f)      combines lanes 8 apart, then 4, 2 and 1
 //   dot(sums, u, s)      adds to each lane the products of the kWordCodes codes in its word `u` and in `s`
 #pragma once
+
+constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
 
 template <class T>
 constexpr T least(T a, T b) {
@@ -61,6 +64,8 @@ struct AllLanes {
   static constexpr int64_t count = kLanes;
   OCTAVO_INLINE Floats get(const float* from) const { return load(from); }
   OCTAVO_INLINE void put(float* to, Floats value) const { store(to, value); }
+  OCTAVO_INLINE Ints get(const uint8_t* from) const { return load_bytes(from); }
+  OCTAVO_INLINE void put(uint8_t* to, Ints codes) const { store_bytes(to, codes); }
   OCTAVO_INLINE Floats keep(Floats value, float) const { return value; }
 };
 
@@ -70,6 +75,16 @@ struct FirstLanes {
 
   OCTAVO_INLINE Floats get(const float* from) const { return load_first(from, count); }
   OCTAVO_INLINE void put(float* to, Floats value) const { store_first(to, value, count); }
+  OCTAVO_INLINE Ints get(const uint8_t* from) const {
+    uint8_t whole[kLanes] = {};
+    std::memcpy(whole, from, count);
+    return load_bytes(whole);
+  }
+  OCTAVO_INLINE void put(uint8_t* to, Ints codes) const {
+    uint8_t whole[kLanes];
+    store_bytes(whole, codes);
+    std::memcpy(to, whole, count);
+  }
   OCTAVO_INLINE Floats keep(Floats value, float otherwise) const {
     return select(lane_numbers() < splat(static_cast<float>(count)), value, splat(otherwise));
   }

@@ -4,18 +4,13 @@
 // the row's zero point taken off already, so the way they were computed cannot show in the result.
 #pragma once
 
-constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
-
 OCTAVO_INLINE const uint8_t* row_codes(const Product& product, int64_t row) {
-  return reinterpret_cast<const uint8_t*>(product.rows) + row * quantized_row_bytes(product.depth);
+  return reinterpret_cast<const uint8_t*>(product.rows.data) + row * product.rows.stride;
 }
 
 OCTAVO_INLINE RowScale row_scale(const Product& product, int64_t row) {
-  return read<RowScale>(row_codes(product, row) + row_scale_offset(product.depth));
+  return read<RowScale>(product.rows.scales + row * product.rows.scale_stride);
 }
-
-OCTAVO_INLINE Floats load_sums(const int32_t* sums) { return to_floats(load(sums)); }
-OCTAVO_INLINE Floats load_sums(const float* sums) { return load(sums); }
 
 // With fixed scales on both sides, a result is NaN exactly if its input row had one.
 void pass_on_scales(const Product& product, int64_t first_row, int64_t row_count) {
@@ -40,9 +35,8 @@ OCTAVO_NOINLINE void finish_rows(const Product& product, int64_t first_column, i
     biases[v] = epilogue.bias ? load(epilogue.bias + first_column + v * kLanes) : splat(0.0f);
     column_scales[v] = kScaled ? load(epilogue.column_scale + first_column + v * kLanes) : splat(1.0f);
   }
-  const uint8_t* row_scales =
-      kScaled ? row_codes(product, first_row) + row_scale_offset(product.depth) : nullptr;
-  const int64_t stride = quantized_row_bytes(product.depth);
+  const int64_t stride = product.rows.scale_stride;
+  const std::byte* row_scales = kScaled ? product.rows.scales + first_row * stride : nullptr;
   for (int64_t first = 0; first < row_count; first += kEpilogueRows) {
     // A last bundle that is short repeats its last row, which stores the same values again.
     const auto row_of = [&](int part) OCTAVO_INLINE_LAMBDA {
@@ -67,6 +61,8 @@ template <bool kScaled, class Sum>
 void finish(const Product& product, int64_t panel, int64_t first_row, int64_t row_count, const Sum* sums) {
   const Epilogue& epilogue = product.epilogue;
   const int64_t columns = product.columns, first_column = panel * kPanelWidth, left = columns - first_column;
+  if (epilogue.pixels.channels)
+    return finish_pixels<kScaled>(product, first_column, first_row, row_count, sums);
   const auto finish_with = [&](auto put) OCTAVO_INLINE_LAMBDA {
     with_activation(epilogue.activation, [&](auto function) OCTAVO_INLINE_LAMBDA {
       const auto all = [](int) { return AllLanes{}; };
@@ -123,24 +119,24 @@ void pack_float(const float* weights, int64_t columns, int64_t depth, int64_t co
   }
 }
 
-template <int Rows>
-OCTAVO_NOINLINE void float_tile(const float* rows, int64_t depth, const float* weights, Lookahead& shared,
-                                float* tile) {
+template <int Height>
+OCTAVO_NOINLINE void float_tile(const float* rows, int64_t stride, int64_t depth, const float* weights,
+                                Lookahead& shared, float* tile) {
   Lookahead lookahead = shared;
-  Floats sums[Rows][kPanelVectors];
-  OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
+  Floats sums[Height][kPanelVectors];
+  OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = splat(0.0f);
   }
   for (int64_t k = 0; k < depth; ++k, weights += kPanelWidth) {
     lookahead.step();
     Floats panel[kPanelVectors];
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) panel[v] = load(weights + v * kLanes);
-    OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
-      const Floats value = splat(rows[r * depth + k]);
+    OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
+      const Floats value = splat(rows[r * stride + k]);
       OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = fma(value, panel[v], sums[r][v]);
     }
   }
-  OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) {
+  OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v)
         store(tile + r * kPanelWidth + v * kLanes, sums[r][v]);
   }
@@ -155,7 +151,8 @@ void multiply_float(const Product& product, int64_t panel) {
     const int64_t count = least<int64_t>(kTileRows, product.row_count - row);
     alignas(64) float tile[kTileRows * kPanelWidth];
     with_count<kTileRows>(count, [&](auto rows) {
-      float_tile<rows.value>(reinterpret_cast<const float*>(product.rows) + row * depth, depth,
+      float_tile<rows.value>(reinterpret_cast<const float*>(row_codes(product, row)),
+                             product.rows.stride / sizeof(float), depth,
                              reinterpret_cast<const float*>(weights), lookahead, tile);
     });
     finish<false>(product, panel, row, count, tile);

@@ -118,6 +118,18 @@ void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
   }
 }
 
+bool quantize(const float* input, RowScale scale, uint8_t* codes, int64_t count) {
+  const FixedScale fixed(scale);
+  Ints largest = splat(0);
+  for_each_vector(count, [&](int64_t at, auto lanes) {
+    const Floats value = lanes.get(input + at);
+    largest = max(largest, as_ints(abs(value)));
+    lanes.put(codes + at, fixed.codes(value));
+  });
+  const float total = sum_lanes(as_floats(largest));
+  return total == total;
+}
+
 Extremes extremes(const float* input, int64_t count) {
   Ints below = splat(0), above = splat(0);  // as signed integers, values of the other sign are negative
   for_each_vector(count, [&](int64_t at, auto lanes) {

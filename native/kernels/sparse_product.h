@@ -6,9 +6,8 @@
 //
 // The instruction set defines kWideStrip and kNarrowStrip, a strip's tokens in vectors, and
 //   interleave(lines, words)   each lane of `words` gets one token's four codes, in any fixed order of tokens
-//   dot_bytes(sums, u, s)      as `dot` on four bytes. With kPairsSaturate, each two neighbouring weights
-//   must
-//                              sum to at most 128 in magnitude, so packing pairs blocks that do
+//   dot_bytes(sums, u, s)      as `dot` on four bytes. With kPairsSaturate, each two neighbouring
+//                              weights must sum to at most 128 in magnitude, and packing sees to that
 //
 // Packed weights are each panel's offset, and then for each four columns a GroupHead and its steps.
 #pragma once

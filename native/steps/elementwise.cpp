@@ -1,9 +1,10 @@
 // Functions of elements at the same place, with broadcasting. Each is one exactly rounded IEEE operation or a
 // kernel, so none needs a version for each instruction set.
 #include <cmath>
-#include <limits>
+
 #include <map>
 
+#include "steps/scalar_math.h"
 #include "steps/steps.h"
 #include "steps/walk.h"
 
@@ -83,20 +84,6 @@ Step kernel_step(Kernel Kernels::* kernel, Option option, TensorId input_id, Ten
   }};
 }
 
-// The C library's log differs between systems. This is log(m) = 2 atanh((m - 1) / (m + 1)) in double.
-float logarithm(float x) {
-  if (x == 0) return -std::numeric_limits<float>::infinity();
-  if (x < 0) return std::numeric_limits<float>::quiet_NaN();
-  if (!std::isfinite(x)) return x;
-  int exponent;
-  double mantissa = std::frexp(static_cast<double>(x), &exponent);
-  if (mantissa < 0.75) mantissa *= 2, --exponent;
-  const double ratio = (mantissa - 1) / (mantissa + 1);
-  double series = 0;
-  for (int odd = 21; odd >= 1; odd -= 2) series = series * ratio * ratio + 1.0 / odd;
-  return static_cast<float>(2 * ratio * series + exponent * 0.6931471805599453);
-}
-
 // Integers are computed unsigned, so that overflow wraps as in NumPy.
 template <class T, class Wrapping>
 std::optional<Step> arithmetic(const std::string& name, const Inputs& in, TensorId out) {
@@ -118,7 +105,7 @@ std::optional<Step> float_function(const std::string& name, const Inputs& in, Te
   static const std::map<std::string, Activation> activations = {
       {"relu", Activation::relu}, {"gelu", Activation::gelu},       {"gelu_tanh", Activation::gelu_tanh},
       {"silu", Activation::silu}, {"sigmoid", Activation::sigmoid}, {"tanh", Activation::tanh},
-      {"erf", Activation::erf},   {"exp", Activation::exp}};
+      {"erf", Activation::erf},   {"exp", Activation::exp},         {"hardswish", Activation::hardswish}};
   if (const auto found = activations.find(name); found != activations.end()) {
     return kernel_step(&Kernels::activate, found->second, in.at(0), out);
   }
@@ -127,6 +114,9 @@ std::optional<Step> float_function(const std::string& name, const Inputs& in, Te
   if (name == "floor") return map<float>(in, out, [](float a) { return std::floor(a); });
   if (name == "round") return map<float>(in, out, [](float a) { return std::nearbyint(a); });
   if (name == "log") return map<float>(in, out, [](float a) { return logarithm(a); });
+  if (name == "sin") return map<float>(in, out, [](float a) { return sine(a); });
+  if (name == "cos") return map<float>(in, out, [](float a) { return cosine(a); });
+  if (name == "pow") return map<float, float>(in, out, [](float a, float b) { return power(a, b); });
   return arithmetic<float, float>(name, in, out);
 }
 

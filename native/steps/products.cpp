@@ -1,33 +1,7 @@
+#include "steps/row_blocks.h"
 #include "steps/steps.h"
 
 namespace octavo {
-
-namespace {
-
-// Below this many multiply-adds, handing work to another thread costs more than it saves.
-constexpr int64_t kLeastSharedWork = 1 << 15;
-
-// Splits rows into blocks of nearly equal size that a kernel can take, but none so small that it does too
-// little with the weights that it fetches. Where it can, it gives each thread whole blocks: the thread then
-// keeps its rows from step to step, and moving them between cores costs more than each core reading all the
-// weights.
-struct RowBlocks {
-  int64_t rows, tile_rows, tiles, count;
-
-  RowBlocks(int64_t row_count, const ProductKernel& kernel, int64_t tasks_per_block, int threads)
-      : rows(row_count), tile_rows(kernel.tile_rows), tiles(divide_up(rows, tile_rows)) {
-    constexpr int64_t kTasksPerThread = 3, kLeastRows = 24, kLeastOwnRows = 32;
-    const int64_t for_team =
-        std::min(divide_up(kTasksPerThread * threads, tasks_per_block), rows / kLeastRows);
-    count = std::max(divide_up(rows, kernel.block_rows), for_team);
-    count = std::min(rows >= threads * kLeastOwnRows ? round_up(count, threads) : count, tiles);
-  }
-
-  int64_t first(int64_t block) const { return std::min(rows, block * tiles / count * tile_rows); }
-  int64_t size(int64_t block) const { return first(block + 1) - first(block); }
-};
-
-}  // namespace
 
 Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> column_scale,
                  std::vector<float> bias, Activation activation, OptionalTensor residual_id,
@@ -57,6 +31,7 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
                    activation,
                    floats_of_size(call, residual_id, rows * columns),
                    nullptr,
+                   {},
                    {}};
     if (const Quantization* quantization = std::get_if<Quantization>(&target)) {
       whole.quantizing = quantization->bind(call, rows, columns);
@@ -76,9 +51,11 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
       if (epilogue.residual) epilogue.residual += first * columns;
       if (epilogue.output) epilogue.output += first * columns;
       if (epilogue.quantizing.codes) epilogue.quantizing.codes += first * quantized_row_bytes(columns);
-      const Product product{
-          input.data + first * row_bytes, blocks.size(block), depth, columns, weights.data, epilogue,
-          scratch.buffer.data()};
+      const std::byte* own = input.data + first * row_bytes;
+      const Rows operand{own, row_bytes, weights.quantized ? own + row_scale_offset(depth) : nullptr,
+                         row_bytes};
+      const Product product{operand,  blocks.size(block),   depth, columns, weights.data,
+                            epilogue, scratch.buffer.data()};
       if (kernel.prepare && scratch.switch_to(block)) kernel.prepare(product);
       kernel.multiply(product, index % panels);
     };
@@ -116,8 +93,8 @@ Step matmul_step(TensorId left_id, TensorId right_id, TensorId output_id) {
         kernels.pack_float(rights + matrix * depth * columns, columns, depth, 1, columns,
                            reinterpret_cast<float*>(packed));
       }
-      const Epilogue epilogue{nullptr, nullptr, Activation::none, nullptr, results + first * columns, {}};
-      const Product product{reinterpret_cast<const std::byte*>(lefts + first * depth),
+      const Epilogue epilogue{nullptr, nullptr, Activation::none, nullptr, results + first * columns, {}, {}};
+      const Product product{float_rows(lefts + first * depth, depth),
                             blocks.size(block),
                             depth,
                             columns,

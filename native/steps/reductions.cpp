@@ -1,6 +1,7 @@
 // Reductions run along their axis in order, one accumulator to a result. Trailing zeros from padding, and the
 // way that results are shared among threads, then change no bit. Floats add up in double.
 #include <limits>
+#include <numeric>
 
 #include "steps/steps.h"
 #include "steps/walk.h"
@@ -79,6 +80,33 @@ Step cumsum_step(TensorId input_id, int axis, TensorId output_id) {
       using A = Accumulator<decltype(element)>;
       scan<decltype(element), true>(call, input, axis, call.tensor(output_id), 0,
                                     [](A a, A b) { return add(a, b); });
+    });
+  }};
+}
+
+Step argsort_step(TensorId input_id, bool descending, TensorId output_id) {
+  return {[=](Call& call) {
+    const Tensor input = call.tensor(input_id), output = call.tensor(output_id);
+    require(output.size == input.size, "the result does not fit the operand");
+    const int64_t width = input.width();
+    int64_t* orders = output.as<int64_t>();
+    with_type(input.dtype, [&](auto element) {
+      using T = decltype(element);
+      const T* all = input.as<T>();
+      const auto sort_rows = [&](int64_t begin, int64_t end, int) {
+        for (int64_t row = begin; row < end; ++row) {
+          const T* values = all + row * width;
+          int64_t* order = orders + row * width;
+          std::iota(order, order + width, 0);
+          const auto is_below = [](T a, T b) { return a < b || (a == a && b != b); };
+          // Ties go by place, since std::stable_sort would allocate, and tasks must not throw.
+          std::sort(order, order + width, [&](int64_t a, int64_t b) {
+            const T first = values[descending ? b : a], second = values[descending ? a : b];
+            return is_below(first, second) || (a < b && !is_below(second, first));
+          });
+        }
+      };
+      call.team().for_ranges(input.rows(), width, sort_rows);
     });
   }};
 }

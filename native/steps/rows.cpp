@@ -6,21 +6,6 @@
 
 namespace octavo {
 
-namespace {
-
-void raise_to(std::atomic<uint32_t>& highest, uint32_t value) {
-  for (uint32_t seen = highest; seen < value && !highest.compare_exchange_weak(seen, value);) {
-  }
-}
-
-float as_float(uint32_t bits) {
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
-}  // namespace
-
 float* floats_of_size(const Call& call, OptionalTensor id, int64_t size) {
   if (!id) return nullptr;
   const Tensor tensor = call.tensor(*id);
@@ -38,45 +23,66 @@ Quantizing Quantization::bind(const Call& call, int64_t rows, int64_t width) con
           fixed ? &*fixed : nullptr, tensor.as<uint8_t>(), symmetric};
 }
 
+static void run_rows(Call& call, const Tensor& input, const std::optional<Norm>& norm,
+                     const std::optional<Quantization>& quantization) {
+  const int64_t rows = input.rows(), width = input.width();
+  RowWork work{};
+  work.width = width;
+  work.input = input.as<float>();
+  if (norm) {
+    work.normalize = true;
+    work.centre = norm->centre;
+    work.epsilon = norm->epsilon;
+    work.gain = floats_of_size(call, norm->gain, width);
+    work.shift = floats_of_size(call, norm->shift, width);
+    work.normalized = floats_of_size(call, norm->output, input.size);
+  }
+  if (quantization) work.quantizing = quantization->bind(call, rows, width);
+  Team& team = call.team();
+  team.reserve_scratch(width * sizeof(float));
+  team.for_ranges(rows, width, [&](int64_t begin, int64_t end, int seat) {
+    call.kernels().rows(work, begin, end, reinterpret_cast<float*>(team.scratch(seat).buffer.data()));
+  });
+}
+
 Step row_step(TensorId input_id, std::optional<Norm> norm, std::optional<Quantization> quantization) {
-  return {[=](Call& call) {
-    const Tensor input = call.tensor(input_id);
-    const int64_t rows = input.rows(), width = input.width();
-    RowWork work{};
-    work.width = width;
-    work.input = input.as<float>();
-    if (norm) {
-      work.normalize = true;
-      work.centre = norm->centre;
-      work.epsilon = norm->epsilon;
-      work.gain = floats_of_size(call, norm->gain, width);
-      work.shift = floats_of_size(call, norm->shift, width);
-      work.normalized = floats_of_size(call, norm->output, input.size);
+  return {[=](Call& call) { run_rows(call, call.tensor(input_id), norm, quantization); }};
+}
+
+const std::vector<Extremes>& find_extremes(Call& call, const Tensor& input, int64_t parts) {
+  constexpr int64_t kChunk = 8192;
+  const int64_t size = input.size / parts, chunks = std::max<int64_t>(1, divide_up(size, kChunk));
+  const float* values = input.as<float>();
+  std::vector<Extremes>& found = call.extremes;
+  found.resize(parts * chunks);
+  call.team().for_each(parts * chunks, [&](int64_t index, int) {
+    const int64_t first = index % chunks * kChunk;
+    found[index] =
+        call.kernels().extremes(values + index / chunks * size + first, std::min(kChunk, size - first));
+  });
+  for (int64_t part = 0; part < parts; ++part) {
+    Extremes widest{};  // as bits, a larger magnitude is a larger integer, and NaN the largest
+    for (int64_t at = part * chunks; at < (part + 1) * chunks; ++at) {
+      widest = {std::max(widest.below, found[at].below), std::max(widest.above, found[at].above)};
     }
-    if (quantization) work.quantizing = quantization->bind(call, rows, width);
-    Team& team = call.team();
-    team.reserve_scratch(width * sizeof(float));
-    team.for_ranges(rows, width, [&](int64_t begin, int64_t end, int seat) {
-      call.kernels().rows(work, begin, end, reinterpret_cast<float*>(team.scratch(seat).buffer.data()));
-    });
-  }};
+    found[part] = widest;
+  }
+  return found;
+}
+
+RowScale scale_that_holds(Extremes extremes) {
+  float below, above;
+  std::memcpy(&below, &extremes.below, sizeof below), std::memcpy(&above, &extremes.above, sizeof above);
+  const float scale = std::max((below + above) / 255, FLT_MIN);
+  if (!(scale < INFINITY)) return {NAN, 0};
+  return {scale, static_cast<int32_t>(std::nearbyint(below * (1 / scale)))};
 }
 
 Step quantize_together_step(TensorId input_id, TensorId codes_id) {
   return {[=](Call& call) {
     const Tensor input = call.tensor(input_id);
-    const float* values = input.as<float>();
-    // As bits, the largest magnitude on each side of zero is an integer maximum, in which NaN is highest.
-    std::atomic<uint32_t> below{0}, above{0};
-    call.team().for_ranges(input.size, 1, [&](int64_t begin, int64_t end, int) {
-      const auto [own_below, own_above] = call.kernels().extremes(values + begin, end - begin);
-      raise_to(below, own_below), raise_to(above, own_above);
-    });
-    const float lowest = as_float(below), scale = std::max((lowest + as_float(above)) / 255, FLT_MIN);
-    const bool is_finite = scale < INFINITY;
-    const RowScale shared{is_finite ? scale : NAN,
-                          is_finite ? static_cast<int32_t>(std::nearbyint(lowest * (1 / scale))) : 0};
-    row_step(input_id, std::nullopt, Quantization{{}, {}, shared, codes_id}).run(call);
+    run_rows(call, input, std::nullopt,
+             Quantization{{}, {}, scale_that_holds(find_extremes(call, input, 1)[0]), codes_id});
   }};
 }
 

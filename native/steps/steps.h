@@ -44,6 +44,10 @@ struct Norm {
   OptionalTensor output;
 };
 Step row_step(TensorId input, std::optional<Norm> norm, std::optional<Quantization> quantization);
+// For each of so many equal parts of a tensor, until the call's next step.
+const std::vector<Extremes>& find_extremes(Call& call, const Tensor& input, int64_t parts);
+RowScale scale_that_holds(Extremes extremes);
+
 // Quantizes rows with the one asymmetric scale that holds them all.
 Step quantize_together_step(TensorId input, TensorId codes);
 Step softmax_step(TensorId input, TensorId output);
@@ -56,6 +60,56 @@ struct TableCodes {
 // `gain` multiplies each feature.
 Step lookup_step(TensorId table, std::optional<TableCodes> codes, OptionalTensor gain, TensorId ids,
                  TensorId output);
+
+// convolution.cpp and images.cpp. An image is [batch, ..., channels].
+
+struct Window {
+  std::vector<int64_t> kernel, stride, dilation, before;  // the padding after follows from the result's size
+};
+
+// An image as a byte for each value, with a RowScale for each sample. A NaN spoils its sample's scale.
+struct ImageCodes {
+  TensorId codes, scales;
+  std::optional<RowScale> fixed;
+
+  RowScale* scales_for(const Call& call, int64_t samples) const;
+};
+
+using Image = std::variant<TensorId, ImageCodes>;
+
+// One matrix [columns, taps * channels] for each group, or else a depthwise one as `Kernels` describes it.
+struct Filters {
+  std::vector<PackedWeights> groups;
+  OptionalTensor depthwise;
+  std::vector<float> column_scale, bias;
+};
+
+// Each result is clamp(activation(sum) + residual), written as floats, as codes with a fixed scale, or as
+// both. Codes need the input, and any residual, to be codes with fixed scales too.
+struct ConvolutionEnd {
+  Activation activation;
+  std::optional<Image> residual;
+  float lowest, highest;
+  OptionalTensor output;
+  std::optional<ImageCodes> codes;
+};
+
+Step convolution_step(Image input, Window window, Filters filters, ConvolutionEnd end);
+
+// With `planar`, the input is [batch, channels, ...].
+Step quantize_image_step(TensorId input, bool planar, ImageCodes output);
+
+// The largest or the sum of each window, without its padding. Codes can only give their largest.
+Step pool_step(Image input, Window window, bool largest, Image output);
+
+// recurrent.cpp
+
+enum class Cell { lstm, gru, tanh, relu };
+
+// `gates` [batch, steps, gates * width] are the input's part of each gate. `start` [batch, state] and each
+// step of the output hold the hidden values, and for an LSTM then its cells.
+Step recurrent_step(Cell cell, bool reverse, TensorId gates, PackedWeights weights, std::vector<float> bias,
+                    TensorId start, TensorId output);
 
 // attention.cpp
 
@@ -120,5 +174,7 @@ Step convert_step(TensorId input, TensorId output);
 enum class Reduction { sum, max, min };
 Step reduce_step(Reduction reduction, TensorId input, int axis, TensorId output);
 Step cumsum_step(TensorId input, int axis, TensorId output);
+// The stable order of each vector along the last axis, in which NaN is largest.
+Step argsort_step(TensorId input, bool descending, TensorId output);
 
 }  // namespace octavo

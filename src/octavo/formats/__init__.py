@@ -10,6 +10,7 @@ INT8_CHANNEL = Scaled(Integer(8), "channel")
 INT8_TOKEN = Scaled(Integer(8), "token")
 UINT8_TOKEN = Scaled(Integer(8, signed=False), "token", symmetric=False)
 
+UINT8_SAMPLE = Scaled(Integer(8, signed=False), "sample", symmetric=False)
 INT8_STATIC = Scaled(Integer(8), "tensor", static=True)
 UINT8_STATIC = Scaled(Integer(8, signed=False), "tensor", symmetric=False, static=True)
 
@@ -22,6 +23,7 @@ __all__ = [
     "INT8_STATIC",
     "INT8_TOKEN",
     "SAME",
+    "UINT8_SAMPLE",
     "UINT8_STATIC",
     "UINT8_TENSOR",
     "UINT8_TOKEN",

@@ -50,7 +50,7 @@ class Format(ABC):
 
     def bits_per_value(self, length: int = 1024) -> float:
         """In vectors of this length, with each block's scale and zero point counted."""
-        if self.scale_grid is None or self.whole_tensor:
+        if self.scale_grid is None or self.whole_tensor or self.by_sample:
             return float(self.grid.bits)
         overhead = self.scale_grid.bits + self.grid.bits * self.has_zero_point
         return self.grid.bits + overhead * self.block_count(length) / length
@@ -82,6 +82,11 @@ class Format(ABC):
     @property
     def whole_tensor(self) -> bool:
         """Whether one scale serves every vector."""
+        return False
+
+    @property
+    def by_sample(self) -> bool:
+        """Whether one scale serves all the vectors at one place on the first axis, such as an image's pixels."""
         return False
 
     @property

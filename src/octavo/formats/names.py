@@ -19,7 +19,7 @@ _OCP = {
 }
 _PLAIN = {"SAME": SAME, **_SCALE_GRIDS}
 _OPTIONS = {
-    **{per: ("per", per) for per in ("tensor", "channel", "token")},
+    **{per: ("per", per) for per in ("tensor", "channel", "token", "sample")},
     **{"symmetric": ("symmetric", True), "asymmetric": ("symmetric", False)},
     **{"static": ("static", True), "dynamic": ("static", False)},
     **{name: ("scales", grid) for name, grid in _SCALE_GRIDS.items()},
@@ -85,6 +85,6 @@ def _with_options(base: Format, options: list[str]) -> Format:
         raise OctavoError("only a format that rounds to nearest can have scales fitted to it")
     if not scaled.symmetric and not base.is_uniform:
         raise OctavoError("only integers and fixed point can be asymmetric")
-    if scaled.static and scaled.per == "token":
-        raise OctavoError(f"a token's scale cannot be static. Did you mean '{base}:tensor:static'?")
+    if scaled.static and scaled.per in ("token", "sample"):
+        raise OctavoError(f"a {scaled.per}'s scale cannot be static. Did you mean '{base}:tensor:static'?")
     return scaled

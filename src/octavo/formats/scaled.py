@@ -13,7 +13,7 @@ SMALLEST_SCALE = np.finfo(np.float32).tiny
 
 @dataclass(frozen=True, repr=False)
 class Scaled(Format):
-    """`per` is "tensor", a group's length, or "channel" or "token" for each vector along the last axis.
+    """`per` is "tensor", "sample", a group's length, or "channel" or "token" for each vector along the last axis.
 
     That axis is the one that a product sums over, so the others are a weight's channels or an activation's tokens.
     A static scale cannot depend on the token, so there "channel" means each place along the last axis.
@@ -52,6 +52,10 @@ class Scaled(Format):
         return self.per == "tensor"
 
     @property
+    def by_sample(self) -> bool:
+        return self.per == "sample"
+
+    @property
     def is_static(self) -> bool:
         return self.static
 
@@ -59,6 +63,9 @@ class Scaled(Format):
         """The lowest and highest value under each scale, widened to hold zero."""
         if self.whole_tensor:
             return values.min(initial=0).reshape(1), values.max(initial=0).reshape(1)
+        if self.by_sample:
+            within = tuple(range(min(1, values.ndim - 1), values.ndim))
+            return values.min(within, initial=0, keepdims=True), values.max(within, initial=0, keepdims=True)
         blocks = self.blocks(values)
         axes = (*range(values.ndim - 1), -1) if self.static else -1
         return blocks.min(axis=axes, initial=0), blocks.max(axis=axes, initial=0)

@@ -94,12 +94,25 @@ def symbol_name(size: Size) -> str | None:
 def apply(function: str, left: Size, right: Size) -> Size:
     if isinstance(left, int) and isinstance(right, int):
         return _FUNCTIONS[function](left, right)
-    if function == "floordiv":
-        if isinstance(right, int) and all(times % right == 0 for factors, times in _terms(left) if factors):
-            return _sum((factors, times // right) for factors, times in _terms(left))
-    elif left == right:
-        return left
+    if function == "floordiv" and isinstance(right, int):
+        return _floor_divided(left, right)
+    return left if function != "floordiv" and left == right else _opaque(function, left, right)
+
+
+def _opaque(function: str, left: Size, right: Size) -> Expression:
     return Expression((((Applied(function, left, right),), 1),))
+
+
+def _floor_divided(left: Size, right: int) -> Size:
+    """Multiples come out, and nested divisions join, so that the sizes after strides have one spelling."""
+    whole = _sum((factors, times // right) for factors, times in _terms(left) if times % right == 0 or not factors)
+    rest = left - whole * right
+    match _terms(rest):
+        case (((), _),):
+            return whole
+        case (((Applied("floordiv", inner, int(first)),), 1), *others) if first > 0 and right > 0:
+            return whole + _floor_divided(inner + _sum(others) * first, first * right)
+    return whole + _opaque("floordiv", rest, right)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -15,8 +15,10 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.formats import UINT8_TOKEN, Codes, Grid, Integer, Scaled, Scaling
 from octavo.graph.builder import Builder, rewrite
+from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.ops.record import expect
+from octavo.graph.patterns import producer
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class Coded:
     def transposed(self) -> Coded:
         return Coded(self.elements.T, self.grid, self.scale.T, self.zero_point.T, self.block[::-1])
 
+    def as_filters(self) -> Coded | None:
+        """A convolution's matrix, from PyTorch's layout, if its scales are by tensor or by output."""
+        outputs = len(self.elements)
+        if self.elements.ndim < 3 or self.scale.shape[1:] != (1,) * (self.elements.ndim - 1):
+            return None
+        matrix = np.moveaxis(self.elements, 1, -1).reshape(outputs, -1)
+        scale, zero_point = (part.reshape(-1, 1) for part in (self.scale, self.zero_point))
+        return Coded(matrix, self.grid, scale, zero_point, (self.block[0], matrix.shape[1]))
+
     def as_weight(self, builder: Builder, name: str) -> tuple[str, Cast]:
         """A matrix's codes and cast. They are signed and symmetric where that says the same, as the kernels need."""
         elements, grid, (rows, length) = self.elements.astype(np.float32), self.grid, self.elements.shape
@@ -87,7 +98,19 @@ def with_coded_weights(graph: Graph, coded: Mapping[str, Coded]) -> Graph:
     """`coded` is by the name of each one's float values."""
     made: dict[tuple[str, bool], tuple[str, Cast]] = {}
 
+    def as_convolution(builder: Builder, node: Node) -> str | None:
+        name = node.operands[1]
+        while view := producer(builder, name, "reshape", "transpose"):
+            name = view.operands[0]
+        filters = coded[name].as_filters() if name in coded else None
+        if filters is None or not np.array_equal(filters.values(), evaluate(graph, node.operands[1:2], {}, {})[0]):
+            return None
+        weight, cast = filters.as_weight(builder, name)
+        return builder.emit("conv", node.operands[0], weight, node.inputs[2], casts={"weight": cast}, **node.attrs)
+
     def rule(builder: Builder, node: Node) -> str | None:
+        if node.op == "conv":
+            return as_convolution(builder, node)
         if node.op not in ("linear", "embedding", "matmul"):
             return None
         name, is_turned = node.operands[1], node.op == "matmul"

@@ -9,15 +9,19 @@ from octavo.graph.ir import Graph
 from octavo.graph.verify import verify
 from octavo.passes.attention import recognise_attention
 from octavo.passes.casts import absorb_casts, lift_casts
+from octavo.passes.folding import fold_into_weights
 from octavo.passes.layers import recognise_layers
+from octavo.passes.layout import keep_channels_last
 from octavo.passes.masks import read_masks
 from octavo.passes.simplify import drop_inner_dropout, simplify
 from octavo.passes.through_casts import recognise_through_casts
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     drop_inner_dropout,
+    keep_channels_last,
     lift_casts,
     simplify,
+    fold_into_weights,
     recognise_through_casts,
     recognise_layers,
     recognise_attention,

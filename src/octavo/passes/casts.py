@@ -35,6 +35,8 @@ def absorb_casts(graph: Graph) -> Graph:
 
 def _into_input(builder: Builder, node: Node) -> str | None:
     """A linear layer's input is where the integer kernels need a cast. Smoothing before it goes with it."""
+    if node.op == "conv" and "input" not in node.casts:
+        return _into_convolution(builder, node)
     x = node.operands[0] if node.op == "linear" and "input" not in node.casts else ""
     view = producer(builder, x, "reshape")
     carrier = producer(builder, view.operands[0] if view else x, "identity")
@@ -54,13 +56,28 @@ def _into_input(builder: Builder, node: Node) -> str | None:
     )
 
 
+def _into_convolution(builder: Builder, node: Node) -> str | None:
+    def uncast(value: str) -> tuple[str, Cast] | None:
+        maker = producer(builder, value, "identity", "reshape", "transpose")
+        if maker is None or maker.op == "identity":
+            return (maker.operands[0], maker.casts["input"]) if maker and "input" in maker.casts else None
+        found = uncast(maker.operands[0])
+        return (builder.emit(maker.op, found[0], **maker.attrs), found[1]) if found and found[1].is_pointwise else None
+
+    found = uncast(node.operands[0])
+    return found and builder.emit(
+        "conv", found[0], *node.inputs[1:], casts={**node.casts, "input": found[1]}, **node.attrs
+    )
+
+
 def _into_outputs(graph: Graph) -> Graph:
     """A cast that others read too becomes its maker's output cast. Layers that round the same way keep their own."""
 
     def others_need_it_uncast(carrier: Node) -> bool:
         source, cast = carrier.operands[0], carrier.casts["input"]
         return source in graph.results or any(
-            user.casts.get("input") != cast or user.op not in ("identity", "linear") for user in graph.users[source]
+            user.casts.get("input") != cast or user.op not in ("identity", "linear", "conv")
+            for user in graph.users[source]
         )
 
     absorbed = {

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from octavo.errors import OctavoError, did_you_mean
-from octavo.formats import SAME, Format, Scaled
+from octavo.formats import INT8_CHANNEL, SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Scaled
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
@@ -32,7 +32,7 @@ _ATTENTION_PARTS: dict[str, dict[str, tuple[str, ...]]] = {
     "matmul": _PRODUCTS,
     "softmax": {"input": ("scores",), "output": ("probabilities",)},
 }
-_LAYERS = ("linear", "embedding", "norm", "matmul", "softmax", "attention")
+_LAYERS = ("linear", "conv", "recurrent", "embedding", "norm", "matmul", "softmax", "attention")
 
 
 @dataclass
@@ -57,10 +57,11 @@ class Choice:
         self.tentative = False
 
 
-def assign(graph: Graph, recipe: Recipe) -> dict[str, Choice]:
+def assign(graph: Graph, recipe: Recipe, has_images: bool = False) -> dict[str, Choice]:
+    """With data that `has_images`, convolutions get static scales, so that their inputs never leave int8."""
     base, assigner = BASES[recipe.base], _Assigner(graph)
     if base.integers is not None:
-        assigner.use_integers(base.integers)
+        assigner.use_integers(base.integers, has_images)
     for fields in base.rules:
         assigner.apply(Rule(**fields))
     for number, rule in enumerate(recipe.rules, 1):
@@ -116,7 +117,7 @@ class _Assigner:
         self.nodes = [node for node in graph.nodes if node.name in self.signal and slots_of(node)]
         self.choices = {node.name: Choice() for node in self.nodes}
 
-    def use_integers(self, integers: Integers) -> None:
+    def use_integers(self, integers: Integers, has_images: bool) -> None:
         graph, weight = self.graph, Cast(integers.weights)
         for choice in self.choices.values():
             choice.rounding = integers.rounding
@@ -126,6 +127,14 @@ class _Assigner:
         for node in graph.nodes_of("embedding"):
             if len(graph.constants.get(node.operands[1], ())) > _TINY_TABLE_ROWS and not node.inputs[2]:
                 proposed[node.name] = {"weight": weight}
+        pixels = Cast(UINT8_STATIC if has_images or integers.activations.is_static else UINT8_SAMPLE)
+        for node in graph.nodes:
+            if node.op in ("conv", "recurrent") and all(name in graph.constants for name in node.operands[1:3]):
+                inputs = {"input": pixels} if node.op == "conv" else {}
+                if graph.constants[node.operands[1]].shape[1] <= _DEEPEST:
+                    proposed[node.name] = {**inputs, "weight": Cast(INT8_CHANNEL)}
+        if pixels.format.is_static:
+            proposed |= {name: {slot: pixels} for name, slot in _shortcuts(graph, proposed.keys())}
         # Int8 attention takes its scales from the whole sequence, through which a causal model would see ahead.
         proposed |= {node.name: dict(INT8_CASTS) for node in graph.nodes_of("attention") if not node.attrs["causal"]}
         for name, casts in proposed.items():
@@ -152,7 +161,7 @@ class _Assigner:
         return [slot] if is_work or (node.op in _LAYERS and slot not in PARAMETER_SLOTS) else []
 
     def _is_masked_by(self, node: Node, rule: Rule) -> bool:
-        wanted = node.op == "linear" or (node.op == "embedding" and "embedding" in rule.family)
+        wanted = node.op in ("linear", "conv") or (node.op == "embedding" and "embedding" in rule.family)
         return wanted and node.operands[1] in self.graph.constants
 
     def check_matches(self, rule: Rule) -> None:
@@ -184,7 +193,7 @@ class _Assigner:
                 choice.casts, choice.mask, choice.tentative = {}, DENSE, False
             for slot, format in rule.slots:
                 for own in self._slots(node, rule, slot):
-                    _fill(choice, node, own, _fit_to_slot(format, slot, own))
+                    _fill(choice, node, own, _fit_to_slot(format, slot, own, node.op))
             if rule.mask and self._is_masked_by(node, rule):
                 choice.mask = rule.mask
             choice.rounding = rule.rounding or choice.rounding
@@ -202,15 +211,16 @@ def _fill(choice: Choice, node: Node, slot: str, format: Format) -> None:
         choice.casts[slot] = Cast(format)
 
 
-def _fit_to_slot(format: Format, slot: str, own_slot: str) -> Format:
+def _fit_to_slot(format: Format, slot: str, own_slot: str, op: str) -> Format:
     """A bare integer format gets the usual scales, since whole numbers are never what is meant."""
     is_parameter = slot in PARAMETER_SLOTS
     if str(format).startswith(("int", "uint")) and format.scale_grid is None:
-        format = Format.parse(f"{format}:{'channel' if is_parameter or slot == 'multiplier' else 'token'}")
+        per = "sample" if (op, slot) == ("conv", "input") else "token"
+        format = Format.parse(f"{format}:{'channel' if is_parameter or slot == 'multiplier' else per}")
     if not isinstance(format, Scaled):
         return format
     if is_parameter:
-        return replace(format, static=False, per="channel" if format.per == "token" else format.per)
+        return replace(format, static=False, per="channel" if format.per in ("token", "sample") else format.per)
     if format.per == "channel" and not format.static and slot != "multiplier":
         raise OctavoError(
             f"an activation's channels need fixed scales. Use '{format}:static', or '{format.grid}:token'."
@@ -233,6 +243,18 @@ def _suggest(pattern: str, paths: set[str]) -> str:
     tails = {f"*.{path.rpartition('.')[2]}" for path in around if "." in path}
     some = ", ".join(sorted(filter(None, around), key=lambda path: (len(path), path))[:8])
     return did_you_mean(pattern, sorted(around | tails), 2) or f" Some are: {some or 'none, as it has no submodules'}."
+
+
+def _shortcuts(graph: Graph, quantized: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Additions to a convolution's result, each with the slot of its other operand, which is read as codes."""
+    for node in graph.nodes:
+        if node.kind == "add" and all(graph.types[name] == graph.types[node.name] for name in node.operands):
+            is_main = [
+                name in quantized and graph.producers[name].op == "conv" and graph.sole_user(name) is node
+                for name in node.operands
+            ]
+            if any(is_main) and not any(name in graph.constants for name in node.operands):
+                yield node.name, "residual" if is_main[0] else "input"
 
 
 def _large_layers(graph: Graph) -> list[Node]:

@@ -31,10 +31,14 @@ class Base(NamedTuple):
 def _dmx_preset(products: str, bias: str) -> Base:
     return Base(
         rules=(
-            {"family": ["add", "activation", "softmax", "norm", "reduce"], "input": "FLOAT16", "output": "FLOAT16"},
+            {
+                "family": ["add", "activation", "softmax", "norm", "reduce", "pool"],
+                "input": "FLOAT16",
+                "output": "FLOAT16",
+            },
             {"family": "add", "residual": "FLOAT16"},
-            {"family": ["linear", "matmul", "embedding"], "output": "FLOAT16"},
-            {"family": "linear", "input": products, "weight": products, "bias": bias},
+            {"family": ["linear", "conv", "matmul", "embedding"], "output": "FLOAT16"},
+            {"family": ["linear", "conv"], "input": products, "weight": products, "bias": bias},
             {"family": "matmul", "input": products, "multiplier": products},
         )
     )
@@ -46,7 +50,12 @@ _FLOAT16_VALUES: tuple[dict[str, Any], ...] = (
     {"family": _OUTSIDE_ATTENTION, "output": "float16"},
     {"family": "norm", "weight": "float16", "bias": "float16"},
 )
-_FLOAT16_LAYERS = {"family": ["linear", "embedding"], "input": "float16", "weight": "float16", "bias": "float16"}
+_FLOAT16_LAYERS = {
+    "family": ["linear", "conv", "recurrent", "embedding"],
+    "input": "float16",
+    "weight": "float16",
+    "bias": "float16",
+}
 
 
 KEEP_SOURCE = "source"

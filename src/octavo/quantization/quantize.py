@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.ops.attention import VALUE
 from octavo.quantization.assignment import Choice, assign
 from octavo.quantization.bases import BASES
+from octavo.quantization.convolutions import corrected_bias, estimated_noise, rounded_convolutions
 from octavo.quantization.linears import LinearFiller, rounded_layers, sharing_groups
 from octavo.quantization.observe import Observations, Prepare, Sample, is_flat, observe
 from octavo.quantization.parameters import Parameters
@@ -39,8 +41,13 @@ class Quantized:
 
 
 def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: Prepare) -> Quantized:
-    choices = assign(graph, recipe)
+    samples = iter(samples)
+    first = list(itertools.islice(samples, 1))
+    takes_floats = all(spec.type.dtype != "int64" or spec.is_mask for spec in graph.inputs.values())
+    choices = assign(graph, recipe, has_images=takes_floats and any(sample.representative for sample in first))
+    samples = itertools.chain(first, samples)
     ranged = _values_that_exporters_scale(graph) if BASES[recipe.base].keeps_ranges else []
+    ranged += [node.name for node in rounded_convolutions(graph, choices) if _has_static_input(choices[node.name])]
     needs = dict.fromkeys(ranged, Needs())
     for value, need in _needs(graph, choices):
         needs[value] = needs.get(value, Needs()).joined(need)
@@ -59,6 +66,10 @@ def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: P
             filler.builder.add(filler.filled(node) if node.name in choices else node, merge=False)
     ranges, peaks = _for_exporters(graph, ranged, filler.plain_ranges, observed) if ranged else ({}, {})
     return Quantized(filler.builder.successor_to(graph, ranges=ranges, peaks=peaks), filler.noise, filler.clipped)
+
+
+def _has_static_input(choice: Choice) -> bool:
+    return "input" in choice.casts and choice.casts["input"].format.is_static
 
 
 def _for_exporters(
@@ -95,6 +106,8 @@ def _needs(graph: Graph, choices: Mapping[str, Choice]) -> Iterable[tuple[str, N
                         f"the {slot} of {node} has no channels for {cast.format}. Scale it by the tensor."
                     )
                 yield value, _FOR_RANGE
+    for node in rounded_convolutions(graph, choices):
+        yield node.operands[0], _FOR_ERROR
     for layer in rounded_layers(graph, choices):
         choice, depth = choices[layer.name], graph.constants[layer.operands[1]].shape[1]
         corrects = choice.rounding == "gptq" and "weight" in choice.casts and depth <= DEEPEST_CORRECTED
@@ -110,6 +123,7 @@ class _Filler:
         self.plain_ranges: dict[str, tuple[float, float]] = {}  # for a target that cannot smooth
         self._parameters = Parameters(self.builder)
         self._linears: dict[str, Node] = {}  # done but for their output
+        self._convolutions = {node.name for node in rounded_convolutions(graph, choices)}
         self._static: dict[object, tuple[Cast, float]] = {}
 
     def fill_linears(self) -> None:
@@ -150,7 +164,26 @@ class _Filler:
                 inputs[-1] = gain or inputs[-1]
             else:
                 casts[slot] = self._activation_cast(node, value, choice.casts[slot])
-        return replace(node, inputs=tuple(inputs), casts=casts)
+        filled = replace(node, inputs=tuple(inputs), casts=casts)
+        return self._checked_convolution(node, filled) if node.name in self._convolutions else filled
+
+    def _checked_convolution(self, plain: Node, filled: Node) -> Node:
+        choice, seen, integers = (
+            self.choices[plain.name],
+            self.observed.channels[plain.operands[0]],
+            BASES[self.recipe.base].integers,
+        )
+        noise = estimated_noise(self.builder, plain, filled, seen)
+        if choice.tentative and integers and not noise <= 10 ** (-integers.least_decibels / 10):
+            choice.withdraw()
+            self._convolutions.remove(plain.name)
+            self.clipped.pop(plain.name, None)
+            return self.filled(plain)
+        self.noise[plain.name] = noise
+        if not (integers and seen.count) or "bias" in filled.casts:
+            return filled
+        bias = self.builder.constant(corrected_bias(self.builder, plain, filled, seen), f"{plain.operands[1]}:bias")
+        return replace(filled, inputs=(*filled.inputs[:2], bias))
 
     def _activation_cast(self, node: Node, value: str | None, cast: Cast) -> Cast:
         format = cast.format

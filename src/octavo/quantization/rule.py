@@ -15,7 +15,21 @@ from octavo.quantization.sparsity import Mask, parse_mask
 SLOTS = ("input", "residual", "multiplier", "weight", "bias", "output")
 ROUNDINGS = ("nearest", "gptq")
 FAMILIES = (
-    *("linear", "embedding", "matmul", "attention", "softmax", "norm", "add", "mul", "reduce", "activation"),
+    *(
+        "linear",
+        "conv",
+        "embedding",
+        "recurrent",
+        "pool",
+        "matmul",
+        "attention",
+        "softmax",
+        "norm",
+        "add",
+        "mul",
+        "reduce",
+        "activation",
+    ),
     *(name for name, function in FUNCTIONS.items() if function.family == "activation"),
 )
 _KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth")

@@ -17,6 +17,7 @@ from octavo.runtime.signature import Signature
 # A larger batch runs in groups, so that activations stay in cache, memory stays flat and Ctrl-C is heard.
 _TOKENS_PER_THREAD = 256
 _LEAST_GROUP_TOKENS = 512
+_VALUES_A_TOKEN = 600  # of an image: each thread then gets one of the usual size
 
 
 class Plan:
@@ -25,6 +26,7 @@ class Plan:
         self.lowered = lowered
         self.signature = Signature(graph)
         self._threads, self._cpus = threads, cpus
+        self._has_images = any(graph.nodes_of("conv")) and graph.types[next(iter(graph.inputs))].dtype != "int64"
         self._output_names = list(graph.outputs)
         self._output_dtypes = [np.dtype(graph.types[value].dtype) for value in graph.outputs.values()]
         self._batched = [spec.type.shape[:1] == (lowered.batch,) for spec in graph.inputs.values()]
@@ -63,6 +65,8 @@ class Plan:
             return None
         rows, first = symbols[self._batch_index], arrays[self._batched.index(True)]
         length = first.shape[1] if first.ndim > 2 or (first.ndim == 2 and first.dtype.kind != "f") else 1
+        if self._has_images:
+            length = max(1, first[0].size // _VALUES_A_TOKEN)
         budget = max(_LEAST_GROUP_TOKENS, _TOKENS_PER_THREAD * threads)
         if rows * length <= budget:
             return None

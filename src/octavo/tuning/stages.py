@@ -29,7 +29,7 @@ from octavo.tuning.variants import Option, Variants
 PREFERENCES = ("speed", "size")
 _ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
 _PRICED_INPUTS, _PRICED_TOKENS = range(4, 33), 512
-_MARGIN = 0.3  # dB that the search keeps in hand, so that held-out data is likely to agree
+_MARGIN = 0.6  # dB that the search keeps in hand, so that held-out data is likely to agree
 _WORTH_INT4 = 0.9  # of int8's time
 
 Choices = Mapping[Unit, str]
@@ -114,7 +114,7 @@ class _Tuner:
         self._source, self._plain, self._judge, self._cases = source, plain, judge, cases
         self._calibration, self._on_stage = calibration, on_stage
         self._cuts = sorted({len(cases) // 2, max(len(cases) // 2, 3 * len(cases) // 4), len(cases)})
-        self._units = find_units(source.in_float)
+        self._units = find_units(source.in_float, calibration is not None)
         self._variants = Variants(source, self._units, calibration, plain.threads)
         self._figures: dict[object, float] = {}
         self._priced = list(_first_inputs(cases[: self._cuts[0]]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.formats import INT8_CHANNEL, UINT8_TOKEN
+from octavo.graph.casts import slots_of
 from octavo.graph.ir import Graph, Node
 from octavo.quantization.assignment import assign
 from octavo.quantization.bases import BASES
@@ -32,18 +33,20 @@ class Unit:
         return choice != INT4 or families <= {"linear", "embedding"}
 
 
-def find_units(graph: Graph) -> list[Unit]:
+def find_units(graph: Graph, has_images: bool) -> list[Unit]:
     def keys(node: Node) -> set[object]:
-        shared = node.operands[:2] if node.op == "linear" else node.operands[1:2] * (node.op != "attention")
-        return {(node.origin.module, node.op), *shared}
+        shared = node.operands[:2] if node.op == "linear" else node.operands[1:2] * ("weight" in slots_of(node))
+        return {(node.origin.module, node.kind), *shared}
 
     groups: list[tuple[set[object], list[Node]]] = []
-    for node in map(graph.producers.__getitem__, assign(graph, Recipe(BASE))):
+    for node in map(graph.producers.__getitem__, assign(graph, Recipe(BASE), has_images)):
         joined = [group for group in groups if group[0] & keys(node)]
         groups = [group for group in groups if not group[0] & keys(node)]
         groups.append((keys(node).union(*(own for own, _ in joined)), [*(n for _, own in joined for n in own), node]))
     return [
-        Unit(tuple(node.name for node in nodes), tuple(dict.fromkeys((node.origin.module, node.op) for node in nodes)))
+        Unit(
+            tuple(node.name for node in nodes), tuple(dict.fromkeys((node.origin.module, node.kind) for node in nodes))
+        )
         for _, nodes in groups
     ]
 

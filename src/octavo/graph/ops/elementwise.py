@@ -79,6 +79,7 @@ FUNCTIONS = {
     "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2, family="activation"),
     "gelu_tanh": Function(1, FLOAT, _gelu_tanh, family="activation"),
     "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu", family="activation"),
+    "hardswish": Function(1, FLOAT, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), "hardswish", family="activation"),
     "equal": Function(2, DTYPES, np.equal, "eq", gives="bool"),
     "less": Function(2, NUMBER, np.less, "lt", gives="bool"),
     "less_equal": Function(2, NUMBER, np.less_equal, "le", gives="bool"),

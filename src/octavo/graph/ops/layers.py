@@ -130,3 +130,15 @@ def reduce(x: Array, *, axis: int, reduction: str) -> Array:
 @op("reduce", "input", _infer_along, follow_other_axes, {"axis": "int"})
 def cumsum(x: Array, *, axis: int) -> Array:
     return np.cumsum(x, axis, np.float64 if x.dtype == np.float32 else x.dtype).astype(x.dtype)
+
+
+def _infer_argsort(x: Type, *, descending: bool) -> Type:
+    return Type("int64", _infer_along(x, axis=0).shape)
+
+
+@op("reduce", "input", _infer_argsort, _follow_rows, {"descending": "bool"})
+def argsort(x: Array, *, descending: bool) -> Array:
+    """Along the last axis. Equal values keep their order, and NaN is the largest."""
+    if not descending:
+        return np.argsort(x, kind="stable").astype(np.int64)
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1].astype(np.int64)

@@ -108,7 +108,8 @@ def op_of(node: Node) -> Op:
 def following(node: Node, types: Mapping[str, Type], axis: int) -> Following:
     casts, block_axes = node.casts.values(), 2 if node.op == "matmul" else 1
     in_blocks = axis >= types[node.name].rank - block_axes
-    if any(cast.mixes_vectors or (in_blocks and not cast.is_pointwise) for cast in casts):
+    by_sample = axis > 0 and any(cast.format.by_sample for cast in casts)
+    if by_sample or any(cast.mixes_vectors or (in_blocks and not cast.is_pointwise) for cast in casts):
         return None
     operands = [None if name is None else types[name] for name in node.inputs]
     return op_of(node).follow(axis, types[node.name], *operands, **node.attrs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,15 +48,19 @@ def _next_static_cast(graph: Graph, packing: Packing, layer: Node, last: Node) -
         for user in users
     }
     cast = casts.pop() if len(casts) == 1 and last.name not in graph.results else None
-    own = layer.casts.get("input")
-    if not (cast and own and byte_scaling(cast, graph.stored) and (scale := byte_scaling(own, graph.stored))):
-        return None
-    # The epilogue cannot mark a row as NaN by itself, so nothing in it may overflow or be NaN.
+    is_static = cast is not None and byte_scaling(cast, graph.stored) is not None
+    return cast if cast and is_static and may_write_codes(graph, layer, last, [cast.offset, cast.multiplier]) else None
+
+
+def may_write_codes(graph: Graph, layer: Node, activation: Node | None, constants: Sequence[str | None] = ()) -> bool:
+    """An epilogue cannot mark codes as NaN by itself, so nothing in it may overflow or be NaN."""
+    scale = byte_scaling(layer.casts["input"], graph.stored) if "input" in layer.casts else None
+    if scale is None:
+        return False
     weight_scaling = stored_scaling(layer.casts["weight"], graph.stored)
-    numbers = [graph.constants[name] for name in (layer.inputs[2], cast.offset, cast.multiplier) if name]
+    numbers = [graph.constants[name] for name in (layer.inputs[2], *constants) if name]
     numbers += [np.asarray(scale[0]), np.asarray(weight_scaling and weight_scaling.scale)]
-    bounded = last.kind != "exp" and all(np.abs(array).max() < _LARGEST_FUSED for array in numbers)
-    return cast if bounded else None
+    return not (activation and activation.kind == "exp") and all(np.abs(own).max() < _LARGEST_FUSED for own in numbers)
 
 
 def find_products(graph: Graph, packing: Packing) -> list[Product]:

@@ -155,3 +155,7 @@ def reduce(context: Context, node: Node) -> None:
 
 def cumsum(context: Context, node: Node) -> None:
     context.step(node, _core.cumsum_step, context.operand(node, 0), node.attrs["axis"], context.result(node))
+
+
+def argsort(context: Context, node: Node) -> None:
+    context.step(node, _core.argsort_step, context.operand(node, 0), node.attrs["descending"], context.result(node))

@@ -117,6 +117,24 @@ def embedding(context: Context, node: Node) -> None:
     context.step(node, _core.lookup_step, table, codes, gain, ids, context.result(node), kind=f"{kind} lookup")
 
 
+def recurrent(context: Context, node: Node) -> None:
+    context.weights.pack([(node,)])
+    weights, cell = context.weights.packed((node,)), node.attrs["cell"]
+    context.step(
+        node,
+        _core.recurrent_step,
+        _core.Cell[cell],
+        node.attrs["reverse"],
+        context.operand(node, 0),
+        weights,
+        context.graph.constants[node.operands[2]].tolist(),
+        context.operand(node, 3),
+        context.result(node),
+        kind=f"float {cell} steps",
+        multiply_adds=sizes.product(context.shape(node.name)[:2]) * weights.multiply_adds,
+    )
+
+
 def _head_input(context: Context, value: str, packed: bool) -> Part:
     width = sizes.evaluate(context.graph.types[value].shape[-1], {})
     if value not in context.side_by_side:

@@ -10,6 +10,7 @@ from octavo.runtime.lowering import generic_steps, layer_steps
 from octavo.runtime.lowering.assembler import StepInfo
 from octavo.runtime.lowering.context import Context
 from octavo.runtime.lowering.fusion import find_products
+from octavo.runtime.lowering.image_steps import ImageSteps
 from octavo.runtime.lowering.packing import Packing
 from octavo.runtime.lowering.support import has_kernel
 from octavo.runtime.lowering.weights import Weights
@@ -18,6 +19,8 @@ from octavo.runtime.signature import value_bounds
 EMITTERS: dict[str, Callable[[Context, Node], None]] = {
     "attention": layer_steps.attention,
     "embedding": layer_steps.embedding,
+    "recurrent": layer_steps.recurrent,
+    "argsort": generic_steps.argsort,
     "norm": layer_steps.norm,
     "broadcast": generic_steps.broadcast,
     "concat": generic_steps.concat,
@@ -44,8 +47,12 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
 
     weights.pack(product.layers for product in products.values())
 
+    images = ImageSteps(context, products.keys())
+
     def emit(node: Node) -> None:
-        if node.name not in products:
+        if images.takes(node):
+            images.emit(node)
+        elif node.name not in products:
             emitter = EMITTERS.get(node.op) if has_kernel(graph, node) else None
             (emitter or generic_steps.numpy_step)(context, node)
         elif node is products[node.name].anchor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from octavo import _core
-from octavo.formats import INT8_TOKEN, UINT8_TENSOR, UINT8_TOKEN, Integer, Scaled
+from octavo.formats import INT8_TOKEN, UINT8_SAMPLE, UINT8_TENSOR, UINT8_TOKEN, Integer, Scaled
 from octavo.graph.casts import OUTPUT, byte_scaling
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.ops.attention import INT8_CASTS
@@ -17,7 +17,7 @@ def _signed_bits(graph: Graph, node: Node) -> int | None:
 
 
 def weight_kernel(graph: Graph, layer: Node) -> str | None:
-    """Which integer product can take a linear layer's weight."""
+    """Which integer product can take a linear layer's or a convolution's weight."""
     bits = _signed_bits(graph, layer)
     if bits is None:
         return None
@@ -40,11 +40,17 @@ def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
         is_dynamic = cast.scale is None and (cast.format in (UINT8_TOKEN, INT8_TOKEN) or cast == Cast(UINT8_TENSOR))
         if has_bias and (is_dynamic or byte_scaling(cast, graph.stored)):
             return {"input": cast, "weight": casts["weight"]}
+    if node.op == "conv" and "input" in casts and weight_kernel(graph, node) == "int8":
+        cast = casts["input"]
+        if (node.inputs[2] is None or node.inputs[2] in graph.stored) and (
+            cast == Cast(UINT8_SAMPLE) or byte_scaling(cast, graph.stored)
+        ):
+            return {"input": cast, "weight": casts["weight"]}
     return {}
 
 
 def has_kernel(graph: Graph, node: Node) -> bool:
     """If not, the node runs through its NumPy meaning."""
-    if node.op == "linear" and not all(name in graph.stored for name in node.operands[1:]):
+    if node.op in ("linear", "conv", "recurrent") and not all(name in graph.stored for name in node.operands[1:3]):
         return False
     return node.op == "identity" or not node.casts or node.casts == native_casts(graph, node)

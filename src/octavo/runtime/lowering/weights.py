@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from octavo import _core
+from octavo.formats import Codes
 from octavo.formats.format import sign_extended
 from octavo.graph.casts import stored_scaling
 from octavo.graph.ir import Array, Cast, Graph, Node
@@ -25,6 +28,24 @@ def _joined(parts: list[Array]) -> Array:
     return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
 
+def _as_int8(codes: Codes) -> Array:
+    return (codes.data if codes.bits == 8 else sign_extended(codes.unpack(), codes.bits).astype(np.int8)).view(np.int8)
+
+
+def _fewer_groups(weight: Array, groups: int, taps: int) -> Array:
+    """[groups, outputs, depth]. Narrow groups are joined, with zeros between them, until they fill a panel."""
+    outputs, channels = len(weight) // groups, weight.shape[1] // taps
+    fitting = (
+        n
+        for n in range(_core.DEPTHWISE_STEP // outputs, 0, -1)
+        if groups % n == 0 and n * weight.shape[1] <= _core.MAX_INT8_DEPTH
+    )
+    joined = next(fitting, 1)
+    apart = weight.reshape(-1, joined, outputs, taps, 1, channels)
+    diagonal = np.eye(joined, dtype=bool).reshape(joined, 1, 1, joined, 1)
+    return (apart if joined == 1 else np.where(diagonal, apart, 0)).reshape(groups // joined, joined * outputs, -1)
+
+
 class Weights:
     """Packs each weight matrix for one instruction set, once for all the plans of a model."""
 
@@ -33,6 +54,7 @@ class Weights:
         self._graph, self._sparse = graph, sparse
         self._packed: dict[object, _core.PackedWeights] = {}
         self._table_scales: dict[Cast, Array] = {}
+        self._filters: dict[object, list[_core.PackedWeights] | Array] = {}
         self._packers = [_core.WeightPacker(isa) for _ in range(min(threads, _MOST_PACKERS))]
 
     def packed(self, layers: Stack) -> _core.PackedWeights:
@@ -54,13 +76,26 @@ class Weights:
             return packer.pack_float(_joined([graph.constants[layer.operands[1]] for layer in layers]))
         codes = [graph.codes[layer.operands[1]] for layer in layers]
         if kernel == "int8":
-            wide = [
-                own.data if own.bits == 8 else sign_extended(own.unpack(), own.bits).astype(np.int8) for own in codes
-            ]
-            return packer.pack_int8(_joined([part.view(np.int8) for part in wide]), self._sparse)
+            return packer.pack_int8(_joined(list(map(_as_int8, codes))), self._sparse)
         starts = np.arange(0, codes[0].length, _core.INT4_RUN)
         scales = [self._scales(layer)[:, starts // (layer.casts["weight"].format.block or 1)] for layer in layers]
         return packer.pack_int4(_joined([own.data for own in codes]), _joined(scales), codes[0].length)
+
+    def filters(self, conv: Node) -> list[_core.PackedWeights] | Array:
+        """A matrix for each group, or a depthwise convolution's weights."""
+        name, groups, taps = conv.operands[1], conv.attrs["groups"], math.prod(conv.attrs["kernel"])
+        if (name, groups, taps) not in self._filters:
+            weight = _as_int8(self._graph.codes[name]) if conv.casts else self._graph.constants[name]
+            if weight.shape == (groups, taps) and groups > 1:
+                wide = weight.T.astype(np.int32 if conv.casts else np.float32)
+                packed: Any = np.ascontiguousarray(np.pad(wide, ((0, 0), (0, -groups % _core.DEPTHWISE_STEP)))).view(
+                    np.float32
+                )
+            else:
+                packer, matrices = self._packers[0], map(np.ascontiguousarray, _fewer_groups(weight, groups, taps))
+                packed = [packer.pack_int8(own, False) if conv.casts else packer.pack_float(own) for own in matrices]
+            self._filters[name, groups, taps] = packed
+        return self._filters[name, groups, taps]
 
     def _scales(self, node: Node) -> Array:
         """[rows, blocks], for a weight that is stored as codes."""

@@ -1,0 +1,239 @@
+// Convolution on the product kernels, with a row for each pixel of the result.
+//
+// No matrix of all the windows is made. A 1x1 convolution reads its image in place, and otherwise a thread
+// copies the windows of one block of pixels into its scratch, where they stay in cache for all the block's
+// panels.
+
+#include <cmath>
+#include <cstring>
+
+#include "steps/row_blocks.h"
+#include "steps/window.h"
+
+namespace octavo {
+namespace {
+
+// An image's bytes, and for codes, each sample's scale.
+struct Source {
+  Tensor tensor{};
+  const RowScale* scales = nullptr;
+  const RowScale* fixed = nullptr;
+
+  Source() = default;
+  Source(const Call& call, const Image& image) {
+    const ImageCodes* codes = std::get_if<ImageCodes>(&image);
+    tensor = call.tensor(codes ? codes->codes : std::get<TensorId>(image));
+    require(tensor.rank >= 3 && tensor.dtype == (codes ? DType::bytes : DType::float32),
+            "an image has the wrong type");
+    if (codes) scales = codes->scales_for(call, tensor.shape[0]);
+    if (codes && codes->fixed) fixed = &*codes->fixed;
+  }
+
+  bool is_spoiled(int64_t sample) const { return scales && std::isnan(scales[sample].scale); }
+};
+
+// Lays a block of pixels out as a kernel's rows.
+class Windows {
+ public:
+  Windows(const Geometry& geometry, const Source& input, int64_t groups, bool depthwise, bool shares_scale)
+      : geometry_(geometry), input_(input), depthwise_(depthwise), shares_scale_(shares_scale) {
+    pixel_bytes_ = geometry.channels * item_bytes(input.tensor.dtype);
+    group_bytes_ = pixel_bytes_ / groups;
+    // Int8 kernels read whole vectors.
+    in_place_ = !depthwise && geometry.keeps_places && (!input.scales || group_bytes_ % kLanes == 0);
+    // An odd number of cache lines, so that a tile's rows do not fight over one set.
+    row_bytes_ =
+        depthwise ? geometry.taps * sizeof(void*) : (divide_up(geometry.taps * group_bytes_, 64) | 1) * 64;
+  }
+
+  size_t scratch_bytes(int64_t rows) const {
+    return scale_bytes(rows) + (in_place_ ? 0 : round_up(rows * row_bytes_ + kShortRun, 64));
+  }
+
+  Rows rows(int64_t first, int64_t count, int64_t group, std::byte* scratch) const {
+    const std::byte* scales = shares_scale_ ? reinterpret_cast<const std::byte*>(input_.fixed) : scratch;
+    const int64_t scale_stride = shares_scale_ ? 0 : sizeof(RowScale);
+    if (in_place_)
+      return {input_.tensor.data + first * pixel_bytes_ + group * group_bytes_, pixel_bytes_, scales,
+              scale_stride};
+    return {scratch + scale_bytes(count), row_bytes_, scales, scale_stride};
+  }
+
+  void fill(int64_t first, int64_t count, int64_t group, std::byte* scratch) const {
+    if (in_place_ && (shares_scale_ || !input_.scales)) return;
+    Geometry::Pixel pixel = geometry_.pixel(first);
+    std::byte* row = scratch + scale_bytes(count);
+    for (int64_t index = 0; index < count; ++index, row += row_bytes_, geometry_.advance(pixel)) {
+      const RowScale scale = shares_scale_   ? *input_.fixed
+                             : input_.scales ? input_.scales[pixel.sample]
+                                             : RowScale{};
+      std::memcpy(scratch + index * sizeof scale, &scale, sizeof scale);
+      if (depthwise_) {
+        list_taps(pixel, reinterpret_cast<const std::byte**>(row));
+      } else if (!in_place_) {
+        copy_taps(pixel, input_.tensor.data + group * group_bytes_, scale.zero_point, row);
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kShortRun = 32;  // copying this much, and overwriting the surplus, beats a call
+
+  static int64_t scale_bytes(int64_t rows) { return round_up(rows * sizeof(RowScale), 64); }
+
+  void list_taps(const Geometry::Pixel& pixel, const std::byte** to) const {
+    geometry_.for_taps(pixel, [&](int64_t place, int64_t run) {
+      for (int64_t at = 0; at < run; ++at)
+        *to++ = place < 0 ? nullptr : input_.tensor.data + (place + at) * pixel_bytes_;
+    });
+  }
+
+  void copy_taps(const Geometry::Pixel& pixel, const std::byte* image, int padding, std::byte* to) const {
+    const int64_t pixel_bytes = pixel_bytes_, group_bytes = group_bytes_;
+    const std::byte* end = input_.tensor.data + input_.tensor.size * (input_.scales ? 1 : sizeof(float));
+    std::byte* const start = to;
+    geometry_.for_taps(pixel, [&](int64_t place, int64_t run) {
+      const int64_t bytes = run * group_bytes;
+      if (place < 0) {
+        std::memset(to, padding, bytes);
+      } else if (const std::byte* from = image + place * pixel_bytes; group_bytes != pixel_bytes) {
+        for (int64_t at = 0; at < run; ++at)
+          std::memcpy(to + at * group_bytes, from + at * pixel_bytes, group_bytes);
+      } else if (bytes <= kShortRun && end - from >= kShortRun) {
+        std::memcpy(to, from, kShortRun);
+      } else {
+        std::memcpy(to, from, bytes);
+      }
+      to += bytes;
+    });
+    if ((to - start) % kLanes) std::memset(to, padding, kLanes);  // as in a quantized row
+  }
+
+  const Geometry& geometry_;
+  const Source& input_;
+  bool depthwise_, shares_scale_, in_place_;
+  int64_t pixel_bytes_, group_bytes_, row_bytes_;
+};
+
+// Each group's values, filled up to whole panels.
+std::vector<float> by_group(const std::vector<float>& values, int64_t groups, int64_t padded) {
+  std::vector<float> spread(groups * padded);
+  const int64_t columns = static_cast<int64_t>(values.size()) / groups;
+  for (int64_t group = 0; group < groups; ++group) {
+    std::copy_n(values.begin() + group * columns, columns, spread.begin() + group * padded);
+  }
+  return spread;
+}
+
+Epilogue bind_end(Call& call, const ConvolutionEnd& end, const Source& input, const Source& residual,
+                  const Tensor& result) {
+  Epilogue epilogue{};
+  epilogue.activation = end.activation;
+  epilogue.output = floats_of_size(call, end.output, result.size);
+  epilogue.pixels = {result.width(), nullptr, {}, end.lowest, end.highest, nullptr, {1, 0}};
+  if (end.residual) {
+    require(residual.tensor.size == result.size && residual.tensor.shape[0] == result.shape[0],
+            "the residual does not fit the result");
+    if (residual.scales) {
+      require(residual.fixed && input.scales,
+              "a residual's codes need a fixed scale, and a quantized product");
+      epilogue.pixels.residual_codes = residual.tensor.as<uint8_t>();
+      epilogue.pixels.residual_scale = *residual.fixed;
+    } else {
+      epilogue.residual = residual.tensor.as<float>();
+    }
+  }
+  if (end.codes) {
+    require(end.codes->fixed && input.fixed && !epilogue.residual, "this convolution cannot write codes");
+    epilogue.pixels.codes = result.as<uint8_t>();
+    epilogue.pixels.scale = *end.codes->fixed;
+    RowScale* scales = end.codes->scales_for(call, result.shape[0]);
+    for (int64_t sample = 0; sample < result.shape[0]; ++sample) {
+      const bool is_spoiled = input.is_spoiled(sample) || residual.is_spoiled(sample);
+      scales[sample] = is_spoiled ? RowScale{NAN, 0} : *end.codes->fixed;
+    }
+  }
+  return epilogue;
+}
+
+}  // namespace
+
+Step convolution_step(Image input_image, Window window, Filters filters, ConvolutionEnd end) {
+  check_window(window);
+  const bool quantized = std::holds_alternative<ImageCodes>(input_image);
+  const int64_t channels = static_cast<int64_t>(filters.bias.size());
+  const int64_t groups = filters.depthwise ? 1 : static_cast<int64_t>(filters.groups.size());
+  require(groups >= 1 && channels >= 1 && channels % groups == 0 &&
+              filters.column_scale.size() == filters.bias.size(),
+          "a convolution needs a bias and a scale for each channel");
+  require(end.output || end.codes, "a convolution needs a result");
+  const int64_t columns = channels / groups, padded = round_up(columns, kDepthwiseStep);
+  for (const PackedWeights& own : filters.groups) {
+    require(own.columns == columns && own.depth == filters.groups[0].depth && own.quantized == quantized &&
+                own.kernel == filters.groups[0].kernel && !own.sparse,
+            "a convolution's groups must be alike, and dense");
+  }
+  filters.bias = by_group(filters.bias, groups, padded);
+  filters.column_scale = by_group(filters.column_scale, groups, padded);
+
+  return {[=](Call& call) {
+    const Source input(call, input_image);
+    const Tensor result = call.tensor(end.codes ? end.codes->codes : *end.output);
+    const Geometry geometry(window, input.tensor, result);
+    if (result.size == 0) return;
+    const bool depthwise = filters.depthwise.has_value();
+    const int64_t rows = result.rows(), depth = depthwise ? geometry.taps : filters.groups[0].depth;
+    require(result.width() == channels && geometry.channels % groups == 0 &&
+                (depthwise ? geometry.channels == channels
+                           : depth == geometry.taps * (geometry.channels / groups)),
+            "the operands do not fit the weights");
+    const Kernels& kernels = call.kernels();
+    const ProductKernel& kernel = !depthwise  ? *filters.groups[0].kernel
+                                  : quantized ? kernels.int8_depthwise
+                                              : kernels.float_depthwise;
+    const auto* own_filters =
+        reinterpret_cast<const std::byte*>(floats_of_size(call, filters.depthwise, depth * padded));
+
+    const Source residual = end.residual ? Source(call, *end.residual) : Source();
+    const Epilogue whole = bind_end(call, end, input, residual, result);
+    const Windows windows(geometry, input, groups, depthwise, input.fixed);
+    Team& team = call.team();
+    const int64_t panels = divide_up(columns, kernel.panel_width);
+    const RowBlocks blocks(rows, kernel, groups * panels, team.size());
+    const size_t window_bytes = windows.scratch_bytes(kernel.block_rows + kernel.tile_rows);
+    team.reserve_scratch(window_bytes + kernel.scratch_bytes(depth));
+    team.for_each(blocks.count * groups * panels, [&](int64_t index, int seat) {
+      const int64_t part = index / panels, block = part / groups, group = part % groups;
+      const int64_t first = blocks.first(block), count = blocks.size(block),
+                    place = first * channels + group * columns;
+      Epilogue epilogue = whole;
+      epilogue.column_scale = filters.column_scale.data() + group * padded;
+      epilogue.bias = filters.bias.data() + group * padded;
+      if (epilogue.residual) epilogue.residual += place;
+      if (epilogue.output) epilogue.output += place;
+      if (epilogue.pixels.residual_codes) epilogue.pixels.residual_codes += place;
+      if (epilogue.pixels.codes) epilogue.pixels.codes += place;
+      Team::Scratch& scratch = team.scratch(seat);
+      std::byte* own = scratch.buffer.data();
+      const Product product{windows.rows(first, count, group, own),
+                            count,
+                            depth,
+                            columns,
+                            depthwise ? own_filters : filters.groups[group].data,
+                            epilogue,
+                            own + window_bytes};
+      if (scratch.switch_to(part)) {
+        windows.fill(first, count, group, own);
+        if (kernel.prepare) kernel.prepare(product);
+      }
+      kernel.multiply(product, index % panels);
+    });
+    // Samples whose codes have lost a NaN get it back in floats.
+    for (int64_t sample = 0, size = result.size / result.shape[0]; sample < result.shape[0]; ++sample) {
+      if (whole.output && (input.is_spoiled(sample) || residual.is_spoiled(sample)))
+        std::fill_n(whole.output + sample * size, size, NAN);
+    }
+  }};
+}
+
+}  // namespace octavo

@@ -1,0 +1,104 @@
+// How a convolution or a pool slides over [batch, ..., channels]. Fewer than three axes get leading ones of
+// size 1.
+#pragma once
+
+#include <array>
+
+#include "steps/steps.h"
+
+namespace octavo {
+
+class Geometry {
+ public:
+  static constexpr int kAxes = 3;
+
+  // A place in the result, which steps through them in order.
+  struct Pixel {
+    int64_t sample, at[kAxes];
+  };
+
+  // The tensors' channels may differ.
+  Geometry(const Window& window, const Tensor& input, const Tensor& output) : channels(input.width()) {
+    const int axes = static_cast<int>(window.kernel.size());
+    require(input.rank == axes + 2 && output.rank == input.rank && input.shape[0] == output.shape[0],
+            "the operands do not fit the window");
+    for (int axis = 0; axis < axes; ++axis) {
+      Axis& own = axes_[kAxes - axes + axis];
+      own = {input.shape[axis + 1], output.shape[axis + 1], window.kernel[axis],
+             window.stride[axis],   window.dilation[axis],  window.before[axis]};
+      require(own.output > 0, "the input is smaller than the window");
+      taps *= own.kernel;
+      keeps_places &= own.kernel == 1 && own.stride == 1 && own.before == 0 && own.input == own.output;
+    }
+  }
+
+  Pixel pixel(int64_t index) const {
+    Pixel found;
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      found.at[axis] = index % axes_[axis].output;
+      index /= axes_[axis].output;
+    }
+    found.sample = index;
+    return found;
+  }
+
+  void advance(Pixel& pixel) const {
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      if (++pixel.at[axis] < axes_[axis].output) return;
+      pixel.at[axis] = 0;
+    }
+    ++pixel.sample;
+  }
+
+  // Calls visit(first, count) for the window's taps in order: `count` neighbouring input pixels from `first`,
+  // or as much padding if that is negative.
+  template <class Visit>
+  void for_taps(const Pixel& pixel, const Visit& visit) const {
+    const auto& [planes, lines, columns] = axes_;
+    const int64_t left = columns.place(pixel.at[2], 0), end = left + columns.kernel;
+    const bool is_one_run = columns.dilation == 1 && left >= 0 && end <= columns.input;
+    for (int64_t deep = 0; deep < planes.kernel; ++deep) {
+      const int64_t z = planes.place(pixel.at[0], deep);
+      for (int64_t down = 0; down < lines.kernel; ++down) {
+        const int64_t y = lines.place(pixel.at[1], down);
+        if (!planes.holds(z) || !lines.holds(y)) {
+          visit(int64_t{-1}, columns.kernel);
+          continue;
+        }
+        const int64_t line = ((pixel.sample * planes.input + z) * lines.input + y) * columns.input;
+        if (is_one_run) visit(line + left, columns.kernel);
+        for (int64_t across = 0; !is_one_run && across < columns.kernel; ++across) {
+          const int64_t x = left + across * columns.dilation;
+          visit(columns.holds(x) ? line + x : -1, int64_t{1});
+        }
+      }
+    }
+  }
+
+  int64_t channels, taps = 1;
+  bool keeps_places = true;  // each result reads only the input pixel at its own place
+
+ private:
+  struct Axis {
+    int64_t input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, before = 0;
+
+    int64_t place(int64_t at, int64_t tap) const { return at * stride - before + tap * dilation; }
+    bool holds(int64_t place) const { return place >= 0 && place < input; }
+  };
+
+  std::array<Axis, kAxes> axes_;
+};
+
+inline void check_window(const Window& window) {
+  constexpr int64_t kLargest = 1 << 20;  // so that no product of them overflows
+  const size_t axes = window.kernel.size();
+  require(axes >= 1 && axes <= Geometry::kAxes, "a window has one to three axes");
+  for (const auto* list : {&window.kernel, &window.stride, &window.dilation, &window.before}) {
+    require(list->size() == axes, "a window needs each setting for each axis");
+    for (const int64_t value : *list) {
+      require(value >= (list != &window.before) && value <= kLargest, "a window's setting is out of range");
+    }
+  }
+}
+
+}  // namespace octavo
