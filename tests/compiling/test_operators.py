@@ -39,6 +39,9 @@ GROUPS = {
         x.exp(),
         (x.abs() + 1).log(),
         x.erf(),
+        (9 * x).sin(),
+        (9 * x).cos(),
+        x.abs() ** 1.3,
         x.tanh(),
         x.sigmoid(),
         F.relu(x),
@@ -158,15 +161,6 @@ def test_operators_match_pytorch_natively(group):
 
     model = compiled(function)
     assert all(step.native for step in plan_of(model).steps)
-    assert_matches_pytorch(model, function)
-
-
-def test_an_operator_without_a_kernel_runs_through_numpy_and_says_so():
-    def function(x, n):
-        return [(x + n[..., None]).sin() * x.abs() ** 1.3]
-
-    model = compiled(function)
-    assert [step.kind for step in plan_of(model).steps if not step.native] == ["sin", "pow"]
     assert_matches_pytorch(model, function)
 
 

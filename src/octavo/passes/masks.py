@@ -7,35 +7,55 @@ in the bias, which is slower and still right.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
-from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Graph, Node
 from octavo.graph.meanings import as_function_of, chain_sources, only_moves_ones
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, HIDDEN, KEY, KEY_MASK, QUERY
 from octavo.graph.patterns import call, match, number_in, producer
+from octavo.graph.sizes import Size
+from octavo.passes.distances import by_distance
+from octavo.passes.heads import keep_heads_by_token
 from octavo.passes.simplify import counted_axis, reshape_alike
 
-_LONGEST_TABLE = 2048  # the table is read off a whole [heads, length, length] bias
+# The lengths that are covered where a model sets no limit: by a stored table, and by the search for a mask's edges.
+_LONGEST_TABLE, _LONGEST_MASK = 1 << 14, 1 << 20
 
 
 def read_masks(graph: Graph) -> Graph:
-    tables: dict[str, str | None] = {}  # layers usually share one
+    @functools.cache  # layers usually share their masks and biases
+    def tabulated(builder: Builder, value: str, length: Size) -> Array | None:
+        return by_distance(builder, value, length, _LONGEST_MASK if builder.dtype(value) == "bool" else _LONGEST_TABLE)
 
     def rule(builder: Builder, node: Node) -> str | None:
         bias = node.inputs[BIAS] if node.op == "attention" else None
         if bias is None or node.attrs["query_start"]:
             return None
-        reader = _Reader(builder, node, tables)
-        for term in _split(builder, bias, "add"):
+        reader = _Reader(builder, node, functools.partial(tabulated, builder))
+        for term in _terms(builder, bias):
             reader.read_term(term)
         return reader.attention()
 
-    return rewrite(graph, rule)
+    return rewrite(keep_heads_by_token(graph), rule)
+
+
+def _terms(builder: Builder, bias: str) -> Iterator[str]:
+    """What adds up to a bias. Filling part of a term with a mask's value is adding that mask."""
+    for term in _split(builder, bias, "add"):
+        node = producer(builder, term, "where")
+        condition, *choices = node.operands if node else ("", "", "")
+        fills = [number_in(builder, choice) for choice in choices]
+        hiding = [fill is not None and fill <= HIDDEN for fill in fills]
+        if None in fills and any(hiding):
+            mask = builder.apply("where", condition, *(fill or 0.0 for fill in fills))
+            yield builder.with_rank(mask, 4)
+            yield from _terms(builder, builder.with_rank(choices[hiding.index(False)], 4))
+        else:
+            yield term
 
 
 def _split(builder: Builder, value: str, function: str) -> Iterator[str]:
@@ -80,14 +100,16 @@ def _true_where(builder: Builder, flag: str, table: Array) -> str:
 
 
 class _Reader:
-    def __init__(self, builder: Builder, node: Node, tables: dict[str, str | None]) -> None:
-        self.builder, self.node, self.tables = builder, node, tables
+    def __init__(self, builder: Builder, node: Node, tabulated: Callable[[str, Size], Array | None]) -> None:
+        self.builder, self.node, self.tabulated = builder, node, tabulated
         self.inputs, self.attrs = list(node.inputs), dict(node.attrs)
         self.batch, self.queries, _ = builder.shape(node.operands[QUERY])
         self.keys = builder.shape(node.operands[KEY])[1]
         self.unread: list[str] = []
+        self.bands: dict[str, tuple[float, float]] = {}  # by term: the least and most that a visible key is behind
 
     def attention(self) -> str:
+        self._read_bands()
         add = functools.partial(self.builder.apply, "add")
         self.inputs[BIAS] = functools.reduce(add, self.unread) if self.unread else None
         return self.builder.emit("attention", *self.inputs, casts=self.node.casts, **self.attrs)
@@ -101,12 +123,13 @@ class _Reader:
             flag, biases = found
             visible = builder.with_rank(_true_where(builder, flag, biases == 0), 4)
             for condition in _split(builder, visible, "and"):
-                if not self._read_condition(condition):
-                    self.unread.append(builder.apply("where", condition, 0.0, float(biases.min())))
+                own = builder.apply("where", condition, 0.0, float(biases.min()))
+                if not self._read_condition(condition, own):
+                    self.unread.append(own)
         elif not self._read_distances(term):
             self.unread.append(term)
 
-    def _read_condition(self, condition: str) -> bool:
+    def _read_condition(self, condition: str, term: str) -> bool:
         builder = self.builder
         if number_in(builder, condition) is True:
             return True
@@ -123,34 +146,54 @@ class _Reader:
             return True
         if (queries, keys) != (self.queries, self.keys):
             return False
+        if heads == batch == 1 and (visible := self._by_distance(condition)) is not None:
+            return self._read_band(visible[0], term)
         while (node := producer(builder, condition, "reshape")) and builder.shape(node.operands[0])[-2:] == (
             queries,
             keys,
         ):
             condition = node.operands[0]
+        # Queries and keys may differ in number, which leaves no square to tabulate.
         found_pair = match(builder, condition, call("less_equal", "key", "query"))
         if found_pair and [counted_axis(builder, found_pair[name]) for name in ("query", "key")] == [-2, -1]:
             self.attrs["causal"] = True
             return True
-        near = match(builder, condition, call("less_equal", call("abs", call("sub", "a", "b")), "window"))
-        window = number_in(builder, near["window"]) if near else None
-        if (
-            near
-            and isinstance(window, int)
-            and window >= 0
-            and {counted_axis(builder, near[n]) for n in "ab"} == {-2, -1}
-        ):
-            self.attrs["window"] = min(window, window if self.attrs["window"] is None else self.attrs["window"])
-            return True
         return False
 
-    def _read_distances(self, term: str) -> bool:
-        if self.inputs[DISTANCE_BIAS] is not None or self.queries != self.keys:
+    def _by_distance(self, value: str) -> Array | None:
+        return self.tabulated(value, self.keys) if self.queries == self.keys else None
+
+    def _read_band(self, visible: Array, term: str) -> bool:
+        """Whether the visible distances are one run that holds 0."""
+        radius = len(visible) // 2
+        behind = np.flatnonzero(visible) - radius
+        if not visible[radius] or behind[-1] - behind[0] >= len(behind):
             return False
-        if term not in self.tables:
-            self.tables[term] = _distance_table(self.builder, term, self.keys)
-        self.inputs[DISTANCE_BIAS] = self.tables[term]
-        return self.tables[term] is not None
+        self.bands[term] = -math.inf if visible[0] else int(behind[0]), math.inf if visible[-1] else int(behind[-1])
+        return True
+
+    def _read_bands(self) -> None:
+        """A window reaches as far ahead as back, unless attention is causal."""
+        least = max([0 if self.attrs["causal"] else -math.inf, *(least for least, _ in self.bands.values())])
+        most = min([math.inf, *(most for _, most in self.bands.values())])
+        if least not in (0, -most):
+            self.unread += self.bands
+            return
+        self.attrs["causal"] = least == 0
+        if most != math.inf:
+            self.attrs["window"] = min(most, most if self.attrs["window"] is None else self.attrs["window"])
+
+    def _read_distances(self, term: str) -> bool:
+        table = self._by_distance(term)
+        if table is None:
+            return False
+        is_mask = len(table) == 1 and ((table == 0) | (table <= HIDDEN)).all()
+        if is_mask and len(table[0]) < 2 * _LONGEST_TABLE - 1 and self._read_band(table[0] == 0, term):
+            return True
+        if self.inputs[DISTANCE_BIAS] is not None:
+            return False
+        self.inputs[DISTANCE_BIAS] = self.builder.shared_constant(table, "distance_bias")
+        return True
 
 
 def _plainest(builder: Builder, value: str) -> str:
@@ -159,31 +202,3 @@ def _plainest(builder: Builder, value: str) -> str:
     while node := producer(builder, value, "reshape"):
         value = node.operands[0]
     return builder.reshape(value, shape)
-
-
-def _distance_table(builder: Builder, term: str, length: sizes.Size) -> str | None:
-    """Tabulates a bias that depends only on how far apart the query and the key are."""
-    name = sizes.symbol_name(length)
-    longest = builder.limits[name].most if name else length
-    if not isinstance(longest, int) or longest > _LONGEST_TABLE or builder.shape(term)[::2] != (1, length):
-        return None
-    graph = builder.graph({"bias": term})
-    if builder.shape(term)[3] != length or graph.ancestors([term]) & graph.inputs.keys():
-        return None
-    if not all(_only_counts_to(graph, node, name) for node in graph.nodes):
-        return None
-    bias = evaluate(graph, [term], {}, {name: longest} if name else {})[0][0]
-    if not np.array_equal(bias[:, 1:, 1:], bias[:, :-1, :-1]):
-        return None
-    return builder.constant(np.concatenate([bias[:, 0, :0:-1], bias[:, :, 0]], axis=1), "distance_bias")
-
-
-def _only_counts_to(graph: Graph, node: Node, length: str | None) -> bool:
-    """Whether a shorter input just cuts the node's result short, so that one table serves every length."""
-    whole_axes = all(
-        isinstance(size, int) or sizes.symbol_name(size) == length for size in graph.types[node.name].shape
-    )
-    if node.op in ("range", "slice"):
-        return whole_axes and isinstance(node.attrs["start"], int)
-    local = node.op in ("elementwise", "convert", "embedding", "transpose", "broadcast") or only_moves_ones(graph, node)
-    return whole_axes and local

@@ -8,13 +8,12 @@ import numpy as np
 
 from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
-from octavo.graph.casts import OUTPUT
 from octavo.graph.interpreter import run_node
 from octavo.graph.ir import Graph, Node, Type
 from octavo.graph.meanings import only_moves_ones, without_ones
-from octavo.graph.ops.record import broadcast_shapes
 from octavo.graph.patterns import Values, call, match, number_in, producer
 from octavo.graph.verify import infer_type
+from octavo.passes.products import PRODUCT_RULES
 
 _MOST_ROUNDS = 32
 _SMALL_CONSTANT = 4096
@@ -215,31 +214,19 @@ def _unflatten_gathers(builder: Builder, node: Node) -> str | None:
     )
 
 
-def _make_linear(builder: Builder, node: Node) -> str | None:
-    if found := match(builder, node, call("matmul", "x", "weight")):
-        weight = builder.constants.get(found["weight"])
-        if weight is not None and weight.ndim == 2 and weight.size:
-            return builder.emit("linear", found["x"], builder.swap_axes(found["weight"], 0, 1), None)
-    for product, other in (node.operands, node.operands[::-1]) if node.kind == "add" and not node.casts else ():
-        layer, bias = producer(builder, product, "linear"), builder.constants.get(other)
-        if layer is None or bias is None or layer.inputs[2] or OUTPUT in layer.casts:
-            continue
-        shape = builder.shape(product)
-        if bias.shape[-1:] == (bias.size,) == shape[-1:] and broadcast_shapes(shape, bias.shape) == shape:
-            return builder.emit("linear", *layer.inputs[:2], builder.reshape(other, shape[-1:]), casts=layer.casts)
-    return None
-
-
-def _keep_rows_unflattened(builder: Builder, node: Node) -> str | None:
-    """A linear layer on `x.view(-1, features)` is one on x, where batch and tokens can still be told apart."""
-    inner = producer(builder, node.operands[0], "reshape") if node.op == "linear" else None
-    if inner is None:
+def _select_before_transposing(builder: Builder, node: Node) -> str | None:
+    """`x.permute(...)[i]` moves only its own part, which is how queries, keys and values leave a joint layer."""
+    part = producer(builder, node.operands[0], "slice") if node.op == "reshape" else None
+    turn = producer(builder, part.operands[0], "transpose") if part and part.attrs["length"] == 1 else None
+    if part is None or turn is None:
         return None
-    before, after = builder.shape(inner.operands[0]), inner.attrs["shape"]
-    if before[-1:] != after[-1:] or len(without_ones(before)) <= len(without_ones(after)):
-        return None
-    result = builder.emit("linear", inner.operands[0], *node.inputs[1:], casts=node.casts)
-    return builder.reshape(result, _result(builder, node).shape)
+    order, shape = turn.attrs["order"], builder.shape(turn.operands[0])
+    axis = order[part.attrs["axis"]]
+    selected = builder.slice(turn.operands[0], axis, part.attrs["start"], 1)
+    selected = builder.reshape(selected, shape[:axis] + shape[axis + 1 :])
+    return builder.reshape(
+        builder.transpose(selected, [own - (own > axis) for own in order if own != axis]), node.attrs["shape"]
+    )
 
 
 _RULES = (
@@ -251,6 +238,6 @@ _RULES = (
     _decide_position_tests,
     _unflatten_gathers,
     _drop_identity_gathers,
-    _make_linear,
-    _keep_rows_unflattened,
+    _select_before_transposing,
+    *PRODUCT_RULES,
 )

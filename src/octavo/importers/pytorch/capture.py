@@ -16,6 +16,7 @@ from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
 from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Type
 from octavo.importers.pytorch.size_checks import DeclaredAxis, resized, with_checked_limits
+from octavo.importers.pytorch.stand_ins import plain_attention, without_unrolling
 from octavo.importers.pytorch.symbols import TOKEN_INPUTS, Symbols, name_symbols, user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
 from octavo.importers.pytorch.translate import translate
@@ -47,7 +48,7 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
         for name, tensor in zip(example, tensors, strict=True):
             dynamic_shapes[tensor] = {axis: torch.export.Dim.AUTO for owner, axis in axes if owner == name}
     try:
-        with model.evaluating(), quiet():
+        with model.evaluating(), quiet(), plain_attention(), without_unrolling():
             program = torch.export.export(model.module, arguments, options, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise OctavoError(f"torch.export cannot capture {type(model.module).__name__}: {first_line(error)}") from error

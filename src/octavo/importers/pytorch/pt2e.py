@@ -11,7 +11,8 @@ import torch
 from octavo.errors import OctavoError
 from octavo.formats import Integer, Scaling
 from octavo.graph.builder import Builder
-from octavo.graph.ops.record import expect
+from octavo.graph.ops.record import expect, resized
+from octavo.graph.sizes import Shape
 from octavo.importers.quantized import Coded, cast_dynamically, cast_statically
 
 # The two libraries' names for the same arguments.
@@ -23,6 +24,8 @@ _ALIASES = {
     "input_dtype": "dtype",
     "target_dtype": "dtype",
 }
+_DEFAULT_GROUP = 128
+_OTHER_ZERO_POINT = "it has another zero point than its input was quantized with"
 
 
 def _name(node: Any) -> str:
@@ -84,30 +87,38 @@ class Dequantizer:
         scale = made["scale"]
         chooser = scale.args[0] if getattr(scale, "target", None) is operator.getitem else None
         grid, ends = _grid({"dtype": source.meta["val"].dtype} | made if source is not node else made)
+        expect(self._blocks(node, x) == self._blocks(source, x), "it has other blocks than its input was quantized in")
         if chooser is not None and "choose_qparams" in _name(chooser) and chooser.args[0] is source.args[0]:
             expect(given["scale"] is scale, "it has another scale than its input was quantized with")
+            is_chosen = [chooser in getattr(own.get("zero_point"), "args", ()) for own in (made, given)]
+            others = [own.get("zero_point") for own, chosen in zip((made, given), is_chosen, strict=True) if not chosen]
+            are_zero = all(other is None or not _array(self._known(other)).any() for other in others)
+            expect(not others or (are_zero and _is_symmetric(chooser) and ends[0] < 0), _OTHER_ZERO_POINT)
             return self._dynamic(x, chooser, ends)
         scaling, read = (
-            Scaling(*(_array(self._known(own.get(key))) for key in ("scale", "zero_point"))) for own in (made, given)
+            Scaling(*(_array(self._known(0 if own.get(key) is None else own[key])) for key in ("scale", "zero_point")))
+            for own in (made, given)
         )
-        expect((scaling.scale == read.scale).all(), "it has another scale than its input was quantized with")
-        axis = made.get("axis", -1)
-        if "block_size" in made:
-            axis = next(
-                (
-                    own
-                    for own, (step, size) in enumerate(zip(made["block_size"], self._builder.shape(x), strict=True))
-                    if step != size
-                ),
-                -1,
-            )
-        is_per_channel = (
-            scaling.scale.size == self._builder.shape(x)[axis] and "token" not in _name(source)
-            if self._builder.types[x].rank
-            else False
-        )
-        expect(scaling.scale.size == 1 or is_per_channel, "its stored scales are neither by tensor nor by channel")
-        return cast_statically(self._builder, x, grid, scaling, axis, ends)
+        expect(_are_equal(scaling.scale, read.scale), "it has another scale than its input was quantized with")
+        expect(_are_equal(scaling.zero_point, read.zero_point), _OTHER_ZERO_POINT)
+        if scaling.scale.size == 1:
+            return cast_statically(self._builder, x, grid, scaling, -1, ends)
+        shape, block = self._builder.shape(x), self._blocks(source, x)
+        cut = [axis for axis, (step, size) in enumerate(zip(block, shape, strict=True)) if step != size]
+        is_per_channel = len(cut) == 1 and block[cut[0]] == 1 and scaling.scale.size == shape[cut[0]]
+        expect(is_per_channel, "its stored scales are neither by tensor nor by channel")
+        return cast_statically(self._builder, x, grid, scaling, cut[0], ends)
+
+    def _blocks(self, node: Any, x: str) -> Shape:
+        """How far one scale reaches along each axis. A step that is itself a size spans its axis."""
+        given, shape = _arguments(node), self._builder.shape(x)
+        if "block_size" in given:
+            steps = zip(given["block_size"], shape, strict=True)
+            return tuple(size if isinstance(step, torch.fx.Node) else step for step, size in steps)
+        if "group" in _name(node) or "token" in _name(node):
+            group = given.get("group_size", _DEFAULT_GROUP) if "group" in _name(node) else shape[-1]
+            return (*[1] * (len(shape) - 1), min(group, shape[-1]) if isinstance(shape[-1], int) else group)
+        return resized(shape, given["axis"] % len(shape), 1) if "axis" in given else shape
 
     def _dynamic(self, x: str, chooser: Any, ends: tuple[int, int]) -> str:
         name, given, shape = _name(chooser), _arguments(chooser), self._builder.shape(x)
@@ -122,8 +133,7 @@ class Dequantizer:
                 "its blocks span tokens",
             )
             per = "tensor" if not by_row else "token" if block[-1] == shape[-1] else block[-1]
-        symmetric = not ("asymmetric" in name or name == "choose_qparams" or given.get("mapping_type") == "ASYMMETRIC")
-        return cast_dynamically(self._builder, x, per, symmetric, ends[1] - ends[0] + 1)
+        return cast_dynamically(self._builder, x, per, _is_symmetric(chooser), ends[1] - ends[0] + 1)
 
     def _constant(self, node: Any, given: dict[str, Any]) -> str:
         name, source = _name(node), node.args[0]
@@ -145,6 +155,17 @@ class Dequantizer:
         values = self._builder.constant(coded.values(), source.name)
         self.coded[values] = coded
         return values
+
+
+def _is_symmetric(chooser: Any) -> bool:
+    name = _name(chooser)
+    return not (
+        "asymmetric" in name or name == "choose_qparams" or _arguments(chooser).get("mapping_type") == "ASYMMETRIC"
+    )
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    return (one.size == other.size or 1 in (one.size, other.size)) and bool((one.ravel() == other.ravel()).all())
 
 
 def _array(value: Any) -> Any:

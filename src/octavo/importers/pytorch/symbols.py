@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from octavo.graph.sizes import Shape, Size
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
+_FINEST_FRACTION = 2**16
 _LARGEST_NAMED_SIZE = 2**16  # a number in a guard is searched too
 _SEARCHED_SIZES = [*range(2, 130), *(2**power + offset for power in range(8, 13) for offset in (0, 1))]
 
@@ -32,6 +34,10 @@ def user_placeholders(program: Any) -> list[Any]:
 
 
 def _floor_divide(left: Size, right: Size) -> Size:
+    if not isinstance(right, int) and sizes.is_monomial(right):
+        rounded_up = sizes.divide_exactly(left + 1, right)  # the length of a range whose step is a size
+        if sizes.is_polynomial(rounded_up):
+            return rounded_up - 1
     return sizes.apply("floordiv", left, right)
 
 
@@ -81,9 +87,25 @@ class Symbols:
             return sizes.symbol(self.names[expression])
         if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] >= 0:
             return sizes.product([self._read(expression.args[0])] * int(expression.args[1]))
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt") and (ratio := self._ratio(expression.args[0])):
+            return _floor_divide(ratio[0] + (ratio[1] - 1 if kind == "CeilToInt" else 0), ratio[1])
         if kind in _OPERATIONS:
             return functools.reduce(_OPERATIONS[kind], map(self._read, expression.args))
         raise OctavoError(f"with a size ({expression}) that does not follow from the sizes of the inputs")
+
+    def _ratio(self, expression: Any) -> tuple[Size, int] | None:
+        """A float as a size over a positive number, where float arithmetic is exact enough for rounding to agree."""
+        kind, parts = type(expression).__name__, expression.args
+        if kind == "ToFloat":
+            return self._read(parts[0]), 1
+        if kind == "IntTrueDiv" and parts[1].is_Integer and parts[1] > 0:
+            return self._read(parts[0]), int(parts[1])
+        if expression.is_Float:
+            above, below = float(expression).as_integer_ratio()
+            return (above, below) if above > 0 and below <= _FINEST_FRACTION else None
+        if kind == "Mul" and len(ratios := list(filter(None, map(self._ratio, parts)))) == len(parts):
+            return sizes.product(above for above, _ in ratios), math.prod(below for _, below in ratios)
+        return None
 
     def doubtful_sizes(self) -> Iterator[tuple[str, int]]:
         """Sizes at which the module may take another path than the traced one.

@@ -73,24 +73,29 @@ class TorchModel:
     @contextlib.contextmanager
     def evaluating(self, restores: bool = True) -> Iterator[None]:
         """The caller's module gets its training flags back, and if this `restores`, its buffers' values."""
+        renormed = [part.weight for part in self.module.modules() if getattr(part, "max_norm", None) is not None]
         buffers = [
-            (buffer, buffer._version, buffer.clone())
-            for buffer in self.module.buffers()
+            (buffer, buffer._version, buffer.detach().clone())
+            for buffer in (*self.module.buffers(), *renormed)
             if restores and not buffer.is_inference()
         ]
         flags = [(module, module.training) for module in self.module.modules()]
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
+            # It gives zeros at padded positions, where the path that is traced computes them.
+            torch.backends.mha.set_fastpath_enabled(False)
             for module, _ in flags:
                 module.training = False
             with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
             for module, training in flags:
                 module.training = training
             for buffer, version, values in buffers:
                 if buffer._version != version:
-                    buffer.copy_(values)
+                    buffer.detach().copy_(values)
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         arguments, options = self.arguments(inputs)

@@ -17,11 +17,21 @@ from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Input, Origin, Type
 from octavo.importers.pytorch.aten import HANDLERS, Handler
+from octavo.importers.pytorch.aten.registry import as_value
 from octavo.importers.pytorch.pt2e import Dequantizer, is_dequantize
+from octavo.importers.pytorch.stand_ins import without_unrolling
 from octavo.importers.pytorch.symbols import Symbols, user_placeholders
 from octavo.importers.quantized import with_coded_weights
 
 _DECOMPOSITION_ROUNDS = 3
+# Python's arithmetic on a float that follows from sizes.
+_ON_NUMBERS = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+    operator.pow: "pow",
+}
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
@@ -66,7 +76,7 @@ def _in_known_operators(program: Any) -> Any:
         table = {op: available[op] for op in lacking if available is not None and op in available}
         if not table and not mutates:
             break
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_unrolling():
             warnings.simplefilter("ignore")
             program = program.run_decompositions(table)
     return program
@@ -102,14 +112,12 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
         values[node] = builder.input(name, spec)
 
     signature = program.graph_signature
-    for spec in signature.output_specs:
-        if spec.kind.name != "USER_OUTPUT":
+    results = []
+    for spec, node in zip(signature.output_specs, program.graph.output_node().args[0], strict=True):
+        if spec.kind.name == "USER_OUTPUT":
+            results += [node] if isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"]) else []
+        elif not _only_renorms_lookups(node):
             raise OctavoError(f"the module changes {spec.target!r} while it runs, and a compiled model keeps no state")
-    results = [
-        node
-        for node in program.graph.output_node().args[0]
-        if isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"])
-    ]
     stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     tensors = {**program.state_dict, **program.constants}
     by_storage: dict[object, str] = {}
@@ -119,7 +127,7 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     def type_of(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [type_of(part) for part in value]
-        return Type(dtype_name(value.dtype), symbols.shape(value))
+        return None if value is None else Type(dtype_name(value.dtype), symbols.shape(value))
 
     def translate_node(node: Any) -> Any:
         value = node.meta.get("val")
@@ -133,8 +141,16 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
             return by_storage[key]
         if _is_size(node):
             return symbols.size(value)
+        if isinstance(value, torch.SymFloat) and node.target in _ON_NUMBERS:
+            operands = torch.fx.node.map_arg(node.args, values.__getitem__)
+            return builder.apply(_ON_NUMBERS[node.target], *(as_value(builder, x, "float32") for x in operands))
+        if node.target is torch.sym_float:
+            return as_value(builder, values[node.args[0]], "float32")
         if node.target is operator.getitem:
-            return values[node.args[0]][node.args[1]]
+            source, index = node.args
+            if index >= len(values[source]):
+                raise _unsupported(source, _origin(source), f" where its result number {index + 1} is used")
+            return values[source][index]
         handler, origin = _handler(node.target), _origin(node)
         if handler is None and not is_dequantize(node):
             raise _unsupported(node, origin)
@@ -160,6 +176,28 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     classes = {path: str(kind) for stack in stacks for path, kind in stack.values()}
     graph = builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
     return with_coded_weights(replace(graph, module_classes=classes), pt2e.coded)
+
+
+def _only_renorms_lookups(node: Any) -> bool:
+    """Whether a table changes only through `max_norm`, and nothing reads a row that was not just shortened."""
+    renorm, detach = torch.ops.aten.embedding_renorm.default, torch.ops.aten.detach.default
+    if node.target is not renorm:
+        return False
+    limit = node.args[2:]
+    while node.op != "placeholder":
+        if node.target not in (renorm, detach) or (node.target is renorm and node.args[2:] != limit):
+            return False
+        node = node.args[0]
+
+    def is_read_safely(table: Any) -> bool:
+        return all(
+            is_read_safely(user)
+            if user.target in (renorm, detach)
+            else user.op == "output" or ("embedding" in str(user.target) and table.target is renorm)
+            for user in table.users
+        )
+
+    return is_read_safely(node)
 
 
 def _is_size(node: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from octavo.graph.builder import Builder
@@ -23,7 +24,6 @@ for _name, _record in FUNCTIONS.items():
     handles(_record.aten)(functools.partial(call_function, _name))
 handles("min.other")(functools.partial(call_function, "minimum"))
 handles("max.other")(functools.partial(call_function, "maximum"))
-handles("mul")(functools.partial(call_function, "mul"))
 handles("gt")(lambda b, out, x, y: call_function("less", b, out, y, x))
 handles("ge")(lambda b, out, x, y: call_function("less_equal", b, out, y, x))
 handles("ne")(lambda b, out, x, y: b.apply("not", call_function("equal", b, out, x, y)))
@@ -31,11 +31,6 @@ handles("logical_xor")(
     lambda b, out, x, y: b.apply("not", b.apply("equal", as_value(b, x, "bool"), as_value(b, y, "bool")))
 )
 handles("isnan")(lambda b, out, x: b.apply("not", b.apply("equal", x, x)))
-handles("relu")(lambda b, out, x: b.apply("relu", x) if out.dtype == "float32" else b.apply("maximum", x, 0))
-handles("gelu")(lambda b, out, x, approximate="none": b.apply("gelu" if approximate == "none" else "gelu_tanh", x))
-handles("leaky_relu")(
-    lambda b, out, x, slope=0.01: b.apply("where", b.apply("less", x, 0), b.apply("mul", x, slope), x)
-)
 handles("reciprocal")(lambda b, out, x: b.apply("div", 1, as_value(b, x, "float32")))
 handles("rsqrt")(lambda b, out, x: b.apply("div", 1, b.apply("sqrt", as_value(b, x, "float32"))))
 handles("floor")(lambda b, out, x: b.apply("floor", x) if out.dtype == "float32" else x)
@@ -65,6 +60,17 @@ for _name in ("and", "or", "not"):
     handles(f"bitwise_{_name} __{_name}__")(functools.partial(_bitwise, _name))
 
 
+@handles("bitwise_xor __xor__")
+def _xor(b: Builder, out: Type, x: Any, y: Any) -> str:
+    return b.apply("not", _bitwise("equal", b, out, x, y))
+
+
+@handles("mul")
+def _mul(b: Builder, out: Type, x: Any, y: Any) -> str:
+    """On booleans it is spelled as `and`, in which masks are read."""
+    return call_function("and" if out.dtype == "bool" else "mul", b, out, x, y)
+
+
 def _add_or_sub(name: str, b: Builder, out: Type, x: Any, y: Any, alpha: float = 1) -> str:
     return call_function(name, b, out, x, y if alpha == 1 else call_function("mul", b, out, y, alpha))
 
@@ -75,26 +81,36 @@ handles("rsub")(lambda b, out, x, y, alpha=1: _add_or_sub("sub", b, out, y, x, a
 
 
 @handles("sign")
-def _sign(b: Builder, out: Type, x: str) -> str:
+def sign(b: Builder, out: Type, x: str) -> str:
     return b.apply("sub", b.convert(b.apply("less", 0, x), out.dtype), b.convert(b.apply("less", x, 0), out.dtype))
 
 
-@handles("div true_divide")
-def _div(b: Builder, out: Type, x: Any, y: Any, rounding_mode: str | None = None) -> str:
-    if rounding_mode is None:
-        return call_function("div", b, out, x, y)
-    refuse_unless(out.dtype == "int64", "with rounding on floats")
-    x, y = as_value(b, x, "int64"), as_value(b, y, "int64")
-    if rounding_mode == "floor":
-        return b.apply("floor_div", x, y)
-    signs = b.apply("mul", _sign(b, out, x), _sign(b, out, y))
-    return b.apply("mul", signs, b.apply("floor_div", b.apply("abs", x), b.apply("abs", y)))
+@handles("trunc fix")
+def truncate(b: Builder, out: Type, x: str) -> str:
+    return b.apply("mul", sign(b, out, x), b.apply("floor", b.apply("abs", x))) if out.dtype == "float32" else x
 
 
-handles("floor_divide")(lambda b, out, x, y: _div(b, out, x, y, "floor"))
-handles("remainder")(
-    lambda b, out, x, y: call_function("sub", b, out, x, call_function("mul", b, out, _div(b, out, x, y, "floor"), y))
-)
+@handles("log1p")
+def log1p(b: Builder, out: Type, x: str) -> str:
+    """Near zero, the last term puts back what rounding took from `1 + x`."""
+    x = b.convert(x, "float32")
+    total = b.apply("add", x, 1)
+    lost = b.apply("div", b.apply("sub", x, b.apply("sub", total, 1)), total)
+    return b.apply("add", b.apply("log", total), b.apply("where", b.apply("less", b.apply("abs", x), 1), lost, 0.0))
+
+
+@handles("expm1")
+def _expm1(b: Builder, out: Type, x: str) -> str:
+    """Through tanh, so that nothing cancels near zero."""
+    x = b.convert(x, "float32")
+    return b.apply("mul", b.apply("tanh", b.apply("mul", x, 0.5)), b.apply("add", b.apply("exp", x), 1))
+
+
+handles("log2")(lambda b, out, x: b.apply("div", call_function("log", b, out, x), math.log(2)))
+handles("log10")(lambda b, out, x: b.apply("div", call_function("log", b, out, x), math.log(10)))
+handles("exp2")(lambda b, out, x: call_function("pow", b, out, 2.0, x))
+handles("isinf")(lambda b, out, x: b.apply("equal", b.apply("abs", b.convert(x, "float32")), math.inf))
+handles("isfinite")(lambda b, out, x: b.apply("less", b.apply("abs", b.convert(x, "float32")), math.inf))
 
 
 @handles("pow")
@@ -109,12 +125,9 @@ def _pow(b: Builder, out: Type, x: Any, exponent: Any) -> str:
 
 
 @handles("clamp clip")
-def _clamp(b: Builder, out: Type, x: str, min: Any = None, max: Any = None) -> str:
+def clamp(b: Builder, out: Type, x: str, min: Any = None, max: Any = None) -> str:
     x = x if min is None else call_function("maximum", b, out, x, min)
     return x if max is None else call_function("minimum", b, out, x, max)
-
-
-handles("hardtanh")(lambda b, out, x, min_val=-1, max_val=1: _clamp(b, out, x, min_val, max_val))
 
 
 @handles("clone contiguous alias detach detach_copy lift_fresh_copy to _to_copy type_as")
@@ -123,9 +136,3 @@ def _copy(b: Builder, out: Type, x: str, *_: Any, **__: Any) -> str:
 
 
 handles("copy")(lambda b, out, _target, x, non_blocking=False: b.broadcast(b.convert(x, out.dtype), out.shape))
-
-
-@handles("dropout")
-def _dropout(b: Builder, out: Type, x: str, p: float, train: bool) -> str:
-    refuse_unless(not train or p == 0, "in training mode, which is random")
-    return b.emit("dropout", x, p=float(p))

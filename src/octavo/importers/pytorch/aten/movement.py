@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
 from octavo.graph.ops.record import resized
 from octavo.graph.sizes import Size
-from octavo.importers.pytorch.aten.creation import filled
-from octavo.importers.pytorch.aten.registry import axis_of, handles, refuse_unless
+from octavo.importers.pytorch.aten.registry import along, axis_of, count_from, handles, refuse_unless
 
 handles("view.default _unsafe_view reshape squeeze unsqueeze flatten unflatten view_as reshape_as")(
     lambda b, out, x, *_, **__: b.reshape(x, out.shape)
@@ -47,7 +48,7 @@ def _select(b: Builder, out: Type, x: str, dim: int, index: Size) -> str:
     return b.reshape(b.slice(x, axis, _place(b, x, axis, index), 1), out.shape)
 
 
-@handles("split split_with_sizes chunk")
+@handles("split split_with_sizes chunk unsafe_split unsafe_chunk")
 def _split(b: Builder, out: list[Type], x: str, _sizes: Any, dim: int = 0) -> list[str]:
     axis = axis_of(b, x, dim)
     lengths = [part.shape[axis] for part in out]
@@ -81,20 +82,72 @@ def _repeat(b: Builder, out: Type, x: str, repeats: list[Size]) -> str:
     return x
 
 
-@handles("pad")
-def _pad(b: Builder, out: Type, x: str, pad: list[Size], mode: str = "constant", value: float | None = None) -> str:
-    refuse_unless(mode == "constant", f"in mode {mode!r}")
-    for index, amount in enumerate(pad):
-        axis, at_end = out.rank - 1 - index // 2, index % 2
-        if isinstance(amount, int) and amount <= 0:
-            x = b.slice(x, axis, 0 if at_end else -amount, b.shape(x)[axis] + amount)
-        else:
-            border = filled(b, Type(out.dtype, resized(b.shape(x), axis, amount)), value or 0)
-            x = b.emit("concat", *((x, border) if at_end else (border, x)), axis=axis)
+@handles("repeat_interleave.self_int")
+def _repeat_each(b: Builder, out: Type, x: str, repeats: Size, dim: int | None = None, **_: Any) -> str:
+    shape = (sizes.product(b.shape(x)),) if dim is None else b.shape(x)
+    after = (dim or 0) % len(shape) + 1
+    spaced = b.reshape(x, (*shape[:after], 1, *shape[after:]))
+    return b.reshape(b.broadcast(spaced, (*shape[:after], repeats, *shape[after:])), out.shape)
+
+
+@handles("repeat_interleave.Tensor")
+def _repeat_places(b: Builder, out: Type, repeats: str, **_: Any) -> str:
+    """Each place of the result counts the runs that have ended before it."""
+    ended = b.apply("less_equal", b.emit("cumsum", repeats, axis=0), along(b, count_from(b, 0, out.shape[0]), 0, 2))
+    return b.reshape(b.reduce("sum", b.convert(ended, "int64"), 1), out.shape)
+
+
+@handles("repeat_interleave.self_Tensor")
+def _repeat_unevenly(b: Builder, out: Type, x: str, repeats: str, dim: int | None = None, **_: Any) -> str:
+    x = b.reshape(x, (sizes.product(b.shape(x)),)) if dim is None else x
+    axis = axis_of(b, x, dim or 0)
+    places = _repeat_places(b, Type("int64", (out.shape[axis],)), b.broadcast(repeats, (b.shape(x)[axis],)))
+    return b.emit("gather", x, places, axis=axis)
+
+
+@handles("flip")
+def _flip(b: Builder, out: Type, x: str, dims: list[int]) -> str:
+    for dim in dims if out.rank else ():
+        x = b.emit("gather", x, count_from(b, out.shape[dim] - 1, out.shape[dim], -1), axis=axis_of(b, x, dim))
     return x
 
 
-handles("constant_pad_nd")(lambda b, out, x, pad, value=0: _pad(b, out, x, pad, value=value))
+@handles("roll")
+def _roll(b: Builder, out: Type, x: str, shifts: list[Size], dims: Sequence[int] = ()) -> str:
+    x = x if dims else b.reshape(x, (sizes.product(out.shape),))
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        axis, length = axis_of(b, x, dim), b.shape(x)[dim]
+        wrapped = shift - sizes.apply("floordiv", shift, length) * length
+        x = b.emit("gather", x, count_from(b, -wrapped, length), axis=axis)  # negative places count from the end
+    return b.reshape(x, out.shape)
+
+
+@handles("unfold")
+def _unfold(b: Builder, out: Type, x: str, dim: int, size: int, step: int) -> str:
+    axis = axis_of(b, x, dim)
+    places = b.apply("add", along(b, count_from(b, 0, out.shape[axis], step), 0, 2), count_from(b, 0, size))
+    return b.transpose(b.emit("gather", x, places, axis=axis), sorted(range(out.rank), key=lambda own: own == axis + 1))
+
+
+@handles("slice_scatter")
+def _slice_scatter(
+    b: Builder, out: Type, x: str, part: str, dim: int = 0, start: Size | None = None, end: Any = None, step: int = 1
+) -> str:
+    """What assignment to a slice becomes."""
+    axis, part = axis_of(b, x, dim), b.convert(part, out.dtype)
+    length, count = out.shape[axis], b.shape(part)[axis]
+    if count in (0, length):
+        return part if count == length else x
+    first = _place(b, x, axis, start or 0)
+    places = count_from(b, -(max(first, 0) if isinstance(first, int) else first), length)
+    sources = b.apply("minimum", b.apply("maximum", b.apply("floor_div", places, step), 0), b.size_value(count - 1))
+    assigned = along(b, b.apply("equal", b.apply("mul", sources, step), places), axis, out.rank)
+    return b.apply("where", assigned, part if count == 1 else b.emit("gather", part, sources, axis=axis), x)
+
+
+@handles("select_scatter")
+def _select_scatter(b: Builder, out: Type, x: str, part: str, dim: int, index: Size) -> str:
+    return _slice_scatter(b, out, x, b.reshape(part, resized(out.shape, axis_of(b, x, dim), 1)), dim, index)
 
 
 @handles("index.Tensor")
@@ -114,9 +167,11 @@ handles("index_select")(
 )
 
 
-@handles("gather")
-def _gather(b: Builder, out: Type, x: str, dim: int, index: str, sparse_grad: bool = False) -> str:
-    ones = (1,) * out.rank
-    counts = [b.reshape(b.range(size), resized(ones, axis, size)) for axis, size in enumerate(out.shape)]
-    counts[axis_of(b, x, dim)] = index
+def take_along(b: Builder, x: str, axis: int, index: str) -> str:
+    shape = b.shape(index)
+    counts = [b.reshape(b.range(size), resized((1,) * len(shape), own, size)) for own, size in enumerate(shape)]
+    counts[axis] = index
     return b.emit("gather", x, *counts, axis=0)
+
+
+handles("gather")(lambda b, out, x, dim, index, sparse_grad=False: take_along(b, x, axis_of(b, x, dim), index))

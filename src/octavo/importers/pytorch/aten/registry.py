@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
-from octavo.graph.sizes import Expression
+from octavo.graph.sizes import Expression, Size
 
 Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}
@@ -50,3 +52,15 @@ def common_dtype(b: Builder, operands: Sequence[Any]) -> str:
 
 def axis_of(b: Builder, x: str, dim: int) -> int:
     return dim % max(1, b.types[x].rank)
+
+
+def along(b: Builder, vector: str, axis: int, rank: int) -> str:
+    """A vector that broadcasts along one axis of a value of this rank."""
+    return b.reshape(vector, (*b.shape(vector), *[1] * (rank - axis - 1)))
+
+
+def count_from(b: Builder, start: Size, length: Size, step: int = 1) -> str:
+    """A range, as a constant where it can be, so that what is computed from it is folded too."""
+    if isinstance(start, int) and isinstance(length, int):
+        return b.shared_constant(start + step * np.arange(length, dtype=np.int64), "places")
+    return b.range(length, start, step)

@@ -1,0 +1,194 @@
+"""Compiles small random models of the transformers library's architectures, and prints docs/models.md's tables.
+
+python -m benchmarks.sweep [MODEL_TYPE ...]
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+import octavo
+from octavo.errors import first_line
+from octavo.graph.ir import Array
+from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS
+from octavo.noise import SignalAndNoise
+
+FAMILIES = {
+    "Text encoders": (
+        "albert bert big_bird camembert convbert data2vec-text deberta deberta-v2 distilbert electra ernie esm "
+        "eurobert flaubert longformer megatron-bert mobilebert modernbert mpnet mt5 nomic_bert rembert roberta "
+        "roformer squeezebert t5 umt5 xlm-roberta"
+    ),
+    "Decoders": (
+        "biogpt bloom codegen cohere falcon gemma gemma2 gemma3_text glm gpt2 gpt_bigcode gpt_neo gpt_neox gptj "
+        "granite llama mistral mixtral mpt olmo olmo2 opt phi phi3 qwen2 qwen3 smollm3 stablelm starcoder2 xglm"
+    ),
+    "Vision": (
+        "beit clip_vision_model convnext convnextv2 deit dinov2 efficientnet levit mobilenet_v1 mobilenet_v2 "
+        "mobilevit poolformer regnet resnet segformer siglip_vision_model swin vit"
+    ),
+    "Audio": "audio-spectrogram-transformer hubert wav2vec2 wavlm whisper",
+}
+_WIDTH, _PIXELS, _MEL_BINS, _FRAMES = 64, 64, 16, 80
+_LEAST_DECIBELS = 80
+
+# Each is set where a configuration has it as a number.
+_SMALL = {
+    name: size
+    for names, size in {
+        "hidden_size d_model n_embd dim emb_dim embed_dim word_embed_proj_dim embedding_size": _WIDTH,
+        "input_embedding_size output_embedding_size pooler_hidden_size": _WIDTH,
+        "intermediate_size d_ff n_inner hidden_dim ffn_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size": 96,
+        "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers": 2,
+        "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads": 4,
+        "head_dim d_kv patch_size": 16,
+        "num_key_value_heads num_local_experts": 2,
+        "rotary_dim sliding_window local_attention window_size": 8,
+        "vocab_size": 100,
+        "image_size": _PIXELS,
+        "num_mel_bins": _MEL_BINS,
+    }.items()
+    for name in names.split()
+}
+_STAGES = {"hidden_sizes": [16, 32, 32, 64], "depths": [1, 1, 1, 1]}
+_WAVES = {"conv_dim": [16] * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 4}
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "audio-spectrogram-transformer": {"max_length": _FRAMES},
+    "big_bird": {"attention_type": "original_full"},
+    "deberta": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16},
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.25, "hidden_dim": 320},
+    "esm": {"vocab_size": 100, "pad_token_id": 1, "position_embedding_type": "rotary"},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "levit": {"depths": [1, 1, 1]},
+    "longformer": {"attention_window": 8},
+    "mobilenet_v1": {"depth_multiplier": 0.25},
+    "mobilenet_v2": {"depth_multiplier": 0.25},
+    "mobilevit": {"patch_size": 2, "hidden_sizes": [16, 16, 16]},
+    "regnet": _STAGES | {"groups_width": 8},
+    "swin": {"patch_size": 4, "window_size": 4, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4]},
+    "whisper": {"max_source_positions": _FRAMES // 2},
+    **dict.fromkeys(("convnext", "convnextv2"), _STAGES | {"patch_size": 4}),
+    **dict.fromkeys(("poolformer", "resnet"), _STAGES),
+    **dict.fromkeys(("hubert", "wav2vec2", "wavlm"), _WAVES),
+    "segformer": {"hidden_sizes": [16, 32, 40, 64], "depths": [1, 1, 1, 1]},
+}
+
+
+@dataclass
+class Result:
+    compiles: bool = False
+    matches: bool = False
+    native: bool = False
+    skips_padding: bool | None = None
+    attention: str = ""
+    reasons: list[str] = field(default_factory=list)
+
+    def row(self, name: str) -> str:
+        flags = [self.compiles, *([self.matches, self.native, self.skips_padding] if self.compiles else [None] * 3)]
+        cells = [name, *({True: "yes", False: "**no**", None: ""}[flag] for flag in flags), self.attention]
+        return f"| {' | '.join(cells)} | {'; '.join(self.reasons)} |"
+
+
+def small_model(model_type: str, **settings: Any) -> Any:
+    """The encoder alone of an encoder-decoder, and any other model without a head."""
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    defaults = config_class().to_dict()
+    small = {name: size for name, size in _SMALL.items() if isinstance(defaults.get(name), int)}
+    tokens = {
+        name: 1 for name, token in defaults.items() if name.endswith("token_id") and np.any(token and np.max(token) > 4)
+    }
+    config = config_class(**small | tokens | _SETTINGS.get(model_type, {}) | settings)
+    config.use_cache = False
+    torch.manual_seed(0)
+    if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        model = transformers.AutoModelForTextEncoding.from_config(config)
+    else:
+        model = transformers.AutoModel.from_config(config)
+        model = model.get_encoder() if config.is_encoder_decoder else model
+    with torch.no_grad():
+        # The library's own small weights would hide a mistake in attention, and let a deep network's signal die out.
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d | transformers.Conv1D):
+                layer.weight.normal_(0, layer.weight[0].numel() ** -0.5)
+            elif isinstance(layer, torch.nn.BatchNorm2d):
+                layer.weight.fill_(1)
+    return model.eval()
+
+
+def _inputs(model: Any) -> Iterator[dict[str, Array]]:
+    """The example first, and then other sizes. Text is padded on the right."""
+    random, name = np.random.default_rng(0), model.main_input_name
+    if name == "input_ids":
+        for lengths in ([7, 7], [1], [40, 3, 21]):
+            mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+            yield {name: random.integers(5, 90, mask.shape), "attention_mask": mask}
+        return
+    shape = {"pixel_values": (3, _PIXELS, _PIXELS), "input_features": (_MEL_BINS, _FRAMES)}.get(name)
+    shape = shape or ((_FRAMES, _MEL_BINS) if hasattr(model.config, "num_mel_bins") else (4000,))
+    for batch in (2, 1, 3):
+        yield {name: random.standard_normal((batch, *shape), np.float32)}
+
+
+def _decibels(source: Any, model: octavo.Model, inputs: dict[str, Array]) -> float:
+    with torch.no_grad():
+        expected = source(**{name: torch.from_numpy(array) for name, array in inputs.items()})[0].numpy()
+    real = inputs["attention_mask"] == 1 if "attention_mask" in inputs else ...
+    error = next(iter(model.run(inputs).values()))[real] - expected[real]
+    return SignalAndNoise(*(float(np.square(x, dtype=np.float64).sum()) for x in (expected[real], error))).decibels
+
+
+def _attention(model: octavo.Model) -> str:
+    nodes = list(model.graph.nodes_of("attention"))
+    features = {
+        "causal": any(node.attrs["causal"] for node in nodes),
+        "window": any(node.attrs["window"] is not None for node in nodes),
+        "grouped": any(node.attrs["key_heads"] < node.attrs["heads"] for node in nodes),
+        "distance table": any(node.inputs[DISTANCE_BIAS] for node in nodes),
+        "whole bias": any(node.inputs[BIAS] for node in nodes),
+        "spelled out": any(model.graph.nodes_of("softmax")),
+    }
+    return ", ".join(name for name, present in features.items() if present) or "plain" * bool(nodes)
+
+
+def try_model(source: Any) -> Result:
+    example, *others = _inputs(source)
+    is_text = "input_ids" in example
+    try:
+        model = octavo.compile(source, example, recipe="float")
+        worst = min(_decibels(source, model, inputs) for inputs in others)
+    except octavo.OctavoError as error:
+        return Result(reasons=[first_line(error).split(". ")[0]])
+    plan = model._plan.lowered
+    in_numpy = sorted({step.kind for step in plan.steps if not step.native})
+    result = Result(True, worst >= _LEAST_DECIBELS, not in_numpy, attention=_attention(model))
+    result.reasons += [f"only {worst:.0f} dB"] * (not result.matches) + [f"{kind} runs in NumPy" for kind in in_numpy]
+    if is_text:
+        result.skips_padding = plan.packing.skips_padding
+        result.reasons += plan.packing.reasons[:1]
+    return result
+
+
+def main(chosen: list[str]) -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+    for family, listed in FAMILIES.items():
+        if names := [name for name in listed.split() if name in chosen or not chosen]:
+            print(f"\n### {family}\n\n| Type | Compiles | Matches | Native | Skips padding | Attention | Why not |")
+            print("|---" * 7 + "|")
+            for name in names:
+                print(try_model(small_model(name)).row(name), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
