@@ -14,8 +14,9 @@ from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
 from octavo.storage import model_file
+from octavo.tasks.answers import Embedder
+from octavo.tasks.image_tasks import ImagePredictor
 from octavo.tasks.predictor import Predictor
-from octavo.tasks.sentence_tasks import Embedding
 from octavo.text_settings import check_text_settings, parse_tokenizer
 
 if TYPE_CHECKING:
@@ -30,10 +31,10 @@ class Model:
         self._recipe = Recipe.from_dict(contents.recipe)
         self._engine = Engine(contents.graph, threads)
         self._plan = self._engine.plan()
-        self._predictor = None
+        self._predictor: Predictor | ImagePredictor | None = None
         if contents.text is not None and contents.text.task is not None:
             check_text_settings(contents.text, contents.graph)
-            self._predictor = Predictor(self._engine, contents.text)
+            self._predictor = (ImagePredictor if contents.text.image else Predictor)(self._engine, contents.text)
 
     def run(self, inputs: Mapping[str, Any] | tuple[Any, ...]) -> dict[str, Array]:
         """The source model's outputs, by name, for arrays, tensors or lists given by name or in order."""
@@ -41,14 +42,20 @@ class Model:
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
         """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
-        return self._text_predictor().predict(items, options)
+        return self._any_predictor().predict(items, options)
 
-    def _text_predictor(self) -> Predictor:
+    def _any_predictor(self) -> Predictor | ImagePredictor:
         if self._predictor is None:
             raise OctavoError(
-                "this model has no text task, so it only has run(). To predict, compile it with a tokenizer and a task."
+                "this model has no task, so it only has run(). To predict, compile it with a task, and with a "
+                "tokenizer or an image_processor."
             )
         return self._predictor
+
+    def _text_predictor(self) -> Predictor:
+        predictor = self._any_predictor()
+        assert isinstance(predictor, Predictor)
+        return predictor
 
     def rank(
         self, query: str, passages: Iterable[str], top_k: int | None = None, **options: Any
@@ -115,7 +122,8 @@ class Model:
     @cached_property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer`, or None. It is the caller's own copy: changing it does not change `predict`."""
-        return parse_tokenizer(self._contents.text) if self._contents.text else None
+        text = self._contents.text
+        return parse_tokenizer(text) if text and text.tokenizer is not None else None
 
     @property
     def labels(self) -> list[str] | None:
@@ -130,7 +138,7 @@ class Model:
     def dimension(self) -> int | None:
         """The length of an embedder's vectors."""
         task = self._predictor.task if self._predictor else None
-        return task.dimension if isinstance(task, Embedding) else None
+        return task.dimension if isinstance(task, Embedder) else None
 
     @property
     def max_length(self) -> int | None:

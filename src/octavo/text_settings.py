@@ -10,8 +10,20 @@ import tokenizers
 
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph.ir import Graph
+from octavo.images import Preparation
 
-TASKS = ("text-classification", "token-classification", "question-answering", "fill-mask", "embedding", "rerank")
+TEXT_TASKS = (
+    "text-classification",
+    "token-classification",
+    "question-answering",
+    "fill-mask",
+    "embedding",
+    "rerank",
+    "language-modeling",
+)
+IMAGE_TASKS = ("image-classification", "image-embedding")
+TASKS = TEXT_TASKS + IMAGE_TASKS
+EMBEDDING_TASKS = ("embedding", "image-embedding")
 ACTIVATIONS = ("softmax", "sigmoid", "none")
 
 # An embedding model's extra outputs, with and without a last Normalize module, and the extra input of one that
@@ -25,17 +37,19 @@ _OUTPUT_RANKS = {
     "token-classification": (3,),
     "fill-mask": (3,),
     "question-answering": (2, 2),
+    "language-modeling": (3,),
+    "image-classification": (2,),
 }
 
 
 @dataclass(frozen=True)
 class TextSettings:
-    """`tokenizer` is a tokenizer.json with padding and truncation off.
+    """`tokenizer` is a tokenizer.json with padding and truncation off. A vision model has `image` in its place.
 
     `pooling` and `normalized` only describe the graph, which does that work.
     """
 
-    tokenizer: str = field(repr=False)
+    tokenizer: str | None = field(default=None, repr=False)
     task: str | None = None
     max_length: int | None = None
     pad_id: int = 0
@@ -48,16 +62,49 @@ class TextSettings:
     default_prompt: str | None = None
     pooling: tuple[str, ...] = ()
     normalized: bool = False
+    image: Preparation | None = None
 
 
 def parse_tokenizer(settings: TextSettings) -> Any:
+    if settings.tokenizer is None:
+        raise OctavoError("this needs a text model, and this one has no tokenizer")
     try:
         return tokenizers.Tokenizer.from_str(settings.tokenizer)
     except Exception as error:
         raise OctavoError(f"the model's tokenizer cannot be read: {first_line(error)}") from error
 
 
-def check_task_fits(graph: Graph, task: str | None) -> None:
+def check_task_fits(graph: Graph, task: str | None, image: Preparation | None = None) -> None:
+    if image is None:
+        _check_takes_text(graph)
+    else:
+        _check_takes_images(graph, image)
+    wanted, outputs = _OUTPUT_RANKS.get(task or "", ()), [graph.types[value] for value in graph.outputs.values()]
+    fits = tuple(output.rank for output in outputs[: len(wanted)]) == wanted
+    if fits and task == "language-modeling":
+        _, tokens, vocabulary = outputs[0].shape
+        fits = str(tokens) in graph.limits and isinstance(vocabulary, int)
+    if not fits:
+        raise OctavoError(f"a model with the outputs {', '.join(map(str, outputs))} cannot do {task}")
+
+
+def _check_takes_images(graph: Graph, image: Preparation) -> None:
+    kinds, wanted = [spec.type for spec in graph.inputs.values()], (1, *image.shape)
+    if not (
+        len(kinds) == 1
+        and (kinds[0].dtype, kinds[0].rank) == ("float32", 4)
+        and all(
+            size == length or not isinstance(size, int) for size, length in zip(kinds[0].shape, wanted, strict=True)
+        )
+    ):
+        taken = ", ".join(f"{name} {spec.type}" for name, spec in graph.inputs.items())
+        raise OctavoError(
+            f"the image processor gives pixel values [batch, {', '.join(map(str, image.shape))}], "
+            f"but the model takes: {taken}"
+        )
+
+
+def _check_takes_text(graph: Graph) -> None:
     required = [name for name, spec in graph.inputs.items() if spec.default is None]
     if (
         len(required) != 1
@@ -70,9 +117,6 @@ def check_task_fits(graph: Graph, task: str | None) -> None:
         )
     if isinstance(graph.inputs[required[0]].type.shape[1], int):
         raise OctavoError("to work on text, a module must take any number of tokens, but this one's length is fixed")
-    wanted, outputs = _OUTPUT_RANKS.get(task or "", ()), [graph.types[value] for value in graph.outputs.values()]
-    if tuple(output.rank for output in outputs[: len(wanted)]) != wanted:
-        raise OctavoError(f"a model with the outputs {', '.join(map(str, outputs))} cannot do {task}")
 
 
 def check_text_settings(settings: TextSettings, graph: Graph) -> None:
@@ -81,8 +125,10 @@ def check_text_settings(settings: TextSettings, graph: Graph) -> None:
         raise unknown("task", settings.task, TASKS)
     if settings.activation not in ACTIVATIONS:
         raise unknown("activation", settings.activation, ACTIVATIONS)
-    check_task_fits(graph, settings.task)
-    if settings.task == "embedding":
+    if (settings.task in IMAGE_TASKS) != (settings.image is not None):
+        raise OctavoError(f"the model's settings do not suit {settings.task}")
+    check_task_fits(graph, settings.task, settings.image)
+    if settings.task in EMBEDDING_TASKS:
         shape = graph.types[graph.extra_outputs[EMBEDDING]].shape if EMBEDDING in graph.extra_outputs else ()
         complete = len(shape) == 2 and isinstance(shape[1], int)
         complete &= not settings.normalized or UNNORMALIZED in graph.extra_outputs
@@ -90,6 +136,6 @@ def check_text_settings(settings: TextSettings, graph: Graph) -> None:
         complete = settings.mask_id is not None
     else:
         classes = graph.types[next(iter(graph.outputs.values()))].shape[-1]
-        complete = settings.task == "question-answering" or len(settings.labels) == classes
+        complete = settings.task in ("question-answering", "language-modeling") or len(settings.labels) == classes
     if not complete:
         raise OctavoError(f"the model's settings for {settings.task} do not suit its graph")

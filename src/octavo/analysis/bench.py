@@ -20,11 +20,19 @@ _USUAL_LENGTH = 128
 
 
 def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
-    """Reads "8x128" as the model's varying sizes, in order. The default is one row of a usual length."""
+    """Reads "8x128" as the model's varying sizes, in order. The default is one row of a usual length.
+
+    The first input's whole shape, such as "8x3x224x224", is understood too.
+    """
     limits = model.graph.limits
     if shape is None:
         return {name: own.nearest(1 if name == "batch" else _USUAL_LENGTH) for name, own in limits.items()}
     parts = shape.lower().split("x")
+    whole = list(map(str, next(iter(model.graph.inputs.values())).type.shape))
+    if len(limits) != len(parts) == len(whole) and set(limits) <= set(whole):
+        given = list(zip(whole, parts, strict=True))
+        if all(size in limits or size == part.strip() for size, part in given):
+            parts = [dict(given)[name] for name in limits]
     if len(parts) != len(limits) or not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         example = "x".join(map(str, bind_shape(model, None).values()))
         raise OctavoError(

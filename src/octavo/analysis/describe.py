@@ -62,6 +62,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "inputs": {name: str(graph.types[name]) for name in model.inputs},
         "outputs": {name: str(graph.types[value]) for name, value in graph.outputs.items()},
         "max_length": model.max_length,
+        "images": str(text.image) if text and text.image else None,
         "labels": model.labels,
         "dimension": model.dimension,
         "pooling": list(text.pooling) if text and is_embedder else None,

@@ -1,4 +1,4 @@
-"""Each task's usual metric on labelled rows, in points out of 100."""
+"""Each task's usual metric on labelled rows, in points out of 100 but for perplexity."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from octavo.analysis import metrics
 from octavo.datafiles import Row
 from octavo.errors import OctavoError
 from octavo.model import Model
+from octavo.tasks.language_modeling import perplexity
 
 # Predicts an item for each row, and blames the row if that fails.
 Predict = Callable[..., list[Any]]
@@ -24,7 +25,10 @@ _LABELS = {
     "fill-mask": ("label", "answers"),
     "embedding": ("text_pair score", "text_pair label", "question context"),
     "rerank": ("score", "label"),
+    "language-modeling": ("text",),
+    "image-classification": ("label",),
 }
+_LISTED_LABELS = 20
 _ENTITY_ALIASES = {"person": "per", "location": "loc", "organization": "org", "organisation": "org"}
 
 
@@ -41,6 +45,8 @@ def evaluate(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
         raise OctavoError("the data has no rows")
     if model.task is None:
         raise OctavoError("this model has no task, so there is no metric for it")
+    if model.task not in _BY_TASK:
+        raise OctavoError(f"there is no metric for {model.task}. To measure it against float, use octavo compare.")
     return _BY_TASK[model.task](model, rows, predict)
 
 
@@ -85,7 +91,7 @@ def _points(values: Sequence[float]) -> float:
 
 
 def _label_name(labels: list[str], row: Row, given: Any) -> str:
-    """Data may name a label, in any case, or give its index."""
+    """Data may name a label, in any case, or give its index, or one of its synonyms, as in "tench, Tinca tinca"."""
     spelled = str(int(given) if isinstance(given, bool) else given).strip()
     by_name = [label for label in labels if label == spelled] or [
         label for label in labels if label.lower() == spelled.lower()
@@ -93,9 +99,11 @@ def _label_name(labels: list[str], row: Row, given: Any) -> str:
     index = spelled.removesuffix(".0")
     if by_name or (index.isdecimal() and int(index) < len(labels)):
         return by_name[0] if by_name else labels[int(index)]
-    raise OctavoError(
-        f"{row.where} has the label {given!r}. The model's are {', '.join(labels)}, or 0 to {len(labels) - 1}."
-    )
+    by_synonym = [label for label in labels if spelled.lower().replace("_", " ") in label.lower().split(", ")]
+    if len(by_synonym) == 1:
+        return by_synonym[0]
+    listed = ", ".join(labels[:_LISTED_LABELS]) + " and more" * (len(labels) > _LISTED_LABELS)
+    raise OctavoError(f"{row.where} has the label {given!r}. The model's are {listed}, or 0 to {len(labels) - 1}.")
 
 
 def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
@@ -109,8 +117,13 @@ def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Eval
     ]
     assert model._contents.text is not None
     if model._contents.text.activation != "sigmoid":
+        counts = {"accuracy": 1} | ({"top_5_accuracy": 5} if model.task == "image-classification" else {})
+        ranked = list(zip(predict(rows, top_k=max(counts.values())), expected, strict=True))
         return Evaluation(
-            {"accuracy": _points([best["label"] in right for best, right in zip(predict(rows), expected, strict=True)])}
+            {
+                name: _points([any(entry["label"] in right for entry in best[:count]) for best, right in ranked])
+                for name, count in counts.items()
+            }
         )
     found = [{entry["label"] for entry in entries if entry["score"] > 0.5} for entries in predict(rows, top_k=None)]
     exact = _points([ours == theirs for ours, theirs in zip(found, expected, strict=True)])
@@ -212,6 +225,16 @@ def _filled_masks(model: Model, rows: Sequence[Row], predict: Predict) -> Evalua
     return Evaluation({"accuracy": _points(right)})
 
 
+def _perplexity(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    results = predict([row for row in rows if row.fields.get("text") != ""])
+    tokens = sum(result["tokens"] for result in results)
+    found = perplexity(math.fsum(result["log_probability"] for result in results), tokens)
+    if found is None:
+        raise OctavoError("perplexity needs a text of at least two tokens")
+    note = f"Over {tokens:,} tokens. Each row was scored by itself, with its first token only as context."
+    return Evaluation({"perplexity": found}, [note])
+
+
 _BY_TASK = {
     "text-classification": _classification,
     "token-classification": _entities,
@@ -219,4 +242,6 @@ _BY_TASK = {
     "fill-mask": _filled_masks,
     "embedding": _embeddings,
     "rerank": _reranking,
+    "language-modeling": _perplexity,
+    "image-classification": _classification,
 }

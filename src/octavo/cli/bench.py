@@ -14,7 +14,8 @@ from octavo.runtime.cpu import measure_int8_limit
 def command(
     file: options.ModelFile,
     shape: Annotated[
-        list[str] | None, typer.Option(help="Batch x tokens; the default is 1x128. May be repeated.")
+        list[str] | None,
+        typer.Option(help="Batch x tokens, or a number of images; the default is 1x128, or 1. May be repeated."),
     ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Give the time of each step.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each shape.")] = 1.5,

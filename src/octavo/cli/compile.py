@@ -27,6 +27,7 @@ def command(
         float | None, typer.Option(metavar="DB", help="Below this signal-to-noise, write nothing and exit with 1.")
     ] = None,
     tokenizer: options.Tokenizer = None,
+    image_processor: options.ImageProcessor = None,
     prompts: options.Prompts = None,
     max_length: options.MaxLength = None,
     revision: options.Revision = None,
@@ -51,6 +52,7 @@ def command(
             on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
             task=task,
             tokenizer=tokenizer,
+            image_processor=image_processor,
             prompts=options.named_prompts(prompts),
             max_length=max_length,
             revision=revision,

@@ -33,7 +33,7 @@ def command(
         prompt=prompt,
         prompt_name=prompt_name,
         max_length=max_length,
-        truncate=truncate,
+        truncate=None if truncate else False,
         dimensions=dimensions,
         max_answer_tokens=max_answer_tokens,
     )

@@ -31,6 +31,9 @@ MaxAnswerTokens = Annotated[int | None, typer.Option(help="The longest answer to
 
 Task = Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")]
 Tokenizer = Annotated[str | None, typer.Option(help="A name or folder, for a model without its own.")]
+ImageProcessor = Annotated[
+    str | None, typer.Option(help="A name or folder with preprocessor_config.json, for a model without its own.")
+]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.")]
 
@@ -38,11 +41,14 @@ Column = Annotated[
     list[str] | None,
     typer.Option(
         metavar="[FIELD=]NAME",
-        help="The column that holds the text. Repeat it for a second text, or name a field, as in label=stars.",
+        help="The column with the text or image. Repeat it for a second text, or name a field, as in label=stars.",
     ),
 ]
 
-DATA_HELP = "JSON Lines, a JSON array, CSV, TSV, Parquet or text; a folder or pattern of them; or - for standard input."
+DATA_HELP = (
+    "JSON Lines, a JSON array, CSV, TSV, Parquet, text or an image; a folder or pattern of them; "
+    "or - for standard input."
+)
 
 
 def named_prompts(prompts: list[str] | None) -> dict[str, str] | None:

@@ -9,13 +9,14 @@ import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from octavo.datafiles.columns import Wanted, fill_fields, parse_choices
 from octavo.datafiles.decoding import DAMAGED, Text, is_damaged
 from octavo.datafiles.headers import starts_a_table
+from octavo.datafiles.images import IMAGE_SUFFIXES, image_row, with_image_paths
 from octavo.datafiles.json_rows import holds_json, read_json
 from octavo.datafiles.parquet import read_parquet
 from octavo.datafiles.row import Row
@@ -58,25 +59,37 @@ class File(NamedTuple):
 
 @dataclass(frozen=True)
 class Data:
-    """Files, with the user's --column `choices`, and the `kept` columns, which a shard should not lack."""
+    """Files, with the user's --column `choices`, and the `kept` columns, which a shard should not lack.
+
+    `images` lie in the same folder as the files, and are what a model that takes images reads of it.
+    """
 
     files: Sequence[File]
     choices: Sequence[str] = ()
     kept: Sequence[str] = ()
+    images: Sequence[File] = ()
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], choices: Sequence[str] = (), kept: Sequence[str] = ()) -> Data:
         """A file, a folder's or a pattern's files in name order, or standard input for "-"."""
         source = os.fspath(source)
-        files = [File(None, "standard input")] if source == "-" else [File(path, str(path)) for path in _paths(source)]
-        return cls(files, choices, kept)
+        found = [File(None, "standard input")] if source == "-" else [File(path, str(path)) for path in _paths(source)]
+        images = [file for file in found if file.suffix in IMAGE_SUFFIXES]
+        return cls([file for file in found if file.suffix not in IMAGE_SUFFIXES] or images, choices, kept, images)
+
+    def as_read_for(self, wanted: Wanted) -> Data:
+        return replace(self, files=self.images) if self.images and "image" in wanted.fields else self
 
     def rows(self, wanted: Wanted | None = None) -> Iterator[Row]:
         wanted = wanted or Wanted()
-        chosen = parse_choices(self.choices, wanted)
-        for file in self.files:
-            kept = self.kept if len(self.files) > 1 else ()
-            yield from fill_fields(_read(file, list(chosen.values())), file.name, wanted, chosen, kept)
+        chosen, files = parse_choices(self.choices, wanted), self.as_read_for(wanted).files
+        takes_images, kept = "image" in wanted.fields, self.kept if len(files) > 1 else ()
+        for file in files:
+            if file.suffix in IMAGE_SUFFIXES:
+                yield image_row(file.name, takes_images)
+                continue
+            rows = fill_fields(_read(file, list(chosen.values())), file.name, wanted, chosen, kept)
+            yield from with_image_paths(rows, Path(file.name).parent) if takes_images else rows
 
 
 def without_faults(rows: Iterator[Row]) -> Iterator[Row]:
@@ -93,7 +106,7 @@ def _paths(source: str) -> list[Path]:
             found = [
                 file
                 for file in path.rglob("*")
-                if File(file, file.name).suffix in _SUFFIXES
+                if File(file, file.name).suffix in _SUFFIXES + IMAGE_SUFFIXES
                 and not file.is_dir()
                 and not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))
             ]
@@ -102,7 +115,9 @@ def _paths(source: str) -> list[Path]:
     except OSError as error:
         raise OctavoError(f"cannot read {source}: {error.strerror or error}") from error
     if not found:
-        raise OctavoError(f"found no data in {source!r}. Give a file, a folder or a pattern of: {', '.join(_SUFFIXES)}")
+        raise OctavoError(
+            f"found no data in {source!r}. Give a file, a folder or a pattern of: {', '.join(_SUFFIXES)}, or images"
+        )
     # Numbers in names count by value, so that part-2 comes before part-10.
     return sorted(found, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file))
 

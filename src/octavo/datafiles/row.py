@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 # The fields that some command reads.
-KNOWN_FIELDS = ("text", "text_pair", "question", "context", "tokens", "label", "score")
+KNOWN_FIELDS = ("text", "text_pair", "question", "context", "tokens", "image", "label", "score")
 
 
 def field_name(spelling: str) -> str:

@@ -1,13 +1,16 @@
-"""Writes the tokenizer, labels and pooling beside an exported model, as Hugging Face's libraries read them."""
+"""Writes what `predict` knows beside an exported model, as Hugging Face's libraries read it."""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from octavo.atomic import replacing
 from octavo.graph.ir import Graph
+from octavo.images import RESAMPLINGS, Preparation
 from octavo.text_settings import PROMPT_LENGTH, TextSettings, parse_tokenizer
 
 _HEADS = {
@@ -17,38 +20,104 @@ _HEADS = {
     "question-answering": "ForQuestionAnswering",
     "fill-mask": "ForMaskedLM",
     "embedding": "Model",
+    "language-modeling": "ForCausalLM",
+    "image-classification": "ForImageClassification",
+    "image-embedding": "Model",
 }
 _PROBLEMS = {"sigmoid": "multi_label_classification", "none": "regression"}
-_MARK = {"written_by": "octavo"}
+_RECORD = ".octavo-files.json"  # the SHA-256 of each file that an export wrote
+_PROCESSOR = "preprocessor_config.json"
 _TOKENIZER_CONFIG, _MODULES = "tokenizer_config.json", "modules.json"
 _POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json"
-_FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG)
+_FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR)
 
 
 def write_beside(folder: Path, graph: Graph, text: TextSettings | None) -> list[str]:
-    """Returns notes for the user. Files that something else wrote are left alone."""
-    if _is_ours(folder / _TOKENIZER_CONFIG):  # an earlier export's would describe another model
-        for name in _FILES:
-            (folder / name).unlink(missing_ok=True)
-    if text is None:
-        return []
-    describes_task = not _has_layers_after_pooling(graph)
-    files = {"tokenizer.json": text.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(text, graph)}
-    files |= {"config.json": _config(text, describes_task)} | (_pipeline(text, graph) if describes_task else {})
-    if in_the_way := [name for name in _FILES if (folder / name).exists()]:
-        return [f"{folder / in_the_way[0]} exists already, so the tokenizer and config were not written there."]
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        with replacing(folder / name) as temporary:
-            temporary.write_text(content if isinstance(content, str) else json.dumps(content, indent=2), "utf-8")
-    return [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
+    """Returns notes for the user. A file is replaced or removed only if it is just as an earlier export wrote it."""
+    files, notes = _files(graph, text) if text else ({}, [])
+    recorded, found = _read_record(folder), {name: _digest(folder / name) for name in _FILES}
+    ours = {name for name, digest in recorded.items() if digest and found[name] == digest}
+    theirs = [name for name in _FILES if found[name] is not None and name not in ours]
+    if theirs and not recorded:  # another model's folder, whose files ours would be mistaken for a part of
+        note = f"{folder / theirs[0]} exists already, so the model's config and its other files were not written there."
+        return [note] * bool(files)
+
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    changed = [name for name in _FILES if found[name] != digests.get(name)]
+    for name in changed:
+        if name in files and name not in theirs:
+            (folder / name).parent.mkdir(exist_ok=True)
+            with replacing(folder / name) as temporary:
+                temporary.write_bytes(files[name])
+        elif name in ours:  # it describes another model
+            (folder / name).unlink()
+    if written := {name: digest for name, digest in digests.items() if name not in theirs}:
+        with replacing(folder / _RECORD) as temporary:
+            temporary.write_text(json.dumps(written, indent=2))
+    elif recorded:
+        (folder / _RECORD).unlink()
+
+    outcomes = {
+        "Replaced an earlier export's {}.": [name for name in changed if name in ours and name in files],
+        "Removed an earlier export's {}.": [name for name in changed if name in ours and name not in files],
+        "Left alone, as edited or not written by Octavo, and so perhaps not true of this model: {}.": [
+            name for name in changed if name in theirs
+        ],
+    }
+    return notes + [note.format(", ".join(names)) for note, names in outcomes.items() if names]
 
 
-def _is_ours(path: Path) -> bool:
+def _read_record(folder: Path) -> dict[str, str]:
     try:
-        return json.loads(path.read_bytes()).items() >= _MARK.items()
+        return {name: digest for name, digest in json.loads((folder / _RECORD).read_bytes()).items() if name in _FILES}
     except (OSError, ValueError, AttributeError):
-        return False
+        return {}
+
+
+def _digest(path: Path) -> str | None:
+    """None if nothing is there, and empty for what cannot be a file of ours."""
+    if not os.path.lexists(path):
+        return None
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() and not path.is_symlink() else ""
+    except OSError:
+        return ""
+
+
+def _files(graph: Graph, text: TextSettings) -> tuple[dict[str, bytes], list[str]]:
+    """With notes on what they cannot say."""
+    describes_task = not _has_layers_after_pooling(graph)
+    notes = [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
+    files = {"config.json": _config(text, describes_task)} | (_pipeline(text, graph) if describes_task else {})
+    if text.image is None:
+        files |= {"tokenizer.json": text.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(text, graph)}
+    else:
+        files[_PROCESSOR] = _processor_config(text.image)
+        notes += [f"{_PROCESSOR} may put an image's crop one pixel from where timm does."] * text.image.rounds_margins
+    spelled = {name: own if isinstance(own, str) else json.dumps(own, indent=2) for name, own in files.items()}
+    return {name: content.encode() for name, content in spelled.items()}, notes
+
+
+def _processor_config(image: Preparation) -> dict[str, Any]:
+    def size(edges: tuple[int, ...]) -> dict[str, int]:
+        return dict(zip(("height", "width") if len(edges) == 2 else ("shortest_edge",), edges, strict=True))
+
+    fields = {
+        "image_processor_type": "BitImageProcessor",  # one that has each usual step, and no other
+        "do_convert_rgb": image.on_white,
+        "do_resize": bool(image.resize),
+        "size": size(image.resize or image.size),
+        "resample": RESAMPLINGS.index(image.resample),
+        "do_center_crop": True,
+        "crop_size": size(image.size),
+        "do_rescale": True,
+        "rescale_factor": image.scale,
+        "do_normalize": True,
+        "image_mean": image.mean,
+        "image_std": image.std,
+    }
+    flipping = {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True}
+    return fields | (flipping if image.reverses_channels else {})
 
 
 def _has_layers_after_pooling(graph: Graph) -> bool:
@@ -70,16 +139,16 @@ def _tokenizer_config(text: TextSettings, graph: Graph) -> dict[str, Any]:
         "pad_token": tokenizer.id_to_token(text.pad_id),
         "mask_token": None if text.mask_id is None else tokenizer.id_to_token(text.mask_id),
     }
-    return {key: value for key, value in fields.items() if value is not None} | _MARK
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _config(text: TextSettings, describes_task: bool) -> dict[str, Any]:
-    config: dict[str, Any] = {"pad_token_id": text.pad_id}
+    config: dict[str, Any] = {} if text.image else {"pad_token_id": text.pad_id}
     if text.task and describes_task:
         config["architectures"] = [f"Exported{_HEADS[text.task]}"]
     if text.labels:
         config["id2label"] = dict(enumerate(text.labels))
-    if text.task == "text-classification" and text.activation in _PROBLEMS:
+    if text.task in ("text-classification", "image-classification") and text.activation in _PROBLEMS:
         config["problem_type"] = _PROBLEMS[text.activation]
     if text.task == "rerank":
         activation = "activation.Sigmoid" if text.activation == "sigmoid" else "linear.Identity"

@@ -8,8 +8,9 @@ from typing import Any
 
 from octavo.errors import OctavoError, unknown
 from octavo.graph.ir import Array, Graph
-from octavo.text_settings import TASKS, TextSettings
+from octavo.text_settings import IMAGE_TASKS, TASKS, TextSettings
 
+PROCESSOR_FILE = "preprocessor_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "vocab.txt",
@@ -32,18 +33,24 @@ class SourceOptions:
     max_length: int | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    image_processor: Any = None
 
     def __post_init__(self) -> None:
         if self.task is not None and self.task not in TASKS:
             raise unknown("task", self.task, TASKS)
+        if self.tokenizer is not None and self.image_processor is not None:
+            raise OctavoError("give either a tokenizer or an image_processor")
 
-    def refuse_text_options(self, name: str) -> None:
+    def refuse_text_options(self, name: str, takes_images: bool = False) -> None:
         """For a source that has no tokenizer."""
-        for option in ("task", "prompts", "max_length"):
+        if not takes_images and self.task in IMAGE_TASKS:
+            raise OctavoError(
+                f"{self.task} needs an image processor, and {name} has none. Give one with the image_processor option."
+            )
+        for option in ("prompts", "max_length") if takes_images else ("task", "prompts", "max_length"):
             if getattr(self, option) is not None:
-                raise OctavoError(
-                    f"{option} needs a tokenizer, and {name} has none. Give one with the tokenizer option."
-                )
+                advice = "takes images" if takes_images else "has none. Give one with the tokenizer option"
+                raise OctavoError(f"{option} needs a tokenizer, and {name} {advice}.")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from octavo.errors import missing_extra
 from octavo.graph.ir import Graph
 from octavo.importers import neural_engine
-from octavo.importers.imported import TOKENIZER_FILES, Imported, SourceOptions
+from octavo.importers.imported import PROCESSOR_FILE, TOKENIZER_FILES, Imported, SourceOptions
 
 
 def import_source(source: Any, example: Any, options: SourceOptions) -> Imported:
@@ -37,8 +37,21 @@ def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
     graph, folder = onnx.read(path), path.absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
     takes_text = options.tokenizer is not None or any(spec.type.dtype == "int64" for spec in graph.inputs.values())
-    imported = _with_text(path.stem, graph, folders if takes_text else [], options)
+    with_processor = [folder for folder in folders if (folder / PROCESSOR_FILE).is_file()]
+    takes_images = [spec.type.rank for spec in graph.inputs.values()] == [4]
+    if options.image_processor is not None or (with_processor and takes_images):
+        imported = _with_images(path.stem, graph, [*with_processor, *folders][0], options)
+    else:
+        imported = _with_text(path.stem, graph, folders if takes_text else [], options)
     return replace(imported, example=example, has_inner_casts=True)
+
+
+def _with_images(name: str, graph: Graph, folder: Path, options: SourceOptions) -> Imported:
+    try:
+        from octavo.importers.huggingface.beside import images_from_folder
+    except ImportError as error:
+        raise missing_extra("reading an image processor", "torch", error) from error
+    return Imported(name, *images_from_folder(name, graph, folder, options))
 
 
 def _with_text(name: str, graph: Graph, folders: Sequence[Path], options: SourceOptions) -> Imported:

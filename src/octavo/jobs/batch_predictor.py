@@ -16,7 +16,7 @@ from octavo.model import Model, load
 class BatchPredictor:
     """For Ray Data's `map_batches`, or anything else that passes a mapping from column names to sequences.
 
-    `columns` names the one or two columns that hold the task's texts, if they are not named as its fields are.
+    `columns` names the one or two columns that hold the task's items, if they are not named as its fields are.
     `threads` is for a model given as a path. The other options are those of `predict`.
     """
 
@@ -30,7 +30,7 @@ class BatchPredictor:
         self._model = model if isinstance(model, Model) else load(model, threads)
         self._model.predict([], **options)  # checks the task and the options
         self._options, self._results = options, result_columns(self._model, options)
-        task = self._model._text_predictor().task
+        task = self._model._any_predictor().task
         self._fields, needed = task.field_names, 1 + task.needs_pair
         names = self._fields if columns is None else [columns] if isinstance(columns, str) else list(columns)
         if not needed <= len(names) <= len(self._fields):

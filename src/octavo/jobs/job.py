@@ -80,7 +80,7 @@ class Job:
         """Takes up what an earlier run of the same job left. The output appears only once it is whole."""
         writer = writer_for(output, self._columns)
         with workspace_for(output) as workspace:
-            data = workspace.rereadable(data)
+            data = workspace.rereadable(data.as_read_for(wanted_by(self.model)))
             paths = [file.path for file in data.files if file.path]
             stamps, total = stamps_of(paths), self._survey(data, writer)
             journal_path = self._journal_path(workspace, data, paths)

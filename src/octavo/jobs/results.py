@@ -32,10 +32,14 @@ _ENTITY: dict[str, type] = {"entity_group": str, "word": str, "start": int, "end
 
 def result_columns(model: Model, options: Mapping[str, Any]) -> dict[str, Kind]:
     match model.task:
-        case "embedding":
+        case "embedding" | "image-embedding":
             return {"embedding": Vector(options.get("dimensions") or model.dimension or 0)}
         case "text-classification":
             return {"labels": Records(_LABEL)} if "top_k" in options else dict(_LABEL)
+        case "image-classification":
+            return {"labels": Records(_LABEL)}
+        case "language-modeling":
+            return {"log_probability": float, "tokens": int, "perplexity": float}
         case "rerank":
             return {"score": float}
         case "question-answering":

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from octavo.datafiles import Row, Wanted
 from octavo.errors import ItemError, OctavoError
 from octavo.model import Model
+from octavo.text_settings import TEXT_TASKS
 
 # For each thread: enough that threads seldom wait for each other, and few enough that progress moves.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 48_000
@@ -30,14 +31,14 @@ class Chunk(NamedTuple):
 def wanted_by(model: Model, instead: tuple[str, ...] = ()) -> Wanted:
     if model.task is None:
         return Wanted()
-    task = model._text_predictor().task
+    task = model._any_predictor().task
     return Wanted(task.field_names, 1 + task.needs_pair, instead)
 
 
 def chunks_of(rows: Iterable[Row], model: Model) -> Iterator[Chunk]:
     """An item holds only the fields that the model reads."""
     names = wanted_by(model).fields or model.inputs
-    most_rows = _CHUNK_ROWS * model.threads if model.task else _FIRST_CHUNK_ROWS
+    most_rows = (_CHUNK_ROWS if model.task in TEXT_TASKS else _FIRST_CHUNK_ROWS) * model.threads
     chunk, characters, limit = Chunk([], []), 0, _FIRST_CHUNK_ROWS
     for row in rows:
         item = {name: row.fields[name] for name in names if name in row.fields}
@@ -59,7 +60,7 @@ def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> lis
     if model.task is None:
         found = [_run(model, item) for item in good]
     else:
-        found = model._text_predictor().predict(good, options, keep_errors=True)
+        found = model._any_predictor().predict(good, options, keep_errors=True)
     results = (Failure(result.reason) if isinstance(result, ItemError) else result for result in found)
     return [item if isinstance(item, Failure) else next(results) for item in items]
 

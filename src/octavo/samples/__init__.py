@@ -1,4 +1,4 @@
-"""The inputs that compiling runs: the user's data if there is any, else built-in text, else the example."""
+"""The inputs that compiling runs: the user's data if there is any, else built-in text or images, else the example."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo import images
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.observe import Sample
@@ -18,6 +19,7 @@ from octavo.text_settings import TextSettings
 
 _CHECKED_SAMPLES = 64
 _STAND_IN_ROWS, _STAND_IN_LENGTH = 4, 32
+_MADE_UP_IMAGES = 4
 
 
 class Samples:
@@ -38,6 +40,8 @@ class Samples:
     def checked_on(self) -> str:
         if self._first:
             return "the first samples of the data"
+        if self._image_shape:
+            return "made-up images"
         return "built-in text" if self._task else "the example" if self._example is not None else "random inputs"
 
     def for_calibration(self) -> Iterator[Sample]:
@@ -45,6 +49,8 @@ class Samples:
             yield from itertools.chain(self._first, self._user_data)
         elif self._task is not None:
             yield from self._built_in(sample_text.FOR_STATISTICS)
+        elif self._image_shape:
+            yield Sample("made-up images", self._made_up_image(0), representative=False)
         else:
             yield Sample("the example", self._stand_in(), representative=False)
         if self._task is not None:
@@ -56,11 +62,31 @@ class Samples:
     def for_checking(self) -> list[Any]:
         if self._first or self._task:
             return [sample.inputs for sample in self._first or self._built_in(sample_text.FOR_CHECKING)]
+        if self._image_shape:
+            return [self._made_up_image(1 + seed) for seed in range(_MADE_UP_IMAGES)]
         stand_in = self._stand_in()
         masks = {name: np.array(array) for name, array in stand_in.items() if self._graph.inputs[name].is_mask}
         for mask in masks.values():  # an example often has no padding, and real inputs will
             mask[-1, mask.shape[1] // 2 + 1 :] = not mask[-1, 0]
         return [stand_in, *[{**stand_in, **masks}] * bool(masks)]
+
+    @property
+    def _image_shape(self) -> tuple[int, ...] | None:
+        """One image's, if the model has a processor, or has no example and takes what can only be images."""
+        if self._reader.image:
+            return self._reader.image.shape
+        kind, *others = (spec.type for spec in self._graph.inputs.values())
+        shape = tuple(size for size in kind.shape[1:] if isinstance(size, int))
+        takes_one = kind.rank == 4 and kind.dtype == "float32" and (kind.shape[0] == 1 or self._reader.splits_batches)
+        return shape if takes_one and len(shape) == 3 and shape[0] in (1, 3) and not (others or self._example) else None
+
+    def _made_up_image(self, seed: int) -> dict[str, Array]:
+        assert self._image_shape is not None
+        channels, height, width = self._image_shape
+        pixels = images.made_up_image(seed, height, width).transpose(2, 0, 1)[:channels]
+        # Without a processor, about what ImageNet's mean and deviation give.
+        values = images.normalized(pixels, self._reader.image) if self._reader.image else (pixels - 115.0) / 58
+        return {next(iter(self._graph.inputs)): values[None].astype(np.float32, order="C")}
 
     def _stand_in(self) -> Mapping[str, Any]:
         if self._example is not None:

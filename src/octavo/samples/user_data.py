@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from octavo import images
 from octavo.datafiles import Data, Row, Wanted, without_faults
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
@@ -19,23 +20,26 @@ from octavo.text_settings import TextSettings
 
 _LONG_INPUT = 512
 _TOKENS_AT_ONCE = 1024  # calibration returns every layer's input, so a large batch is taken in parts
+_FLOATS_AT_ONCE = 1 << 17  # about one image
 
 
 class InputReader:
-    """`purpose` names the data in errors, as in "calibration"."""
+    """`purpose` names the data in errors, as in "calibration". `task` is for text, and `image` for images."""
 
     def __init__(self, graph: Graph, text: TextSettings | None, purpose: str) -> None:
         self._graph, self._purpose = graph.extract(graph.outputs), purpose
         self._signature = Signature(self._graph)
         self.splits_batches = independent_batch(self._graph) is not None
-        self.task = None if text is None else make_task(graph, text, choose_isa())
+        self.image = text.image if text else None
+        self.task = None if text is None or self.image else make_task(graph, text, choose_isa())
 
     def items(self, data: Any) -> Iterator[Any]:
         """A data file's rows, or an iterable's own items."""
         if isinstance(data, str | os.PathLike | Data):
             data, task = data if isinstance(data, Data) else Data.find(data), self.task
-            instead = ("tokens", next(iter(self._graph.inputs)))
-            return without_faults(data.rows(Wanted(task.field_names, 1 + task.needs_pair, instead) if task else None))
+            first = next(iter(self._graph.inputs))
+            wanted = Wanted(task.field_names, 1 + task.needs_pair, ("tokens", first)) if task else None
+            return without_faults(data.rows(Wanted(("image",), 1, (first,)) if self.image else wanted))
         if isinstance(data, Iterable) and not isinstance(data, Mapping):
             return iter(data)
         raise OctavoError(f"{self._purpose} data must be a data file, or an iterable of inputs such as a list")
@@ -65,7 +69,17 @@ class InputReader:
         values = (
             list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, tuple | list) else [item]
         )
-        is_text = not (isinstance(item, Mapping) and names[0] in item) and (
+        is_by_name = isinstance(item, Mapping) and names[0] in item
+        # A data set gives an image with its label.
+        shown = item.get("image", item) if isinstance(item, Mapping) else next(iter(values), None)
+        if self.image and images.is_image(shown):
+            yield {names[0]: images.prepare(shown, self.image)[None]}
+            return
+        if images.is_image(shown) and not isinstance(shown, str | Mapping):
+            raise OctavoError(
+                "it is an image, and the model has no image processor. Give one, or give inputs as run takes them."
+            )
+        is_text = not is_by_name and (
             any(isinstance(value, str) for value in values) or (isinstance(item, Mapping) and "tokens" in item)
         )
         if is_text:
@@ -86,5 +100,7 @@ class InputReader:
             else 0
         )
         step = max(1, _TOKENS_AT_ONCE // arrays[0].shape[1]) if rows and arrays[0].ndim > 1 else rows
+        if rows and arrays[0].ndim > 2:
+            step = min(step, max(1, _FLOATS_AT_ONCE // max(1, arrays[0][0].size)))
         for part in [slice(first, first + step) for first in range(0, rows, step)] if rows else [...]:
             yield {name: array[part].copy() for name, array in zip(names, arrays, strict=True)}

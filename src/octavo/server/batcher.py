@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import ItemError, OctavoError
-from octavo.tasks.predictor import Part, Predictor
-from octavo.tasks.task import Item, Request
+from octavo.tasks.predictor import Predictor
+from octavo.tasks.task import Item, Part, Request
 
 Texts = tuple[str, str | None]
 

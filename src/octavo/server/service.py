@@ -16,7 +16,7 @@ from octavo.server.gate import CLIENT_LEFT
 from octavo.server.limits import Limits
 from octavo.server.metrics import Metrics
 from octavo.server.replies import Refusal, invalid, overloaded
-from octavo.text_settings import TASKS
+from octavo.text_settings import IMAGE_TASKS, TASKS
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Service:
             raise OctavoError(
                 f"{name} has no text task, so it cannot be served. Compile it with a tokenizer and a task."
             )
+        for name in (name for name, model in models.items() if model.task in IMAGE_TASKS):
+            raise OctavoError(f"{name} takes images, and the server only takes text. Use octavo run, or predict.")
         self.served = [Served(name, model, self._batcher(name, model)) for name, model in models.items()]
         self._listing = ", ".join(f"{name} ({model.task})" for name, model in models.items())
 

@@ -96,8 +96,9 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         entries[name] = _Constant(codes.shape, "blocks" if blocks else "packed", codes.bits)
         tensors[_CONSTANT_PREFIX + name] = blocks.values if blocks else codes.data
         tensors |= {_KEPT_PREFIX + name: blocks.kept} if blocks else {}
-    if text is not None:
+    if text is not None and text.tokenizer is not None:
         tensors[_TOKENIZER] = np.frombuffer(text.tokenizer.encode(), np.uint8)
+        text = replace(text, tokenizer=_TOKENIZER)
     document = _Document(
         contents.source,
         contents.recipe,
@@ -109,7 +110,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         graph.extra_inputs,
         graph.extra_outputs,
         graph.ignored_inputs,
-        text and replace(text, tokenizer=_TOKENIZER),
+        text,
         contents.sqnr,
         contents.clipped,
         graph.ranges,
@@ -148,9 +149,9 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
         document.peaks,
         document.module_classes,
     )
-    text = document.text and replace(
-        document.text, tokenizer=tensor(document.text.tokenizer).tobytes().decode(errors="replace")
-    )
+    text = document.text
+    if text is not None and text.tokenizer is not None:
+        text = replace(text, tokenizer=tensor(text.tokenizer).tobytes().decode(errors="replace"))
     graph = replace(graph, types=infer_types(graph))
     return Contents(graph, document.recipe, text, document.source, document.sqnr, document.clipped)
 

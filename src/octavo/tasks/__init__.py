@@ -1,1 +1,1 @@
-"""`predict`: from text to a plan's inputs, and from its outputs to answers."""
+"""`predict`: from text or images to a plan's inputs, and from its outputs to answers."""

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import positive_integer
-from octavo.tasks.task import Item, Request, Task
+from octavo.tasks.task import Item, Request, TextTask
 from octavo.tasks.tokenizer import Tokens, Window, room_for_text
 
 # What SQuAD models are trained and scored with.
 _WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(TextTask):
     fields = ("question", "context")
     needs_pair = True
     per_token = True

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
+from octavo.runtime import Engine
 from octavo.tasks.scores import Scores
 from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
 from octavo.text_settings import ACTIVATIONS, TextSettings
 
-SHARED_OPTIONS = ("prompt", "prompt_name", "max_length", "truncate", "truncation_side")
 _SIDES = ("left", "right")
 
 
@@ -41,15 +41,17 @@ class Item:
     error: str | None = None
 
 
-class Task(ABC):
+Part = tuple[Item, int]  # one of an item's windows
+
+
+class Task:
     fields: ClassVar[tuple[str, str | None]] = ("text", None)
     needs_pair: ClassVar[bool] = False
     options: ClassVar[tuple[str, ...]] = ()
-    batch_tokens: ClassVar[int] = 768  # for each thread
-    per_token: ClassVar[bool] = False  # whether the outputs have a token axis
+    shared_options: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, graph: Graph, settings: TextSettings, tokenizer: TextTokenizer, scores: Scores) -> None:
-        self.graph, self.settings, self.tokenizer, self.scores = graph, settings, tokenizer, scores
+    def __init__(self, graph: Graph, settings: TextSettings, scores: Scores) -> None:
+        self.graph, self.settings, self.scores = graph, settings, scores
 
     @property
     def field_names(self) -> tuple[str, ...]:
@@ -58,17 +60,30 @@ class Task(ABC):
     def outputs(self) -> dict[str, str]:
         return dict(list(self.graph.outputs.items())[:1])
 
-    def request(self, options: Mapping[str, Any]) -> Request:
-        settings = self.settings
+    def own_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        known = self.shared_options + self.options
         for key in options:
-            if key not in SHARED_OPTIONS + self.options:
-                raise unknown(f"option for {settings.task}", key, SHARED_OPTIONS + self.options)
+            if key not in known:
+                raise unknown(f"option for {self.settings.task}", key, known)
         own = {key: options[key] for key in self.options if key in options}
         if own.get("top_k") is not None:
             own["top_k"] = positive_integer("top_k", own["top_k"])
         if own.get("activation") not in (None, *ACTIVATIONS):
             raise unknown("activation", own["activation"], ACTIVATIONS)
+        return own
 
+
+class TextTask(Task, ABC):
+    shared_options = ("prompt", "prompt_name", "max_length", "truncate", "truncation_side")
+    batch_tokens: ClassVar[int] = 768  # for each thread
+    per_token: ClassVar[bool] = False  # whether the outputs have a token axis
+
+    def __init__(self, graph: Graph, settings: TextSettings, scores: Scores) -> None:
+        super().__init__(graph, settings, scores)
+        self.tokenizer = TextTokenizer(settings)
+
+    def request(self, options: Mapping[str, Any]) -> Request:
+        settings, own = self.settings, self.own_options(options)
         prompt, name = options.get("prompt"), options.get("prompt_name")
         if prompt is not None and (name is not None or not isinstance(prompt, str)):
             raise OctavoError("give either prompt, as text, or prompt_name")
@@ -136,6 +151,15 @@ class Task(ABC):
 
     def windows(self, tokens: Tokens, request: Request) -> list[Window]:
         return [tokens.truncated(request.max_length, request.truncates_left)]
+
+    def by_window(
+        self, arrays: Sequence[Array], parts: Sequence[Part], engine: Engine, threads: int
+    ) -> list[Sequence[Array]]:
+        """What each window keeps of its batch's outputs."""
+        return [
+            [array[row, : len(item.windows[place].ids) if self.per_token else None] for array in arrays]
+            for row, (item, place) in enumerate(parts)
+        ]
 
     @abstractmethod
     def results(self, items: Sequence[Item], request: Request) -> list[Any]: ...

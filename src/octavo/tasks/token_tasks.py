@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import OctavoError, unknown
-from octavo.tasks.task import Item, Request, Task
+from octavo.tasks.task import Item, Request, TextTask
 from octavo.tasks.tokenizer import Tokens, Window, room_for_text
 
 _OVERLAP = 128
@@ -30,7 +30,7 @@ class _Piece:
         return self.label[2:] if self.label.startswith(("B-", "I-")) else self.label
 
 
-class TokenClassification(Task):
+class TokenClassification(TextTask):
     """Groups tokens as transformers' aggregation strategies of the same names do."""
 
     options = ("aggregation",)
@@ -106,7 +106,7 @@ class TokenClassification(Task):
         ]
 
 
-class FillMask(Task):
+class FillMask(TextTask):
     """Like transformers, gives a list of lists for a text with several masks."""
 
     options = ("top_k",)

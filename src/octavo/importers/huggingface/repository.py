@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors.torch
+import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 
@@ -56,6 +60,19 @@ class Repository:
             return None if path is None else json.loads(path.read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             raise OctavoError(f"{file} in {self.name} is not valid JSON: {first_line(error)}") from error
+
+    def weights(self, folder: str = "") -> dict[str, Any]:
+        readers = {
+            "model.safetensors": safetensors.torch.load_file,
+            "pytorch_model.bin": functools.partial(torch.load, map_location="cpu", weights_only=True),
+        }
+        for file, read in readers.items():
+            if path := self.path(file := posixpath.join(folder, file)):
+                try:
+                    return dict(read(path))
+                except Exception as error:
+                    raise OctavoError(f"cannot read {file} in {self.name}: {first_line(error)}") from error
+        raise OctavoError(f"{f'the module {folder!r} of ' * bool(folder)}{self.name} has no weights file")
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         try:

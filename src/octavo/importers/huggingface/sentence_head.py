@@ -9,10 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import safetensors.torch
-import torch
-
-from octavo.errors import OctavoError, first_line, unknown
+from octavo.errors import OctavoError, unknown
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Graph, Input, Origin, Type
 from octavo.importers.huggingface.repository import Repository
@@ -40,7 +37,11 @@ class SentenceModule:
     weights: dict[str, Array] = field(default_factory=dict)
 
 
-MEAN_POOLING = (SentenceModule("Pooling"),)
+def default_pooling(config: Any) -> tuple[SentenceModule]:
+    """As sentence-transformers chooses for a model that lists no modules."""
+    architecture = (getattr(config, "architectures", None) or [""])[0]
+    is_causal = architecture.endswith("ForCausalLM") and getattr(config, "is_causal", True)
+    return (SentenceModule("Pooling", config={"pooling_mode": "lasttoken" if is_causal else "mean"}),)
 
 
 def read_modules(repository: Repository, listing: Any) -> list[SentenceModule]:
@@ -59,25 +60,12 @@ def read_modules(repository: Repository, listing: Any) -> list[SentenceModule]:
         )
         if config is None and kind in ("Pooling", "Dense"):
             raise OctavoError(f"the {kind} module of {repository.name} has no {path}/config.json")
-        weights = _read_weights(repository, path) if kind in ("Dense", "LayerNorm") else {}
+        tensors = repository.weights(path) if kind in ("Dense", "LayerNorm") else {}
+        weights = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         modules.append(SentenceModule(kind, path, config or {}, weights))
     if [module.kind == "Transformer" for module in modules] != [True] + [False] * (len(modules) - 1):
         raise OctavoError(f"modules.json in {repository.name} must start with its one Transformer module")
     return modules
-
-
-def _read_weights(repository: Repository, folder: str) -> dict[str, Array]:
-    readers = {
-        "model.safetensors": safetensors.torch.load_file,
-        "pytorch_model.bin": functools.partial(torch.load, map_location="cpu", weights_only=True),
-    }
-    for file, read in readers.items():
-        if path := repository.path(posixpath.join(folder, file)):
-            try:
-                return {name: to_numpy(tensor) for name, tensor in read(path).items()}
-            except Exception as error:
-                raise OctavoError(f"cannot read {folder}/{file} in {repository.name}: {first_line(error)}") from error
-    raise OctavoError(f"the module {folder!r} of {repository.name} has no weights file")
 
 
 def pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:

@@ -10,10 +10,10 @@ from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Origin
-from octavo.importers.huggingface.sentence_head import MEAN_POOLING, add_embedding_output, pooling_modes
+from octavo.importers.huggingface.sentence_head import add_embedding_output, default_pooling, pooling_modes
 from octavo.importers.huggingface.text_model import Checkpoint
 from octavo.importers.huggingface.tokenizer import tokenizer_settings
-from octavo.text_settings import TextSettings, check_task_fits
+from octavo.text_settings import IMAGE_TASKS, TextSettings, check_task_fits
 
 _RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
 
@@ -22,6 +22,8 @@ def prepare_for_text(
     graph: Graph, checkpoint: Checkpoint, prompts: Mapping[str, str] | None, max_length: int | None
 ) -> tuple[Graph, TextSettings]:
     config, task = checkpoint.config, checkpoint.task
+    if task in IMAGE_TASKS:
+        raise OctavoError(f"{checkpoint.name} takes text, so it cannot do {task}")
     transformer = checkpoint.sentence_modules[0].config if checkpoint.sentence_modules else {}
     settings = tokenizer_settings(checkpoint.tokenizer, transformer.get("do_lower_case", False))
     graph = _with_start_and_end(graph) if task == "question-answering" else graph
@@ -38,22 +40,28 @@ def prepare_for_text(
 
     output = graph.types[next(iter(graph.outputs.values()))]
     if task == "embedding":
-        modules = checkpoint.sentence_modules[1:] or (MEAN_POOLING if output.rank == 3 else ())
+        modules = checkpoint.sentence_modules[1:] or (default_pooling(config) if output.rank == 3 else ())
         modes = [mode for module in modules if module.kind == "Pooling" for mode in pooling_modes(module.config)]
         normalized = bool(modules) and modules[-1].kind == "Normalize"
         return add_embedding_output(graph, modules), replace(settings, pooling=tuple(modes), normalized=normalized)
     if task == "fill-mask" and settings.mask_id is None:
         raise OctavoError("fill-mask needs a tokenizer with a mask token")
     if task in ("text-classification", "token-classification", "rerank"):
-        count, named = sizes.evaluate(output.shape[-1], {}), getattr(config, "id2label", None) or {}
-        named = named if len(named) == count else {}  # a wrapper may have put its own head on
+        labels = class_labels(graph, config)
+        count = len(labels)
         if task == "rerank" and count != 1:
             raise OctavoError(
                 f"a reranker gives one score, but this model has {count} labels. Use text-classification."
             )
-        labels = tuple(str(named.get(index, f"LABEL_{index}")) for index in range(count))
         return graph, replace(settings, labels=labels, activation=_activation(checkpoint, config, count))
     return graph, settings
+
+
+def class_labels(graph: Graph, config: Any) -> tuple[str, ...]:
+    count = sizes.evaluate(graph.types[next(iter(graph.outputs.values()))].shape[-1], {})
+    named = getattr(config, "id2label", None) or {}
+    named = named if len(named) == count else {}  # a wrapper may have put its own head on
+    return tuple(str(named.get(index, f"LABEL_{index}")) for index in range(count))
 
 
 def _with_start_and_end(graph: Graph) -> Graph:
@@ -100,6 +108,10 @@ def _activation(checkpoint: Checkpoint, config: Any, labels: int) -> str:
             raise unknown("reranker activation", spelled, _RERANKER_ACTIVATIONS)
         return _RERANKER_ACTIVATIONS[spelled.rpartition(".")[2]]
     problem = getattr(config, "problem_type", None) if checkpoint.task == "text-classification" else None
+    return class_activation(problem, labels)
+
+
+def class_activation(problem: str | None, labels: int) -> str:
     if problem == "regression":
         return "none"
     return "sigmoid" if problem == "multi_label_classification" or labels == 1 else "softmax"

@@ -1,0 +1,115 @@
+"""Scores text with a causal language model, in one forward pass for each window."""
+
+from __future__ import annotations
+
+import bisect
+import decimal
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.ir import Array, Limits
+from octavo.runtime import Engine
+from octavo.tasks.task import Item, Part, Request, TextTask
+from octavo.tasks.tokenizer import Tokens, Window
+
+_LOGITS_AT_ONCE = 1 << 22
+
+
+def perplexity(log_probability: float, tokens: int) -> float | None:
+    """In decimal arithmetic, since the last bit of the C library's exp depends on the system."""
+    return float(decimal.Context(prec=20, traps=[]).exp(decimal.Decimal(-log_probability / tokens))) if tokens else None
+
+
+class LanguageModeling(TextTask):
+    """Each token is scored given those before it. The first token and the prompt are only context.
+
+    The plan stops before the head, which then takes a few tokens at a time, since their logits span the vocabulary.
+    """
+
+    per_token = True
+
+    @functools.cached_property
+    def _logits(self) -> str:
+        return next(iter(self.graph.outputs.values()))
+
+    @functools.cached_property
+    def _features(self) -> str:
+        """The input of the last linear layer, if only functions of one token follow. Otherwise the logits."""
+        value = self._logits
+        while (node := self.graph.producers.get(value)) and node.op in ("linear", "elementwise"):
+            computed = {name for name in node.operands if name not in self.graph.stored}
+            if len(computed) != 1 or any(cast.mixes_vectors for cast in node.casts.values()):
+                break
+            (value,) = computed
+            if node.op == "linear":
+                return value
+        return self._logits
+
+    @property
+    def _lengths(self) -> Limits:
+        return self.graph.limits[str(self.graph.types[self._logits].shape[1])]
+
+    def outputs(self) -> dict[str, str]:
+        return {"features": self._features}
+
+    def windows(self, tokens: Tokens, request: Request) -> list[Window]:
+        """They overlap by half, and each starts with the special tokens that the text does."""
+        if request.max_length is None or len(tokens.ids) <= request.max_length:
+            return [tokens.whole()]
+        leading = len(list(itertools.takewhile(lambda own: own is None, tokens.encoding.sequence_ids)))
+        room = request.max_length - leading
+        if room < 2:
+            raise OctavoError(f"max_length is {request.max_length}, which leaves no room for a token and its context")
+        return tokens.sliding(range(leading), range(leading, len(tokens.ids)), room, room // 2)
+
+    def _first_scored(self, item: Item, place: int) -> int:
+        """In this window: the first token that is not the text's first, the prompt's, or an earlier window's."""
+        first, prompt = item.windows[place - 1].places[-1] + 1 if place else 1, len(item.request.prompt)
+        if prompt:
+            ends = (end for _, end in item.tokens.encoding.offsets)
+            first = max(first, next((at for at, end in enumerate(ends) if end > prompt), len(item.tokens.ids)))
+        return bisect.bisect_left(item.windows[place].places, first)
+
+    def by_window(
+        self, arrays: Sequence[Array], parts: Sequence[Part], engine: Engine, threads: int
+    ) -> list[Sequence[Array]]:
+        """The log-probabilities of the tokens that each window scores."""
+        wanted = [item.windows[place].ids[self._first_scored(item, place) :] for item, place in parts]
+        ends = [len(item.windows[place].ids) - 1 for item, place in parts]
+        rows = np.concatenate(
+            [own[end - len(ids) : end] for own, ids, end in zip(arrays[0], wanted, ends, strict=True)]
+        )
+        ids = np.fromiter(itertools.chain(*wanted), np.int64)
+        found = np.empty(len(ids), np.float32)
+        step = max(1, _LOGITS_AT_ONCE // sizes.evaluate(self.graph.types[self._logits].shape[-1], {}))
+        step = self._lengths.nearest(step)
+        for first in range(0, len(ids), step):
+            block = slice(first, first + step)
+            logits = self._head(rows[block], engine, threads)
+            found[block] = self.scores.log_probabilities(logits, ids[block], threads)
+        return [[own] for own in np.split(found, np.cumsum(list(map(len, wanted)))[:-1])]
+
+    def _head(self, rows: Array, engine: Engine, threads: int) -> Array:
+        if self._features == self._logits:
+            return rows
+        # As one sequence, within the lengths that the model takes.
+        padded = np.pad(rows, ((0, max(0, self._lengths.least - len(rows))), (0, 0)))
+        plan = engine.plan({"logits": self._logits}, [self._features])
+        return plan.run({self._features: padded[None]}, threads)["logits"][0, : len(rows)]
+
+    def results(self, items: Sequence[Item], request: Request) -> list[Any]:
+        results = []
+        for item in items:
+            scores = [score for (own,) in item.outputs for score in own.tolist()]
+            total = math.fsum(scores)
+            results.append(
+                {"log_probability": total, "tokens": len(scores), "perplexity": perplexity(total, len(scores))}
+            )
+        return results
