@@ -1,11 +1,13 @@
-"""Encoder families go through the same capture and passes, with no code of their own."""
+"""Encoder and decoder families go through the same capture and passes, with no code of their own."""
 
 import numpy as np
 import pytest
 import tiny
+import torch
 from checks import assert_close, decibels, kinds, padded_tokens, plan_of, run_torch
 
 import octavo
+from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS
 
 OFFSET_POSITIONS = {"max_position_embeddings": tiny.POSITIONS + 2, "pad_token_id": 1}
 PACKED = {
@@ -17,15 +19,13 @@ PACKED = {
     "MPNet": OFFSET_POSITIONS,
     "Albert": {"embedding_size": 32},
     "Electra": {"embedding_size": 32},
-}
-OTHERS = {
-    "DebertaV2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16},
     "ModernBert": {
         "local_attention": 8,
-        "num_hidden_layers": 3,
+        "global_attn_every_n_layers": 2,
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
     },
 }
+OTHERS = {"DebertaV2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16}}
 
 
 @pytest.mark.parametrize("name", PACKED | OTHERS)
@@ -36,7 +36,8 @@ def test_float_matches_pytorch_at_any_batch_length_and_mask(name):
         assert plan_of(model).packing.skips_padding and plan_of(model).batch is not None
         assert all(step.native for step in plan_of(model).steps)
         assert not {"softmax", "matmul", "transpose", "log"} & set(kinds(model))
-        assert model.max_length == tiny.POSITIONS
+        assert not any(node.inputs[BIAS] for node in model.graph.nodes_of("attention"))
+        assert model.max_length == (None if name == "ModernBert" else tiny.POSITIONS)
 
     scattered = padded_tokens([20, 20, 20])
     scattered["attention_mask"][0, :7] = scattered["attention_mask"][1, 3::4] = 0
@@ -45,6 +46,73 @@ def test_float_matches_pytorch_at_any_batch_length_and_mask(name):
         for output, found in model.run(inputs).items():
             where = real if found.ndim == 3 else ...
             assert_close(found[where], expected[output][where])
+
+
+ONE_LAYER = {"num_hidden_layers": 1, "use_cache": False, **dict.fromkeys(("bos_token_id", "eos_token_id"), 0)}
+GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
+# Each one's settings, and the key heads and window that its attention must have.
+DECODERS = {
+    "GPT2": ({}, 3, None),
+    "Llama-eager": (GROUPED | {"attn_implementation": "eager"}, 2, None),
+    "Mistral": (GROUPED | {"sliding_window": 5}, 2, 4),
+    "Qwen3": ({"num_key_value_heads": 1, "head_dim": 8}, 1, None),
+    "OPT": ({"ffn_dim": 80, "word_embed_proj_dim": 48}, 3, None),
+    "Bloom": ({}, 3, None),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoders_attention_is_causal_grouped_and_packed(name):
+    settings, key_heads, window = DECODERS[name]
+    source = tiny.model(family=name.split("-")[0], **ONE_LAYER | settings)
+    model = octavo.compile(source, recipe="float")
+    (node,) = model.graph.nodes_of("attention")
+    assert [node.attrs[field] for field in ("causal", "key_heads", "window")] == [True, key_heads, window]
+    assert not {"softmax", "matmul", "transpose"} & set(kinds(model))
+    assert plan_of(model).packing.skips_padding and all(step.native for step in plan_of(model).steps)
+
+    on_the_left = padded_tokens([20, 20])
+    on_the_left["attention_mask"][0, :7] = 0
+    for inputs in [on_the_left, *map(padded_tokens, ([1], [33, 2, 17]))]:
+        real = inputs["attention_mask"] == 1
+        assert_close(model.run(inputs)["last_hidden_state"][real], run_torch(source, inputs).last_hidden_state[real])
+
+
+def test_relative_positions_become_a_table_that_serves_long_inputs():
+    source = tiny.model("EncoderModel", "T5", num_hidden_layers=1, d_kv=8, d_ff=80, feed_forward_proj="gated-gelu")
+    model, inputs = octavo.compile(source, recipe="float"), padded_tokens([700, 3])
+    (node,) = model.graph.nodes_of("attention")
+    assert node.inputs[DISTANCE_BIAS] and not node.inputs[BIAS] and plan_of(model).packing.skips_padding
+    real = inputs["attention_mask"] == 1
+    assert_close(model.run(inputs)["last_hidden_state"][real], run_torch(source, inputs).last_hidden_state[real])
+
+
+# By query and key: which pairs are visible, and the fields that say so. None keeps the mask as a bias.
+BANDS = [
+    (lambda q, k: (q - k).abs() < 3, (False, 2)),
+    (lambda q, k: (k <= q) & (k > q - 4), (True, 3)),
+    (lambda q, k: ~(2 * k > 2 * q), (True, None)),
+    (lambda q, k: (k <= q + 1) & (k >= q - 3), None),
+    (lambda q, k: (q - k) % 2 == 0, None),
+    (lambda q, k: k <= 2 * q, None),
+    (lambda q, k: q // 4 == k // 4, None),
+]
+
+
+def test_a_mask_is_a_window_only_if_it_is_one_at_every_position():
+    class Banded(torch.nn.Module):
+        def forward(self, x):
+            places = torch.arange(x.shape[1])
+            masks = [visible(places[:, None], places) for visible, _ in BANDS]
+            return [torch.nn.functional.scaled_dot_product_attention(x, x, x, mask) for mask in masks]
+
+    x = torch.randn(2, 21, 8, generator=torch.Generator().manual_seed(0))
+    model = octavo.compile(Banded(), (x[:, :6],), recipe="float", dynamic_shapes=({1: torch.export.Dim.AUTO},))
+    nodes = model.graph.nodes_of("attention")
+    found = [None if node.inputs[BIAS] else (node.attrs["causal"], node.attrs["window"]) for node in nodes]
+    assert found == [fields for _, fields in BANDS]
+    for ours, theirs in zip(model.run((x,)).values(), Banded()(x), strict=True):
+        assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("name", ["Roberta", "MPNet", "Albert"])

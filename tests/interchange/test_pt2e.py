@@ -92,6 +92,57 @@ def test_each_operator_keeps_its_numbers(tmp_path, activation, weight):
     assert model.export(tmp_path / "m.onnx", to="onnx", quiet=True).sqnr > 38
 
 
+SCALES, ZEROS = torch.tensor([[0.02, 0.2], [0.5, 0.05]]), torch.zeros(2, 2, dtype=torch.int64)
+
+
+def in_blocks(block, scales, zeros):
+    return lambda x: AO.dequantize_affine(AO.quantize_affine(x, block, scales, zeros, I8), block, scales, zeros, I8)
+
+
+def in_groups(x):
+    numbers = SCALES, ZEROS, -128, 127, I8, 2
+    return QD.dequantize_per_channel_group(QD.quantize_per_channel_group(x[:2], *numbers), *numbers, torch.float32)
+
+
+def shifted(x):
+    return QD.dequantize_per_tensor(QD.quantize_per_tensor(x, 0.02, 10, -128, 127, I8), 0.02, 0, -128, 127, I8)
+
+
+def shifted_by_token(x):
+    scale, zero_point = QD.choose_qparams_per_token_asymmetric(x, I8)
+    rounded = QD.quantize_per_token(x, scale, zero_point, -128, 127, I8)
+    return QD.dequantize_per_token(rounded, scale, ZEROS.reshape(4, 1), -128, 127, I8, torch.float32)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("block", [[4, 1], [1, 4]])
+def test_stored_scales_by_channel_follow_their_axis(block):
+    module, x = Function(in_blocks(block, SCALES.ravel(), ZEROS.ravel())), torch.from_numpy(noise("x", 4, 4))
+    assert_close(octavo.compile(torch.export.export(module, (x,))).run((x,))["output"], module(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (in_blocks([2, 2], SCALES, ZEROS), "neither by tensor nor by channel"),
+        (in_groups, "neither by tensor nor by channel"),
+        (shifted, "another zero point"),
+        (shifted_by_token, "another zero point"),
+    ],
+)
+def test_what_is_no_cast_of_ours_is_refused(function, cause):
+    with pytest.raises(octavo.OctavoError, match=cause):
+        octavo.compile(torch.export.export(Function(function), (torch.from_numpy(noise("x", 4, 4)),)))
+
+
 def test_a_float_program_takes_any_size_and_a_tokenizer():
     built, sizes = tiny.model("ForSequenceClassification"), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
     example = {name: torch.from_numpy(array) for name, array in padded_tokens([7, 5]).items()}

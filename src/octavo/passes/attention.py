@@ -10,6 +10,7 @@ from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Graph, Node
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
 from octavo.graph.patterns import call, match, number_in, producer
+from octavo.passes.heads import part_heads_from_batch
 
 _DEEPEST = 8
 
@@ -23,7 +24,7 @@ class _Scores:
 
 
 def recognise_attention(graph: Graph) -> Graph:
-    return rewrite(graph, as_attention)
+    return rewrite(part_heads_from_batch(graph), as_attention)
 
 
 def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | None:

@@ -14,12 +14,40 @@ from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Graph, Node
 from octavo.graph.ops.attention import KEY, QUERY, VALUE
 from octavo.graph.patterns import producer
-from octavo.graph.sizes import Shape
+from octavo.graph.sizes import Shape, Size
 from octavo.passes.simplify import simplify
 
 _DEEPEST = 24  # nodes between a layer and attention
 
 Order = tuple[int, ...]
+
+
+def part_heads_from_batch(graph: Graph) -> Graph:
+    """Attention that is written with `bmm` works on [batch * heads, ...]. This gives the heads their axis back."""
+    merged = {graph.types[node.name].shape[0] for node in graph.nodes_of("matmul") if graph.types[node.name].rank == 3}
+    parted = {size: parts for size in merged if (parts := _batch_and_heads(size))}
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        shape, attrs = graph.types[node.name].shape, dict(node.attrs)
+        if len(shape) != 3 or shape[0] not in parted or node.casts:
+            return None
+        if node.op == "transpose" and attrs["order"] == (0, 2, 1):
+            attrs["order"] = (0, 1, 3, 2)
+        elif node.op not in ("matmul", "softmax", "elementwise"):
+            return None
+        operands = [
+            builder.reshape(name, (*parted[shape[0]], *own[1:])) if len(own) == 3 and own[0] == shape[0] else name
+            for name, own in zip(node.operands, map(builder.shape, node.operands), strict=True)
+        ]
+        return builder.reshape(builder.emit(node.op, *operands, **attrs), shape)
+
+    return simplify(rewrite(graph, rule)) if parted and any(graph.nodes_of("softmax")) else graph
+
+
+def _batch_and_heads(size: Size) -> Shape | None:
+    names = sizes.symbols_in(size)
+    heads = sizes.evaluate(size, dict.fromkeys(names, 1)) if sizes.is_monomial(size) else 1
+    return (sizes.divide_exactly(size, heads), heads) if len(names) == 1 and heads > 1 else None
 
 
 def keep_heads_by_token(graph: Graph) -> Graph:
@@ -35,10 +63,9 @@ def _turn_operands(builder: Builder, node: Node) -> str | None:
     for index in (QUERY, KEY, VALUE):
         value = node.operands[index]
         batch, tokens, width = builder.shape(value)
-        heads = node.attrs["heads" if index == QUERY else "key_heads"]
         view = producer(builder, value, "reshape")
         inner = view.operands[0] if view else value
-        is_one_head = heads == 1 and builder.shape(inner) == (batch, 1, tokens, width)
+        is_one_head = builder.shape(inner) == (batch, 1, tokens, width)
         turned = turner.turned(inner, (0, 2, 1, 3) if is_one_head else tuple(range(builder.types[inner].rank)))
         operands.append(builder.reshape(turned, builder.shape(value)) if turned else value)
     return builder.emit("attention", *operands, *node.inputs[VALUE + 1 :], casts=node.casts, **node.attrs)

@@ -66,26 +66,27 @@ def _absorb_bias(builder: Builder, node: Node) -> str | None:
 
 
 def _keep_rows_unflattened(builder: Builder, node: Node) -> str | None:
-    """A linear layer on `x.view(-1, features)` is one on x, where batch and tokens can still be told apart."""
-    inner = producer(builder, node.operands[0], "reshape") if node.op == "linear" else None
-    if inner is None:
+    """Work on the rows of `x.view(-1, features)` is work on x, where batch and tokens can still be told apart."""
+    reduces_rows = node.op == "reduce" and node.attrs["axis"] == builder.types[node.operands[0]].rank - 1
+    if node.op == "elementwise":
+        rows = [name for name in node.operands if builder.types[name].rank > 1]
+    elif node.op in ("linear", "norm") or reduces_rows:
+        rows = node.operands[:1]
+    else:
         return None
-    before, after = builder.shape(inner.operands[0]), inner.attrs["shape"]
-    if before[-1:] != after[-1:] or len(without_ones(before)) <= len(without_ones(after)):
+    sources = {name: view.operands[0] for name in rows if (view := producer(builder, name, "reshape"))}
+    shapes = [(builder.shape(source), builder.shape(name)) for name, source in sources.items()]
+    layouts = {(before[:-1], after[:-1]) for before, after in shapes}
+    if sources.keys() != set(rows) or len(layouts) != 1 or any(before[-1:] != after[-1:] for before, after in shapes):
         return None
-    result = builder.emit("linear", inner.operands[0], *node.inputs[1:], casts=node.casts)
+    ((before, after),) = layouts
+    if len(without_ones(before)) <= len(without_ones(after)) or (node.casts and node.op != "linear"):
+        return None
+    attrs = {**node.attrs, "axis": len(before)} if reduces_rows else node.attrs
+    result = builder.emit(
+        node.op, *(name and sources.get(name, name) for name in node.inputs), casts=node.casts, **attrs
+    )
     return builder.reshape(result, infer_type(node, builder.types, builder.stored).shape)
 
 
-def _keep_bias_unflattened(builder: Builder, node: Node) -> str | None:
-    """A bias that is added to a layer's flattened rows is added before they are flattened."""
-    found = match(builder, node, call("add", call("reshape", "product"), "bias"))
-    if found is None or not producer(builder, found["product"], "linear") or found["bias"] not in builder.constants:
-        return None
-    shape = infer_type(node, builder.types, builder.stored).shape
-    if not builder.shape(found["bias"]) == builder.shape(found["product"])[-1:] == shape[-1:] != (1,):
-        return None
-    return builder.reshape(builder.apply("add", found["product"], found["bias"]), shape)
-
-
-PRODUCT_RULES = (_make_linear, _absorb_bias, _keep_rows_unflattened, _keep_bias_unflattened)
+PRODUCT_RULES = (_make_linear, _absorb_bias, _keep_rows_unflattened)

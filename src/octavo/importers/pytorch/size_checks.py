@@ -11,8 +11,11 @@ from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Array, Graph, Limits
+from octavo.importers.pytorch.stand_ins import NoBagsError, checked_bags
 from octavo.importers.pytorch.symbols import Symbols
 from octavo.importers.pytorch.torch_model import TorchModel
+
+_LONG = 512  # a limit of this size or more is no surprise to a caller
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,18 @@ def with_checked_limits(
         if "attention_mask" in inputs and graph.inputs["attention_mask"].is_mask:
             inputs["attention_mask"] = np.ones_like(inputs["attention_mask"])
         try:
-            expected = model(inputs)
+            with checked_bags():
+                expected = model(inputs)
+        except NoBagsError:
+            continue  # resizing broke the offsets, which says nothing about this size
         except Exception:
             if size < traced.least:
                 limits[name] = replace(limits[name], least=size + 1)
             continue
         if _agrees(graph, inputs, expected):
             continue
+        if size > (traced.most or size) >= _LONG:
+            continue  # such as a table of positions that grows. The limit keeps these sizes out
         if size < traced.least and not _runs(graph, inputs) and size <= 2:
             limits[name] = replace(limits[name], least=size + 1)  # such as x[:, 1:], which is empty there
             continue

@@ -1,4 +1,4 @@
-"""What stands in for a few of PyTorch's own functions while a module is traced."""
+"""What stands in for a few of PyTorch's own functions while a module is traced and checked."""
 
 from __future__ import annotations
 
@@ -106,3 +106,23 @@ def _recurrent_shapes(
     states = hx if isinstance(hx, list | tuple) else [hx]
     sequence = x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + both_ways))
     return sequence, *(state.new_empty(state.shape) for state in states)
+
+
+class NoBagsError(Exception):
+    """Offsets that do not cut their ids into bags."""
+
+
+@contextlib.contextmanager
+def checked_bags() -> Iterator[None]:
+    """PyTorch's embedding bag trusts its offsets, and bad ones crash the process."""
+    unchecked = torch.embedding_bag
+
+    def embedding_bag(table: Any, ids: Any, offsets: Any, *options: Any) -> Any:
+        includes_last = len(options) > 4 and options[4]
+        bounds = offsets.tolist() + [len(ids)] * (not includes_last)
+        if len(bounds) < 2 or bounds != sorted(bounds) or (bounds[0], bounds[-1]) != (0, len(ids)):
+            raise NoBagsError
+        return unchecked(table, ids, offsets, *options)
+
+    with mock.patch.object(torch, "embedding_bag", embedding_bag):
+        yield

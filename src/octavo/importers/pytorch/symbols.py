@@ -19,6 +19,7 @@ from octavo.graph.sizes import Shape, Size
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
+_LARGEST_SIZE = 2**62
 _FINEST_FRACTION = 2**16
 _LARGEST_NAMED_SIZE = 2**16  # a number in a guard is searched too
 _SEARCHED_SIZES = [*range(2, 130), *(2**power + offset for power in range(8, 13) for offset in (0, 1))]
@@ -48,8 +49,6 @@ _OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
     "CleanDiv": _floor_divide,
     "Mod": lambda left, right: left - _floor_divide(left, right) * right,
     "PythonMod": lambda left, right: left - _floor_divide(left, right) * right,
-    "Min": functools.partial(sizes.apply, "min"),
-    "Max": functools.partial(sizes.apply, "max"),
 }
 
 
@@ -89,9 +88,22 @@ class Symbols:
             return sizes.product([self._read(expression.args[0])] * int(expression.args[1]))
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt") and (ratio := self._ratio(expression.args[0])):
             return _floor_divide(ratio[0] + (ratio[1] - 1 if kind == "CeilToInt" else 0), ratio[1])
+        if kind in ("Min", "Max"):
+            return functools.reduce(functools.partial(self._extreme, kind.lower()), map(self._read, expression.args))
         if kind in _OPERATIONS:
             return functools.reduce(_OPERATIONS[kind], map(self._read, expression.args))
         raise OctavoError(f"with a size ({expression}) that does not follow from the sizes of the inputs")
+
+    def _extreme(self, function: str, left: Size, right: Size) -> Size:
+        """The one that wins at every allowed size, where that is plain, so that equal sizes are spelled alike."""
+        names = sizes.symbols_in(gap := left - right)
+        if len(names) == 1 and sizes.is_polynomial(gap):
+            (name,) = names
+            tried = (1, 2, self.limits[name].most or _LARGEST_SIZE)
+            at_one, at_two, at_most = (sizes.evaluate(gap, {name: size}) for size in tried)
+            if gap == at_one + (at_two - at_one) * (sizes.symbol(name) - 1) and at_one * at_most >= 0:
+                return left if (at_one + at_most > 0) == (function == "max") else right
+        return sizes.apply(function, left, right)
 
     def _ratio(self, expression: Any) -> tuple[Size, int] | None:
         """A float as a size over a positive number, where float arithmetic is exact enough for rounding to agree."""
