@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from checks import decibels, padded_tokens
 from debugging.faults import batches
+from layers.nets import Call, MobileNet, ResNet, images
 from torch import nn
 from torch.ao import quantization as ao
 from torch.ao.ns.fx import mappings
@@ -129,6 +130,54 @@ def test_a_dynamically_quantized_lstm():
         ("linear", True, True),
         ("lstm", True, True),
     ]
+
+
+def test_a_recurrent_layer_is_priced_through_its_last_state():
+    torch.manual_seed(0)
+    gru, head = nn.GRU(8, 16, batch_first=True), nn.Linear(16, 4)
+    module = Call(lambda x: None, nn.ModuleList([gru, head]))
+    module.forward = lambda x: head(gru(x)[1][-1])
+    other = copy.deepcopy(gru)
+    other.weight_hh_l0.data *= 1.5
+    changed = Call(lambda x: None, nn.ModuleList([other, head, ao.MinMaxObserver()]))
+    changed.forward = lambda x: head(other(x)[1][-1])
+    report = octavo.compare(module, changed, batches(2, (3, 5, 8)))
+    assert report.culprits[0].op == "gru" and report.culprits[0].output_sqnr == pytest.approx(report.sqnr, abs=0.1)
+
+
+def test_what_goes_wrong_between_layers_counts_toward_the_next_or_is_said_to_be_unexplained():
+    first, last = nn.Linear(32, 32), nn.Linear(32, 32)
+    module = nn.Sequential(first, nn.GELU(), last, nn.Identity())
+    swapped = ao.quantize_dynamic(nn.Sequential(first, nn.ReLU(), last))
+    worst = octavo.compare(module, swapped, batches(2)).culprits[0]
+    assert worst.module == "2" and worst.share > 0.95
+    doubled = ao.quantize_dynamic(nn.Sequential(first, nn.GELU(), last, Call(lambda x: 2 * x)))
+    assert "explain little" in octavo.compare(module, doubled, [(x, 0) for x in batches(2)]).verdict
+    assert (
+        "input is rounded to uint7" in octavo.compare(module, ao.quantize_dynamic(module), batches(2)).culprits[0].cause
+    )
+    with pytest.raises(octavo.OctavoError, match="TorchScript"):
+        octavo.compare(module, torch.jit.trace(module, batches(1)[0]), batches(1))
+
+
+def test_a_clipped_range_in_a_stub_counts_toward_the_first_layer():
+    net = Net().eval()
+    prepared = eager(copy.deepcopy(net), "qat")
+    prepared.quant.activation_post_process.scale /= 5
+    prepared.quant.activation_post_process.activation_post_process.min_val /= 5
+    prepared.quant.activation_post_process.activation_post_process.max_val /= 5
+    worst = octavo.compare(net, prepared, IMAGES).culprits[0]
+    assert worst.module == "conv" and "input" in worst.cause and "clips" in worst.cause
+
+
+@pytest.mark.parametrize("net", [ResNet, MobileNet])
+def test_a_compiled_net_against_its_source_and_under_hooks(net):
+    module = net().eval()
+    model = octavo.compile(module, (images(2),), calibration=[images(8)])
+    for reference in (module, nn.Sequential(module, ao.MinMaxObserver())):
+        report = octavo.compare(reference, model, [images(2)])
+        assert not report.unmatched and min(layer.own_sqnr for layer in report.layers) > 25
+        assert all(layer.weight_sqnr > 35 for layer in report.layers if layer.op == "conv")
 
 
 def test_every_operator_of_the_numeric_suite_is_known():

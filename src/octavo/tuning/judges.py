@@ -15,6 +15,7 @@ from octavo.datafiles import Row
 from octavo.debugging.probe import real_rows
 from octavo.debugging.statistics import Agreement
 from octavo.debugging.subjects.graph_subject import GraphSubject
+from octavo.debugging.subjects.opening import as_items, labelled
 from octavo.debugging.subjects.subject import Arrays
 from octavo.errors import OctavoError, first_line
 from octavo.jobs.scoring import predict_rows
@@ -45,8 +46,8 @@ class Judge(Protocol):
 
 def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
     """An even sample in a fixed random order, since files are often sorted."""
-    reader, chance = InputReader(model.graph, model._contents.text, "data"), random.Random(0)
-    items = reader.items([data] if isinstance(data, Mapping) or hasattr(data, "shape") else data)
+    reader, chance = InputReader(model.graph, model._contents.text, "tuning"), random.Random(0)
+    items = reader.items(as_items(data))
     drawn: list[tuple[int, Any]] = []
     for index, item in enumerate(items):
         if (place := index if index < most else chance.randrange(index + 1)) < most:
@@ -54,7 +55,7 @@ def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
     signature = Signature(model.graph.extract(model.graph.outputs))
     cases: list[Case] = []
     for index, item in drawn:
-        row, inputs = _row_and_inputs(model, item, f"data sample {index}")
+        row, inputs = _row_and_inputs(model, item, f"tuning sample {index}")
         samples = reader.samples_of(Row(row.where, inputs) if isinstance(item, Row) else inputs, index)
         bound: list[Arrays] = [
             dict(zip(model.inputs, signature.bind(sample.inputs)[0], strict=True)) for sample in samples
@@ -66,16 +67,13 @@ def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
 
 
 def _row_and_inputs(model: Model, item: Any, where: str) -> tuple[Row, Any]:
-    """Without a task, a label comes beside the inputs: under its name, or last as a DataLoader gives it."""
+
     row = item if isinstance(item, Row) else Row.of(where, item) if isinstance(item, Mapping) else Row(where, {})
     if model.task is not None:
         asks = model.task == "embedding" and "text" not in row.fields and "question" in row.fields
         return row, {"text": row.fields["question"]} if asks else row.fields or item
-    if row.fields:
-        return row, {name: value for name, value in row.fields.items() if name in model.inputs or name != "label"}
-    if isinstance(item, tuple | list) and len(item) == len(model.inputs) + 1:
-        return Row(where, {"label": item[-1]}), tuple(item[:-1])
-    return row, item
+    inputs, label = labelled(item.fields if isinstance(item, Row) else item, model.inputs)
+    return Row(row.where, {"label": label}), inputs
 
 
 def _rows_apart(row: Row, parts: list[Arrays]) -> Iterable[tuple[Row, list[Arrays]]]:
