@@ -19,7 +19,13 @@ MODELS = {
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
     "e5": "intfloat/e5-small-v2",
     "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "resnet": "microsoft/resnet-50",
+    "vit": "google/vit-base-patch16-224",
+    "gpt2": "openai-community/gpt2",
 }
+
+
+VISION = ("resnet", "vit")
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,14 @@ class Setup:
         if not path.is_file():
             raise SystemExit(f"{path} is missing. docs/performance.md lists the files that the data folder needs.")
         return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+    def images(self) -> list[dict[str, Any]]:
+        """Rows whose `image` is a whole path."""
+        return [{**row, "image": str(self.data / "images" / row["image"])} for row in self.rows("images")]
+
+    def calibration_images(self) -> list[str]:
+        """For Octavo and its peers alike. Timing and scoring take even rows, and these are odd."""
+        return [row["image"] for row in self.images()[1::16]]
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only
@@ -52,7 +66,8 @@ class Setup:
         return path
 
     def octavo(self, name: str, recipe: str = "int8", threads: int | None = None) -> octavo.Model:
-        return octavo.load(self.octavo_file(name, recipe), threads or self.threads)
+        calibration = self.calibration_images() if name in VISION and recipe != "float" else None
+        return octavo.load(self.octavo_file(name, recipe, calibration), threads or self.threads)
 
     def record(self, name: str, results: Any) -> None:
         (self.cache / f"{name}.json").write_text(json.dumps(results, indent=1))

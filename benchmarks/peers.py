@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
-from benchmarks.models import MODELS, Setup, spread
+from benchmarks.models import MODELS, VISION, Setup, spread
 from octavo.graph.ir import Array
 
 Batch = dict[str, Array]
@@ -24,6 +25,7 @@ REFERENCE = "PyTorch float"
 _HEADS = {
     "squad": ("AutoModelForQuestionAnswering", ("start_logits", "end_logits")),
     "reranker": ("AutoModelForSequenceClassification", ("logits",)),
+    **dict.fromkeys(VISION, ("AutoModelForImageClassification", ("logits",))),
 }
 _CALIBRATION_SAMPLES = 128
 
@@ -31,13 +33,20 @@ transformers.utils.logging.disable_progress_bar()
 
 
 class Source:
-    """A reference model in PyTorch, with its tokenizer."""
+    """A reference model in PyTorch, with its tokenizer or its image processor."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._loader, self.outputs = _HEADS.get(name, ("AutoModel", ("last_hidden_state",)))
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
-        self.inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (name == "reranker")]
+        self.is_vision, self.has_attention = name in VISION, name != "resnet"
+        if self.is_vision:
+            self.processor, self.inputs = (
+                transformers.AutoImageProcessor.from_pretrained(MODELS[name]),
+                ["pixel_values"],
+            )
+        else:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
+            self.inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (name == "reranker")]
 
     def model(self, **options: Any) -> Any:
         return getattr(transformers, self._loader).from_pretrained(MODELS[self.name], **options).eval()
@@ -45,6 +54,10 @@ class Source:
     def encode(self, *texts: list[str], max_length: int = 512) -> Batch:
         encoded = self.tokenizer(*texts, padding=True, truncation=True, max_length=max_length, return_tensors="np")
         return {name: encoded[name].astype(np.int64) for name in self.inputs}
+
+    def pixels(self, paths: list[str]) -> Batch:
+        images = [Image.open(path).convert("RGB") for path in paths]
+        return {"pixel_values": np.asarray(self.processor(images, return_tensors="np")["pixel_values"], np.float32)}
 
     def positional(self, **options: Any) -> Any:
         """Exporters want plain tensors in and out."""
@@ -62,10 +75,14 @@ class Source:
         return Positional().eval()
 
     def example(self) -> tuple[Any, ...]:
+        if self.is_vision:
+            return (torch.zeros(2, 3, 224, 224),)
         return tuple(map(torch.from_numpy, self.encode(["a short line", "and a longer line than that"]).values()))
 
     def calibration(self, setup: Setup) -> list[Batch]:
         """From training or development data, so never the rows that are timed."""
+        if self.is_vision:
+            return [self.pixels([path]) for path in setup.calibration_images()]
         if self.name == "minilm":
             return [self.encode([row["text"]]) for row in spread(setup.rows("stsb-dev"), _CALIBRATION_SAMPLES)]
         fields = ("context",) if self.name == "e5" else ("question", "context")
@@ -88,7 +105,7 @@ def _build_onnxruntime(source: Source, folder: Path, calibration: list[Batch]) -
         source.positional(attn_implementation="eager"),
         *(str(folder / f"{name}.onnx") for name in ("float", "fused", "ready")),
     )
-    axes = {name: {0: "batch", 1: "tokens"} for name in source.inputs}
+    axes = {name: {0: "batch"} if source.is_vision else {0: "batch", 1: "tokens"} for name in source.inputs}
     torch.onnx.export(
         module,
         source.example(),
@@ -99,20 +116,21 @@ def _build_onnxruntime(source: Source, folder: Path, calibration: list[Batch]) -
         opset_version=17,
         dynamo=False,
     )
-    config = module.model.config  # attention is only fused when its sizes are given
-    optimized = optimize_model(plain, "bert", config.num_attention_heads, config.hidden_size, opt_level=0)
-    if optimized.get_fused_operator_statistics()["Attention"] != config.num_hidden_layers:
-        raise SystemExit("ONNX Runtime did not fuse attention, so the race would be unfair to it")
-    optimized.save_model_to_file(fused)
-
     weights = {"per_channel": True, "reduce_range": _needs_seven_bit_weights()}
-    quantization.quantize_dynamic(
-        fused,
-        folder / "dynamic.onnx",
-        op_types_to_quantize=["MatMul", "Attention", "Gemm"],
-        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-        **weights,
-    )
+    if source.has_attention:
+        config = module.model.config  # attention is only fused when its sizes are given
+        kind = "vit" if source.is_vision else "bert"
+        optimized = optimize_model(plain, kind, config.num_attention_heads, config.hidden_size, opt_level=0)
+        if optimized.get_fused_operator_statistics()["Attention"] != config.num_hidden_layers:
+            raise SystemExit("ONNX Runtime did not fuse attention, so the race would be unfair to it")
+        optimized.save_model_to_file(fused)
+        quantization.quantize_dynamic(
+            fused,
+            folder / "dynamic.onnx",
+            op_types_to_quantize=["MatMul", "Attention", "Gemm"],
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+            **weights,
+        )
     batches = iter(calibration)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -125,7 +143,7 @@ def _build_onnxruntime(source: Source, folder: Path, calibration: list[Batch]) -
         folder / "static.onnx",
         Reader(),
         activation_type=quantization.QuantType.QUInt8,
-        op_types_to_quantize=["MatMul", "Gemm"],
+        op_types_to_quantize=["MatMul", "Gemm"] if source.has_attention else None,
         extra_options={"MatMulConstBOnly": True},
         **weights,
     )
@@ -136,10 +154,17 @@ def _build_openvino(source: Source, folder: Path, calibration: list[Batch]) -> N
     import openvino
 
     model = openvino.convert_model(
-        source.positional(), example_input=source.example(), input=[[-1, -1]] * len(source.inputs)
+        source.positional(),
+        example_input=source.example(),
+        input=[[-1, *own.shape[1:]] if source.is_vision else [-1, -1] for own in source.example()],
     )
     data = nncf.Dataset([list(batch.values()) for batch in calibration])
-    quantized = nncf.quantize(model, data, subset_size=len(calibration), model_type=nncf.ModelType.TRANSFORMER)
+    quantized = nncf.quantize(
+        model,
+        data,
+        subset_size=len(calibration),
+        model_type=nncf.ModelType.TRANSFORMER if source.has_attention else None,
+    )
     openvino.save_model(quantized, folder / "openvino.xml", compress_to_fp16=False)
 
 
@@ -160,7 +185,7 @@ def _onnxruntime(file: Path, threads: int) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(file, options)
-    dtypes = {spec.name: np.int32 if "int32" in spec.type else np.int64 for spec in session.get_inputs()}
+    dtypes = {spec.name: np.int32 if "int32" in spec.type else None for spec in session.get_inputs()}
     return lambda batch: session.run(None, {name: np.asarray(batch[name], dtype) for name, dtype in dtypes.items()})
 
 
@@ -228,6 +253,13 @@ def peer_names() -> list[str]:
     return [name for name in _LOADERS if has_bfloat16 or "bf16" not in name]
 
 
+def suits(peer: str, source: Source) -> bool:
+    """CTranslate2 has no vision models, and dynamic quantization is for linear layers."""
+    return not (source.is_vision and peer == "CTranslate2") and (
+        source.has_attention or peer not in ("ORT dynamic", "PyTorch int8")
+    )
+
+
 def build_peers(source: Source, setup: Setup) -> None:
     """Builds what the cache lacks, which takes a minute or two for each model."""
     folder = setup.cache / "peers" / source.name
@@ -240,7 +272,7 @@ def build_peers(source: Source, setup: Setup) -> None:
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
         for product, build in builders.items():
-            if not (folder / product).exists():
+            if not (folder / product).exists() and not (source.is_vision and build is _build_ctranslate2):
                 build(source, folder, source.calibration(setup))
 
 

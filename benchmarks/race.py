@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.isolation import Isolated, time_isolated
 from benchmarks.models import Setup, print_markdown, spread
-from benchmarks.peers import REFERENCE, Batch, Runner, Source, build_peers, load_peer, peer_names
+from benchmarks.peers import REFERENCE, Batch, Runner, Source, build_peers, load_peer, peer_names, suits
 from octavo.analysis.bench import multiply_adds
 from octavo.graph.ir import Array
 from octavo.noise import SignalAndNoise
@@ -48,6 +48,10 @@ def _decibels(expected: Array, found: Array) -> float:
 
 def _batches(source: Source, setup: Setup) -> Iterator[tuple[str, Batch]]:
     """Real text cut to each shape, with no padding, and then real sentences padded to the longest."""
+    if source.is_vision:
+        paths = [row["image"] for row in setup.images()[::100]]
+        yield from ((f"{count} image{'s' * (count > 1)}", source.pixels(paths[:count])) for count in (1, 8))
+        return
     paragraphs = [row["text"] for row in setup.rows("wikitext2") if len(row["text"]) > 900]
     for rows, tokens in SHAPES:
         texts = [" ".join(paragraphs[3 * row : 3 * row + 3]) for row in range(rows)]
@@ -69,7 +73,8 @@ def _load(engine: str, name: str, setup: Setup) -> tuple[Source, Any]:
 def _load_everywhere(name: str, setup: Setup, processes: Processes) -> Source:
     build_peers(source := Source(name), setup)
     for engine, process in processes.items():
-        process.load(_load, engine, name, setup)
+        if suits(engine, source):
+            process.load(_load, engine, name, setup)
     return source
 
 
@@ -80,15 +85,16 @@ def _run(loaded: tuple[Source, Any], batch: Batch) -> list[Array]:
 
 def race_run(name: str, setup: Setup, processes: Processes, limit: float) -> list[Result]:
     model, source = setup.octavo(name), _load_everywhere(name, setup, processes)
-    results = []
+    results, processes = [], {engine: own for engine, own in processes.items() if suits(engine, source)}
     for label, batch in _batches(source, setup):
-        real = batch["attention_mask"] == 1
+        real: Any = ... if source.is_vision else batch["attention_mask"] == 1
         outputs = {
             engine: np.stack([output[real] for output in process.call(_run, batch)[: len(source.outputs)]])
             for engine, process in processes.items()
         }
         seconds = time_isolated({engine: (process, _run, batch) for engine, process in processes.items()}, 9, 0.2)
-        work = sum(sum(multiply_adds(model, {"batch": 1, "tokens": int(length)})) for length in real.sum(axis=1))
+        lengths = [0] * len(batch["pixel_values"]) if source.is_vision else real.sum(axis=1).tolist()
+        work = sum(sum(multiply_adds(model, {"batch": 1, "tokens": length})) for length in lengths)
         share = work / seconds[OCTAVO] / limit
         results.append(
             Result(

@@ -1,4 +1,7 @@
-"""Races Octavo against its peers, and measures its start-up and memory. Parts: squad, minilm, predict, resources."""
+"""Races Octavo against its peers, and measures its start-up and memory.
+
+Parts: squad, minilm, predict, resnet, vit, resources.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from benchmarks.models import cpu_description, print_markdown, setup_from_argume
 from benchmarks.resources import measure_resources
 from octavo.runtime.cpu import choose_isa, measure_int8_limit
 
-_TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict"}
+_TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict", "resnet": "ResNet-50", "vit": "ViT-B/16"}
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ int64_t gate_count(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gr
 
 // From the input's and the last state's parts of the gates, in PyTorch's order. `own` is overwritten.
 void update(const Kernels& kernels, Cell cell, int64_t width, const float* given, float* own,
-            const float* last, float* next) {
+            const float* last, float* next, float* cells) {
   const int64_t summed = (cell == Cell::gru ? 2 : gate_count(cell)) * width;
   for (int64_t at = 0; at < summed; ++at) own[at] += given[at];
   const auto activate = [&](Activation activation, int64_t gate, int64_t count) {
@@ -19,9 +19,9 @@ void update(const Kernels& kernels, Cell cell, int64_t width, const float* given
   if (cell == Cell::lstm) {
     activate(Activation::sigmoid, 0, 2), activate(Activation::tanh, 2, 1),
         activate(Activation::sigmoid, 3, 1);
-    float* cells = next + width;
+
     for (int64_t at = 0; at < width; ++at)
-      cells[at] = own[width + at] * last[width + at] + own[at] * own[2 * width + at];
+      cells[at] = own[width + at] * cells[at] + own[at] * own[2 * width + at];
     kernels.activate(Activation::tanh, cells, next, width);
     for (int64_t at = 0; at < width; ++at) next[at] *= own[3 * width + at];
   } else if (cell == Cell::gru) {
@@ -50,9 +50,9 @@ Step recurrent_step(Cell cell, bool reverse, TensorId gates_id, PackedWeights we
   return {[=, &kernel](Call& call) {
     const Tensor gates = call.tensor(gates_id);
     require(gates.rank == 3 && gates.width() == columns, "the operands do not fit the weights");
-    const int64_t batch = gates.shape[0], steps = gates.shape[1];
+    const int64_t batch = gates.shape[0], steps = gates.shape[1], length = steps + (cell == Cell::lstm);
     const float *given = gates.as<float>(), *start = floats_of_size(call, start_id, batch * state);
-    float* output = floats_of_size(call, output_id, batch * steps * state);
+    float* output = floats_of_size(call, output_id, batch * length * width);
     Team& team = call.team();
     const int64_t most = std::clamp<int64_t>(divide_up(batch, team.size()), 1, kernel.block_rows);
     team.reserve_scratch(most * columns * sizeof(float));
@@ -61,18 +61,21 @@ Step recurrent_step(Cell cell, bool reverse, TensorId gates_id, PackedWeights we
       float* own = reinterpret_cast<float*>(team.scratch(seat).buffer.data());
       const float* last = start + first * state;
       int64_t stride = state;
+      const auto cells = [&](int64_t row) { return output + ((first + row) * length + steps) * width; };
+      for (int64_t row = 0; row < count && cell == Cell::lstm; ++row)
+        std::copy_n(last + row * state + width, width, cells(row));
       for (int64_t done = 0; done < steps; ++done) {
-        const int64_t place = first * steps + (reverse ? steps - 1 - done : done);
+        const int64_t step = reverse ? steps - 1 - done : done;
+        float* next = output + (first * length + step) * width;
         const Epilogue epilogue{nullptr, bias.data(), Activation::none, nullptr, own, {}, {}};
         const Product product{
             float_rows(last, stride), count, width, columns, weights.data, epilogue, nullptr};
         for (int64_t panel = 0; panel < panels; ++panel) kernel.multiply(product, panel);
         for (int64_t row = 0; row < count; ++row) {
-          const int64_t at = place + row * steps;
-          update(call.kernels(), cell, width, given + at * columns, own + row * columns, last + row * stride,
-                 output + at * state);
+          update(call.kernels(), cell, width, given + ((first + row) * steps + step) * columns,
+                 own + row * columns, last + row * stride, next + row * length * width, cells(row));
         }
-        last = output + place * state, stride = steps * state;
+        last = next, stride = length * width;
       }
     });
   }};

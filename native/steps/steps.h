@@ -106,8 +106,7 @@ Step pool_step(Image input, Window window, bool largest, Image output);
 
 enum class Cell { lstm, gru, tanh, relu };
 
-// `gates` [batch, steps, gates * width] are the input's part of each gate. `start` [batch, state] and each
-// step of the output hold the hidden values, and for an LSTM then its cells.
+// graph/ops/recurrent.py describes the operands.
 Step recurrent_step(Cell cell, bool reverse, TensorId gates, PackedWeights weights, std::vector<float> bias,
                     TensorId start, TensorId output);
 

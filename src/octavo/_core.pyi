@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 MAX_INT8_DEPTH: int
 INT4_RUN: int
 LANES: int
+DEPTHWISE_STEP: int
 
 class RunError(Exception): ...
 
 DType = Enum("DType", "float32 int64 bool bytes")
 SizeOp = Enum("SizeOp", "constant symbol tokens add multiply floordiv min max")
 Storage = Enum("Storage", "input output constant slot")
-Activation = Enum("Activation", "none relu gelu gelu_tanh silu sigmoid tanh erf exp")
+Activation = Enum("Activation", "none relu gelu gelu_tanh silu sigmoid tanh erf exp hardswish")
+Cell = Enum("Cell", "lstm gru tanh relu")
 Reduction = Enum("Reduction", "sum max min")
 
 def instruction_sets() -> list[tuple[str, bool]]: ...
@@ -74,9 +76,15 @@ TableCodes: Callable[..., object]
 FloatGrid: Callable[..., object]
 HeadInput: Callable[..., object]
 Strided: Callable[..., object]
+Window: Callable[..., object]
+ImageCodes: Callable[..., object]
+Filters: Callable[..., object]
+ConvolutionEnd: Callable[..., object]
+argsort_step: Callable[..., Step]
 attention_step: Callable[..., Step]
 bounds_step: Callable[..., Step]
 convert_step: Callable[..., Step]
+convolution_step: Callable[..., Step]
 copy_step: Callable[..., Step]
 cumsum_step: Callable[..., Step]
 elementwise_step: Callable[..., Step | None]
@@ -86,11 +94,14 @@ linear_step: Callable[..., Step]
 lookup_step: Callable[..., Step]
 matmul_step: Callable[..., Step]
 pack_step: Callable[..., Step]
+pool_step: Callable[..., Step]
 python_step: Callable[..., Step]
 range_step: Callable[..., Step]
+recurrent_step: Callable[..., Step]
 reduce_step: Callable[..., Step]
 require_step: Callable[..., Step]
 round_to_codes_step: Callable[..., Step]
+quantize_image_step: Callable[..., Step]
 quantize_together_step: Callable[..., Step]
 round_step: Callable[..., Step]
 row_step: Callable[..., Step]

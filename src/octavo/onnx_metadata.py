@@ -14,3 +14,6 @@ OUTPUT_KIND = "pkg.torch.export.graph_signature.OutputSpec.kind"
 DROPPED_CASTS = "octavo.dropped_casts"
 # On the model: the most that each named size may be, as JSON.
 LIMITS = "octavo.limits"
+
+# For each of ONNX's gates, its place in PyTorch's order.
+GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,)}

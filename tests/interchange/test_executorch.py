@@ -9,6 +9,7 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.runtime import Runtime
 from graphs import noise
+from layers.nets import ResNet, images
 
 import octavo
 
@@ -23,14 +24,14 @@ def in_runtime(path, *arrays):
 
 @pytest.fixture
 def delegated_layers(monkeypatch):
-    """Each fully connected node of XNNPACK's own graphs: its bounds, and its bias's type if it has one."""
+    """Each linear layer and convolution of XNNPACK's own graphs: its bounds, and its bias's type if it has one."""
     found, serialize = [], xnnpack_preprocess.serialize_xnnpack_binary
 
     def record(graph, *rest):
         tensors = [getattr(value.xvalue_union, "tensor_value", value.xvalue_union) for value in graph.xvalues]
         types = {tensor.id_out: tensor.datatype for tensor in tensors}
         for node in graph.xnodes:
-            if isinstance(node.xnode_union, schema.XNNFullyConnected):
+            if isinstance(node.xnode_union, schema.XNNFullyConnected | schema.XNNConv2d | schema.XNNDepthwiseConv2d):
                 bounds = node.output_min_max and (
                     float(node.output_min_max.output_min),
                     float(node.output_min_max.output_max),
@@ -62,8 +63,32 @@ def test_the_delegates_own_graph_has_the_bounds_and_the_biases(tmp_path, delegat
         recipe, types.xnn_datatype_fp32
     )
     assert biases[:2] == (wanted, wanted) and (biases[2] is None or "static" in recipe)
-    if "float16" not in recipe:
-        assert bounds == ((0, np.inf), pytest.approx((-0.3, 0.5)), None)
+    assert bounds == ((0, np.inf), pytest.approx((-0.3, 0.5), abs=1e-3), None)
+
+
+@pytest.mark.parametrize(("recipe", "calibrates"), [("int8", True), ("int8", False), ("float16", False)])
+def test_convolutions_are_delegated_with_their_bounds(tmp_path, delegated_layers, recipe, calibrates):
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv2d, images(4, 12)
+    layers = torch.nn.Sequential(
+        conv(3, 16, 3, 2, 1), torch.nn.ReLU(), conv(16, 16, 3, groups=16), torch.nn.ReLU6(), conv(16, 8, 1, bias=False)
+    )
+    model = octavo.compile(layers, (x,), recipe=recipe, calibration=[x] if calibrates else None)
+    report = model.export(tmp_path / "m.pte", to="executorch", quiet=True, data=[x])
+    assert "3 of its 3 convolutions" in str(report) and report.sqnr > 30
+    bounds, biases = zip(*delegated_layers, strict=True)
+    assert bounds == ((0, np.inf), (0, 6), None)
+    assert (biases[0] == schema.XNNDatatype.xnn_datatype_qcint32) == calibrates
+
+
+def test_a_residual_net_and_inputs_past_the_planned_memory(tmp_path):
+    model = octavo.compile(ResNet().eval(), (images(2),), calibration=[images(16)])
+    report = model.export(tmp_path / "m.pte", to="executorch", quiet=True, data=[images(2)])
+    assert "6 of its 6 convolutions" in str(report) and report.sqnr > 30
+    sizes = {0: torch.export.Dim("rows"), 1: torch.export.Dim("steps")}
+    model = octavo.compile(torch.nn.Linear(8, 8), (torch.ones(2, 3, 8),), dynamic_shapes=(sizes,))
+    report = model.export(tmp_path / "new" / "m.pte", to="executorch", quiet=True, data=[torch.ones(1, 600, 8)])
+    assert "rows up to 8" in str(report) and "steps = 600" in report.not_run
 
 
 def test_an_encoder_takes_any_length_and_its_handles_name_modules(cli, tmp_path):

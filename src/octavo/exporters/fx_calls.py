@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from octavo.exporters.fx_table import Global, Ref, Table
+from octavo.exporters.fx_windows import conv, pool
 
 F = "torch.nn.functional"
 
@@ -13,7 +14,7 @@ _FUNCTIONS = {
     "floor_div": "torch.floor_divide",
     "equal": "torch.eq",
     **{name: f"torch.logical_{name}" for name in ("and", "or", "not")},
-    **{name: f"{F}.{name}" for name in ("relu", "silu")},
+    **{name: f"{F}.{name}" for name in ("relu", "silu", "hardswish")},
 }
 # dmx-compressor's table lists these, though they do nothing in inference.
 _EMBEDDING_OPTIONS: dict[str, Any] = {
@@ -45,7 +46,7 @@ def _norm(table: Table, x: Ref, gain: Ref, shift: Ref, *, shape: Ref, epsilon: R
 
 def _slice(table: Table, x: Ref, *, axis: int, start: Any, length: Any, step: int) -> Ref:
     if step != 1:
-        x, start = table.call("operator.getitem", x, (*[slice(None)] * axis, slice(start, None, step))), 0
+        return table.call("torch.index_select", x, axis, _range(table, start=start, length=length, step=step))
     return table.call("torch.narrow", x, axis, start, length)
 
 
@@ -59,9 +60,27 @@ def _reduce(table: Table, x: Ref, *, axis: int, reduction: str) -> Ref:
     return table.call("torch.sum" if reduction == "sum" else f"torch.a{reduction}", x, axis, keepdim=True)
 
 
+def _recurrent(table: Table, gates: Ref, weight: Ref, bias: Ref, start: Ref, *, cell: str, reverse: bool) -> Ref:
+    """PyTorch's layer, with an identity for the input's weight, which has been applied already."""
+    call = table.call
+    parts = call("torch.chunk", call("torch.unsqueeze", start, 0), 1 + (cell == "lstm"), 2)
+    state = [call("torch.clone", call("operator.getitem", parts, place)) for place in range(1 + (cell == "lstm"))]
+    parameters = [call("torch.diag", call("torch.ones_like", bias)), weight, call("torch.zeros_like", bias), bias]
+    function = f"torch.{cell}" if cell in ("lstm", "gru") else f"torch.rnn_{cell}"
+    gates = call("torch.flip", gates, [1]) if reverse else gates
+    found = call(function, gates, state if state[1:] else state[0], parameters, True, 1, 0.0, False, False, True)
+    hidden = call("operator.getitem", found, 0)
+    hidden = call("torch.flip", hidden, [1]) if reverse else hidden
+    if cell != "lstm":
+        return hidden
+    return call("torch.cat", (hidden, call("torch.transpose", call("operator.getitem", found, 2), 0, 1)), 1)
+
+
 CALLS: dict[str, Callable[..., Ref]] = {
+    "argsort": lambda table, x, descending: table.call("torch.argsort", x, dim=-1, descending=descending, stable=True),
     "broadcast": lambda table, x, shape: table.call("torch.broadcast_to", x, shape),
     "concat": lambda table, *parts, axis: table.call("torch.cat", parts, axis),
+    "conv": conv,
     "convert": lambda table, x, dtype: table.add("call_method", "to", x, Global(f"torch.{dtype}")),
     "cumsum": lambda table, x, axis: table.call("torch.cumsum", x, axis),
     "dropout": lambda table, x, p: table.call(f"{F}.dropout", x, p=p, training=False, inplace=False),
@@ -72,7 +91,9 @@ CALLS: dict[str, Callable[..., Ref]] = {
     "linear": lambda table, *operands: table.call(f"{F}.linear", *operands, name="_output"),
     "matmul": lambda table, *operands: table.call("torch.matmul", *operands, name="output"),
     "norm": _norm,
+    "pool": pool,
     "range": _range,
+    "recurrent": _recurrent,
     "reduce": _reduce,
     "reshape": lambda table, x, shape: table.call("torch.reshape", x, shape),
     "slice": _slice,

@@ -25,6 +25,7 @@ from octavo.graph.ir import Array, Cast, Graph, Node
 # The slots that dmx shows even when they are SAME.
 _ALWAYS_SHOWN = {
     "linear": ("input", "weight", "bias", OUTPUT),
+    "conv": ("input", "weight", "bias", OUTPUT),
     "add": ("input", "residual", OUTPUT),
     "matmul": ("input", "multiplier", OUTPUT),
     "norm": ("weight", "bias"),

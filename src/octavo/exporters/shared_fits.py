@@ -54,6 +54,19 @@ def drop_attention_casts(graph: Graph) -> Fitted | None:
     return change_nodes(graph, change, "layer", "Attention's casts are dropped, so it is in float, in {}")
 
 
+def drop_dynamic_image_casts(graph: Graph) -> Fitted | None:
+    """No other runtime has an integer convolution with a scale for each image."""
+
+    def change(_: Builder, node: Node) -> Node | None:
+        cast = node.casts.get("input") if node.op == "conv" else None
+        return with_casts(node, input=None) if cast and cast.format.scale_grid and not cast.scale else None
+
+    description = (
+        "A convolution's input stays float, as only calibration data gives it a scale that the target has, in {}"
+    )
+    return change_nodes(graph, change, "layer", description)
+
+
 def spell_out_smoothing(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         cast = node.casts.get("input")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from octavo.runtime import Engine
 from octavo.samples import Samples
 from octavo.samples.comparison import Comparison
 from octavo.storage.model_file import Contents
+from octavo.text_settings import EMBEDDING
 
 _MEASURED_SAMPLES = 16
 
@@ -98,8 +100,12 @@ def export(
     comparison = Comparison(engine, text.task if text else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
 
     on_stage("Writing")
+    with contextlib.suppress(OSError):  # the writer says what is wrong with the path
+        path.parent.mkdir(parents=True, exist_ok=True)
     written = Export(graph, contents.graph, text, path)
     notes = target.write(written)
+    if EMBEDDING in graph.extra_outputs and graph.extra_inputs and to != "neural-engine":
+        notes.append("It has no sentence_embedding output, since its pooling needs the length of each prompt.")
     on_stage("Measuring the changes")
     changes = []
     for name, fitted in steps:

@@ -1,4 +1,4 @@
-"""Folds batch norm, and any other arithmetic by channel after a convolution, into the layer's weight and bias."""
+"""Folds a batch norm, which is arithmetic by channel, into the weight and bias of the layer before it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from octavo.graph.patterns import producer
 
 def fold_into_weights(graph: Graph) -> Graph:
     def rule(builder: Builder, node: Node) -> str | None:
-        if node.kind not in ("add", "sub", "mul", "div") or node.casts:
+        if node.kind not in ("add", "sub", "mul", "div") or node.casts or not _is_batch_norm(node):
             return None
         for place in (0, 1) if node.kind in ("add", "mul") else (0,):
-            # A linear layer's weight may be tied to a table, and its scaling part of attention.
-            kinds = ("conv", "linear") if "batchnorm" in _source_of(node) else ("conv",)
             layer, vector = (
-                producer(builder, node.operands[place], *kinds),
+                producer(builder, node.operands[place], "conv", "linear"),
                 builder.constants.get(node.operands[1 - place]),
             )
             if (
@@ -40,15 +38,13 @@ def fold_into_weights(graph: Graph) -> Graph:
                 return _folded(builder, layer, node, vector.ravel())
         return None
 
-    return (
-        rewrite(graph, rule)
-        if any(node.op == "conv" or "batchnorm" in _source_of(node) for node in graph.nodes)
-        else graph
-    )
+    return rewrite(graph, rule) if any(map(_is_batch_norm, graph.nodes)) else graph
 
 
-def _source_of(node: Node) -> str:
-    return (node.origin.operator or node.origin.fx_node).lower().replace("_", "")
+def _is_batch_norm(node: Node) -> bool:
+    """Other arithmetic stays, so that a layer's result goes on meaning what it does in the source."""
+    origin = node.origin
+    return "batchnorm" in f"{origin.operator} {origin.fx_node} {origin.module_class}".lower().replace("_", "")
 
 
 def _folded(builder: Builder, layer: Node, arithmetic: Node, vector: Array) -> str | None:

@@ -1,4 +1,4 @@
-"""Exports to ExecuTorch, with linear layers delegated to XNNPACK."""
+"""Exports to ExecuTorch, with linear layers and convolutions delegated to XNNPACK."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from octavo.atomic import check_writable, replacing
-from octavo.errors import positive_integer
+from octavo.errors import first_line, positive_integer
 from octavo.exporters import shared_fits
 from octavo.exporters.beside import write_beside
 from octavo.exporters.executorch import fitting
-from octavo.exporters.executorch.lowering import lower, quietly
+from octavo.exporters.executorch.lowering import lower, quietly, size_limits
 from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, counted
 
 
@@ -27,6 +27,7 @@ class ExecuTorch:
     def fits(self) -> Sequence[Fit]:
         return (
             shared_fits.drop_attention_casts,
+            shared_fits.drop_dynamic_image_casts,
             fitting.scale_by_token,
             fitting.refuse_other_casts,
             fitting.decode_lone_weights,
@@ -42,10 +43,13 @@ class ExecuTorch:
         with replacing(export.path) as program, replacing(handles) as listing:
             program.write_bytes(lowered.program)
             listing.write_text(json.dumps(lowered.modules, indent=0), "utf-8")
-        total = counted(lowered.delegated + len(lowered.undelegated), "linear layer")
-        left = f", and not: {', '.join(lowered.undelegated)}" if lowered.undelegated else ""
+        shares = []
+        for noun, (delegated, left) in lowered.layers.items():
+            if delegated or left:
+                others = f", and not: {', '.join(left)}" if left else ""
+                shares.append(f"XNNPACK has {delegated} of its {counted(delegated + len(left), noun)}{others}.")
         return [
-            f"XNNPACK has {lowered.delegated} of its {total}{left}.",
+            *shares,
             f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.",
             *[f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}."]
             * bool(lowered.limits),
@@ -59,12 +63,15 @@ class ExecuTorch:
 
             program = Runtime.get().load_program(export.path)
             method, results = program.load_method("forward"), []
-        batched = {name for name, spec in export.graph.inputs.items() if str(spec.type.shape[:1]) == "(batch,)"}
-        if any(len(sample[name]) > self.max_batch for sample in inputs for name in batched if name in sample):
-            raise NoRuntimeError(f"the inputs to measure on have more rows than max_batch, {self.max_batch}")
+        limits = size_limits(export.graph, self.max_batch)
         for sample in inputs:
-            outputs = method.execute([torch.tensor(array) for array in sample.values()])
-            results.append(
-                {name: output.numpy().copy() for name, output in zip(export.graph.outputs, outputs, strict=False)}
-            )
+            for name, array in sample.items():
+                for size, length in zip(export.graph.types[name].shape, array.shape, strict=True):
+                    if length > (most := limits.get(str(size), length)):
+                        raise NoRuntimeError(f"the inputs to measure on have {size} = {length}, and it takes {most}")
+            try:
+                outputs = method.execute([torch.tensor(array) for array in sample.values()])
+            except RuntimeError as error:
+                raise NoRuntimeError(f"it fails there ({first_line(error)})") from error
+            results.append({name: output.numpy().copy() for name, output in zip(export.outputs, outputs, strict=False)})
         return list(results)

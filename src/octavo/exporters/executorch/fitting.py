@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo.exporters.shared_fits import change_nodes, static_cast, with_casts
+from octavo.exporters.output_casts import PRODUCTS, is_integer_layer, with_output_casts
+from octavo.exporters.shared_fits import change_nodes, with_casts
 from octavo.exporters.target import Fitted, cannot_hold
-from octavo.formats import BFLOAT16, FLOAT16, SAME, UINT8_STATIC, UINT8_TOKEN, Integer, Scaled
+from octavo.formats import BFLOAT16, FLOAT16, SAME, UINT8_TOKEN, Integer, Scaled
 from octavo.graph.builder import Builder
-from octavo.graph.casts import OUTPUT, byte_scaling, stored_scaling, value_in
+from octavo.graph.casts import byte_scaling, stored_scaling, value_in
 from octavo.graph.ir import Cast, Graph, Node
-from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
 
 GROUP_STEP = 32
@@ -20,23 +20,9 @@ GROUP_STEP = 32
 _RECIPES = '"int8", "int8-static", "int4", "int8-float16" or "float16"'
 
 
-def is_integer_layer(node: Node) -> bool:
-    return node.op == "linear" and "input" in node.casts and isinstance(node.casts["input"].format.grid, Integer)
-
-
-def bounded(graph: Graph, layer: Node) -> list[Node]:
-    """The layer, and the ReLU or the two halves of a hardtanh after it, which XNNPACK makes bounds on its output."""
-    chain = [layer]
-    for kinds in (("relu", "maximum"), ("minimum",)):
-        user = None if OUTPUT in chain[-1].casts else graph.sole_user(chain[-1].name)
-        if user and user.kind in kinds and all(number_in(graph, name) is not None for name in user.operands[1:]):
-            chain.append(user)
-    return chain
-
-
 def scale_by_token(graph: Graph) -> Fitted | None:
     def change(_: Builder, node: Node) -> Node | None:
-        cast = node.casts["input"] if is_integer_layer(node) else None
+        cast = node.casts["input"] if node.op == "linear" and is_integer_layer(node) else None
         if (
             cast is None
             or cast.scale
@@ -84,7 +70,7 @@ def refuse_other_casts(graph: Graph) -> None:
 def decode_lone_weights(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         if (
-            node.op != "linear"
+            node.op not in PRODUCTS
             or is_integer_layer(node)
             or node.operands[1] not in graph.codes
             or node.casts["weight"].format == FLOAT16
@@ -109,53 +95,4 @@ def round_group_scales(graph: Graph) -> Fitted | None:
 
 
 def add_output_casts(graph: Graph) -> Fitted | None:
-    """XNNPACK's static product gives 8-bit codes. A channel that reaches far is scaled down, and back up after it."""
-    chains = [bounded(graph, node) for node in graph.nodes if is_integer_layer(node) and node.casts["input"].scale]
-    needing = {chain[-1].name: chain for chain in chains if not _has_static_output(graph, chain[-1])}
-
-    def change(builder: Builder, node: Node) -> Node | None:
-        if node.name not in needing:
-            return None
-        chain = needing[node.name]
-        readers = {user.casts.get("input") for user in graph.users[node.name]}
-        shared = readers.pop() if len(readers) == 1 and node.name not in graph.results else None
-        if shared and shared.is_pointwise and byte_scaling(shared, graph.stored):
-            return with_casts(node, output=shared)
-        if chain[0].name not in graph.ranges:
-            raise cannot_hold("ExecuTorch", chain[0], "the file has no range for its output", '"int8-static" or "int8"')
-        lowest, highest = graph.ranges[chain[0].name]
-        for bound in chain[1:]:
-            number = 0.0 if bound.kind == "relu" else number_in(graph, bound.operands[1]) or 0.0
-            lowest, highest = (
-                (lowest, min(highest, number)) if bound.kind == "minimum" else (max(lowest, number), highest)
-            )
-        if (
-            len(chain) == 1
-            and (peaks := graph.peaks.get(node.name))
-            and max(-lowest, highest) > 2 * min(peaks.values())
-        ):
-            return _with_even_channels(builder, node, {int(key): peak for key, peak in peaks.items()}, lowest, highest)
-        return with_casts(node, output=static_cast(builder, node.name, UINT8_STATIC, lowest, highest))
-
-    return change_nodes(graph, change, "layer", "The output gets an 8-bit cast from its stored range, in {}")
-
-
-def _has_static_output(graph: Graph, node: Node) -> bool:
-    return OUTPUT in node.casts and byte_scaling(node.casts[OUTPUT], graph.stored) is not None
-
-
-def _with_even_channels(builder: Builder, layer: Node, peaks: dict[int, float], lowest: float, highest: float) -> Node:
-    name, cast, reach = layer.operands[1], layer.casts["weight"], min(peaks.values())
-    scaling, gains = stored_scaling(cast, builder.stored), np.ones(builder.codes[name].shape[0], np.float32)
-    assert scaling is not None
-    gains[list(peaks)] = np.array(list(peaks.values())) / reach
-    bias = layer.inputs[2] and builder.constant(stored_values(builder.stored, layer, 2) / gains, f"{name}:bias")
-    scale = builder.constant(scaling.scale.reshape(-1, 1) / gains[:, None], f"{name}:scale")
-    even = with_casts(
-        replace(layer, name=builder.fresh_name(f"{layer.name}.even"), inputs=(*layer.inputs[:2], bias)),
-        weight=Cast(Scaled(cast.format.grid, "channel"), scale),
-        bias=None,
-        output=static_cast(builder, layer.name, UINT8_STATIC, max(lowest, -reach), min(highest, reach)),
-    )
-    operands = builder.add(even), builder.constant(gains, f"{name}:gains")
-    return Node(layer.name, "elementwise", operands, {"function": "mul"}, {}, layer.origin)
+    return with_output_casts(graph, "ExecuTorch", PRODUCTS)

@@ -22,18 +22,17 @@ from octavo.graph import sizes
 from octavo.graph.ir import Graph
 
 _LONGEST_WITHOUT_LIMIT = 512
-_PRODUCTS = ("linear", "addmm", "mm")
+_LAYERS = {"linear layer": ("linear", "addmm", "mm"), "convolution": ("convolution",)}
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """`modules` are by debug handle. `undelegated` has the modules of the linear layers that XNNPACK did not take."""
+    """`modules` are by debug handle. For each kind of layer: how many XNNPACK took, and the modules of the rest."""
 
     program: bytes
     limits: dict[str, int]
     modules: dict[int, str]
-    delegated: int
-    undelegated: list[str]
+    layers: dict[str, tuple[int, list[str]]]
     portable: list[str]
 
 
@@ -49,11 +48,18 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def lower(graph: Graph, max_batch: int) -> Lowered:
-    limits = {
-        name: own.nearest(max_batch) if name == "batch" else own.most or own.nearest(_LONGEST_WITHOUT_LIMIT)
+def size_limits(graph: Graph, max_batch: int) -> dict[str, int]:
+    """The batch is the size of that name, or else the first input's first."""
+    first = next((str(size) for spec in graph.inputs.values() for size in spec.type.shape[:1]), None)
+    batch = "batch" if "batch" in graph.limits else first
+    return {
+        name: own.nearest(max_batch) if name == batch else own.most or own.nearest(_LONGEST_WITHOUT_LIMIT)
         for name, own in graph.limits.items()
     }
+
+
+def lower(graph: Graph, max_batch: int) -> Lowered:
+    limits = size_limits(graph, max_batch)
     # Export fixes a size that is 1 in its example.
     example = {
         name: min(limits[name], own.nearest(2 + place)) for place, (name, own) in enumerate(graph.limits.items())
@@ -86,13 +92,18 @@ def lower(graph: Graph, max_batch: int) -> Lowered:
             found = {
                 node.meta["debug_handle"]: _module_of(node) for node in (*left, *inside) if "debug_handle" in node.meta
             }
-            undelegated = [_module_of(node) for node in left if _name(node) in _PRODUCTS]
+            layers = {
+                noun: (
+                    sum(_name(node) in names for node in inside),
+                    [_module_of(node) for node in left if _name(node) in names],
+                )
+                for noun, names in _LAYERS.items()
+            }
             portable = sorted({_name(node) for node in left if hasattr(node.target, "_schema")})
             data = edge.to_executorch().buffer
     except Exception as error:
         raise OctavoError(f"ExecuTorch cannot lower this model: {first_line(error)}") from error
-    delegated = sum(_name(node) in _PRODUCTS for node in inside)
-    return Lowered(data, limits, dict(sorted(found.items())), delegated, undelegated, portable)
+    return Lowered(data, limits, dict(sorted(found.items())), layers, portable)
 
 
 def _calls(module: Any) -> list[Any]:

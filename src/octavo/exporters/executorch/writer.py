@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from octavo.exporters.executorch.fitting import bounded, is_integer_layer
 from octavo.exporters.fx_calls import CALLS, F
 from octavo.exporters.fx_graph import Writer
 from octavo.exporters.fx_table import Global, Ref, Table
+from octavo.exporters.fx_windows import channels_first, channels_last, convolve
+from octavo.exporters.output_casts import PRODUCTS, bounded, is_integer_layer
 from octavo.formats import FLOAT16, Integer
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, byte_scaling, slots_of, stored_scaling
 from octavo.graph.ir import Array, Graph, Node
+from octavo.graph.ops.windows import as_filters
 from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
 
@@ -28,10 +30,18 @@ def to_table(graph: Graph) -> Table:
     return _Writer(spell_out_attention(replace(graph, inputs=required, ignored_inputs=()), lean=True)).write()
 
 
+def _shaped(layer: Node, weight: Array) -> Array:
+    return as_filters(weight, layer.attrs["kernel"]) if layer.op == "conv" else weight
+
+
 class _Writer(Writer):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, as_dmx=False)
-        chains = [bounded(graph, layer) for layer in graph.nodes_of("linear") if layer.operands[1] in graph.stored]
+        chains = [
+            bounded(graph, layer)
+            for layer in graph.nodes
+            if layer.op in PRODUCTS and graph.stored.keys() >= {*layer.operands[1:]}
+        ]
         self._chains = {node.name: chain for chain in chains for node in chain}
 
     def _tensor(self, array: Array) -> Ref:
@@ -45,7 +55,7 @@ class _Writer(Writer):
 
     def _node(self, node: Node) -> Ref:
         if chain := self._chains.get(node.name):
-            return self._linear(chain) if node is chain[0] else self.values[chain[0].name]
+            return self._product(chain) if node is chain[0] else self.values[chain[0].name]
         codes, cast = self.graph.codes.get(node.operands[1] if node.op == "embedding" else ""), node.casts.get("weight")
         if (
             codes
@@ -100,33 +110,39 @@ class _Writer(Writer):
         rows = call("torch.mul", rows, scale)
         return rows if node.inputs[2] is None else call("torch.mul", rows, self._operand(node, 2))
 
-    def _linear(self, chain: list[Node]) -> Ref:
+    def _product(self, chain: list[Node]) -> Ref:
         layer, last, call, stored = chain[0], chain[-1], self.table.call, self.graph.stored
-        source, result = (node.casts.get(slot) for node, slot in ((layer, "input"), (last, OUTPUT)))
+        last = next((node for node in reversed(chain) if OUTPUT in node.casts), last)
+        source, result = layer.casts.get("input"), last.casts.get(OUTPUT)
         is_integer = is_integer_layer(layer)
         is_static = is_integer and source is not None and source.scale is not None
         in_half = bool(source and not is_static and result and result.format == FLOAT16)
         dtype, x = np.float16 if in_half else np.float32, self._value(layer.operands[0])
+        x = x if is_integer or in_half else self._operand(layer, 0)
+        rank = self.graph.types[layer.name].rank
+        x = channels_first(self.table, x, rank) if layer.op == "conv" else x
         if is_integer:
             x, weight = self._integer_operands(
                 layer, self._to(x, _HALF) if in_half else x, _HALF if in_half else _FLOAT
             )
         else:
-            x = self._to(x, _HALF) if in_half else self._operand(layer, 0)
-            weight = self._tensor(stored_values(stored, layer, 1).astype(dtype))
+            x = self._to(x, _HALF) if in_half else x
+            weight = self._tensor(_shaped(layer, stored_values(stored, layer, 1)).astype(dtype))
         bias = layer.inputs[2] and self._tensor(stored_values(stored, layer, 2).astype(dtype))
-        y = call(f"{F}.linear", x, weight, bias)
+        y = (
+            convolve(self.table, x, weight, bias, **layer.attrs)
+            if layer.op == "conv"
+            else call(f"{F}.linear", x, weight, bias)
+        )
         if len(chain) > 1:
             bounds = {node.kind: number_in(self.graph, node.operands[-1]) for node in chain[1:]}
             lowest, highest = 0.0 if "relu" in bounds else bounds.get("maximum", -np.inf), bounds.get("minimum", np.inf)
             y = call(f"{F}.relu", y) if (lowest, highest) == (0, np.inf) else call(f"{F}.hardtanh", y, lowest, highest)
-        return (
-            self._static(y, last, OUTPUT)
-            if is_static
-            else self._to(y, _FLOAT)
-            if in_half
-            else self._cast(last, OUTPUT, y, last.name)
-        )
+        if is_static:
+            y = self._static(y, last, OUTPUT)
+        else:
+            y = self._to(y, _FLOAT) if in_half else self._cast(last, OUTPUT, y, last.name)
+        return channels_last(self.table, y, rank) if layer.op == "conv" else y
 
     def _integer_operands(self, layer: Node, x: Ref, dtype: Global) -> tuple[Ref, Ref]:
         (codes, scales), format = self._codes(layer), layer.casts["weight"].format
@@ -141,7 +157,7 @@ class _Writer(Writer):
                 "dequantize_per_token", self._quantized("quantize_per_token", x, *numbers), *numbers, dtype
             )
         scales = scales if format.block else scales[:, 0]
-        parts = [self._tensor(part) for part in (codes, scales, np.zeros(scales.shape, np.int64))]
+        parts = [self._tensor(part) for part in (_shaped(layer, codes), scales, np.zeros(scales.shape, np.int64))]
         if format.block:
             return x, self._quantized("dequantize_per_channel_group", *parts, -8, 7, _INT8, format.block, dtype)
         name = f"{_QUANTIZED}.dequantize_per_channel.default"

@@ -9,6 +9,7 @@ from octavo.errors import first_line
 from octavo.exporters import shared_fits
 from octavo.exporters.beside import write_beside
 from octavo.exporters.onnx import fitting
+from octavo.exporters.onnx.running import kernel_notes, open_session
 from octavo.exporters.onnx.saving import save
 from octavo.exporters.onnx.writer import translate
 from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, has_vnni
@@ -31,9 +32,12 @@ class Onnx:
 
     def fits(self) -> Sequence[Fit]:
         return (
+            shared_fits.drop_dynamic_image_casts,
             fitting.refuse_other_formats,
             shared_fits.drop_attention_casts,
             fitting.leave_rounding_to_4_bit_kernel,
+            fitting.add_output_casts,
+            fitting.drop_implied_bounds,
             shared_fits.spell_out_smoothing,
         )
 
@@ -44,20 +48,14 @@ class Onnx:
         return [
             *[_FORMS[signed]] * document.has_integer_products,
             *[f"Its weights are in {data_file}, which must stay beside it."] * bool(data_file),
+            *([] if data_file else kernel_notes(export)),
             *write_beside(export.path.parent, export.graph, export.text),
         ]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        session = open_session(export.path)
+        names = [output.name for output in session.get_outputs()]
         try:
-            import onnx
-            import onnxruntime
-        except ImportError as error:
-            raise NoRuntimeError("it is not installed") from error
-        is_text = export.path.suffix == ".textproto"
-        try:
-            source = onnx.load(export.path).SerializeToString() if is_text else str(export.path)
-            session = onnxruntime.InferenceSession(source, providers=["CPUExecutionProvider"])
+            return [dict(zip(export.outputs, session.run(names, dict(sample)), strict=True)) for sample in inputs]
         except Exception as error:
-            raise NoRuntimeError(f"it does not load the file ({first_line(error)})") from error
-        names = [output.name for output in session.get_outputs()][: len(export.graph.outputs)]
-        return [dict(zip(export.graph.outputs, session.run(names, dict(sample)), strict=True)) for sample in inputs]
+            raise NoRuntimeError(f"it fails there ({first_line(error)})") from error

@@ -12,6 +12,7 @@ from octavo.formats import UINT8_TOKEN, Format, Integer, Scaled
 from octavo.formats.scaled import SMALLEST_SCALE
 from octavo.graph.casts import byte_scaling, stored_scaling
 from octavo.graph.ir import Array, Cast, Graph, Type
+from octavo.graph.ops.windows import as_filters
 
 UINT8 = ir.DataType.UINT8
 _LAST_AXIS = [-1]
@@ -68,6 +69,18 @@ class CastWriter:
             constant(zero_point, f"{name}:zero_point", dtype),
         )
         return self.emit("DequantizeLinear", *parts, **layout)
+
+    def filters(self, name: str, matrix: Matrix, kernel: tuple[int, ...], unsigned: bool) -> Any:
+        """Dequantized, for scales by tensor or by output."""
+        elements, scale, zero_point, dtype, _ = matrix
+        if unsigned and dtype == ir.DataType.INT8:
+            elements, zero_point, dtype = elements + 128, zero_point + 128, UINT8
+        constant, shape = self._document.constant, -1 if scale.ndim > 1 else ()
+        parts = (
+            constant(scale.reshape(shape), f"{name}:scale"),
+            constant(zero_point.reshape(shape), f"{name}:zero_point", dtype),
+        )
+        return self.emit("DequantizeLinear", constant(as_filters(elements, kernel), name, dtype), *parts, axis=0)
 
     def lookup(self, name: str, matrix: Matrix, ids: Any) -> Any:
         """Gathers first, so that only the rows that are used are dequantized. Gather has no 4-bit type."""

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from octavo import onnx_metadata as keys
+from octavo.exporters.onnx import layers
 from octavo.exporters.onnx.casts import CastWriter, Matrix, stored_matrix
 from octavo.exporters.onnx.document import Document, typed
 from octavo.exporters.onnx.operators import OPERATORS
+from octavo.exporters.output_casts import is_integer_layer
 from octavo.exporters.target import Export
 from octavo.formats import UINT8_TOKEN, Integer, Scaled
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, block_axis, slots_of
 from octavo.graph.ir import Cast, Graph, Node, Type
+from octavo.graph.ops.windows import as_filters
 from octavo.graph.uncasting import stored_values
 
 
@@ -60,6 +63,8 @@ class _Writer:
         document.stand_for(node.origin.module or node.name, node.origin)
         if node.op == "linear" and node.operands[1] in self.graph.stored:
             result = self._linear(node)
+        elif node.op == "conv" and node.operands[1] in self.graph.stored:
+            result = self._convolution(node)
         elif node.op == "embedding" and (table := self._matrix(node)):
             result = self._casts.lookup(node.operands[1], table, self.value(node.operands[0]))
             result = result if node.inputs[2] is None else document.emit("Mul", result, self._operand(node, 2))
@@ -104,6 +109,16 @@ class _Writer:
         added = list(range(3 - self.graph.types[name].rank))
         return self.document.emit("Unsqueeze", self.value(name), added) if added else self.value(name)
 
+    def _convolution(self, node: Node) -> Any:
+        graph, document, name, kernel = self.graph, self.document, node.operands[1], node.attrs["kernel"]
+        matrix, is_integer = self._matrix(node), is_integer_layer(node)
+        if matrix is None or matrix.block or not matrix.dtype.is_integer():
+            weight = document.constant(as_filters(stored_values(graph.stored, node, 1), kernel), name)
+        else:
+            document.has_integer_products |= is_integer
+            weight = self._casts.filters(name, matrix, kernel, is_integer and not self._signed_weights)
+        return layers.convolve(document, self._operand(node, 0), weight, self._operand(node, 2), **node.attrs)
+
     def _linear(self, node: Node) -> Any:
         graph, document, (source, name) = self.graph, self.document, node.operands[:2]
         cast, matrix = node.casts.get("input"), self._matrix(node)
@@ -116,17 +131,17 @@ class _Writer:
             weight = self._casts.weight(
                 name, matrix, node.casts["weight"].format.grid.bits, is_integer and not self._signed_weights
             )
-        if cast is None or not is_integer:
+        if matrix is None or source in graph.stored:
             product = self._mark(document.emit("MatMul", self._operand(node, 0), weight))
             return product if node.inputs[2] is None else document.emit("Add", product, self._operand(node, 2))
-
-        if isinstance(cast.format, Scaled) and cast.format.per == "token":
+        if is_integer and cast and isinstance(cast.format, Scaled) and cast.format.per == "token":
             product, bias = self._product_by_token(node, weight, cast.format)
         else:
-            product, bias = (
-                document.emit("MatMul", self._cast(source, cast, False, True), weight),
-                self._operand(node, 2),
-            )
+            rows = self._rows(source) if cast is None else self._cast(source, cast, False, True)
+            product, bias = self._mark(document.emit("MatMul", rows, weight)), None
+            if node.inputs[2] in graph.stored:  # as a vector, it would also make a Gemm of any product of fixed shape
+                bias = document.constant(stored_values(graph.stored, node, 2)[None, None], node.inputs[2])
+            bias = self._operand(node, 2) if bias is None else bias
         result = product if bias is None else document.emit("Add", product, bias)
         added = list(range(3 - graph.types[source].rank))
         return document.emit("Squeeze", result, added) if added else result

@@ -1,7 +1,8 @@
 """The part of an LSTM, a GRU or a plain recurrent layer that must go a step at a time.
 
-`gates` [batch, steps, gates * width] are the input's part of each gate, in PyTorch's order. `start` [batch, state] and
-each step of the result hold the hidden values, and for an LSTM then its cells.
+`gates` [batch, steps, gates * width] are the input's part of each gate, in PyTorch's order. `start` [batch, state]
+has the hidden values, and for an LSTM then its cells. The result has each step's hidden values, and for an LSTM the
+last cells as one step more.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ def _infer(gates: Type, weight: Type, bias: Type, start: Type, *, cell: str, rev
     expect(
         fits and start.shape == (gates.shape[0], width * (1 + (cell == "lstm"))), f"its operands do not fit the {cell}"
     )
-    return Type("float32", (*gates.shape[:2], start.shape[1]))
+    return Type("float32", (gates.shape[0], gates.shape[1] + int(cell == "lstm"), width))
 
 
 def _next_state(cell: str, given: Array, own: Array, last: Array) -> Array:
@@ -55,9 +56,9 @@ def _next_state(cell: str, given: Array, own: Array, last: Array) -> Array:
     "weight output",
 )
 def recurrent(gates: Array, weight: Array, bias: Array, start: Array, *, cell: str, reverse: bool) -> Array:
-    states, state = np.empty((*gates.shape[:2], start.shape[1]), np.float32), start
-    for step in range(gates.shape[1])[:: -1 if reverse else 1]:
-        states[:, step] = state = _next_state(
-            cell, gates[:, step], state[:, : weight.shape[1]] @ weight.T + bias, state
-        )
-    return states
+    (batch, steps, _), width, state = gates.shape, weight.shape[1], start
+    hidden = np.empty((batch, steps, width), np.float32)
+    for step in range(steps)[:: -1 if reverse else 1]:
+        state = _next_state(cell, gates[:, step], state[:, :width] @ weight.T + bias, state)
+        hidden[:, step] = state[:, :width]
+    return np.concatenate([hidden, state[:, None, width:]], axis=1) if cell == "lstm" else hidden

@@ -85,11 +85,18 @@ def conv(x: Array, weight: Array, bias: Array | None, *, groups: int, **window: 
     return result if bias is None else result + bias
 
 
+def as_filters(weight: Array, kernel: tuple[int, ...]) -> Array:
+    """A convolution's matrix in the layout of PyTorch and ONNX: [outputs, channels, ...kernel]."""
+    return np.ascontiguousarray(np.moveaxis(weight.reshape(len(weight), *kernel, -1), -1, 1))
+
+
 def _infer_pool(x: Type, *, reduction: str, **window: Any) -> Type:
     expect_floats(x)
     if reduction not in ("sum", "max"):
         raise unknown("reduction", reduction, ("sum", "max"))
-    return Type("float32", (*x.shape[:1], *_places(x.shape, window), x.shape[-1]))
+    places = _places(x.shape, window)
+    expect(reduction == "max" or set(window["dilation"]) == {1}, "only a pool of the largest may be dilated")
+    return Type("float32", (*x.shape[:1], *places, x.shape[-1]))
 
 
 @op("pool", "input", _infer_pool, _follow, {**WINDOW, "reduction": "str"}, "input output", on_codes=True)

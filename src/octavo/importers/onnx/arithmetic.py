@@ -24,6 +24,9 @@ _ATEN = {
     **{name: name.lower() for name in ("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Mul", "Neg")},
     **{name: name.lower() for name in ("Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Sub", "Tanh")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Not", "Or", "Xor")},
+    "HardSwish": "hardswish",
+    "Mish": "mish",
+    "Softplus": "softplus",
     "Max": "maximum",
     "Min": "minimum",
     "Round": "round.default",
@@ -189,7 +192,34 @@ def _extreme_place(name: str, v: Values, c: Call) -> str:
     return HANDLERS[name](v.builder, Type("int64", shape), v.tensor(c.inputs[0]), axis)
 
 
-_REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "L2": "linalg_vector_norm"}
+def _hard_sigmoid(v: Values, c: Call) -> str:
+    b = v.builder
+    line = b.apply("add", b.apply("mul", v.tensor(c.inputs[0]), c.attrs.get("alpha", 0.2)), c.attrs.get("beta", 0.5))
+    return _aten("clamp", v, line, 0, 1)
+
+
+def _parametric_relu(v: Values, c: Call) -> str:
+    b, (x, slope) = v.builder, map(v.tensor, c.inputs)
+    return b.apply("where", b.apply("less", x, 0), b.apply("mul", x, slope), x)
+
+
+def _top_k(v: Values, c: Call) -> list[str]:
+    x, count = v.tensor(c.inputs[0]), v.listed(c.inputs[1], "count")[0]
+    axis = c.attrs.get("axis", -1) % v.rank(x)
+    out = [Type(dtype, resized(v.shape(x), axis, count)) for dtype in (v.builder.dtype(x), "int64")]
+    return list(HANDLERS["topk"](v.builder, out, x, count, axis, bool(c.attrs.get("largest", 1))))
+
+
+def _einsum(v: Values, c: Call) -> str:
+    """NumPy works out where each of the result's axes comes from, with a number of its own for each size."""
+    operands = list(map(v.tensor, c.inputs))
+    numbered = list(dict.fromkeys([0, 1, *(size for x in operands for size in v.shape(x))]))
+    shape = np.einsum(c.attrs["equation"], *(np.zeros(list(map(numbered.index, v.shape(x)))) for x in operands)).shape
+    out = Type(v.builder.dtype(operands[0]), tuple(numbered[length] for length in shape))
+    return HANDLERS["einsum"](v.builder, out, c.attrs["equation"], operands)
+
+
+_REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "Prod": "prod", "L2": "linalg_vector_norm"}
 
 ARITHMETIC: dict[str, Translator] = {
     **{op: functools.partial(_elementwise, name) for op, name in _ATEN.items()},
@@ -206,6 +236,11 @@ ARITHMETIC: dict[str, Translator] = {
     "Clip": lambda v, c: _aten("clamp", v, *c.inputs),
     "CumSum": _cumsum,
     "Div": _div,
+    "Einsum": _einsum,
+    "Elu": lambda v, c: _aten("elu", v, c.inputs[0], c.attrs.get("alpha", 1.0)),
+    "HardSigmoid": _hard_sigmoid,
+    "PRelu": _parametric_relu,
+    "TopK": _top_k,
     "Gelu": lambda v, c: _aten("gelu", v, c.inputs[0], approximate=c.attrs.get("approximate", "none")),
     "Gemm": _gemm,
     "LayerNormalization": functools.partial(_norm, "layer_norm"),

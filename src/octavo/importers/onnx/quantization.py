@@ -16,9 +16,12 @@ from octavo.graph.ir import Cast
 from octavo.graph.ops.record import expect
 from octavo.graph.patterns import Pattern, call
 from octavo.importers.onnx.arithmetic import matmul
+from octavo.importers.onnx.layers import LAYERS
+from octavo.importers.onnx.shapes import MOVEMENT
 from octavo.importers.onnx.values import Call, Values, is_known
 from octavo.importers.quantized import Coded, cast_dynamically, cast_statically
 
+_KEEP_CODES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "MaxPool")
 _GRIDS = {"float8_e4m3fn": "float8_e4m3", "float4_e2m1fn": "float4_e2m1", "int32": "int24"}
 
 
@@ -31,7 +34,6 @@ class Quantized:
     scale: Any = None
     zero_point: Any = None
     axis: int = 1
-    block: int = 0
     ends: tuple[int, int] | None = None
 
 
@@ -71,7 +73,7 @@ def _quantize(v: Values, c: Call) -> Any:
         layout = _coded(x, grid, scale, zero_point, axis, block)
         scaling = Scaling(layout.spread(layout.scale), layout.spread(layout.zero_point))
         return np.asarray(grid.quantize_scaled(x.astype(np.float32), scaling, 0)).astype(dtype)
-    return Quantized(v.tensor(x), grid, scale, zero_point, axis, block)
+    return Quantized(v.tensor(x), grid, scale, zero_point, axis)
 
 
 def _dequantize(v: Values, c: Call) -> Any:
@@ -108,9 +110,18 @@ def _linear_product(v: Values, c: Call) -> Any:
     return _quantize(v, replace(c, inputs=[matmul(v, left, right), *c.inputs[6:]]))
 
 
+def _linear_convolution(v: Values, c: Call) -> Any:
+    x, weight = (_dequantize(v, replace(c, inputs=c.inputs[first : first + 3], attrs={"axis": 0})) for first in (0, 3))
+    bias = c.optional(8) if c.optional(8) is None else np.float32(c.inputs[8] * c.inputs[1] * c.inputs[4])
+    result = LAYERS["Conv"](v, replace(c, inputs=[x, weight, bias]))
+    return _quantize(v, replace(c, inputs=[result, *c.inputs[6:8]], attrs={}))
+
+
 def on_codes(op: str, v: Values, c: Call) -> Any:
     """The result of an operator between a QuantizeLinear and its reader, or None if this is not one."""
     codes = c.optional(0)
+    if isinstance(codes, Quantized) and op in _KEEP_CODES and is_known(codes.scale) and codes.scale.size == 1:
+        return replace(codes, source={**MOVEMENT, **LAYERS}[op](v, replace(c, inputs=[codes.source, *c.inputs[1:]])))
     if not isinstance(codes, Quantized) or op != "Clip":
         return None
     given = (c.optional(1), codes.grid.lowest), (c.optional(2), codes.grid.highest)
@@ -128,6 +139,7 @@ def to_half(v: Values, c: Call) -> str:
 QUANTIZATION: dict[str, Callable[[Values, Call], Any]] = {
     "DequantizeLinear": _dequantize,
     "DynamicQuantizeLinear": _dynamic_quantize,
+    "QLinearConv": _linear_convolution,
     "QLinearMatMul": _linear_product,
     "QuantizeLinear": _quantize,
 }

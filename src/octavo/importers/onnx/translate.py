@@ -7,7 +7,6 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -21,14 +20,14 @@ from octavo.graph.ops.record import expect
 from octavo.graph.patterns import match
 from octavo.importers.onnx import quantization
 from octavo.importers.onnx.arithmetic import ARITHMETIC, on_sizes
+from octavo.importers.onnx.layers import LAYERS
 from octavo.importers.onnx.shapes import MOVEMENT
 from octavo.importers.onnx.values import Call, Values, is_known
+from octavo.importers.origins import TOKEN_INPUTS, source_line
 from octavo.importers.quantized import cast_dynamically, with_coded_weights
 
 _OLDEST_OPSET = 11
-_OPERATORS = {**MOVEMENT, **ARITHMETIC, **quantization.QUANTIZATION}
-_TOKEN_INPUTS = ("input_ids", *INPUT_DEFAULTS, "position_ids")
-_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_OPERATORS = {**MOVEMENT, **ARITHMETIC, **LAYERS, **quantization.QUANTIZATION}
 
 
 @dataclass
@@ -43,7 +42,10 @@ class _Source:
 def translate(model: Any) -> Graph:
     opset = model.opset_imports.get("", 0)
     expect(opset >= _OLDEST_OPSET, f"it has opset {opset}, and Octavo reads {_OLDEST_OPSET} and later")
-    return _Translator(model, opset).graph()
+    try:
+        return _Translator(model, opset, joins_batches=False).graph()
+    except OctavoError:  # first axes of different names may have to be one size
+        return _Translator(model, opset, joins_batches=True).graph()
 
 
 def _array(tensor: Any) -> Array:
@@ -63,9 +65,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 def _origin(node: Any) -> Origin:
     """From PyTorch's metadata, or else from a name like /encoder/layer.0/dense/MatMul."""
     notes, name = node.metadata_props, node.name or node.op_type
-    frames = _FRAME.findall(notes.get(keys.STACK_TRACE, ""))
-    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
-    line = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
+    line = source_line(notes.get(keys.STACK_TRACE, ""))
     with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         (*_, path, fx_node), (*_, kind, target) = (
             ast.literal_eval(notes[key]) for key in (keys.NAME_SCOPES, keys.CLASS_HIERARCHY)
@@ -75,7 +75,8 @@ def _origin(node: Any) -> Origin:
 
 
 class _Translator:
-    def __init__(self, model: Any, opset: int) -> None:
+    def __init__(self, model: Any, opset: int, joins_batches: bool) -> None:
+        self._joins_batches = joins_batches
         self._model, self._opset, self._values, self._source = model, opset, Values(), _Source()
         self._done: dict[str, Any] = {}
         self._nodes: dict[str, Any] = {}
@@ -122,20 +123,30 @@ class _Translator:
         expect(dtype is not None and value.shape is not None, f"the input {name!r} is not a tensor of known rank")
         expect(dtype != ir.DataType.STRING, f"the input {name!r} is text")
         kind = "bool" if dtype == ir.DataType.BOOL else "int64" if dtype.is_integer() else "float32"
-        shape: list[sizes.Size] = []
-        for axis, size in enumerate(value.shape):
-            usual = "batch" if axis == 0 else "tokens" if axis == 1 and name in _TOKEN_INPUTS else None
-            label = None if isinstance(size, int) else size.value
-            own = re.sub(r"\W|^(?=\d)", "_", label or f"{name}_{axis}", flags=re.ASCII)
-            if isinstance(size, int) and size >= 0:
-                shape.append(size)
-                continue
-            # A size with another name than the batch's is another size, unless it is a text model's.
-            is_usual = name in _TOKEN_INPUTS or not label or usual not in self._symbols.values()
-            shape.append(sizes.symbol(self._symbols.setdefault(label or own, usual if usual and is_usual else own)))
+        shape = [
+            size if isinstance(size, int) and size >= 0 else sizes.symbol(self._symbol(name, axis, size))
+            for axis, size in enumerate(value.shape)
+        ]
         self._values.builder.limits |= {own: Limits() for own in sorted(sizes.symbols_in(tuple(shape)))}
         is_mask = name == "attention_mask" and len(shape) == 2
         return Input(Type(kind, tuple(shape)), INPUT_DEFAULTS.get(name) if len(shape) == 2 else None, is_mask)
+
+    def _symbol(self, name: str, axis: int, size: Any) -> str:
+        """Sizes of different labels differ, but a text model's inputs share their batch and their tokens."""
+        label = None if isinstance(size, int) else size.value
+        key = label or (name, axis)
+        if key not in self._symbols:
+            is_text = (
+                name in TOKEN_INPUTS and axis < 2 and not any("past" in own.name for own in self._model.graph.inputs)
+            )
+            is_shared = is_text or (axis == 0 and self._joins_batches)
+            labels = {getattr(own, "value", None) for value in self._model.graph.inputs for own in value.shape or ()}
+            own = re.sub(r"\W|^(?=\d)", "_", label or f"{name}_{axis}", flags=re.ASCII)
+            wanted = ("batch", "tokens")[axis] if is_shared or (axis == 0 and "batch" not in labels) else own
+            while not is_shared and wanted in self._symbols.values():
+                wanted = own if wanted == "batch" != own else f"{wanted}_"
+            self._symbols[key] = wanted
+        return self._symbols[key]
 
     def _needed(self, outputs: list[str]) -> list[tuple[str, Any]]:
         """In order, each with the spelling that ends in it, if there is one. A spelling's inner nodes are skipped."""

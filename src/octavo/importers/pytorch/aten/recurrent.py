@@ -34,17 +34,16 @@ def run_direction(
         gates = b.apply("add", gates, b.apply("where", is_first, carried, 0.0))
         start = [b.broadcast(b.scalar(0, "float32"), b.shape(start[1])), start[1]]
         state_weight = b.constant(b.constants[state_weight] @ b.constants[projection], f"{state_weight}:projected")
-    width = b.shape(state_weight)[1]
     state_bias = state_bias or b.constant(np.zeros(sizes.evaluate(gate_width, {}), np.float32))
     begun = b.emit("concat", *start, axis=1) if start[1:] else start[0]
     states = b.emit("recurrent", gates, state_weight, state_bias, begun, cell=cell, reverse=reverse)
-    hidden = b.slice(states, 2, 0, width)
+    hidden = b.slice(states, 1, 0, steps)
     hidden = b.emit("linear", hidden, projection, None) if projection else hidden
 
     def at(sequence: str, step: Size) -> str:
         return b.reshape(b.slice(sequence, 1, step, 1), (batch, b.shape(sequence)[2]))
 
-    return [hidden, at(hidden, last), *[b.slice(at(states, last), 1, width, width) for _ in start[1:]]]
+    return [hidden, at(hidden, last), *[at(states, steps) for _ in start[1:]]]
 
 
 def _layers(cell: str, b: Builder, out: list[Type], x: str, start: Any, flat: list[str], *settings: Any) -> list[str]:
