@@ -5,6 +5,7 @@ python -m benchmarks.sweep [MODEL_TYPE ...]
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ FAMILIES = {
 }
 _WIDTH, _PIXELS, _MEL_BINS, _FRAMES = 64, 64, 16, 80
 _LEAST_DECIBELS = 80
+_DETAILS = re.compile(r"^Octavo | \(.*|, used in .*|\. .*")
 
 # Each is set where a configuration has it as a number.
 _SMALL = {
@@ -122,6 +124,9 @@ def small_model(model_type: str, **settings: Any) -> Any:
                 layer.weight.normal_(0, layer.weight[0].numel() ** -0.5)
             elif isinstance(layer, torch.nn.BatchNorm2d):
                 layer.weight.fill_(1)
+        for parameter in model.parameters():
+            if parameter.min() == parameter.max():
+                parameter += 0.1 * torch.randn_like(parameter)
     return model.eval()
 
 
@@ -167,7 +172,7 @@ def try_model(source: Any) -> Result:
         model = octavo.compile(source, example, recipe="float")
         worst = min(_decibels(source, model, inputs) for inputs in others)
     except octavo.OctavoError as error:
-        return Result(reasons=[first_line(error).split(". ")[0]])
+        return Result(reasons=[_DETAILS.sub("", first_line(error))])
     plan = model._plan.lowered
     in_numpy = sorted({step.kind for step in plan.steps if not step.native})
     result = Result(True, worst >= _LEAST_DECIBELS, not in_numpy, attention=_attention(model))

@@ -277,7 +277,20 @@ def test_a_transformer_encoders_masks_become_attentions_fields():
     model = compiled("encoders")[2]
     padded, causal = model.graph.nodes_of("attention")
     assert padded.inputs[3] and causal.attrs["causal"] and not padded.inputs[4] and not causal.inputs[4]
+    assert padded.origin.module == "layers.0.layers.0.self_attn" and "stand_ins" not in padded.origin.source_line
     assert "softmax" not in kinds(model) and padded.name in plan_of(model).packing
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_is_captured_for_any_length(layer):
+    # The addition in place makes the importer trace the program a second time.
+    module = Group(lambda x, _, own: own(x)[0].add_(1), layer(WIDTH, 6, batch_first=True, bidirectional=True))
+    axes = dict.fromkeys((0, 1), AUTO)
+    model, inputs = (
+        octavo.compile(module, sequences(*TRACED), recipe="float", dynamic_shapes=(axes, axes)),
+        sequences(2, 9, 0),
+    )
+    assert_close(model.run(inputs)["output"], module(*inputs))
 
 
 def test_compiling_leaves_a_table_with_max_norm_as_it_was_and_refuses_one_that_is_read_whole():

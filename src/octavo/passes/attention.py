@@ -13,6 +13,7 @@ from octavo.graph.patterns import call, match, number_in, producer
 from octavo.passes.heads import part_heads_from_batch
 
 _DEEPEST = 8
+_LOWEST = -3e38  # about the least float32
 
 
 @dataclass
@@ -46,6 +47,8 @@ def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | None
                     scores.scale *= number if node.kind == "mul" else 1 / number
                     scores.biases = [builder.apply(node.kind, bias, other) for bias in scores.biases]
                 return scores
+    if node.kind == "maximum" and (floor := number_in(builder, node.operands[1])) and floor <= _LOWEST:
+        return _read_scores(builder, node.operands[0], depth + 1)  # it only keeps a sum of masks finite
     if node.kind == "where":
         condition, *choices = node.operands
         for kept in (0, 1):

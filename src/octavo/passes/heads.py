@@ -68,6 +68,7 @@ def _turn_operands(builder: Builder, node: Node) -> str | None:
         is_one_head = builder.shape(inner) == (batch, 1, tokens, width)
         turned = turner.turned(inner, (0, 2, 1, 3) if is_one_head else tuple(range(builder.types[inner].rank)))
         operands.append(builder.reshape(turned, builder.shape(value)) if turned else value)
+    builder.stand_for(node.name, node.origin)
     return builder.emit("attention", *operands, *node.inputs[VALUE + 1 :], casts=node.casts, **node.attrs)
 
 

@@ -116,7 +116,7 @@ class _Reader:
 
     def read_term(self, term: str) -> None:
         builder = self.builder
-        if number_in(builder, term) == 0:
+        if _is_all(builder, term, 0):
             return
         found = _truth_table(builder, term)
         if found is not None and ((found[1] == 0) | (found[1] <= HIDDEN)).all():
@@ -131,7 +131,7 @@ class _Reader:
 
     def _read_condition(self, condition: str, term: str) -> bool:
         builder = self.builder
-        if number_in(builder, condition) is True:
+        if _is_all(builder, condition, True):
             return True
         batch, heads, queries, keys = builder.shape(condition)
         if heads == queries == 1:
@@ -194,6 +194,12 @@ class _Reader:
             return False
         self.inputs[DISTANCE_BIAS] = self.builder.shared_constant(table, "distance_bias")
         return True
+
+
+def _is_all(builder: Builder, value: str, number: float) -> bool:
+    while node := producer(builder, value, "reshape", "broadcast"):
+        value = node.operands[0]
+    return value in builder.constants and bool((builder.constants[value] == number).all())
 
 
 def _plainest(builder: Builder, value: str) -> str:

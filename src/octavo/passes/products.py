@@ -1,4 +1,4 @@
-"""Rules that make a product with a constant a linear layer, which is what gets quantized."""
+"""Rules that make a product with a constant a linear layer, which is what gets quantized, and keep its rows apart."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def _make_linear(builder: Builder, node: Node) -> str | None:
     rank = infer_type(node, builder.types, builder.stored).rank
     if _is_weight(builder, right):
         return _linear_layers(builder, builder.with_rank(left, rank), right)
-    if builder.shape(left)[-1] == 1:  # an outer product, such as the angles of rotary positions
-        return builder.apply("mul", left, right)
+    if builder.shape(left)[-1] == 1 and not producer(builder, left, "softmax"):
+        return builder.apply("mul", left, right)  # an outer product, such as the angles of rotary positions
     if _is_weight(builder, left) and builder.types[left].rank == 2:
         turned = builder.emit("linear", builder.swap_axes(right, -1, -2), left, None)
         return builder.swap_axes(turned, -1, -2)

@@ -10,6 +10,7 @@ import torch
 
 from octavo.errors import OctavoError
 from octavo.formats import Integer, Scaling
+from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ops.record import expect, resized
 from octavo.graph.sizes import Shape
@@ -117,7 +118,7 @@ class Dequantizer:
             return tuple(size if isinstance(step, torch.fx.Node) else step for step, size in steps)
         if "group" in _name(node) or "token" in _name(node):
             group = given.get("group_size", _DEFAULT_GROUP) if "group" in _name(node) else shape[-1]
-            return (*[1] * (len(shape) - 1), min(group, shape[-1]) if isinstance(shape[-1], int) else group)
+            return (*[1] * (len(shape) - 1), sizes.apply("min", group, shape[-1]))
         return resized(shape, given["axis"] % len(shape), 1) if "axis" in given else shape
 
     def _dynamic(self, x: str, chooser: Any, ends: tuple[int, int]) -> str:
