@@ -131,7 +131,8 @@ def test_the_other_commands_work_or_refuse(root, embedder_file, cli):
 def test_images_calibrate_compare_and_tune(root):
     static = octavo.compile(root / "vit", recipe="int8-static", calibration=root / "images")
     assert 20 < octavo.compare(root / "vit", static, [(image, 0) for image in IMAGES]).sqnr < 60
-    assert octavo.tune(root / "vit", data=root / "rows.jsonl", max_drop=50).task == "image-classification"
+    tuned = octavo.tune(root / "vit", data=root / "rows.jsonl", max_drop=50, calibration=IMAGES[:2])
+    assert tuned.task == "image-classification"
 
 
 def test_a_large_batch_is_calibrated_on_in_parts(model):

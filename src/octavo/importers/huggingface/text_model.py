@@ -19,7 +19,7 @@ from octavo.graph.ir import Graph
 from octavo.images import Preparation
 from octavo.importers.huggingface.image_processor import find_preparation
 from octavo.importers.huggingface.repository import Repository
-from octavo.importers.huggingface.sentence_head import SentenceModule, read_modules
+from octavo.importers.huggingface.sentence_head import SentenceModule, default_pooling, pooling_modes, read_modules
 from octavo.importers.huggingface.timm_resnet import build_resnet, timm_works
 from octavo.importers.huggingface.tokenizer import find_tokenizer
 from octavo.importers.pytorch.torch_model import TorchModel
@@ -120,19 +120,16 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
     task = task or own_task(config, modules)
     if task == "rerank" and len(modules) > 1 and sentence_config.get("model_type") == "CrossEncoder":
         raise OctavoError(f"{repository.name} scores pairs through modules after its transformer, which Octavo lacks")
-    if task == "embedding" and "modules.json" in repository.unreachable:
-        warnings.warn(
-            f"cannot fetch modules.json of {repository.name}, if it has one, so its tokens are mean-pooled",
-            stacklevel=2,
-        )
-
     model, missing = _load_model(repository, config, task, folder)
     checkpoint = Checkpoint(name, model, task, None, missing, modules, sentence_config, repository)
     if model.main_input_name == "pixel_values" and finds_processor:
         return replace(checkpoint, image=find_preparation(repository, image_channels(config)))
-    if model.main_input_name == "input_ids":
-        return replace(checkpoint, tokenizer=find_tokenizer(repository, folder))
-    return checkpoint
+    if model.main_input_name != "input_ids":
+        return checkpoint
+    if task == "embedding" and "modules.json" in repository.unreachable:
+        (mode,) = pooling_modes(default_pooling(config)[0].config)
+        warnings.warn(f"cannot fetch modules.json of {name}, if it has one, so its pooling is {mode!r}", stacklevel=2)
+    return replace(checkpoint, tokenizer=find_tokenizer(repository, folder))
 
 
 def _load_model(repository: Repository, config: Any, task: str | None, folder: str) -> tuple[Any, set[str]]:
