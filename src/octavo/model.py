@@ -47,8 +47,8 @@ class Model:
     def _any_predictor(self) -> Predictor | ImagePredictor:
         if self._predictor is None:
             raise OctavoError(
-                "this model has no task, so it only has run(). To predict, compile it with a task, and with a "
-                "tokenizer or an image_processor."
+                "this model has no text task or image task, so it only has run(). To predict, compile it with a task, "
+                "and with a tokenizer or an image_processor."
             )
         return self._predictor
 
