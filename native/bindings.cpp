@@ -39,8 +39,21 @@ Memory memory_of(nb::handle array, bool writable) {
   return memory;
 }
 
+// A signal's handler runs inside the call that it interrupts, which holds this thread's team.
+thread_local bool is_handling_signal = false;
+
+// Leaves the exception, usually KeyboardInterrupt, set.
+bool signal_raised() {
+  const nb::gil_scoped_acquire acquired;
+  is_handling_signal = true;
+  const bool raised = PyErr_CheckSignals() != 0;
+  is_handling_signal = false;
+  return raised;
+}
+
 void run(const Program& program, const std::vector<int64_t>& symbols, nb::list inputs, nb::list outputs,
          int threads, int cpus, nb::handle seconds) {
+  require(!is_handling_signal, "a signal's handler cannot run a model while it interrupts one");
   std::vector<Memory> input_memory, output_memory;
   for (nb::handle array : inputs) input_memory.push_back(memory_of(array, false));
   for (nb::handle array : outputs) output_memory.push_back(memory_of(array, true));
@@ -49,8 +62,13 @@ void run(const Program& program, const std::vector<int64_t>& symbols, nb::list i
     times = memory_of(seconds, true);
     require(times.bytes == program.step_count() * sizeof(double), "timing needs one double for each step");
   }
-  const nb::gil_scoped_release released;
-  program.run(symbols, input_memory, output_memory, threads, cpus, reinterpret_cast<double*>(times.data));
+  try {
+    const nb::gil_scoped_release released;
+    program.run(symbols, input_memory, output_memory, threads, cpus, reinterpret_cast<double*>(times.data),
+                signal_raised);
+  } catch (const Stopped&) {
+    throw nb::python_error();
+  }
 }
 
 // Calls function([(memory, shape), ...]) in Python, for an operator that has no kernel.

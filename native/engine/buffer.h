@@ -14,6 +14,7 @@ class Buffer {
 
   // Makes room for `bytes`. What it held is lost if it has to grow.
   std::byte* reserve(size_t bytes);
+  void release();
   std::byte* data() const;
   size_t capacity() const;
 

@@ -1,22 +1,52 @@
 #include "engine/platform.h"
 
+#include <new>
+
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#include <cstdint>
-#include <new>
+#endif
 
 #ifdef OCTAVO_X86
+#include <cpuid.h>
 #include <xmmintrin.h>
+#elif defined(OCTAVO_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(OCTAVO_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+#ifdef OCTAVO_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
 #endif
 
 namespace octavo::platform {
-namespace {
+
+#ifdef _WIN32
+
+size_t whole_pages(size_t bytes) {
+  constexpr size_t kGranule = size_t{64} << 10;
+  return bytes == 0 ? kGranule : (bytes + kGranule - 1) / kGranule * kGranule;
+}
+
+std::byte* map_pages(size_t bytes) {
+  void* pages = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+  if (!pages) throw std::bad_alloc();
+  return static_cast<std::byte*>(pages);
+}
+
+void unmap_pages(std::byte* pages, size_t) {
+  if (pages) VirtualFree(pages, 0, MEM_RELEASE);
+}
+
+void after_fork(void (*)()) {}
+
+#else
 
 constexpr size_t kHugePage = size_t{2} << 20;
-
-}  // namespace
 
 size_t whole_pages(size_t bytes) {
   const size_t page = bytes >= kHugePage ? kHugePage : static_cast<size_t>(sysconf(_SC_PAGESIZE));
@@ -40,12 +70,37 @@ std::byte* map_pages(size_t bytes) {
 }
 
 void unmap_pages(std::byte* pages, size_t bytes) {
-  if (pages) munmap(pages, bytes);
+  if (!pages) return;
+  mark_usable(pages, bytes, bytes);
+  munmap(pages, bytes);
 }
 
 void after_fork(void (*handler)()) { pthread_atfork(nullptr, nullptr, handler); }
 
+#endif
+
+#ifdef OCTAVO_ADDRESS_SANITIZER
+void mark_usable(std::byte* pages, size_t usable, size_t bytes) {
+  __asan_unpoison_memory_region(pages, usable);
+  __asan_poison_memory_region(pages + usable, bytes - usable);
+}
+#else
+void mark_usable(std::byte*, size_t, size_t) {}
+#endif
+
 #ifdef OCTAVO_X86
+
+CpuFeatures cpu_features() {
+  CpuFeatures cpu{};
+  cpu.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  cpu.avx512_vnni = cpu.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                    __builtin_cpu_supports("avx512vnni");
+  unsigned a, b, c, d;  // not every compiler has a name for this one
+  cpu.avx_vnni = cpu.avx2 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
+                 __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+  return cpu;
+}
 
 void relax() { _mm_pause(); }
 
@@ -53,10 +108,42 @@ StandardFloatMode::StandardFloatMode() : saved_(_mm_getcsr()) {
   _mm_setcsr(_MM_MASK_MASK | _MM_ROUND_NEAREST);
 }
 
-StandardFloatMode::~StandardFloatMode() { _mm_setcsr(saved_); }
+StandardFloatMode::~StandardFloatMode() { _mm_setcsr(static_cast<unsigned>(saved_)); }
+
+#elif defined(OCTAVO_ARM)
+
+CpuFeatures cpu_features() {
+  CpuFeatures cpu{};
+#ifdef __linux__
+  constexpr unsigned long kDotProduct = 1 << 20, kI8mm = 1 << 13;  // older headers lack their names
+  cpu.neon_dot = getauxval(AT_HWCAP) & kDotProduct;
+  cpu.neon_i8mm = cpu.neon_dot && (getauxval(AT_HWCAP2) & kI8mm);
+#elif defined(__APPLE__)
+  int has_i8mm = 0;
+  size_t size = sizeof has_i8mm;
+  cpu.neon_dot = true;  // in every Apple chip that runs macOS
+  cpu.neon_i8mm = sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, nullptr, 0) == 0 && has_i8mm;
+#elif defined(_WIN32)
+  constexpr DWORD kDotProduct = 43;
+  cpu.neon_dot = IsProcessorFeaturePresent(kDotProduct);
+#endif
+  return cpu;
+}
+
+void relax() { asm volatile("isb"); }  // `yield` takes no time on a core with one thread
+
+StandardFloatMode::StandardFloatMode() {
+  asm volatile("mrs %0, fpcr" : "=r"(saved_));
+  if (saved_) asm volatile("msr fpcr, xzr" ::: "memory");
+}
+
+StandardFloatMode::~StandardFloatMode() {
+  if (saved_) asm volatile("msr fpcr, %0" : : "r"(saved_) : "memory");
+}
 
 #else
 
+CpuFeatures cpu_features() { return {}; }
 void relax() {}
 StandardFloatMode::StandardFloatMode() = default;
 StandardFloatMode::~StandardFloatMode() = default;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace octavo::platform {
 
@@ -10,6 +11,15 @@ size_t whole_pages(size_t bytes);
 // Memory straight from the system, on huge pages when it is large. Throws std::bad_alloc.
 std::byte* map_pages(size_t bytes);
 void unmap_pages(std::byte* pages, size_t bytes);
+
+// Tells AddressSanitizer, in a build that has it, how much of some pages may be used.
+void mark_usable(std::byte* pages, size_t usable, size_t bytes);
+
+// Each stands for all that its unit of kernels needs, from the CPU and from the system.
+struct CpuFeatures {
+  bool avx2, avx_vnni, avx512_vnni, neon_dot, neon_i8mm;
+};
+CpuFeatures cpu_features();
 
 // Calls `handler` in the child after every fork.
 void after_fork(void (*handler)());
@@ -25,7 +35,7 @@ class StandardFloatMode {
   ~StandardFloatMode();
 
  private:
-  [[maybe_unused]] unsigned saved_ = 0;
+  [[maybe_unused]] uint64_t saved_ = 0;
 };
 
 }  // namespace octavo::platform

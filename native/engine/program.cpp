@@ -102,11 +102,12 @@ void Program::add_step(std::string label, Step step, std::vector<TensorId> write
 }
 
 void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>& inputs,
-                  const std::vector<Memory>& outputs, int threads, int cpus, double* seconds) const {
+                  const std::vector<Memory>& outputs, int threads, int cpus, double* seconds,
+                  StopCheck stop_check) const {
   using Clock = std::chrono::steady_clock;
   require(threads >= 1, "a call needs at least one thread");
   const platform::StandardFloatMode float_mode;
-  const TeamLease lease(threads, cpus);
+  const TeamLease lease(threads, cpus, stop_check);
   thread_local Call reused;
   Call& call = reused;
   call.program_ = this;
@@ -137,6 +138,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
       throw RunError(entry.label + ": " + error.what());
     }
     if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
+    lease.team().stop_if_asked();
   }
 }
 

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "engine/run_error.h"
 #include "engine/team.h"
 #include "kernels/api.h"
 
@@ -29,15 +29,6 @@ size_t item_bytes(DType dtype);
 enum class SizeOp { constant, symbol, tokens, add, multiply, floor_divide, min, max };
 
 enum class Storage { input, output, constant, slot };
-
-// Inputs that this program cannot take. Python adds what it knows about them.
-struct RunError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-inline void require(bool holds, const char* otherwise) {
-  if (!holds) throw RunError(otherwise);
-}
 
 // Always contiguous, with the last axis fastest.
 struct Tensor {
@@ -121,7 +112,8 @@ class Program {
 
   // Adds each step's time to `seconds` unless that is null.
   void run(const std::vector<int64_t>& symbols, const std::vector<Memory>& inputs,
-           const std::vector<Memory>& outputs, int threads, int cpus, double* seconds) const;
+           const std::vector<Memory>& outputs, int threads, int cpus, double* seconds,
+           StopCheck stop_check = nullptr) const;
 
  private:
   friend class Call;

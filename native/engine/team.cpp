@@ -7,12 +7,15 @@
 #include <thread>
 
 #include "engine/platform.h"
+#include "engine/run_error.h"
 
 namespace octavo {
 namespace {
 
 // Long enough to bridge the Python between two calls, short enough that an idle process uses no CPU.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(300);
+// A check takes the GIL, which a busy thread can hold for 5 ms.
+constexpr auto kBetweenStopChecks = std::chrono::milliseconds(200);
 // An arena that one outsized call grew past this goes back to the system.
 constexpr size_t kKeptArenaBytes = size_t{256} << 20;
 
@@ -138,9 +141,24 @@ class Pool {
   uint64_t next_ticket_ = 0, serving_ticket_ = 0;
 };
 
-TeamLease::TeamLease(int threads, int cpus) : team_(Pool::get().lease(threads, cpus)) {}
+TeamLease::TeamLease(int threads, int cpus, StopCheck stop_check) : team_(Pool::get().lease(threads, cpus)) {
+  team_->stop_check_ = stop_check;
+  team_->next_check_ = std::chrono::steady_clock::now() + kBetweenStopChecks;
+}
 
 TeamLease::~TeamLease() { Pool::get().release(team_); }
+
+bool Team::is_asked_to_stop() {
+  if (stop_check_ && !stopping_ && std::chrono::steady_clock::now() > next_check_) {
+    stopping_ = stop_check_();
+    next_check_ = std::chrono::steady_clock::now() + kBetweenStopChecks;
+  }
+  return stopping_;
+}
+
+void Team::stop_if_asked() {
+  if (is_asked_to_stop()) throw Stopped{};
+}
 
 void Team::seat_threads(int size) {
   if (static_cast<size_t>(size) > scratch_.size()) {
@@ -149,7 +167,7 @@ void Team::seat_threads(int size) {
     scratch_.resize(size);
   }
   size_ = size;
-  dismissed_ = false;
+  dismissed_ = stopping_ = false;
 }
 
 void Team::reserve_scratch(size_t bytes) {
@@ -168,10 +186,13 @@ void Team::trim_memory() {
   size_t held = 0;
   for (const Buffer& buffer : arena_) held += buffer.capacity();
   if (held > kKeptArenaBytes) arena_.clear();
+  for (Scratch& own : scratch_) {
+    if (own.buffer.capacity() > kKeptArenaBytes) own.buffer.release();
+  }
 }
 
 void Team::share_out(int64_t count, const void* task, Erased run) {
-  if (count >> 32) throw std::length_error("a step has more than 2^32 tasks");
+  if (count >> 32) throw RunError("a step has more than 2^32 tasks");
   task_ = task;
   run_ = run;
   unfinished_.store(count, std::memory_order_relaxed);
@@ -182,6 +203,7 @@ void Team::share_out(int64_t count, const void* task, Erased run) {
   jobs_posted_.fetch_add(1, std::memory_order_release);
   drain(0);
   spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+  if (stopping_) throw Stopped{};
 }
 
 void Team::drain(int seat) {
@@ -193,8 +215,8 @@ void Team::drain(int seat) {
       const uint64_t rest = offset == 0 ? range + 1 : range - (uint64_t{1} << 32);
       if (!share.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
       // Holding an unfinished task keeps the job from ending, so task_ and run_ are this job's.
-      run_(task_, offset == 0 ? static_cast<uint32_t>(range) : rest >> 32, seat);
-      ++finished;
+      if (!stopping_) run_(task_, offset == 0 ? static_cast<uint32_t>(range) : rest >> 32, seat);
+      if (++finished % kTasksPerCheck == 0 && seat == 0) is_asked_to_stop();
       range = share.load(std::memory_order_acquire);
     }
   }

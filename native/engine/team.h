@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -14,6 +15,10 @@ namespace octavo {
 
 struct Worker;
 
+// Asked now and then, on the calling thread, whether a long call should stop. It must not throw.
+using StopCheck = bool (*)();
+struct Stopped {};
+
 class Team {
  public:
   int size() const { return size_; }
@@ -24,7 +29,10 @@ class Team {
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     if (size_ == 1 || count == 1) {
-      for (int64_t index = 0; index < count; ++index) task(index, 0);
+      for (int64_t index = 0; index < count; ++index) {
+        task(index, 0);
+        if (index % kTasksPerCheck == kTasksPerCheck - 1) stop_if_asked();
+      }
       return;
     }
     share_out(count, &task, [](const void* erased, int64_t index, int seat) {
@@ -41,6 +49,9 @@ class Team {
     for_each((count + step - 1) / step,
              [&](int64_t index, int seat) { work(index * step, std::min(count, (index + 1) * step), seat); });
   }
+
+  // Throws Stopped if the call's check says so. Tasks that are left are then not run.
+  void stop_if_asked();
 
   // What a seat keeps between the tasks of one step.
   struct alignas(64) Scratch {
@@ -60,13 +71,17 @@ class Team {
 
  private:
   friend class Pool;
+  friend class TeamLease;
   friend struct Worker;
   using Erased = void (*)(const void*, int64_t, int);
+
+  static constexpr int64_t kTasksPerCheck = 16;
 
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};  // first index in the low half, end in the high half
   };
 
+  bool is_asked_to_stop();
   void seat_threads(int size);
   void share_out(int64_t count, const void* task, Erased run);
   void drain(int seat);
@@ -78,9 +93,11 @@ class Team {
   std::unique_ptr<Share[]> shares_;
   std::vector<Scratch> scratch_;
   std::vector<Buffer> arena_;
+  StopCheck stop_check_ = nullptr;
+  std::chrono::steady_clock::time_point next_check_;
 
   alignas(64) std::atomic<uint64_t> jobs_posted_{0};
-  std::atomic<bool> dismissed_{false};
+  std::atomic<bool> dismissed_{false}, stopping_{false};
   const void* task_ = nullptr;
   Erased run_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_{0};
@@ -90,7 +107,7 @@ class Team {
 // busy, so models and callers share the machine. It waits while no CPU at all is free.
 class TeamLease {
  public:
-  TeamLease(int threads, int cpus);
+  TeamLease(int threads, int cpus, StopCheck stop_check = nullptr);
   TeamLease(const TeamLease&) = delete;
   ~TeamLease();
 

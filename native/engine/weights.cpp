@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "engine/platform.h"
-#include "engine/program.h"
+#include "engine/run_error.h"
 
 namespace octavo {
 

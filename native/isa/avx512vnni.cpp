@@ -21,6 +21,7 @@ namespace {
 constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kEpilogueRows = 1, kAttentionTile = 16,
               kLimitRegisters = 1;
 constexpr bool kPairsSaturate = false;
+constexpr int32_t kDotCentre = 0;
 constexpr int kWideStrip = 4, kNarrowStrip = 2, kSparseBlockRows = 64;
 // Up to this share of blocks, less a group's fixed work counted in blocks, the sparse product is the faster
 // from about 24 tokens on.

@@ -12,8 +12,15 @@
 // Arrays of vectors stay in registers only if their loops are unrolled early.
 #define OCTAVO_UNROLL _Pragma("GCC unroll 16")
 
+#ifdef __clang__
+#define OCTAVO_SHUFFLE(Type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define OCTAVO_SHUFFLE(Type, a, b, ...) __builtin_shuffle(a, b, Type{__VA_ARGS__})
+#endif
+
 namespace octavo {
 
-extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512VnniKernels;
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512VnniKernels, kNeonDotKernels,
+    kNeonI8mmKernels;
 
 }  // namespace octavo

@@ -7,6 +7,7 @@ namespace {
 constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kEpilogueRows = 1, kAttentionTile = 4,
               kLimitRegisters = 12;
 constexpr bool kPairsSaturate = false;
+constexpr int32_t kDotCentre = 0;
 constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
 constexpr int kDensestSparsePercent = 60, kSparseGroupCost = 16;
 

@@ -1,5 +1,6 @@
 #include "isa/select.h"
 
+#include "engine/platform.h"
 #include "isa/isa.h"
 
 namespace octavo {
@@ -7,17 +8,18 @@ namespace octavo {
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> found;
-#ifdef OCTAVO_X86
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    [[maybe_unused]] platform::CpuFeatures cpu = platform::cpu_features();
 #ifdef OCTAVO_EMULATE_AVX512
-    const bool avx512 = avx2;
-#else
-    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                        __builtin_cpu_supports("avx512vnni");
+    cpu.avx512_vnni = cpu.avx2;
 #endif
-    found.push_back({&kAvx512VnniKernels, avx512});
-    found.push_back({&kAvx2Kernels, avx2});
+#ifdef OCTAVO_EMULATE_AVXVNNI
+    cpu.avx_vnni = cpu.avx2;
+#endif
+#ifdef OCTAVO_X86
+    found = {
+        {&kAvx512VnniKernels, cpu.avx512_vnni}, {&kAvxVnniKernels, cpu.avx_vnni}, {&kAvx2Kernels, cpu.avx2}};
+#elif defined(OCTAVO_ARM)
+    found = {{&kNeonI8mmKernels, cpu.neon_i8mm}, {&kNeonDotKernels, cpu.neon_dot}};
 #endif
     found.push_back({&kPortableKernels, true});
     return found;

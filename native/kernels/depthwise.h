@@ -3,8 +3,11 @@
 
 static_assert(kDepthwiseStep % kPanelWidth == 0);
 
-// A code fills the lowest byte of its word, so `dot` multiplies only that.
-OCTAVO_INLINE Ints add_tap(Ints sums, Ints codes, Ints weights) { return dot(sums, codes, weights); }
+// A code fills the lowest byte of its word, so a `dot` with no centre multiplies only that, and is the
+// faster.
+OCTAVO_INLINE Ints add_tap(Ints sums, Ints codes, Ints weights) {
+  return kDotCentre ? sums + codes * weights : dot(sums, codes, weights);
+}
 OCTAVO_INLINE Floats add_tap(Floats sums, Floats values, Floats weights) {
   return fma(values, weights, sums);
 }

@@ -21,6 +21,14 @@ OCTAVO_NOINLINE void add_int4_tiles(const Int4Run* runs, const uint8_t* codes, i
         quads[2 * word + 1][v] = nibbles & top_nibbles;
       }
     }
+    Ints starts[kInt4Vectors];  // what gives back the centre that `dot` takes off each code
+    OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) {
+      Ints taken = splat(0);
+      if constexpr (kDotCentre != 0) {
+        OCTAVO_UNROLL for (const auto& quad : quads) taken = dot(taken, splat(0), quad[v]);
+      }
+      starts[v] = splat(0) - taken;
+    }
     int64_t row = 0;
     do {
       Ints exact[Height][kInt4Vectors];
@@ -28,7 +36,7 @@ OCTAVO_NOINLINE void add_int4_tiles(const Int4Run* runs, const uint8_t* codes, i
         OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
           const Ints word = splat(read<int32_t>(codes + (row + r) * kInt4Run + 4 * quad));
           OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) exact[r][v] =
-              dot(quad ? exact[r][v] : splat(0), word, quads[quad][v]);
+              dot(quad ? exact[r][v] : starts[v], word, quads[quad][v]);
         }
       }
       OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {

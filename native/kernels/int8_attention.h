@@ -173,10 +173,18 @@ OCTAVO_NOINLINE void weigh_values(const Int8AttentionScratch& shared, int64_t fi
   const Int8AttentionScratch scratch = shared;
   const Floats scale = inverse_total(total);
   const Floats sees_keys = select(total < splat(kSmallestScale), splat(0.0f), splat(1.0f));
+  int32_t taken[kLanes] = {};  // from each feature's sum, by the centre that `dot` takes off the weights
   for (int64_t feature = 0; feature < value_depth; feature += kAttentionTile) {
-    Ints sums[kAttentionTile];
-    OCTAVO_UNROLL for (Ints& sum : sums) sum = splat(0);
     const int32_t* words = scratch.value_codes + (feature / kLanes * scratch.key_words + first_word) * kLanes;
+    if (kDotCentre && feature % kLanes == 0) {
+      Ints sum = splat(0);
+      for (int64_t word = 0; word < end_word - first_word; ++word)
+        sum = dot(sum, splat(0), load(words + word * kLanes));
+      store(taken, sum);
+    }
+    Ints sums[kAttentionTile];
+    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] =
+        splat(kDotCentre ? -taken[feature % kLanes + i] : 0);
     dot_tile(scratch.weight_codes + first_word, words + feature % kLanes, end_word - first_word, sums);
     OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
       scratch.features[feature + i] =

@@ -3,7 +3,7 @@
 // A packed panel is its columns' weight sums, then for each four steps of depth one word for each column.
 #pragma once
 
-static_assert(kWordCodes == 4);
+static_assert(kWordCodes == 4 && kDotCentre == 0);
 
 constexpr int64_t int8_panel_bytes(int64_t depth) { return (1 + divide_up(depth, 4)) * kPanelWidth * 4; }
 

@@ -1,12 +1,13 @@
 // Helpers over the vector layer. Like every kernel header but api.h, this is included inside an instruction
 // set's namespace, after that set's definitions of:
 //
-//   Floats, Ints, Mask   16 lanes each
-//   + - * /, fma, sqrt   IEEE, lane by lane
-//   min(a, b), max(a, b) b where either is NaN, as on x86
-// load_bytes, store_bytes   between lanes and bytes, saturating; the store also takes a panel's vectors
-//   fold(Floats, f)      combines lanes 8 apart, then 4, 2 and 1
-//   dot(sums, u, s)      adds to each lane the products of the kWordCodes codes in its word `u` and in `s`
+//   Floats, Ints, Mask        16 lanes each
+//   + - * /, fma              IEEE, lane by lane
+//   min(a, b), max(a, b)      b where either is NaN, as on x86
+//   load_bytes, store_bytes   between lanes and bytes, saturating; the store also takes a panel's vectors
+//   fold(Floats, f)           combines lanes 8 apart, then 4, 2 and 1
+//   dot(sums, u, s)           adds to each lane the sum of (u - kDotCentre) * s over the kWordCodes codes in
+//                             its word. The centre is 128 where the instruction takes only signed bytes
 #pragma once
 
 constexpr int64_t kPanelWidth = kPanelVectors * kLanes;

@@ -122,15 +122,16 @@ int64_t most_sparse_blocks(int64_t columns, int64_t depth) {
   return divide_up(columns, kBlockColumns) * (depth * kDensestSparsePercent / 100 - kSparseGroupCost);
 }
 
-// Calls work(Count<vectors>, first row, rows, the strip's zero points, its lines) for each strip of a block.
+// Calls work(Count<vectors>, first row, rows, offsets, lines) for each strip of a block. A token's offset is
+// what its codes lack, as `dot` sees them, to have their zero at zero.
 template <class Work>
 OCTAVO_INLINE void for_each_strip(const Product& product, const Work& work) {
   Carver carver{product.scratch};
   for (int64_t first = 0; first < product.row_count;) {
     const auto take = [&](auto vectors) OCTAVO_INLINE_LAMBDA {
       constexpr int64_t kTokens = vectors.value * kLanes;
-      int32_t* minus_zero_points = carver.take<int32_t>(kTokens);
-      work(vectors, first, least(kTokens, product.row_count - first), minus_zero_points,
+      int32_t* offsets = carver.take<int32_t>(kTokens);
+      work(vectors, first, least(kTokens, product.row_count - first), offsets,
            carver.take<uint8_t>(round_up(product.depth, kLanes) * kTokens));
       first += kTokens;
     };
@@ -149,9 +150,9 @@ OCTAVO_INLINE void transpose_bytes(Bytes (&rows)[16]) {
     Bytes mixed[16];
     OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
       const Bytes a = rows[i], b = rows[i + 8];
-      mixed[2 * i] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      mixed[2 * i] = OCTAVO_SHUFFLE(Bytes, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
       mixed[2 * i + 1] =
-          __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+          OCTAVO_SHUFFLE(Bytes, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
     }
     OCTAVO_UNROLL for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
   }
@@ -172,34 +173,36 @@ OCTAVO_INLINE void tokens_by_byte(int32_t (&tokens)[Vectors * kLanes]) {
 }
 
 // A strip that is short repeats its last row.
+template <int Vectors>
+OCTAVO_INLINE void fill_strip(const Product& product, int64_t first, int64_t count, int32_t* offsets,
+                              uint8_t* lines) {
+  constexpr int64_t kTokens = Vectors * kLanes;
+  int32_t tokens[kTokens];
+  tokens_by_byte<Vectors>(tokens);
+  const uint8_t* rows[kTokens];
+  for (int64_t i = 0; i < kTokens; ++i) {
+    rows[i] = row_codes(product, first + least<int64_t>(tokens[i], count - 1));
+    offsets[i] = kDotCentre - row_scale(product, first + least(i, count - 1)).zero_point;
+  }
+  for (int64_t k = 0, depth = product.depth; k < depth; k += 16) {
+    for (int64_t byte = 0; byte < kTokens; byte += 16) {
+      Bytes square[16];
+      OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] = read<Bytes>(rows[byte + i] + k);
+      transpose_bytes(square);
+      OCTAVO_UNROLL for (int i = 0; i < 16; ++i)
+          std::memcpy(lines + (k + i) * kTokens + byte, &square[i], 16);
+    }
+  }
+}
 
 void prepare_sparse(const Product& product) {
-  for_each_strip(product,
-                 [&](auto vectors, int64_t first, int64_t count, int32_t* minus_zero_points, uint8_t* lines) {
-                   constexpr int64_t kTokens = vectors.value * kLanes;
-                   int32_t tokens[kTokens];
-                   tokens_by_byte<vectors.value>(tokens);
-                   const uint8_t* rows[kTokens];
-                   for (int64_t i = 0; i < kTokens; ++i) {
-                     rows[i] = row_codes(product, first + least<int64_t>(tokens[i], count - 1));
-                     minus_zero_points[i] = -row_scale(product, first + least(i, count - 1)).zero_point;
-                   }
-                   for (int64_t k = 0, depth = product.depth; k < depth; k += 16) {
-                     for (int64_t byte = 0; byte < kTokens; byte += 16) {
-                       Bytes square[16];
-                       OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] = read<Bytes>(rows[byte + i] + k);
-                       transpose_bytes(square);
-                       OCTAVO_UNROLL for (int i = 0; i < 16; ++i)
-                           std::memcpy(lines + (k + i) * kTokens + byte, &square[i], 16);
-                     }
-                   }
-                 });
+  for_each_strip(product, [&](auto vectors, auto... strip) { fill_strip<vectors.value>(product, strip...); });
 }
 
 // Sixteen columns, into sums[vector of tokens][column]. Returns the weights that follow theirs.
 template <int Vectors>
 OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const uint8_t* strip,
-                                                const int32_t* minus_zero_points, Floats (*tile)[kLanes]) {
+                                                const int32_t* offsets, Floats (*tile)[kLanes]) {
   constexpr int64_t kPrefetchedBytes = 2048;
   for (int column = 0; column < kLanes; column += kBlockColumns) {
     const GroupHead& head = *reinterpret_cast<const GroupHead*>(weights);
@@ -207,7 +210,7 @@ OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const 
     Ints sums[kBlockColumns][Vectors];
     OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
       OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] =
-          load(minus_zero_points + v * kLanes) * splat(head.weight_sums[c]);
+          load(offsets + v * kLanes) * splat(head.weight_sums[c]);
     }
     const SparseStep *step = reinterpret_cast<const SparseStep*>(&head + 1), *end = step + head.steps;
     for (; step < end; ++step) {
@@ -232,12 +235,11 @@ OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const 
 
 void multiply_sparse(const Product& product, int64_t panel) {
   const std::byte* panel_weights = product.weights + read<int64_t>(product.weights + panel * sizeof(int64_t));
-  for_each_strip(product, [&](auto vectors, int64_t first, int64_t count, const int32_t* minus_zero_points,
+  for_each_strip(product, [&](auto vectors, int64_t first, int64_t count, const int32_t* offsets,
                               const uint8_t* lines) {
     Floats by_column[kPanelVectors][vectors.value][kLanes];
     const std::byte* weights = panel_weights;
-    for (auto& part : by_column)
-      weights = sparse_columns<vectors.value>(weights, lines, minus_zero_points, part);
+    for (auto& part : by_column) weights = sparse_columns<vectors.value>(weights, lines, offsets, part);
     for (int64_t row = 0; row < count; row += kLanes) {
       alignas(64) float tile[kLanes * kPanelWidth];
       for (int v = 0; v < kPanelVectors; ++v) {

@@ -14,10 +14,10 @@ from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
 from octavo.storage import model_file
+from octavo.task_settings import check_task_settings, parse_tokenizer
 from octavo.tasks.answers import Embedder
 from octavo.tasks.image_tasks import ImagePredictor
 from octavo.tasks.predictor import Predictor
-from octavo.text_settings import check_text_settings, parse_tokenizer
 
 if TYPE_CHECKING:
     from octavo.exporting import ExportReport
@@ -32,9 +32,11 @@ class Model:
         self._engine = Engine(contents.graph, threads)
         self._plan = self._engine.plan()
         self._predictor: Predictor | ImagePredictor | None = None
-        if contents.text is not None and contents.text.task is not None:
-            check_text_settings(contents.text, contents.graph)
-            self._predictor = (ImagePredictor if contents.text.image else Predictor)(self._engine, contents.text)
+        if contents.settings is not None and contents.settings.task is not None:
+            check_task_settings(contents.settings, contents.graph)
+            self._predictor = (ImagePredictor if contents.settings.image else Predictor)(
+                self._engine, contents.settings
+            )
 
     def run(self, inputs: Mapping[str, Any] | tuple[Any, ...]) -> dict[str, Array]:
         """The source model's outputs, by name, for arrays, tensors or lists given by name or in order."""
@@ -117,22 +119,24 @@ class Model:
 
     @property
     def task(self) -> str | None:
-        return self._contents.text.task if self._contents.text else None
+        return self._contents.settings.task if self._contents.settings else None
 
     @cached_property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer`, or None. It is the caller's own copy: changing it does not change `predict`."""
-        text = self._contents.text
-        return parse_tokenizer(text) if text and text.tokenizer is not None else None
+        settings = self._contents.settings
+        return parse_tokenizer(settings) if settings and settings.tokenizer is not None else None
 
     @property
     def labels(self) -> list[str] | None:
-        return list(self._contents.text.labels) if self._contents.text and self._contents.text.labels else None
+        return (
+            list(self._contents.settings.labels) if self._contents.settings and self._contents.settings.labels else None
+        )
 
     @property
     def prompts(self) -> dict[str, str]:
         """The prefixes that `prompt_name` picks from."""
-        return dict(self._contents.text.prompts) if self._contents.text else {}
+        return dict(self._contents.settings.prompts) if self._contents.settings else {}
 
     @property
     def dimension(self) -> int | None:
@@ -143,8 +147,8 @@ class Model:
     @property
     def max_length(self) -> int | None:
         """The tokens that `predict` keeps of a text, or without a tokenizer, the most that `run` takes."""
-        if self._contents.text is not None:
-            return self._contents.text.max_length
+        if self._contents.settings is not None:
+            return self._contents.settings.max_length
         return self.graph.limits["tokens"].most if "tokens" in self.graph.limits else None
 
     def _checksum(self) -> str:

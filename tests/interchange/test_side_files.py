@@ -9,7 +9,7 @@ from octavo.exporters.beside import write_beside
 def write(folders, tmp_path):
     def write(kind):
         model = folders.compiled(kind or "classifier", "int8")
-        return " ".join(write_beside(tmp_path, model.graph, model._contents.text if kind else None))
+        return " ".join(write_beside(tmp_path, model.graph, model._contents.settings if kind else None))
 
     return write
 

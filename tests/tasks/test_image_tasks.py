@@ -131,8 +131,13 @@ def test_the_other_commands_work_or_refuse(root, embedder_file, cli):
 def test_images_calibrate_compare_and_tune(root):
     static = octavo.compile(root / "vit", recipe="int8-static", calibration=root / "images")
     assert 20 < octavo.compare(root / "vit", static, [(image, 0) for image in IMAGES]).sqnr < 60
-    tuned = octavo.tune(root / "vit", data=root / "rows.jsonl", max_drop=50, calibration=IMAGES[:2])
+    tuned = octavo.tune(root / "vit", data=root / "rows.jsonl", max_drop=50)
     assert tuned.task == "image-classification"
+
+
+def test_two_modules_are_compared_on_image_files():
+    built = vision_model("Dinov2", "Model")
+    assert octavo.compare(built, built, IMAGES[:2], image_processor=processor()).sqnr > 100
 
 
 def test_a_large_batch_is_calibrated_on_in_parts(model):

@@ -52,7 +52,7 @@ def emulated_layers(model: Model) -> list[str]:
 def summarize(model: Model) -> dict[str, Any]:
     graph, contents, lowered = model.graph, model._contents, _main_plan(model).lowered
     layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
-    text, is_embedder = contents.text, model.task == "embedding"
+    settings, is_embedder = contents.settings, model.task == "embedding"
     return {
         "source": contents.source,
         "task": model.task,
@@ -62,13 +62,13 @@ def summarize(model: Model) -> dict[str, Any]:
         "inputs": {name: str(graph.types[name]) for name in model.inputs},
         "outputs": {name: str(graph.types[value]) for name, value in graph.outputs.items()},
         "max_length": model.max_length,
-        "images": str(text.image) if text and text.image else None,
+        "images": str(settings.image) if settings and settings.image else None,
         "labels": model.labels,
         "dimension": model.dimension,
-        "pooling": list(text.pooling) if text and is_embedder else None,
-        "normalized": text.normalized if text and is_embedder else None,
-        "prompts": dict(text.prompts) if text and text.prompts else None,
-        "default_prompt": text.default_prompt if text else None,
+        "pooling": list(settings.pooling) if settings and is_embedder else None,
+        "normalized": settings.normalized if settings and is_embedder else None,
+        "prompts": dict(settings.prompts) if settings and settings.prompts else None,
+        "default_prompt": settings.default_prompt if settings else None,
         "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
         "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
         "emulated": emulated_layers(model),

@@ -115,8 +115,8 @@ def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Eval
         {_label_name(labels, row, one) for one in (label if isinstance(label, list) else [label])}
         for row, label in zip(rows, given, strict=True)
     ]
-    assert model._contents.text is not None
-    if model._contents.text.activation != "sigmoid":
+    assert model._contents.settings is not None
+    if model._contents.settings.activation != "sigmoid":
         counts = {"accuracy": 1} | ({"top_5_accuracy": 5} if model.task == "image-classification" else {})
         ranked = list(zip(predict(rows, top_k=max(counts.values())), expected, strict=True))
         return Evaluation(

@@ -57,7 +57,7 @@ class Source:
         return run_passes(without_casts(self.graph)) if self.graph.has_casts else self.graph  # casts can hide patterns
 
     def samples(self, calibration: Any) -> Samples:
-        return Samples(self.graph, self.imported.text, self.imported.example, calibration)
+        return Samples(self.graph, self.imported.settings, self.imported.example, calibration)
 
     def quantized(self, recipe: Recipe, samples: Samples, threads: int | None) -> Quantized:
         if recipe.base == KEEP_SOURCE:
@@ -69,7 +69,7 @@ class Source:
         return quantized
 
     def model(self, graph: Graph, recipe: Recipe, threads: int | None, **facts: Any) -> Model:
-        return Model(Contents(graph, recipe.to_dict(), self.imported.text, self.imported.name, **facts), threads)
+        return Model(Contents(graph, recipe.to_dict(), self.imported.settings, self.imported.name, **facts), threads)
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
         """What runs it in float, and that thing's name."""

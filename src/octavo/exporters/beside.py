@@ -11,7 +11,7 @@ from typing import Any
 from octavo.atomic import replacing
 from octavo.graph.ir import Graph
 from octavo.images import RESAMPLINGS, Preparation
-from octavo.text_settings import PROMPT_LENGTH, TextSettings, parse_tokenizer
+from octavo.task_settings import PROMPT_LENGTH, TaskSettings, parse_tokenizer
 
 _HEADS = {
     "text-classification": "ForSequenceClassification",
@@ -32,9 +32,9 @@ _POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json
 _FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR)
 
 
-def write_beside(folder: Path, graph: Graph, text: TextSettings | None) -> list[str]:
+def write_beside(folder: Path, graph: Graph, settings: TaskSettings | None) -> list[str]:
     """Returns notes for the user. A file is replaced or removed only if it is just as an earlier export wrote it."""
-    files, notes = _files(graph, text) if text else ({}, [])
+    files, notes = _files(graph, settings) if settings else ({}, [])
     recorded, found = _read_record(folder), {name: _digest(folder / name) for name in _FILES}
     ours = {name for name, digest in recorded.items() if digest and found[name] == digest}
     theirs = [name for name in _FILES if found[name] is not None and name not in ours]
@@ -84,16 +84,18 @@ def _digest(path: Path) -> str | None:
         return ""
 
 
-def _files(graph: Graph, text: TextSettings) -> tuple[dict[str, bytes], list[str]]:
+def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list[str]]:
     """With notes on what they cannot say."""
     describes_task = not _has_layers_after_pooling(graph)
     notes = [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
-    files = {"config.json": _config(text, describes_task)} | (_pipeline(text, graph) if describes_task else {})
-    if text.image is None:
-        files |= {"tokenizer.json": text.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(text, graph)}
+    files = {"config.json": _config(settings, describes_task)} | (_pipeline(settings, graph) if describes_task else {})
+    if settings.image is None:
+        files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(settings, graph)}
     else:
-        files[_PROCESSOR] = _processor_config(text.image)
-        notes += [f"{_PROCESSOR} may put an image's crop one pixel from where timm does."] * text.image.rounds_margins
+        files[_PROCESSOR] = _processor_config(settings.image)
+        notes += [
+            f"{_PROCESSOR} may put an image's crop one pixel from where timm does."
+        ] * settings.image.rounds_margins
     spelled = {name: own if isinstance(own, str) else json.dumps(own, indent=2) for name, own in files.items()}
     return {name: content.encode() for name, content in spelled.items()}, notes
 
@@ -125,41 +127,41 @@ def _has_layers_after_pooling(graph: Graph) -> bool:
     return any(node.op in ("linear", "norm") and node.name not in before for node in graph.nodes)
 
 
-def _tokenizer_config(text: TextSettings, graph: Graph) -> dict[str, Any]:
-    tokenizer = parse_tokenizer(text)
+def _tokenizer_config(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
+    tokenizer = parse_tokenizer(settings)
     fields = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": text.max_length,
+        "model_max_length": settings.max_length,
         "model_input_names": [
             "input_ids",
-            *["token_type_ids"] * (text.uses_token_types and "token_type_ids" in graph.inputs),
+            *["token_type_ids"] * (settings.uses_token_types and "token_type_ids" in graph.inputs),
             "attention_mask",
         ],
-        "truncation_side": "left" if text.truncates_left else "right",
-        "pad_token": tokenizer.id_to_token(text.pad_id),
-        "mask_token": None if text.mask_id is None else tokenizer.id_to_token(text.mask_id),
+        "truncation_side": "left" if settings.truncates_left else "right",
+        "pad_token": tokenizer.id_to_token(settings.pad_id),
+        "mask_token": None if settings.mask_id is None else tokenizer.id_to_token(settings.mask_id),
     }
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _config(text: TextSettings, describes_task: bool) -> dict[str, Any]:
-    config: dict[str, Any] = {} if text.image else {"pad_token_id": text.pad_id}
-    if text.task and describes_task:
-        config["architectures"] = [f"Exported{_HEADS[text.task]}"]
-    if text.labels:
-        config["id2label"] = dict(enumerate(text.labels))
-    if text.task in ("text-classification", "image-classification") and text.activation in _PROBLEMS:
-        config["problem_type"] = _PROBLEMS[text.activation]
-    if text.task == "rerank":
-        activation = "activation.Sigmoid" if text.activation == "sigmoid" else "linear.Identity"
+def _config(settings: TaskSettings, describes_task: bool) -> dict[str, Any]:
+    config: dict[str, Any] = {} if settings.image else {"pad_token_id": settings.pad_id}
+    if settings.task and describes_task:
+        config["architectures"] = [f"Exported{_HEADS[settings.task]}"]
+    if settings.labels:
+        config["id2label"] = dict(enumerate(settings.labels))
+    if settings.task in ("text-classification", "image-classification") and settings.activation in _PROBLEMS:
+        config["problem_type"] = _PROBLEMS[settings.activation]
+    if settings.task == "rerank":
+        activation = "activation.Sigmoid" if settings.activation == "sigmoid" else "linear.Identity"
         config["sentence_transformers"] = {"activation_fn": f"torch.nn.modules.{activation}"}
     return config
 
 
-def _pipeline(text: TextSettings, graph: Graph) -> dict[str, Any]:
-    if not text.pooling:
+def _pipeline(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
+    if not settings.pooling:
         return {}
-    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if text.normalized else {})
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if settings.normalized else {})
     return {
         _MODULES: [
             {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -167,11 +169,11 @@ def _pipeline(text: TextSettings, graph: Graph) -> dict[str, Any]:
         ],
         _POOLING: {
             "embedding_dimension": graph.types[next(iter(graph.outputs.values()))].shape[-1],
-            "pooling_mode": list(text.pooling),
+            "pooling_mode": list(settings.pooling),
             "include_prompt": PROMPT_LENGTH not in graph.inputs,
         },
         _PROMPTS: {
-            "prompts": dict(text.prompts),
-            "default_prompt_name": text.default_prompt,
+            "prompts": dict(settings.prompts),
+            "default_prompt_name": settings.default_prompt,
         },
     }

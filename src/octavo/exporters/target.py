@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
-from octavo.text_settings import EMBEDDING, TextSettings
+from octavo.task_settings import EMBEDDING, TaskSettings
 
 Arrays = Mapping[str, Array]
 
@@ -34,7 +34,7 @@ class Export:
 
     graph: Graph
     original: Graph
-    text: TextSettings | None
+    settings: TaskSettings | None
     path: Path
 
     @property

@@ -18,7 +18,7 @@ from octavo.runtime import Engine
 from octavo.samples import Samples
 from octavo.samples.comparison import Comparison
 from octavo.storage.model_file import Contents
-from octavo.text_settings import EMBEDDING
+from octavo.task_settings import EMBEDDING
 
 _MEASURED_SAMPLES = 16
 
@@ -87,7 +87,7 @@ def export(
     options: Mapping[str, Any],
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> ExportReport:
-    target, graph, text = _open_target(to, options), contents.graph, contents.text
+    target, graph, settings = _open_target(to, options), contents.graph, contents.settings
     on_stage("Fitting the graph")
     steps = []
     for fit in target.fits():
@@ -95,14 +95,16 @@ def export(
             graph = fitted.graph
             verify(graph)
             steps.append((fit.__name__, fitted))
-    samples = Samples(contents.graph, text, None, data)
+    samples = Samples(contents.graph, settings, None, data)
     checked = samples.for_checking()
-    comparison = Comparison(engine, text.task if text else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)])
+    comparison = Comparison(
+        engine, settings.task if settings else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)]
+    )
 
     on_stage("Writing")
     with contextlib.suppress(OSError):  # the writer says what is wrong with the path
         path.parent.mkdir(parents=True, exist_ok=True)
-    written = Export(graph, contents.graph, text, path)
+    written = Export(graph, contents.graph, settings, path)
     notes = target.write(written)
     if EMBEDDING in graph.extra_outputs and graph.extra_inputs and to != "neural-engine":
         notes.append("It has no sentence_embedding output, since its pooling needs the length of each prompt.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from octavo.errors import OctavoError, unknown
 from octavo.graph.ir import Array, Graph
-from octavo.text_settings import IMAGE_TASKS, TASKS, TextSettings
+from octavo.task_settings import IMAGE_TASKS, TASKS, TaskSettings
 
 PROCESSOR_FILE = "preprocessor_config.json"
 TOKENIZER_FILES = (
@@ -62,7 +62,7 @@ class Imported:
 
     name: str
     graph: Graph
-    text: TextSettings | None
+    settings: TaskSettings | None
     reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
     example: dict[str, Array] | None = None
 

@@ -23,7 +23,7 @@ from octavo.importers.imported import Imported, SourceOptions
 from octavo.importers.pytorch.capture import capture
 from octavo.importers.pytorch.program import import_program, load_program
 from octavo.importers.pytorch.torch_model import TorchModel
-from octavo.text_settings import TextSettings
+from octavo.task_settings import TaskSettings
 
 _REMEMBERED = "_octavo_checkpoint"
 
@@ -59,7 +59,7 @@ def _with_options(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
     return checkpoint
 
 
-def _prepared(graph: Graph, checkpoint: Checkpoint, options: SourceOptions) -> tuple[Graph, TextSettings | None]:
+def _prepared(graph: Graph, checkpoint: Checkpoint, options: SourceOptions) -> tuple[Graph, TaskSettings | None]:
     if checkpoint.tokenizer is not None:
         return prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
     if checkpoint.image is not None:

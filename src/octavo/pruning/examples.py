@@ -11,8 +11,8 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
+from octavo.task_settings import TaskSettings, parse_tokenizer
 from octavo.tasks import batching
-from octavo.text_settings import TextSettings, parse_tokenizer
 
 Batch = dict[str, Array]
 
@@ -28,16 +28,20 @@ class Examples:
     """
 
     def __init__(
-        self, batches: Iterable[Mapping[str, Array]], text: TextSettings | None, may_regroup: bool, batch_tokens: int
+        self,
+        batches: Iterable[Mapping[str, Array]],
+        settings: TaskSettings | None,
+        may_regroup: bool,
+        batch_tokens: int,
     ) -> None:
         self._parts = [part for batch in batches for part in (_rows(batch) if may_regroup else [dict(batch)])]
         if not self._parts:
             raise OctavoError("the data is empty. If it is a generator, was it used up already?")
-        self._text, self._may_regroup, self._batch_tokens = text, may_regroup, batch_tokens
+        self._settings, self._may_regroup, self._batch_tokens = settings, may_regroup, batch_tokens
         self._ids = next(iter(self._parts[0]))
-        if text is not None:
+        if settings is not None:
             self._tokens = np.concatenate([part[self._ids].ravel() for part in self._parts])
-            self._special, self._vocabulary = _special_ids(text)
+            self._special, self._vocabulary = _special_ids(settings)
         self.batches_per_pass = len(self._groups(np.random.default_rng(0)))
 
     def digest(self) -> str:
@@ -52,7 +56,7 @@ class Examples:
             groups = self._groups(np.random.default_rng(lap))
             for place in range(max(0, start - lap * self.batches_per_pass), len(groups)):
                 batch = self._joined([self._parts[index] for index in groups[place]])
-                yield self._changed(batch, np.random.default_rng([lap, place])) if lap and self._text else batch
+                yield self._changed(batch, np.random.default_rng([lap, place])) if lap and self._settings else batch
 
     def _groups(self, random: np.random.Generator) -> list[list[int]]:
         order = random.permutation(len(self._parts)).tolist()
@@ -77,7 +81,7 @@ class Examples:
             arrays = [part[name] for part in parts]
             if len({array.shape for array in arrays}) == 1:
                 return np.concatenate(arrays)
-            fill = self._text.pad_id if self._text and name == self._ids else 0
+            fill = self._settings.pad_id if self._settings and name == self._ids else 0
             shape = (len(arrays), max(array.shape[1] for array in arrays), *arrays[0].shape[2:])
             padded = np.full(shape, fill, arrays[0].dtype)
             for row, array in zip(padded, arrays, strict=True):
@@ -99,7 +103,7 @@ def _rows(batch: Mapping[str, Array]) -> Iterator[Batch]:
         yield {name: array[row : row + 1] for name, array in batch.items()}
 
 
-def _special_ids(text: TextSettings) -> tuple[list[int], int]:
-    tokenizer = parse_tokenizer(text)
-    special = [*tokenizer.get_added_tokens_decoder(), *tokenizer.encode("", "").ids, text.pad_id]
+def _special_ids(settings: TaskSettings) -> tuple[list[int], int]:
+    tokenizer = parse_tokenizer(settings)
+    special = [*tokenizer.get_added_tokens_decoder(), *tokenizer.encode("", "").ids, settings.pad_id]
     return special, tokenizer.get_vocab_size(with_added_tokens=False)

@@ -66,19 +66,19 @@ class Job:
             example, data = _example_from(data)
         imported = import_checkpoint(self.checkpoint, example, options)
         assert isinstance(imported.reference, TorchModel)
-        self.original, self._text = imported.reference, imported.text
-        self.reader = InputReader(run_passes(imported.graph), imported.text, "pruning")
+        self.original, self._settings = imported.reference, imported.settings
+        self.reader = InputReader(run_passes(imported.graph), imported.settings, "pruning")
         self.items = self.reader.items(data)
 
     def in_float(self, module: Any, threads: int) -> Model:
         """The original or the pruned module, compiled so that it can be measured."""
         imported = import_checkpoint(replace(self.checkpoint, model=module), None, self._options)
-        contents = Contents(run_passes(imported.graph), Recipe("float").to_dict(), imported.text, imported.name)
+        contents = Contents(run_passes(imported.graph), Recipe("float").to_dict(), imported.settings, imported.name)
         return Model(contents, threads)
 
     def run(self, items: Iterable[Any], report: Report = lambda *_: None, checkpoint: Path | None = None) -> Any:
         """The pruned module."""
-        text, batches = self._text, (sample.inputs for sample in self.reader.samples(items))
+        text, batches = self._settings, (sample.inputs for sample in self.reader.samples(items))
         examples = Examples(batches, text, self.reader.splits_batches, _BATCH_TOKENS[self._device.type])
         budget = (
             Budget(60 * _DEFAULT_MINUTES, max(_LEAST_DEFAULT_STEPS, _DEFAULT_PASSES * examples.batches_per_pass))

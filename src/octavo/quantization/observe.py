@@ -22,11 +22,15 @@ _FLAT_SAMPLE = 1 << 16
 
 @dataclass(frozen=True)
 class Sample:
-    """Inputs as `run` takes them. One that is not `representative` only serves to measure error."""
+    """Inputs as `run` takes them. One that is not `representative` only serves to measure error.
+
+    One that is not even `lifelike` may be noise or zeros, on which a small error proves nothing.
+    """
 
     label: str
     inputs: Any
     representative: bool = True
+    lifelike: bool = True
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Observations:
     channels: dict[str, Channels]
     attention_noise: dict[str, float] = field(default_factory=dict)
     had_data: bool = False
+    had_lifelike_inputs: bool = False
 
 
 def _with_int8_twins(graph: Graph, names: Iterable[str], casts: Mapping[str, Cast]) -> tuple[Graph, dict[str, str]]:
@@ -91,6 +96,7 @@ def observe(
         except OctavoError as error:
             raise OctavoError(f"{sample.label}: {error}") from None
         observations.had_data |= sample.representative
+        observations.had_lifelike_inputs |= sample.lifelike
         for value in filter(markers.__contains__, in_order):
             marker = found.get(markers[value] or "")
             rows = _real_rows(found[value], marker, value in flat)

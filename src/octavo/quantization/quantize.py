@@ -145,7 +145,7 @@ class _Filler:
     def judge_attention(self, names: Iterable[str]) -> None:
         for name in names:
             noise = self.observed.attention_noise.get(name, np.inf)
-            if self.observed.had_data and noise <= _MOST_ATTENTION_NOISE:
+            if self.observed.had_lifelike_inputs and noise <= _MOST_ATTENTION_NOISE:
                 self.noise[name] = noise
             else:
                 self.choices[name].withdraw()

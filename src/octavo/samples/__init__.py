@@ -15,7 +15,7 @@ from octavo.quantization.observe import Sample
 from octavo.runtime.signature import Signature, made_up_inputs
 from octavo.samples import sample_text
 from octavo.samples.user_data import InputReader
-from octavo.text_settings import TextSettings
+from octavo.task_settings import TaskSettings
 
 _CHECKED_SAMPLES = 64
 _STAND_IN_ROWS, _STAND_IN_LENGTH = 4, 32
@@ -24,10 +24,10 @@ _MADE_UP_IMAGES = 4
 
 class Samples:
     def __init__(
-        self, graph: Graph, text: TextSettings | None, example: Mapping[str, Array] | None, calibration: Any
+        self, graph: Graph, settings: TaskSettings | None, example: Mapping[str, Array] | None, calibration: Any
     ) -> None:
         self._graph, self._example = graph.extract(graph.outputs), example
-        self._reader = reader = InputReader(graph, text, "calibration")
+        self._reader = reader = InputReader(graph, settings, "calibration")
         self._task = reader.task
         self._user_data = None if calibration is None else reader.samples(reader.items(calibration))
         self._first: list[Sample] = []
@@ -50,9 +50,10 @@ class Samples:
         elif self._task is not None:
             yield from self._built_in(sample_text.FOR_STATISTICS)
         elif self._image_shape:  # smoothing by their statistics would cost ViT 9 dB on photographs
-            yield Sample("made-up images", self._made_up_image(0), representative=False)
+            for seed in range(_MADE_UP_IMAGES):
+                yield Sample("made-up images", self._made_up_image(seed), representative=False)
         else:
-            yield Sample("the example", self._stand_in(), representative=False)
+            yield Sample("the example", self._stand_in(), representative=False, lifelike=False)
         if self._task is not None:
             # Int8 attention is at its worst on long inputs, which the data may not have.
             passages = [passage.text for passage in sample_text.FOR_STATISTICS]
@@ -63,7 +64,7 @@ class Samples:
         if self._first or self._task:
             return [sample.inputs for sample in self._first or self._built_in(sample_text.FOR_CHECKING)]
         if self._image_shape:
-            return [self._made_up_image(1 + seed) for seed in range(_MADE_UP_IMAGES)]
+            return [self._made_up_image(_MADE_UP_IMAGES + seed) for seed in range(_MADE_UP_IMAGES)]
         stand_in = self._stand_in()
         masks = {name: np.array(array) for name, array in stand_in.items() if self._graph.inputs[name].is_mask}
         for mask in masks.values():  # an example often has no padding, and real inputs will

@@ -14,9 +14,9 @@ from octavo.quantization.observe import Sample
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.lowering.independence import independent_batch
 from octavo.runtime.signature import Signature
+from octavo.task_settings import TaskSettings
 from octavo.tasks import batching
 from octavo.tasks.predictor import make_task
-from octavo.text_settings import TextSettings
 
 _LONG_INPUT = 512
 _TOKENS_AT_ONCE = 1024  # calibration returns every layer's input, so a large batch is taken in parts
@@ -26,12 +26,12 @@ _FLOATS_AT_ONCE = 1 << 17  # about one image
 class InputReader:
     """`purpose` names the data in errors, as in "calibration". `task` is for text, and `image` for images."""
 
-    def __init__(self, graph: Graph, text: TextSettings | None, purpose: str) -> None:
+    def __init__(self, graph: Graph, settings: TaskSettings | None, purpose: str) -> None:
         self._graph, self._purpose = graph.extract(graph.outputs), purpose
         self._signature = Signature(self._graph)
         self.splits_batches = independent_batch(self._graph) is not None
-        self.image = text.image if text else None
-        self.task = None if text is None or self.image else make_task(graph, text, choose_isa())
+        self.image = settings.image if settings else None
+        self.task = None if settings is None or self.image else make_task(graph, settings, choose_isa())
 
     def items(self, data: Any) -> Iterator[Any]:
         """A data file's rows, or an iterable's own items."""

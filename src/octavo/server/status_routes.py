@@ -29,9 +29,9 @@ async def info(http: Request) -> Response:
     """The models and the limits. The fields of text-embeddings-inference describe the first model."""
     service = service_of(http)
     limits, first = service.limits, service.served[0]
-    labels, text = first.model.labels or [], first.model._contents.text
+    labels, settings = first.model.labels or [], first.model._contents.settings
     details = (
-        {"pooling": "+".join(text.pooling if text else ())}
+        {"pooling": "+".join(settings.pooling if settings else ())}
         if first.model.task == "embedding"
         else {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
     )

@@ -24,7 +24,7 @@ from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_types
 from octavo.storage.blocks import Blocks, from_blocks, to_blocks
 from octavo.storage.schema import from_json, to_json
-from octavo.text_settings import TextSettings
+from octavo.task_settings import TaskSettings
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,7 @@ class Contents:
 
     graph: Graph
     recipe: Mapping[str, Any]
-    text: TextSettings | None
+    settings: TaskSettings | None
     source: str
     sqnr: float | None = None
     clipped: Mapping[str, float] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class _Document:
     extra_inputs: tuple[str, ...] = ()
     extra_outputs: Mapping[str, str] = field(default_factory=dict)
     ignored_inputs: tuple[str, ...] = ()
-    text: TextSettings | None = None
+    settings: TaskSettings | None = None
     sqnr: float | None = None
     clipped: Mapping[str, float] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
@@ -88,7 +88,7 @@ def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
 
 def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
     """The JSON document and the tensors that a file holds."""
-    graph, text = contents.graph, contents.text
+    graph, settings = contents.graph, contents.settings
     tensors = {_CONSTANT_PREFIX + name: array for name, array in graph.constants.items()}
     entries = {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()}
     for name, codes in graph.codes.items():
@@ -96,9 +96,9 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         entries[name] = _Constant(codes.shape, "blocks" if blocks else "packed", codes.bits)
         tensors[_CONSTANT_PREFIX + name] = blocks.values if blocks else codes.data
         tensors |= {_KEPT_PREFIX + name: blocks.kept} if blocks else {}
-    if text is not None and text.tokenizer is not None:
-        tensors[_TOKENIZER] = np.frombuffer(text.tokenizer.encode(), np.uint8)
-        text = replace(text, tokenizer=_TOKENIZER)
+    if settings is not None and settings.tokenizer is not None:
+        tensors[_TOKENIZER] = np.frombuffer(settings.tokenizer.encode(), np.uint8)
+        settings = replace(settings, tokenizer=_TOKENIZER)
     document = _Document(
         contents.source,
         contents.recipe,
@@ -110,7 +110,7 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         graph.extra_inputs,
         graph.extra_outputs,
         graph.ignored_inputs,
-        text,
+        settings,
         contents.sqnr,
         contents.clipped,
         graph.ranges,
@@ -149,11 +149,11 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
         document.peaks,
         document.module_classes,
     )
-    text = document.text
-    if text is not None and text.tokenizer is not None:
-        text = replace(text, tokenizer=tensor(text.tokenizer).tobytes().decode(errors="replace"))
+    settings = document.settings
+    if settings is not None and settings.tokenizer is not None:
+        settings = replace(settings, tokenizer=tensor(settings.tokenizer).tobytes().decode(errors="replace"))
     graph = replace(graph, types=infer_types(graph))
-    return Contents(graph, document.recipe, text, document.source, document.sqnr, document.clipped)
+    return Contents(graph, document.recipe, settings, document.source, document.sqnr, document.clipped)
 
 
 def _decode(name: str, constant: _Constant, tensor: Callable[[str], Array]) -> Array | Codes:

@@ -11,8 +11,8 @@ import numpy as np
 from octavo.errors import OctavoError, positive_integer
 from octavo.graph import sizes
 from octavo.graph.ir import Array
+from octavo.task_settings import EMBEDDING, UNNORMALIZED
 from octavo.tasks.task import Task
-from octavo.text_settings import EMBEDDING, UNNORMALIZED
 
 
 def best_labels(scores: Sequence[float], labels: Sequence[str], count: int | None) -> list[dict[str, Any]]:

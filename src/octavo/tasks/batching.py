@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from octavo.graph.ir import Array, Graph
+from octavo.task_settings import TaskSettings
 from octavo.tasks.tokenizer import Window
-from octavo.text_settings import TextSettings
 
 
 def ids_input(graph: Graph) -> str:
     return next(name for name, spec in graph.inputs.items() if spec.default is None)
 
 
-def pad(windows: Sequence[Window], graph: Graph, settings: TextSettings) -> dict[str, Array]:
+def pad(windows: Sequence[Window], graph: Graph, settings: TaskSettings) -> dict[str, Array]:
     """Always on the right, where padding moves no position."""
     lengths = np.array([len(window.ids) for window in windows])
     least = graph.limits["tokens"].least if "tokens" in graph.limits and "attention_mask" in graph.inputs else 1

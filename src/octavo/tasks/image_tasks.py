@@ -13,11 +13,11 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.runtime import Engine
 from octavo.runtime.workers import share_jobs
+from octavo.task_settings import TaskSettings
 from octavo.tasks.answers import Embedder, best_labels
 from octavo.tasks.results import Results
 from octavo.tasks.scores import Scores
 from octavo.tasks.task import Task
-from octavo.text_settings import TextSettings
 
 _BATCH = 4  # images
 _LEAST_BATCHES_PER_LANE = 2
@@ -57,7 +57,7 @@ class ImageEmbedding(Embedder, ImageTask):
 class ImagePredictor:
     """With many images, the threads form lanes that each take whole batches, so that all of them decode too."""
 
-    def __init__(self, engine: Engine, settings: TextSettings) -> None:
+    def __init__(self, engine: Engine, settings: TaskSettings) -> None:
         kind = ImageEmbedding if settings.task == "image-embedding" else ImageClassification
         self.task: ImageTask = kind(engine.graph, settings, Scores(engine.isa))
         self._threads, self._plan = engine.threads, engine.plan(self.task.outputs())

@@ -12,6 +12,7 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.runtime import Engine
 from octavo.runtime.workers import share_jobs
+from octavo.task_settings import PROMPT_LENGTH, TaskSettings
 from octavo.tasks import batching
 from octavo.tasks.language_modeling import LanguageModeling
 from octavo.tasks.question_answering import QuestionAnswering
@@ -20,7 +21,6 @@ from octavo.tasks.scores import Scores
 from octavo.tasks.sentence_tasks import Embedding, Rerank, TextClassification
 from octavo.tasks.task import Part, TextTask
 from octavo.tasks.token_tasks import FillMask, TokenClassification
-from octavo.text_settings import PROMPT_LENGTH, TextSettings
 
 _TASKS: dict[str, type[TextTask]] = {
     "text-classification": TextClassification,
@@ -36,7 +36,7 @@ _THREADS_PER_LANE = 8
 _LEAST_CHUNKS_PER_LANE = 4
 
 
-def make_task(graph: Graph, settings: TextSettings, isa: str) -> TextTask:
+def make_task(graph: Graph, settings: TaskSettings, isa: str) -> TextTask:
     """Without a task, text is still tokenized as for a classifier."""
     return _TASKS[settings.task or "text-classification"](graph, settings, Scores(isa))
 
@@ -45,7 +45,7 @@ class Predictor:
     """Splits items into chunks of similar length. With many, the threads form *lanes* that each take whole
     chunks, so that one lane tokenizes while another computes, and a lane's steps wait for fewer threads."""
 
-    def __init__(self, engine: Engine, settings: TextSettings) -> None:
+    def __init__(self, engine: Engine, settings: TaskSettings) -> None:
         self.task = make_task(engine.graph, settings, engine.isa)
         self._engine, self._threads = engine, engine.threads
         self._plan = engine.plan(self.task.outputs())

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
 from octavo.runtime import Engine
+from octavo.task_settings import ACTIVATIONS, TaskSettings
 from octavo.tasks.scores import Scores
 from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
-from octavo.text_settings import ACTIVATIONS, TextSettings
 
 _SIDES = ("left", "right")
 
@@ -50,7 +50,7 @@ class Task:
     options: ClassVar[tuple[str, ...]] = ()
     shared_options: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, graph: Graph, settings: TextSettings, scores: Scores) -> None:
+    def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         self.graph, self.settings, self.scores = graph, settings, scores
 
     @property
@@ -78,7 +78,7 @@ class TextTask(Task, ABC):
     batch_tokens: ClassVar[int] = 768  # for each thread
     per_token: ClassVar[bool] = False  # whether the outputs have a token axis
 
-    def __init__(self, graph: Graph, settings: TextSettings, scores: Scores) -> None:
+    def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         super().__init__(graph, settings, scores)
         self.tokenizer = TextTokenizer(settings)
 

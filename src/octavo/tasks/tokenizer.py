@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from octavo.errors import OctavoError, first_line
-from octavo.text_settings import TextSettings, parse_tokenizer
+from octavo.task_settings import TaskSettings, parse_tokenizer
 
 _SPARE_TOKENS = 128  # more than a cut word can become
 _CHARACTERS_TO_TRY = 8  # for each token
@@ -77,7 +77,7 @@ def room_for_text(limit: int, special: Sequence[int]) -> int:
 
 
 class TextTokenizer:
-    def __init__(self, settings: TextSettings) -> None:
+    def __init__(self, settings: TaskSettings) -> None:
         self.backend = parse_tokenizer(settings)
 
     def encode(self, text: str, pair: str | None = None) -> Tokens:

@@ -46,7 +46,7 @@ class Judge(Protocol):
 
 def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
     """An even sample in a fixed random order, since files are often sorted."""
-    reader, chance = InputReader(model.graph, model._contents.text, "tuning"), random.Random(0)
+    reader, chance = InputReader(model.graph, model._contents.settings, "tuning"), random.Random(0)
     items = reader.items(as_items(data))
     drawn: list[tuple[int, Any]] = []
     for index, item in enumerate(items):

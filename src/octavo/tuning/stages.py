@@ -20,7 +20,7 @@ from octavo.importers.sources import import_source
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
 from octavo.samples.comparison import outputs_read
-from octavo.text_settings import EMBEDDING
+from octavo.task_settings import EMBEDDING
 from octavo.tuning.judges import Case, Judge, MetricJudge, NoiseJudge, draw_cases
 from octavo.tuning.search import Offer, Search
 from octavo.tuning.units import AS_BASE, FLOAT, INT4, PLAIN, SMOOTHED, Unit, find_units, recipe_for

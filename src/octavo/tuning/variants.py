@@ -36,7 +36,8 @@ class Option(NamedTuple):
 class Variants:
     def __init__(self, source: Source, units: Sequence[Unit], calibration: Any, threads: int | None) -> None:
         self._source, self._units, self._calibration, self._threads = source, units, calibration, threads
-        self.has_data = calibration is not None or source.imported.text is not None
+        settings = source.imported.settings
+        self.has_data = calibration is not None or (settings is not None and settings.tokenizer is not None)
         self.graphs: dict[str, Graph] = {FLOAT: source.in_float}
         self._float = GraphSubject(self.model_of(source.in_float))
 

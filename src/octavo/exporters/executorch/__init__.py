@@ -54,7 +54,7 @@ class ExecuTorch:
             *[f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}."]
             * bool(lowered.limits),
             f"{handles.name} gives each debug handle's module.",
-            *write_beside(export.path.parent, export.graph, export.text),
+            *write_beside(export.path.parent, export.graph, export.settings),
         ]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:

@@ -49,7 +49,7 @@ class Onnx:
             *[_FORMS[signed]] * document.has_integer_products,
             *[f"Its weights are in {data_file}, which must stay beside it."] * bool(data_file),
             *([] if data_file else kernel_notes(export)),
-            *write_beside(export.path.parent, export.graph, export.text),
+            *write_beside(export.path.parent, export.graph, export.settings),
         ]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:

@@ -16,10 +16,10 @@ from octavo.importers.huggingface.task_settings import prepare_for_text
 from octavo.importers.huggingface.text_model import Checkpoint, own_task, read_pipeline
 from octavo.importers.huggingface.tokenizer import find_tokenizer, load_tokenizer
 from octavo.importers.imported import SourceOptions
-from octavo.text_settings import TextSettings
+from octavo.task_settings import TaskSettings
 
 
-def text_from_folder(name: str, graph: Graph, folder: Path, options: SourceOptions) -> tuple[Graph, TextSettings]:
+def text_from_folder(name: str, graph: Graph, folder: Path, options: SourceOptions) -> tuple[Graph, TaskSettings]:
     repository = Repository(str(folder), trust_remote_code=options.trust_remote_code)
     modules, sentence_config = read_pipeline(repository, options.task)
     config = _read_config(repository)
@@ -32,7 +32,7 @@ def text_from_folder(name: str, graph: Graph, folder: Path, options: SourceOptio
 
 def images_from_folder(
     name: str, graph: Graph, folder: Path, options: SourceOptions
-) -> tuple[Graph, TextSettings | None]:
+) -> tuple[Graph, TaskSettings | None]:
     options.refuse_text_options(name, takes_images=True)
     config, source = _read_config(Repository(str(folder))), options.image_processor or folder
     is_grey = next(iter(graph.inputs.values())).type.shape[1:2] == (1,)

@@ -9,19 +9,19 @@ from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Origin
 from octavo.images import Preparation
 from octavo.importers.huggingface.task_settings import class_activation, class_labels
-from octavo.text_settings import EMBEDDING, EMBEDDING_TASKS, TextSettings, check_task_fits
+from octavo.task_settings import EMBEDDING, EMBEDDING_TASKS, TaskSettings, check_task_fits
 
 _POOLED_OUTPUTS = ("image_embeds", "pooler_output", "sentence_embedding")
 
 
 def prepare_for_images(
     graph: Graph, image: Preparation, task: str | None, config: Any
-) -> tuple[Graph, TextSettings | None]:
+) -> tuple[Graph, TaskSettings | None]:
     """With no task, a model whose first output is [batch, classes] is a classifier, and any other only has `run`."""
     output = graph.types[next(iter(graph.outputs.values()))]
     if task in EMBEDDING_TASKS:
         check_task_fits(graph, "image-embedding", image)
-        return _with_embedding(graph), TextSettings(task="image-embedding", image=image)
+        return _with_embedding(graph), TaskSettings(task="image-embedding", image=image)
     if task not in (None, "image-classification"):
         raise OctavoError(f"this model takes images, so it cannot do {task}")
     if task is None and output.rank != 2:
@@ -29,7 +29,7 @@ def prepare_for_images(
     check_task_fits(graph, "image-classification", image)
     labels = class_labels(graph, config)
     activation = class_activation(getattr(config, "problem_type", None), len(labels))
-    return graph, TextSettings(task="image-classification", labels=labels, activation=activation, image=image)
+    return graph, TaskSettings(task="image-classification", labels=labels, activation=activation, image=image)
 
 
 def _with_embedding(graph: Graph) -> Graph:

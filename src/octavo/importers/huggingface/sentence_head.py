@@ -14,7 +14,7 @@ from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Graph, Input, Origin, Type
 from octavo.importers.huggingface.repository import Repository
 from octavo.importers.pytorch.translate import to_numpy
-from octavo.text_settings import EMBEDDING, PROMPT_LENGTH, UNNORMALIZED
+from octavo.task_settings import EMBEDDING, PROMPT_LENGTH, UNNORMALIZED
 
 # Each mode, in the order that their results are joined, with its flag in older files.
 _MODES = {

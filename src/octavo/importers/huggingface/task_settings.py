@@ -13,14 +13,14 @@ from octavo.graph.ir import Graph, Origin
 from octavo.importers.huggingface.sentence_head import add_embedding_output, default_pooling, pooling_modes
 from octavo.importers.huggingface.text_model import Checkpoint
 from octavo.importers.huggingface.tokenizer import tokenizer_settings
-from octavo.text_settings import IMAGE_TASKS, TextSettings, check_task_fits
+from octavo.task_settings import IMAGE_TASKS, TaskSettings, check_task_fits
 
 _RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
 
 
 def prepare_for_text(
     graph: Graph, checkpoint: Checkpoint, prompts: Mapping[str, str] | None, max_length: int | None
-) -> tuple[Graph, TextSettings]:
+) -> tuple[Graph, TaskSettings]:
     config, task = checkpoint.config, checkpoint.task
     if task in IMAGE_TASKS:
         raise OctavoError(f"{checkpoint.name} takes text, so it cannot do {task}")

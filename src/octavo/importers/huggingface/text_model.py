@@ -23,7 +23,7 @@ from octavo.importers.huggingface.sentence_head import SentenceModule, default_p
 from octavo.importers.huggingface.timm_resnet import build_resnet, timm_works
 from octavo.importers.huggingface.tokenizer import find_tokenizer
 from octavo.importers.pytorch.torch_model import TorchModel
-from octavo.text_settings import EMBEDDING_TASKS
+from octavo.task_settings import EMBEDDING_TASKS
 
 _AUTO_CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",

@@ -12,7 +12,7 @@ import transformers
 from octavo.errors import OctavoError, first_line
 from octavo.importers.huggingface.repository import Repository
 from octavo.importers.imported import TOKENIZER_FILES
-from octavo.text_settings import TextSettings
+from octavo.task_settings import TaskSettings
 
 _NO_LIMIT = 10**9  # transformers writes 1e30 for "none"
 
@@ -39,7 +39,7 @@ def load_tokenizer(source: Any, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TextSettings:
+def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, tokenizers.Tokenizer):
         raise OctavoError(
@@ -54,7 +54,7 @@ def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TextSettings:
         steps = [tokenizers.normalizers.Lowercase(), *([] if own.normalizer is None else [own.normalizer])]
         own.normalizer = tokenizers.normalizers.Sequence(steps)
     masks = (getattr(tokenizer, "mask_token_id", None), own.token_to_id("[MASK]"), own.token_to_id("<mask>"))
-    return TextSettings(
+    return TaskSettings(
         own.to_str(),
         max_length=int(limit) if limit and limit < _NO_LIMIT else None,
         pad_id=pad_id,

@@ -15,9 +15,10 @@ from torch.utils import _pytree as pytree
 from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
 from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Type
+from octavo.importers.origins import TOKEN_INPUTS
 from octavo.importers.pytorch.size_checks import DeclaredAxis, resized, with_checked_limits
 from octavo.importers.pytorch.stand_ins import plain_attention, without_unrolling
-from octavo.importers.pytorch.symbols import TOKEN_INPUTS, Symbols, name_symbols, user_placeholders
+from octavo.importers.pytorch.symbols import Symbols, name_symbols, user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
 from octavo.importers.pytorch.translate import translate
 

@@ -16,8 +16,7 @@ from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.ir import Limits
 from octavo.graph.sizes import Shape, Size
-
-TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+from octavo.importers.origins import TOKEN_INPUTS
 
 _LARGEST_SIZE = 2**62
 _FINEST_FRACTION = 2**16

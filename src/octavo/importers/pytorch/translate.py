@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Input, Origin, Type
+from octavo.importers.origins import source_line
 from octavo.importers.pytorch.aten import HANDLERS, Handler
 from octavo.importers.pytorch.aten.registry import as_value
 from octavo.importers.pytorch.pt2e import Dequantizer, is_dequantize
@@ -32,7 +32,6 @@ _ON_NUMBERS = {
     operator.truediv: "div",
     operator.pow: "pow",
 }
-_FRAME = re.compile(r'File "(.+?)", line (\d+)')
 
 
 def dtype_name(dtype: Any) -> str:
@@ -84,10 +83,7 @@ def _in_known_operators(program: Any) -> Any:
 
 def _origin(node: Any) -> Origin:
     path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
-    line = f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
-    return Origin(path, str(kind), node.name, line, str(node.target))
+    return Origin(path, str(kind), node.name, source_line(node.meta.get("stack_trace") or ""), str(node.target))
 
 
 def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:

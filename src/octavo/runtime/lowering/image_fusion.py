@@ -72,8 +72,10 @@ def _grown(graph: Graph, group: Convolution, taken: Collection[str]) -> Convolut
         group.activation, group.bounds[0] = None, 0.0
     for end, kinds in enumerate((("relu", "maximum"), ("minimum",))):
         bound = follower(*kinds) if math.isinf(group.bounds[end]) else None
-        number = bound and (0.0 if bound.kind == "relu" else number_in(graph, other_operand(bound)))
-        if bound and number is not None and math.isfinite(number):
+        if bound is None:
+            continue
+        number = 0.0 if bound.kind == "relu" else number_in(graph, other_operand(bound))
+        if number is not None and math.isfinite(number):
             group.bounds[end] = number
             group.followers.append(bound)
     return group

@@ -93,7 +93,8 @@ def _phase_filters(weight: Array, stride: Ints, dilation: Ints, groups: int) -> 
     spread = np.zeros(
         (*weight.shape[:2], *(count * step for count, step in zip(taps, stride, strict=True))), np.float32
     )
-    spread[(..., *(slice(0, gap * size, gap) for size, gap in zip(weight.shape[2:], dilation, strict=True)))] = weight
+    places = [slice(0, gap * size, gap) for size, gap in zip(weight.shape[2:], dilation, strict=True)]
+    spread[(slice(None), slice(None), *places)] = weight
     split = spread.reshape(
         groups, -1, weight.shape[1], *(size for pair in zip(taps, stride, strict=True) for size in pair)
     )
@@ -153,7 +154,7 @@ def _convolution(b: Builder, out: Type, x: str, weight: str, bias: Any, *setting
     return convolve(b, out, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _window(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> dict[str, Ints]:
+def _window(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> dict[str, Any]:
     kernel, padding, dilation = (_each(own, axes) for own in (kernel, padding, dilation))
     stride, after = _each(stride or kernel, axes), padding[-axes:]
     if ceil_mode:  # a last window may hang over the end, if it starts inside

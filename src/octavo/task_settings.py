@@ -43,7 +43,7 @@ _OUTPUT_RANKS = {
 
 
 @dataclass(frozen=True)
-class TextSettings:
+class TaskSettings:
     """`tokenizer` is a tokenizer.json with padding and truncation off. A vision model has `image` in its place.
 
     `pooling` and `normalized` only describe the graph, which does that work.
@@ -65,7 +65,7 @@ class TextSettings:
     image: Preparation | None = None
 
 
-def parse_tokenizer(settings: TextSettings) -> Any:
+def parse_tokenizer(settings: TaskSettings) -> Any:
     if settings.tokenizer is None:
         raise OctavoError("this needs a text model, and this one has no tokenizer")
     try:
@@ -119,7 +119,7 @@ def _check_takes_text(graph: Graph) -> None:
         raise OctavoError("to work on text, a module must take any number of tokens, but this one's length is fixed")
 
 
-def check_text_settings(settings: TextSettings, graph: Graph) -> None:
+def check_task_settings(settings: TaskSettings, graph: Graph) -> None:
     """A file's settings must suit its graph."""
     if settings.task not in TASKS:
         raise unknown("task", settings.task, TASKS)

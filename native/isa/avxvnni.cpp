@@ -1,0 +1,56 @@
+// AVX2 with the 256-bit VNNI of Intel's CPUs from Alder Lake on.
+#include <immintrin.h>
+
+#include "isa/isa.h"
+
+namespace octavo {
+namespace {
+
+// A tile of 6 rows by one vector takes 12 of the 16 registers.
+constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 2, kAttentionTile = 4,
+              kLimitRegisters = 2;
+constexpr bool kPairsSaturate = false;
+constexpr int32_t kDotCentre = 0;
+constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
+constexpr int kDensestSparsePercent = 45, kSparseGroupCost = 16;
+
+#include "isa/avx2_vectors.h"
+
+OCTAVO_INLINE __m256i dot_register(__m256i sums, __m256i unsigned_words, __m256i signed_words) {
+#ifdef OCTAVO_EMULATE_AVXVNNI
+  const __m256i even = _mm256_madd_epi16(_mm256_and_si256(unsigned_words, _mm256_set1_epi16(255)),
+                                         _mm256_srai_epi16(_mm256_slli_epi16(signed_words, 8), 8));
+  const __m256i odd =
+      _mm256_madd_epi16(_mm256_srli_epi16(unsigned_words, 8), _mm256_srai_epi16(signed_words, 8));
+  return _mm256_add_epi32(sums, _mm256_add_epi32(even, odd));
+#else
+  // Given the intrinsic, GCC copies the accumulators. Without the prefix, this would be AVX-512's encoding.
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_words), "x"(signed_words));
+  return sums;
+#endif
+}
+
+OCTAVO_INLINE Ints dot(Ints sums, Ints unsigned_words, Ints signed_words) {
+  return {dot_register(sums.low, unsigned_words.low, signed_words.low),
+          dot_register(sums.high, unsigned_words.high, signed_words.high)};
+}
+
+OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) {
+  return dot(sums, unsigned_words, signed_words);
+}
+
+OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) {
+  Ints next = dot(sums, operand, operand);
+  asm volatile("" : "+x"(next.low), "+x"(next.high));  // or equal chains would be merged
+  return next;
+}
+
+#include "kernels/common.h"
+#include "kernels/int4_dot_product.h"
+#include "kernels/int8_dot_product.h"
+
+}  // namespace
+
+const Kernels kAvxVnniKernels = kernels_with("avxvnni", pack_int8, kInt8Product, kInt4Product);
+
+}  // namespace octavo

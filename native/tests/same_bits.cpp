@@ -1,0 +1,243 @@
+// Runs generated cases of every step that does arithmetic, on each instruction set that this CPU has, and
+// compares their hashes with those below. It needs no Python, so it can be cross-compiled and emulated.
+//
+// The hashes are the portable kernels' on x86, whose meaning the Python tests check against NumPy and
+// PyTorch.
+
+#include <cinttypes>
+#include <cstdio>
+
+#include "isa/select.h"
+#include "tests/trial.h"
+
+namespace octavo {
+namespace {
+
+Activation any_activation(Trial& t) {
+  return static_cast<Activation>(t.between(0, static_cast<int>(Activation::hardswish)));
+}
+
+Quantization any_quantization(Trial& t, int64_t rows, int64_t width, bool fixed) {
+  Quantization quantization{
+      {}, {}, {}, t.blank(DType::bytes, {rows, quantized_row_bytes(width)}), t.one_in(4)};
+  if (t.one_in(2)) quantization.offset = t.floats({width}, 1), quantization.multiplier = t.floats({width}, 2);
+  if (fixed) quantization.fixed = RowScale{0.02f, t.among({0, 128, 255, 77})};
+  return quantization;
+}
+
+// The weights, and their columns' scales.
+using Weights = std::pair<PackedWeights, std::vector<float>>;
+using MakeWeights = Weights(Trial&, int64_t columns, int64_t depth);
+
+Weights float_weights(Trial& t, int64_t columns, int64_t depth) {
+  return {t.packer.pack(t.numbers(columns * depth, 0.2f).data(), columns, depth),
+          std::vector<float>(columns, 1)};
+}
+
+Weights int8_weights(Trial& t, int64_t columns, int64_t depth) {
+  return {t.packer.pack(t.codes(columns * depth).data(), columns, depth, false),
+          t.numbers(columns, 5e-4f, 1e-3f)};
+}
+
+Weights sparse_weights(Trial& t, int64_t columns, int64_t depth) {
+  std::vector<int8_t> codes = t.codes(columns * depth);
+  for (int64_t block = 0; block < divide_up(columns, kBlockColumns) * depth; ++block) {
+    if (t.one_in(4)) continue;
+    const int64_t first = block / depth * kBlockColumns;
+    for (int64_t c = first; c < std::min(columns, first + kBlockColumns); ++c)
+      codes[c * depth + block % depth] = 0;
+  }
+  return {t.packer.pack(codes.data(), columns, depth, true), t.numbers(columns, 5e-4f, 1e-3f)};
+}
+
+Weights int4_weights(Trial& t, int64_t columns, int64_t depth) {
+  const std::vector<int8_t> nibbles = t.codes(columns * divide_up(depth, 2));
+  const std::vector<float> scales = t.numbers(columns * divide_up(depth, kInt4Run), 0.01f, 0.02f);
+  return {t.packer.pack({reinterpret_cast<const uint8_t*>(nibbles.data()), scales.data(), columns, depth}),
+          std::vector<float>(columns, 1)};
+}
+
+// A norm, and two layers. With fixed scales, the first writes the second's codes.
+template <MakeWeights make_weights>
+void layers(Trial& t) {
+  const int64_t rows = t.between(1, t.among({7, 40, 170})), depth = t.between(1, 140),
+                width = t.between(1, 140);
+  const bool quantized = make_weights != float_weights, fixed = quantized && t.one_in(3);
+  const auto layer = [&](TensorId input, int64_t from, int64_t to, OptionalTensor residual, auto output) {
+    const auto [weights, scales] = make_weights(t, to, from);
+    const Activation activation = any_activation(t);
+    t.add(linear_step(input, weights, scales, t.numbers(to, 1), activation, residual, output));
+  };
+  const bool awkward = t.one_in(5);
+  const TensorId input = t.floats({rows, depth}, 3, awkward);
+  const Norm norm{t.floats({depth}), t.floats({depth}), 1e-5f, t.one_in(2), t.result({rows, depth})};
+  const Quantization first = any_quantization(t, rows, depth, fixed),
+                     second = any_quantization(t, rows, width, fixed);
+  t.add(row_step(input, norm, first));
+  const TensorId hidden = t.result({rows, width});
+  if (fixed) {
+    layer(first.codes, depth, width, {}, second);
+  } else {
+    layer(quantized ? first.codes : *norm.output, depth, width, {}, hidden);
+    t.add(t.one_in(4) ? quantize_together_step(hidden, second.codes) : row_step(hidden, {}, second));
+  }
+  layer(quantized ? second.codes : hidden, width, depth, input, t.result({rows, depth}));
+}
+
+template <bool kQuantized>
+void attention(Trial& t) {
+  const int64_t batch = t.between(1, 2), queries = t.between(1, 40),
+                keys = t.one_in(2) ? queries : t.between(1, 70);
+  const int64_t key_heads = t.between(1, 2), heads = key_heads * t.between(1, 2);
+  const int64_t depth = t.between(1, 40), value_depth = t.between(1, 40);
+  const auto operand = [&](int64_t length, int64_t width) {
+    const bool awkward = t.one_in(15);
+    return HeadInput{t.floats({batch, length, width}, 3, awkward), 0, width, false};
+  };
+  const HeadInput query = operand(queries, heads * depth), key = operand(keys, key_heads * depth),
+                  value = operand(keys, key_heads * value_depth);
+  std::vector<uint8_t> real(batch * keys);
+  for (uint8_t& flag : real) flag = !t.one_in(5);
+  OptionalTensor bias, distances;
+  if (t.one_in(3)) bias = t.floats({1, heads, queries, keys});
+  if (t.one_in(3)) distances = t.floats({heads, 2 * std::max(queries, keys) + 1 + kLanes});
+  AttentionOptions options{heads, key_heads, 0.2f, {}, {}, 0, kQuantized};
+  if (t.one_in(3)) options.reach_ahead = t.between(0, 3);
+  if (t.one_in(3)) options.reach_back = t.between(0, 20);
+  const TensorId mask = t.given(DType::boolean, {batch, keys}, real);
+  t.add(attention_step(query, key, value, mask, bias, distances, options,
+                       t.result({batch, queries, heads * value_depth})));
+}
+
+Filters any_filters(Trial& t, bool quantized, int64_t channels, int64_t groups, int64_t taps) {
+  Filters filters{{}, {}, t.numbers(channels, 5e-4f, 1e-3f), t.numbers(channels, 1)};
+  const Trial::Shape shape = {taps, round_up(channels, kDepthwiseStep)};
+  if (groups < channels) {
+    for (int64_t group = 0, own = channels / groups; group < groups; ++group)
+      filters.groups.push_back((quantized ? int8_weights : float_weights)(t, own, taps * own).first);
+  } else if (quantized) {
+    const std::vector<int8_t> codes = t.codes(shape[0] * shape[1]);
+    filters.depthwise = t.given(DType::float32, shape, std::vector<int32_t>(codes.begin(), codes.end()));
+  } else {
+    filters.depthwise = t.floats(shape, 1);
+  }
+  return filters;
+}
+
+// Two convolutions that keep the image's size, the second with a shortcut, and a pool.
+void convolutions(Trial& t) {
+  const int64_t channels = 2 * t.among({1, 3, 8, 19, 32, 40});
+  const Trial::Shape shape = {t.between(1, 2), t.between(1, 12), t.between(1, 12), channels};
+  const bool quantized = !t.one_in(3), fixed = quantized && t.one_in(2), awkward = t.one_in(8);
+  const auto image_codes = [&] {
+    ImageCodes codes{t.blank(DType::bytes, shape), t.blank(DType::bytes, {shape[0], sizeof(RowScale)}), {}};
+    if (fixed) codes.fixed = RowScale{0.03f, t.among({0, 100})};
+    return codes;
+  };
+  const auto convolve = [&](Image input, ConvolutionEnd end) {
+    const int64_t side = t.among({1, 3}), gap = t.between(1, 2), groups = t.among<int64_t>({1, 2, channels});
+    const Window window{{side, side}, {1, 1}, {gap, gap}, {side / 2 * gap, side / 2 * gap}};
+    t.add(convolution_step(input, window, any_filters(t, quantized, channels, groups, side * side), end));
+  };
+  const TensorId input = t.floats(shape, 3, awkward), middle = t.result(shape), last = t.result(shape);
+  const ImageCodes first = image_codes(), second = image_codes();
+  t.add(quantize_image_step(input, t.one_in(2), first));
+  convolve(quantized ? Image(first) : Image(input),
+           {any_activation(t), {}, 0, 6, middle, fixed ? std::optional(second) : std::nullopt});
+  if (!fixed) t.add(quantize_image_step(middle, false, second));
+  convolve(quantized ? Image(second) : Image(middle),
+           {Activation::none, fixed ? Image(first) : Image(input), -INFINITY, INFINITY, last, {}});
+  const bool largest = t.one_in(2);
+  t.add(pool_step(last, {{2, 2}, {1, 1}, {1, 1}, {1, 0}}, largest, t.result(shape)));
+}
+
+void recurrence(Trial& t) {
+  const Cell cell = t.among({Cell::lstm, Cell::gru, Cell::tanh, Cell::relu});
+  const bool is_lstm = cell == Cell::lstm, reverse = t.one_in(2);
+  const int64_t batch = t.between(1, 9), steps = t.between(1, 5), width = t.between(1, 30);
+  const int64_t columns = width * (is_lstm ? 4 : cell == Cell::gru ? 3 : 1);
+  const TensorId gates = t.floats({batch, steps, columns}), start = t.floats({batch, width * (1 + is_lstm)});
+  const std::vector<float> bias = t.numbers(columns, 1);
+  const TensorId output = t.result({batch, steps + is_lstm, width});
+  t.add(recurrent_step(cell, reverse, gates, float_weights(t, columns, width).first, bias, start, output));
+}
+
+void functions(Trial& t) {
+  const Trial::Shape shape = {t.between(1, 5), t.between(1, 70)};
+  const float reach = t.among({1e-3f, 1.0f, 8.0f, 200.0f, 1e20f});
+  const TensorId x = t.floats(shape, reach, true), y = t.floats(shape, 3, true);
+  for (const char* name : {"relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "erf", "exp", "hardswish",
+                           "sqrt", "floor", "round", "log", "sin", "cos", "neg", "abs"})
+    t.add(*elementwise_step(name, DType::float32, {x}, t.result(shape)));
+  for (const char* name : {"add", "sub", "mul", "div", "pow", "minimum", "maximum"})
+    t.add(*elementwise_step(name, DType::float32, {x, y}, t.result(shape)));
+  t.add(softmax_step(x, t.result(shape)));
+  t.add(round_step({10, 0x1p-14f, 65504, false}, x, t.result(shape)));
+  t.add(round_step({3, 0x1p-6f, 448, true}, x, t.result(shape)));
+  t.add(round_to_codes_step({0.05f, 100}, x, t.result(shape)));
+  t.add(convert_step(x, t.result(shape, DType::int64)));
+  t.add(argsort_step(x, true, t.result(shape, DType::int64)));
+  t.add(cumsum_step(x, 1, t.result(shape)));
+  for (const Reduction reduction : {Reduction::sum, Reduction::max, Reduction::min})
+    t.add(reduce_step(reduction, x, 1, t.result({shape[0]})));
+  const TensorId right = t.floats({shape[1], 21});
+  t.add(matmul_step(y, right, t.result({shape[0], 21})));
+}
+
+void lookups(Trial& t) {
+  const int bits = t.among({4, 8});
+  const int64_t width = t.between(1, 90), stride = divide_up(width * bits, 8);
+  const TensorId table = t.given(DType::bytes, {3, stride}, t.codes(3 * stride));
+  const TableCodes codes{bits, 32, t.floats({3, divide_up(width, 32)})};
+  const TensorId gain = t.floats({width}), ids = t.given(DType::int64, {4}, std::vector<int64_t>{2, 0, 1, 2});
+  t.add(lookup_step(table, codes, gain, ids, t.result({4, width})));
+}
+
+struct Family {
+  const char* name;
+  void (*build)(Trial&);
+  uint64_t hash;
+};
+
+const Family kFamilies[] = {
+    {"float layers", layers<float_weights>, 0x947BCED0D038AC10},
+    {"int8 layers", layers<int8_weights>, 0x492F87A176883080},
+    {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
+    {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
+    {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
+    {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
+    {"convolutions", convolutions, 0x48D30EC68E587208},
+    {"recurrence", recurrence, 0x454D030D3E358D12},
+    {"functions", functions, 0x50FFCAFB344FD2F5},
+    {"lookups", lookups, 0x8F82E0E7FE424426},
+};
+
+bool gives_the_pinned_bits(const Kernels& kernels) {
+  constexpr int kCases = 120;
+  bool all_equal = true;
+  for (const Family& family : kFamilies) {
+    uint64_t hash = 0;
+    for (int seed = 0; seed < kCases; ++seed) {
+      Trial trial(kernels, seed);
+      family.build(trial);
+      trial.run(1 + seed % 3, hash);
+    }
+    if (hash != family.hash)
+      std::printf("%s, %s: the hash is 0x%016" PRIX64 "\n", kernels.name, family.name, hash);
+    all_equal &= hash == family.hash;
+  }
+  return all_equal;
+}
+
+}  // namespace
+}  // namespace octavo
+
+int main() {
+  int failures = 0;
+  for (const auto& [kernels, usable] : octavo::instruction_sets()) {
+    const bool failed = usable && !octavo::gives_the_pinned_bits(*kernels);
+    std::printf("%s: %s\n", kernels->name, !usable ? "not on this CPU" : failed ? "DIFFERS" : "same bits");
+    failures += failed;
+  }
+  return failures;
+}
