@@ -52,7 +52,7 @@ bool signal_raised() {
 }
 
 void run(const Program& program, const std::vector<int64_t>& symbols, nb::list inputs, nb::list outputs,
-         int threads, int cpus, nb::handle seconds) {
+         int threads, int cpus, size_t memory, nb::handle seconds) {
   require(!is_handling_signal, "a signal's handler cannot run a model while it interrupts one");
   std::vector<Memory> input_memory, output_memory;
   for (nb::handle array : inputs) input_memory.push_back(memory_of(array, false));
@@ -64,8 +64,8 @@ void run(const Program& program, const std::vector<int64_t>& symbols, nb::list i
   }
   try {
     const nb::gil_scoped_release released;
-    program.run(symbols, input_memory, output_memory, threads, cpus, reinterpret_cast<double*>(times.data),
-                signal_raised);
+    program.run(symbols, input_memory, output_memory,
+                {threads, cpus, memory, reinterpret_cast<double*>(times.data), signal_raised});
   } catch (const Stopped&) {
     throw nb::python_error();
   }
@@ -269,7 +269,7 @@ void bind(nb::module_& m) {
           [](Program& self, nb::handle array) { return self.add_constant(memory_of(array, false)); },
           nb::keep_alive<1, 2>())
       .def("add_step", &Program::add_step)
-      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 }  // namespace

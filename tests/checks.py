@@ -3,12 +3,11 @@
 import json
 
 import numpy as np
-import torch
 
 
 def assert_close(ours, theirs, share=1e-4):
     """Within a share of the reference's range."""
-    theirs = theirs.detach().numpy() if torch.is_tensor(theirs) else np.asarray(theirs)
+    theirs = theirs.detach().numpy() if hasattr(theirs, "detach") else np.asarray(theirs)
     assert np.shape(ours) == theirs.shape
     finite = theirs[np.isfinite(theirs)].astype(np.float64)
     extent = max(finite.max(initial=0) - finite.min(initial=0), 1e-3)
@@ -33,6 +32,8 @@ def padded_tokens(lengths, width=None, vocabulary=90, seed=0):
 
 
 def run_torch(module, inputs):
+    import torch  # here, so that the fuzzers start without it
+
     with torch.no_grad():
         return module(**{name: torch.as_tensor(array) for name, array in inputs.items()})
 

@@ -101,13 +101,27 @@ void Program::add_step(std::string label, Step step, std::vector<TensorId> write
   steps_.push_back({std::move(label), std::move(step), std::move(writes)});
 }
 
+void Program::check_memory(const Call& call, size_t memory) const {
+  std::vector<size_t> slots(buffers_.size());
+  for (const Entry& entry : steps_) {
+    for (const TensorId id : entry.writes) {
+      const auto [storage, index] = buffers_.at(tensors_.at(id).buffer);
+      if (storage == Storage::slot)
+        slots.at(index) = std::max(slots.at(index), byte_count(call.describe(id)));
+    }
+  }
+  for (const size_t bytes : slots) {
+    if (bytes > memory) throw std::bad_alloc();
+    memory -= bytes;
+  }
+}
+
 void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>& inputs,
-                  const std::vector<Memory>& outputs, int threads, int cpus, double* seconds,
-                  StopCheck stop_check) const {
+                  const std::vector<Memory>& outputs, const RunOptions& options) const {
   using Clock = std::chrono::steady_clock;
-  require(threads >= 1, "a call needs at least one thread");
+  require(options.threads >= 1, "a call needs at least one thread");
   const platform::StandardFloatMode float_mode;
-  const TeamLease lease(threads, cpus, stop_check);
+  const TeamLease lease(options.threads, options.cpus, options.stop_check);
   thread_local Call reused;
   Call& call = reused;
   call.program_ = this;
@@ -124,6 +138,10 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
                                                            : Memory{nullptr, 0});
   }
 
+  // Nearly every call is too small to be worth checking. By a large one's first large value, its tokens are
+  // counted.
+  size_t unchecked = std::min(options.memory, size_t{256} << 20);
+  double* seconds = options.seconds;
   for (const Entry& entry : steps_) {
     const auto start = seconds ? Clock::now() : Clock::time_point();
     try {
@@ -131,6 +149,8 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
         const size_t buffer = tensors_.at(id).buffer;
         if (buffers_.at(buffer).storage != Storage::slot) continue;
         const size_t bytes = byte_count(call.describe(id));
+        if (bytes > unchecked) check_memory(call, options.memory), unchecked = SIZE_MAX;
+        unchecked -= bytes;
         call.buffers_[buffer] = {lease.team().slot(buffers_[buffer].index, bytes), bytes};
       }
       entry.step.run(call);

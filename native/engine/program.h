@@ -95,6 +95,13 @@ struct Step {
   std::function<void(Call&)> run;
 };
 
+struct RunOptions {
+  int threads, cpus;         // as for a TeamLease
+  size_t memory = SIZE_MAX;  // a call whose intermediates need more throws std::bad_alloc before it uses them
+  double* seconds = nullptr;  // each step's time is added to these
+  StopCheck stop_check = nullptr;
+};
+
 class Program {
  public:
   explicit Program(const Kernels& kernels) : kernels_(kernels) {}
@@ -110,10 +117,8 @@ class Program {
 
   size_t step_count() const { return steps_.size(); }
 
-  // Adds each step's time to `seconds` unless that is null.
   void run(const std::vector<int64_t>& symbols, const std::vector<Memory>& inputs,
-           const std::vector<Memory>& outputs, int threads, int cpus, double* seconds,
-           StopCheck stop_check = nullptr) const;
+           const std::vector<Memory>& outputs, const RunOptions& options) const;
 
  private:
   friend class Call;
@@ -136,6 +141,8 @@ class Program {
     Step step;
     std::vector<TensorId> writes;
   };
+
+  void check_memory(const Call& call, size_t memory) const;
 
   const Kernels& kernels_;
   std::vector<SizeRule> sizes_;

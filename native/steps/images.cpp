@@ -96,7 +96,7 @@ Step pool_step(Image input, Window window, bool largest, Image output) {
                  result = call.tensor(std::get<TensorId>(output));
     if (largest) {
       pool<float>(call, window, image, result, -INFINITY,
-                  [](float a, float b) { return (a > b) | (a != a) ? a : b; });
+                  [](float a, float b) { return ((a > b) | (a != a)) ? a : b; });
     } else {
       pool<float>(call, window, image, result, 0.0f, [](float a, float b) { return a + b; });
     }

@@ -85,7 +85,7 @@ class Trial {
     std::vector<Memory> outputs;
     for (std::vector<std::byte>& own : memory_) outputs.push_back({own.data(), own.size()});
     std::fesetround(FE_UPWARD);  // which the call must not inherit
-    program_.run({}, {}, outputs, threads, threads, nullptr);
+    program_.run({}, {}, outputs, {threads, threads});
     std::fesetround(FE_TONEAREST);
     for (const auto& [id, dtype] : results_) {
       for (size_t at = 0; at < memory_[id].size(); at += sizeof(uint32_t)) {

@@ -52,6 +52,7 @@ class Program:
         outputs: list[NDArray[Any]],
         threads: int,
         cpus: int,
+        memory: int,
         seconds: NDArray[Any] | None,
         /,
     ) -> None: ...

@@ -30,7 +30,7 @@ def replacing(path: str | os.PathLike[str], temporary: Path | None = None) -> It
         temporary.touch(exist_ok=False)
         mode = (target if target.exists() else temporary).stat().st_mode
         yield temporary
-        with temporary.open("rb") as written:
+        with temporary.open("r+b") as written:
             os.fsync(written.fileno())
         temporary.chmod(mode)
         temporary.replace(target)

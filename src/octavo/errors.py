@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
 from collections.abc import Iterable
+from urllib.parse import unquote, urlsplit
 
 
 class OctavoError(Exception):
@@ -48,10 +50,26 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> OctavoError:
     return OctavoError(f"unknown {kind} {name!r}.{did_you_mean(name, choices)}{listing}")
 
 
+def _how_to_install(extra: str) -> str:
+    """From wherever this copy came, which pip records."""
+    from importlib import metadata  # here, since it is slow to import
+
+    try:
+        origin = json.loads(metadata.distribution("octavo").read_text("direct_url.json") or "{}")
+    except (metadata.PackageNotFoundError, ValueError):
+        origin = {}
+    if "url" not in origin:
+        return f"In Octavo's source folder, run: pip install '.[{extra}]'"
+    source, checkout = origin["url"], origin.get("vcs_info")
+    if checkout:
+        source = f"{checkout['vcs']}+{source}@{checkout['commit_id']}"
+    elif origin.get("dir_info", {}).get("editable"):
+        return f"In {unquote(urlsplit(source).path)}, run: pip install -e '.[{extra}]'"
+    return f"Run: pip install 'octavo[{extra}] @ {source}'"
+
+
 def missing_extra(purpose: str, extra: str, cause: ImportError) -> OctavoError:
-    return OctavoError(
-        f"{purpose} needs the {extra!r} extra ({cause}). In Octavo's source folder, run: pip install '.[{extra}]'"
-    )
+    return OctavoError(f"{purpose} needs the {extra!r} extra ({cause}). {_how_to_install(extra)}")
 
 
 def positive_integer(name: str, value: object) -> int:

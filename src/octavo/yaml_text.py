@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from octavo import limits
 from octavo.errors import OctavoError, first_line
 
 
@@ -35,9 +37,29 @@ _RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^(?:t
 _RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~|null|)$"), ["~", "n", ""])
 
 
-def read_yaml(data: bytes, only_text: bool = False) -> Any:
+def _check_extent(data: bytes) -> None:
+    """Aliases let a few lines stand for billions of values, or for a list that holds itself."""
+    count, opened = 0, list[tuple[str, int]]()
+    anchored: dict[str, int] = {}
+    for event in yaml.parse(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            anchored[event.anchor] = limits.YAML_VALUES
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchored[anchor] = count - start
+        count += anchored.get(event.anchor or "", 1) if isinstance(event, yaml.AliasEvent) else 1
+        limits.check(len(opened), limits.NESTING, "it", "levels of nesting")
+        limits.check(count, limits.YAML_VALUES, "it", "values")
+
+
+def read_yaml(path: Path, only_text: bool = False) -> Any:
     """Booleans and null keep their meaning, unless it is to be `only_text`."""
+    with path.open("rb") as file:
+        data = file.read(limits.YAML_BYTES + 1)
+    limits.check(len(data), limits.YAML_BYTES, "it", "bytes")
     try:
+        _check_extent(data)
         return yaml.load(data, _TextLoader if only_text else _RecipeLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""

@@ -8,6 +8,7 @@ import tiny
 import torch
 from checks import assert_close, decibels, kinds, padded_tokens, plan_of
 from graphs import noise
+from onnx_files import exported
 from onnxruntime import quantization
 
 import octavo
@@ -15,34 +16,6 @@ import octavo
 pytestmark = pytest.mark.filterwarnings("ignore")
 INPUTS = padded_tokens([19, 4, 11])
 REAL = INPUTS["attention_mask"] == 1
-
-
-class Positional(torch.nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, input_ids, attention_mask):
-        return self.inner(input_ids=input_ids, attention_mask=attention_mask)[0]
-
-
-def exported(folder, family="Bert", attention="eager", opset=17, dynamo=False):
-    module, path = Positional(tiny.model("Model", family, attn_implementation=attention)).eval(), folder / "float.onnx"
-    example, names = tuple(map(torch.from_numpy, padded_tokens([7, 5]).values())), list(INPUTS)
-    axes = {name: {0: "batch_size", 1: "sequence_length"} for name in names}
-    sizes = {"dynamic_shapes": axes} if dynamo else {"dynamic_axes": axes}
-    torch.onnx.export(
-        module,
-        example,
-        path,
-        input_names=names,
-        output_names=["hidden"],
-        opset_version=opset,
-        dynamo=dynamo,
-        verbose=False,
-        **sizes,
-    )
-    return path
 
 
 def in_runtime(path, inputs=INPUTS):

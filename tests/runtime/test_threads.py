@@ -10,8 +10,7 @@ import tiny
 from checks import assert_same_bits
 
 import octavo
-from octavo import _core
-from octavo.runtime import cpu
+from octavo import _core, system
 
 
 def in_new_process(model_file, script, **environment):
@@ -51,7 +50,7 @@ def test_threads_follow_the_cgroup_quota(embedder_file, tmp_path, monkeypatch, f
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cpu, "SYSTEM_ROOT", tmp_path)
+    monkeypatch.setattr(system, "ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     assert octavo.load(embedder_file).threads == expected
 

@@ -13,7 +13,7 @@ from octavo.datafiles import Data
 from octavo.errors import OctavoError, positive_integer
 from octavo.importers.imported import SourceOptions
 from octavo.pruning import open_job
-from octavo.runtime.cpu import usable_cpus
+from octavo.system import usable_cpus
 
 _SECONDS_BETWEEN_LINES = 60
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from octavo import _core
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
 from octavo.task_settings import EMBEDDING, TaskSettings
@@ -72,10 +72,9 @@ def claim_name(taken: set[str], wanted: str) -> str:
     return name
 
 
-def has_vnni() -> bool:
-    with contextlib.suppress(OSError):
-        return "avx512_vnni" in Path("/proc/cpuinfo").read_text()
-    return False
+def integer_instructions() -> set[str]:
+    """The instruction sets that this CPU has, which also decide how other runtimes multiply bytes."""
+    return {name for name, usable in _core.instruction_sets() if usable}
 
 
 def counted(count: int, noun: str) -> str:

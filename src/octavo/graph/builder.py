@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo import limits
 from octavo.formats import Codes
 from octavo.graph.ir import Array, Cast, Graph, Input, Limits, Node, Origin, Stored, Type, type_of
 from octavo.graph.sizes import Shape, Size
@@ -107,6 +108,7 @@ class Builder:
         key = _node_key(node)
         if merge and key in self._known:
             return self._known[key]
+        limits.check(len(self.producers) + 1, limits.NODES, "the graph", "nodes")
         self.types[node.name] = infer_type(node, self.types, self.stored)
         self.producers[node.name] = node
         self._known[key] = node.name

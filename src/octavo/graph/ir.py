@@ -17,7 +17,6 @@ Array: TypeAlias = NDArray[Any]
 Stored: TypeAlias = Mapping[str, "Array | Codes"]
 
 DTYPES = ("float32", "int64", "bool")
-MAX_RANK = 8
 
 
 @dataclass(frozen=True)

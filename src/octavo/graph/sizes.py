@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from octavo import limits
 from octavo.errors import OctavoError
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min, "max": max}
-_LONGEST_TEXT = 200
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,15 @@ def _sum(terms: Iterable[Term]) -> Size:
     for factors, times in terms:
         totals[tuple(sorted(factors, key=str))] += times
     kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (-len(term[0]), str(term[0])))
-    return Expression(tuple(kept)) if any(factors for factors, _ in kept) else totals[()]
+    if any(abs(times) >= 2**63 for _, times in kept):
+        raise OctavoError("a size overflows 64 bits")
+    return _checked(Expression(tuple(kept))) if any(factors for factors, _ in kept) else totals[()]
+
+
+def _checked(size: Expression) -> Expression:
+    """Each product, and each division, can double an expression's length."""
+    limits.check(len(str(size)), limits.SIZE_CHARACTERS, "a size's expression", "characters")
+    return size
 
 
 def symbol(name: str) -> Expression:
@@ -100,7 +108,7 @@ def apply(function: str, left: Size, right: Size) -> Size:
 
 
 def _opaque(function: str, left: Size, right: Size) -> Expression:
-    return Expression((((Applied(function, left, right),), 1),))
+    return _checked(Expression((((Applied(function, left, right),), 1),)))
 
 
 def _floor_divided(left: Size, right: int) -> Size:
@@ -189,9 +197,8 @@ def parse(text: str) -> Size:
                 return apply(function, read(left), read(right))
         raise SyntaxError
 
+    limits.check(len(text), limits.SIZE_CHARACTERS, "a size's expression", "characters")
     try:
-        if len(text) > _LONGEST_TEXT:
-            raise SyntaxError
         return read(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, ZeroDivisionError):
-        raise OctavoError(f"{text[:_LONGEST_TEXT]!r} is not a size expression") from None
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
+        raise OctavoError(f"{text[:200]!r} is not a size expression") from None

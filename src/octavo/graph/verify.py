@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from octavo import limits
 from octavo.errors import OctavoError, unknown
 from octavo.formats import Codes, Grid
 from octavo.graph import sizes
 from octavo.graph.casts import OUTPUT, block_axis, slots_of, value_in
-from octavo.graph.ir import DTYPES, MAX_RANK, Cast, Graph, Node, Stored, Type, type_of
+from octavo.graph.ir import DTYPES, Cast, Graph, Node, Stored, Type, type_of
 from octavo.graph.ops.record import ATTRIBUTE_KINDS, Op, expect, op_of
 
 _SMOOTHED = {("linear", "input"), ("identity", "input")}
@@ -31,8 +32,10 @@ def infer_type(node: Node, types: Mapping[str, Type], stored: Stored) -> Type:
 
 def _check_type(kind: Type) -> None:
     expect(kind.dtype in DTYPES, f"the dtype {kind.dtype!r} is not one of {DTYPES}")
-    expect(kind.rank <= MAX_RANK, f"{kind} has more than {MAX_RANK} axes")
-    expect(all(size >= 0 for size in kind.shape if isinstance(size, int)), f"{kind} has a negative size")
+    limits.check(kind.rank, limits.RANK, "a tensor", "axes")
+    fixed = [size for size in kind.shape if isinstance(size, int)]
+    expect(all(size >= 0 for size in fixed), f"{kind} has a negative size")
+    limits.check(math.prod(filter(None, fixed)), limits.ELEMENTS, "a tensor", "elements")
 
 
 def _check_attributes(node: Node, op: Op) -> None:
@@ -111,14 +114,16 @@ def _check_cast(cast: Cast, shape: sizes.Shape, stored: Stored) -> None:
 
 def infer_types(graph: Graph) -> dict[str, Type]:
     """Checks the whole graph, and returns the type of every value."""
+    limits.check(len(graph.nodes), limits.NODES, "the graph", "nodes")
     types = {name: spec.type for name, spec in graph.inputs.items()}
     bound = {
         sizes.symbol_name(size) for name, kind in types.items() if name not in graph.extra_inputs for size in kind.shape
     }
-    for name, limits in graph.limits.items():
+    for name, allowed in graph.limits.items():
         expect(name in bound, f"no input has the size {name!r}")
         expect(
-            limits.least >= 0 and (limits.most is None or limits.most >= limits.least), f"{name!r} has no valid size"
+            allowed.least >= 0 and (allowed.most is None or allowed.most >= allowed.least),
+            f"{name!r} has no valid size",
         )
     for name, array in graph.stored.items():
         expect(name not in types, f"{name!r} is defined twice")

@@ -108,6 +108,7 @@ def import_torch(source: Any, example: Any, options: SourceOptions) -> Imported:
     if not (is_file or isinstance(source, torch.export.ExportedProgram)):
         return import_checkpoint(open_checkpoint(source, options), example, options)
     name = Path(source).stem if is_file else "ExportedProgram"
-    graph, model = import_program(load_program(Path(source).expanduser()) if is_file else source, example)
+    program = load_program(Path(source).expanduser(), options.trust_remote_code) if is_file else source
+    graph, model = import_program(program, example)
     graph, text = _prepared(graph, _with_options(Checkpoint(name, None, options.task), options), options)
     return Imported(name, graph, text, model, model.example)

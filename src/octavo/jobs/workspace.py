@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
@@ -12,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from octavo import system
 from octavo.atomic import check_writable
 from octavo.datafiles import Data, File
 from octavo.errors import OctavoError
@@ -57,19 +57,14 @@ def workspace_for(output: Path) -> Iterator[Workspace]:
     check_writable(output)
     target = Path(os.path.realpath(output))
     workspace = Workspace(target.with_name(f".{target.name[:200]}.partial"))
-    try:
-        workspace.folder.mkdir(exist_ok=True)
-        lock = os.open(workspace.folder, os.O_RDONLY | os.O_NOFOLLOW)
-    except OSError as error:
-        raise OctavoError(f"cannot make the folder {workspace.folder}: {error.strerror}") from error
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, lock)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            workspace.folder.mkdir(exist_ok=True)
+            stack.enter_context(system.locked(workspace.folder))
         except BlockingIOError:
             raise OctavoError(f"another job is writing {output}") from None
-        except OSError:
-            pass  # some network file systems have no locks
+        except OSError as error:
+            raise OctavoError(f"cannot make the folder {workspace.folder}: {error.strerror}") from error
         is_whole = False
         try:
             workspace._tidy(keep_journals=True)

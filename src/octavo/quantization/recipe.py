@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from octavo import limits
 from octavo.atomic import replacing
 from octavo.errors import OctavoError, checked_path, unknown
 from octavo.graph.casts import PARAMETER_SLOTS
@@ -37,6 +38,7 @@ class Recipe:
             raise OctavoError(f"a recipe's rules must be a list, not {rules!r:.60}")
         read = []
         for number, rule in enumerate(rules, 1):
+            limits.check(number, limits.RULES, "the recipe", "rules")
             try:
                 read.append(as_rule(rule))
             except OctavoError as error:
@@ -84,7 +86,7 @@ class Recipe:
         from octavo.yaml_text import read_yaml  # here, so that running a model does not import it
 
         try:
-            return cls.from_dict(read_yaml(Path(path).read_bytes()))
+            return cls.from_dict(read_yaml(Path(path)))
         except (OSError, ValueError, TypeError) as error:
             raise OctavoError(f"cannot read the recipe {path}: {getattr(error, 'strerror', None) or error}") from None
         except OctavoError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 
+from octavo import system
 from octavo.errors import positive_integer
 from octavo.graph.ir import Graph
 from octavo.runtime import cpu
@@ -27,9 +28,10 @@ class Engine:
     ) -> None:
         self.graph = graph
         self.isa = isa or cpu.choose_isa()
-        self.cpus = cpu.usable_cpus()
+        self.cpus = system.usable_cpus()
         self.threads = self.cpus if threads is None else min(positive_integer("threads", threads), _MOST_THREADS)
         self._runnable = spell_out_casts(graph)
+        self.memory = system.memory_bytes()
         self._weights = Weights(self.isa, self._runnable, min(self.threads, self.cpus), sparse)
         self._plans: dict[object, Plan] = {}
         self._lowering = threading.Lock()
@@ -42,5 +44,5 @@ class Engine:
             with self._lowering:
                 if key not in self._plans:
                     lowered = lower(self._runnable.extract(outputs, inputs), self._weights)
-                    self._plans[key] = Plan(lowered, self.threads, self.cpus)
+                    self._plans[key] = Plan(lowered, self.threads, self.cpus, self.memory)
         return self._plans[key]

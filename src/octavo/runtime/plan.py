@@ -14,18 +14,18 @@ from octavo.graph.ir import Array
 from octavo.runtime.lowering import Lowered
 from octavo.runtime.signature import Signature
 
-# A larger batch runs in groups, so that activations stay in cache, memory stays flat and Ctrl-C is heard.
+# A larger batch runs in groups, so that activations stay in cache and memory stays flat.
 _TOKENS_PER_THREAD = 256
 _LEAST_GROUP_TOKENS = 512
 _VALUES_A_TOKEN = 600  # of an image: each thread then gets one of the usual size
 
 
 class Plan:
-    def __init__(self, lowered: Lowered, threads: int, cpus: int) -> None:
+    def __init__(self, lowered: Lowered, threads: int, cpus: int, memory: int) -> None:
         graph = lowered.graph
         self.lowered = lowered
         self.signature = Signature(graph)
-        self._threads, self._cpus = threads, cpus
+        self._threads, self._cpus, self._memory = threads, cpus, memory
         self._has_images = any(graph.nodes_of("conv")) and graph.types[next(iter(graph.inputs))].dtype != "int64"
         self._output_names = list(graph.outputs)
         self._output_dtypes = [np.dtype(graph.types[value].dtype) for value in graph.outputs.values()]
@@ -39,11 +39,14 @@ class Plan:
         arrays, shapes = self.signature.bind(inputs)
         threads = threads or self._threads
         program = self.lowered.program
+        spare = self._memory - shapes.bytes
         try:
+            if spare < 0:
+                raise MemoryError
             outputs = list(map(np.empty, shapes.outputs, self._output_dtypes))
             groups = self._groups(arrays, shapes.symbols, threads)
             if groups is None:
-                program.run(shapes.symbols, arrays, outputs, threads, self._cpus, seconds)
+                program.run(shapes.symbols, arrays, outputs, threads, self._cpus, spare, seconds)
             for rows in groups or ():
                 symbols = [
                     rows.stop - rows.start if i == self._batch_index else n for i, n in enumerate(shapes.symbols)
@@ -51,12 +54,13 @@ class Plan:
                 parts = [
                     array[rows] if batched else array for array, batched in zip(arrays, self._batched, strict=True)
                 ]
-                program.run(symbols, parts, [output[rows] for output in outputs], threads, self._cpus, seconds)
+                program.run(symbols, parts, [output[rows] for output in outputs], threads, self._cpus, spare, seconds)
         except _core.RunError as error:
             self.signature.explain_values(arrays)
             raise OctavoError(f"the model cannot take these inputs: {error}") from None
         except MemoryError:
-            raise OctavoError(f"out of memory for inputs of shape {shapes.inputs[0]}. Send smaller ones.") from None
+            given = ", ".join(str(list(shape)) for shape in shapes.inputs)
+            raise OctavoError(f"out of memory for inputs of shape {given}. Send smaller ones.") from None
         return dict(zip(self._output_names, outputs, strict=True))
 
     def _groups(self, arrays: list[Array], symbols: list[int], threads: int) -> Iterator[slice] | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from octavo import limits
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Graph
@@ -15,9 +17,12 @@ _REMEMBERED_SHAPES = 256
 
 
 class Shapes(NamedTuple):
+    """`bytes` are the outputs' together."""
+
     symbols: list[int]
     inputs: list[tuple[int, ...]]
     outputs: list[tuple[int, ...]]
+    bytes: int
 
 
 def value_bounds(graph: Graph) -> dict[str, tuple[int, int]]:
@@ -143,7 +148,9 @@ class Signature:
             raise OctavoError(f"none of the inputs that were given says how large {min(unbound)!r} is")
 
         def concrete(value: str) -> tuple[int, ...]:
-            return tuple(max(0, sizes.evaluate(size, symbols)) for size in graph.types[value].shape)
+            shape = tuple(max(0, sizes.evaluate(size, symbols)) for size in graph.types[value].shape)
+            limits.check(math.prod(filter(None, shape)), limits.ELEMENTS, f"for these inputs, {value!r}", "elements")
+            return shape
 
         for name, kind, shape in present:
             if shape != concrete(name):
@@ -151,19 +158,31 @@ class Signature:
                     f"the input {name!r} has shape {list(shape)}, but the model takes {kind}, "
                     f"which here is {list(concrete(name))}"
                 )
+        for name in graph.inputs.keys() - {name for name, _, _ in present}:
+            limits.check(
+                math.prod(concrete(name)),
+                max(limits.COMPUTED_ELEMENTS, *(math.prod(own) for _, _, own in present), 0),
+                f"the default for {name!r}",
+                "elements",
+            )
+        outputs = [concrete(value) for value in graph.outputs.values()]
         return Shapes(
-            [symbols.get(name, limits.least) for name, limits in graph.limits.items()],
+            [symbols.get(name, own.least) for name, own in graph.limits.items()],
             [concrete(name) for name in graph.inputs],
-            [concrete(value) for value in graph.outputs.values()],
+            outputs,
+            sum(
+                math.prod(shape) * np.dtype(graph.types[value].dtype).itemsize
+                for shape, value in zip(outputs, graph.outputs.values(), strict=True)
+            ),
         )
 
     def _check_limits(self, name: str, symbol: str, length: int) -> None:
-        limits = self._graph.limits[symbol]
+        allowed = self._graph.limits[symbol]
         found = f"the input {name!r} has " + (f"{length} tokens" if symbol == "tokens" else f"{symbol} = {length}")
-        if length < limits.least:
-            raise OctavoError(f"{found}, but the model needs at least {limits.least}")
-        if limits.most is not None and length > limits.most:
-            raise OctavoError(f"{found}, but the model takes at most {limits.most}. Truncate or split the input.")
+        if length < allowed.least:
+            raise OctavoError(f"{found}, but the model needs at least {allowed.least}")
+        if allowed.most is not None and length > allowed.most:
+            raise OctavoError(f"{found}, but the model takes at most {allowed.most}. Truncate or split the input.")
 
 
 def _check_zeros_and_ones(name: str, array: Array) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from octavo import limits
 from octavo.atomic import replacing
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.formats import Codes
@@ -121,6 +122,8 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
 
 
 def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
+    nodes = data.get("nodes") if isinstance(data, dict) else None
+    limits.check(len(nodes) if isinstance(nodes, list) else 0, limits.NODES, "the graph", "nodes")
     document = from_json(_Document, data, "the model")
 
     def tensor(name: str) -> Array:
@@ -133,12 +136,11 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
     codes = {name: value for name, value in stored.items() if isinstance(value, Codes)}
     if not all(name.isidentifier() for name in document.limits):
         raise OctavoError("a size's name is not an identifier")
-    nodes = tuple(map(_with_typed_attributes, document.nodes))
     graph = Graph(
         document.inputs,
         document.limits,
         constants,
-        nodes,
+        tuple(map(_with_typed_attributes, document.nodes)),
         document.outputs,
         {},
         document.extra_inputs,
@@ -203,6 +205,8 @@ def read(path: str | os.PathLike[str]) -> Contents:
             envelope = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
             _check_envelope(name, envelope)
             tensors = _read_tensors(name, file)
+    except MemoryError:
+        raise OctavoError(f"out of memory while reading {name}") from None
     except OSError as error:
         raise OctavoError(f"cannot read {name}: {error.strerror or error}") from error
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:

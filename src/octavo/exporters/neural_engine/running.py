@@ -15,7 +15,7 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.exporters.neural_engine.layers import is_sparse, joined_outputs
-from octavo.exporters.target import Arrays, Export, NoRuntimeError, has_vnni
+from octavo.exporters.target import Arrays, Export, NoRuntimeError, integer_instructions
 from octavo.graph.ir import Array
 
 PYTHON_VARIABLE = "NEURAL_ENGINE_PYTHON"
@@ -31,7 +31,9 @@ class EngineProcess:
         python = os.environ.get(PYTHON_VARIABLE)
         if not python:
             raise NoRuntimeError(f"{PYTHON_VARIABLE} does not name a Python that has it")
-        if not has_vnni():  # its sparse kernels would crash, and its dense int8 ones may saturate
+        if (
+            "avx512vnni" not in integer_instructions()
+        ):  # its sparse kernels would crash, and its dense int8 ones may saturate
             raise NoRuntimeError("this CPU lacks AVX-512 VNNI")
         settings = {"GLOG_minloglevel": "2"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

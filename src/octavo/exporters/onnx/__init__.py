@@ -12,7 +12,7 @@ from octavo.exporters.onnx import fitting
 from octavo.exporters.onnx.running import kernel_notes, open_session
 from octavo.exporters.onnx.saving import save
 from octavo.exporters.onnx.writer import translate
-from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, has_vnni
+from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, integer_instructions
 
 _FORMS = {
     False: "Its 8-bit weights are unsigned, which is right on every CPU. With VNNI, signed ones are faster.",
@@ -42,7 +42,8 @@ class Onnx:
         )
 
     def write(self, export: Export) -> list[str]:
-        signed = has_vnni() if self.signed_weights is None else bool(self.signed_weights)
+        adds_exactly = bool(integer_instructions() - {"avx2", "portable"})
+        signed = adds_exactly if self.signed_weights is None else bool(self.signed_weights)
         document = translate(export, signed)
         data_file = save(document.model(), export.path)
         return [

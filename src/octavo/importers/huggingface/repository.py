@@ -19,6 +19,9 @@ from huggingface_hub import errors as hub_errors
 
 from octavo.errors import OctavoError, first_line
 
+_FILE_LISTS = ("fast_tokenizer_files", "configuration_files")
+_PATH_SETTINGS = ("vocab", "merges", "gguf_file")
+
 
 @dataclass
 class Repository:
@@ -73,6 +76,18 @@ class Repository:
                 except Exception as error:
                     raise OctavoError(f"cannot read {file} in {self.name}: {first_line(error)}") from error
         raise OctavoError(f"{f'the module {folder!r} of ' * bool(folder)}{self.name} has no weights file")
+
+    def check_settings(self, file: str) -> None:
+        """Refuses those that would have transformers open a path outside the folder, or fetch a kernel's code."""
+        settings = self.json(file)
+        for key, value in settings.items() if isinstance(settings, dict) else ():
+            if key in _FILE_LISTS and isinstance(value, list):
+                for name in value:
+                    self.path(str(name))
+            elif key in _PATH_SETTINGS and isinstance(value, str):
+                raise OctavoError(f"{file} in {self.name} names the path {value!r:.80}, which is outside its folder")
+            elif "_implementation" in key and "/" in str(value) and not self.trust_remote_code:
+                raise OctavoError(f"{self.name} names code in {value!r:.80}. If you trust it, set trust_remote_code.")
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         try:

@@ -116,6 +116,7 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
             image = find_preparation(repository) if finds_processor else None
             return Checkpoint(name, model, task, repository=repository, image=image)
 
+    repository.check_settings(str(Path(folder, "config.json")))
     config = repository.load(transformers.AutoConfig, "configuration", subfolder=folder)
     task = task or own_task(config, modules)
     if task == "rerank" and len(modules) > 1 and sentence_config.get("model_type") == "CrossEncoder":

@@ -21,6 +21,8 @@ def find_tokenizer(repository: Repository, folder: str = "") -> Any:
     """None if there is none. Given no files, transformers would make an empty tokenizer without a word."""
     if not any(repository.path(str(Path(folder, file))) for file in TOKENIZER_FILES):
         return None
+    for file in ("config.json", "tokenizer_config.json"):
+        repository.check_settings(str(Path(folder, file)))
     return repository.load(transformers.AutoTokenizer, "tokenizer", subfolder=folder)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from octavo import limits
 from octavo.errors import OctavoError, unknown
-from octavo.graph.ir import MAX_RANK, Array
+from octavo.graph.ir import Array
 from octavo.graph.ops.record import expect
 from octavo.yaml_text import read_yaml
 
@@ -60,13 +61,10 @@ class Files:
 
 def read_files(conf: Path, weights: Path) -> Files:
     try:
-        text, data = conf.read_bytes(), np.fromfile(weights, np.uint8)
+        expect(not weights.is_char_device() and not weights.is_fifo(), f"{weights.name} is not a regular file")
+        document, data = _document(conf), np.fromfile(weights, np.uint8)
     except OSError as error:
         raise OctavoError(f"cannot read {Path(error.filename or conf).name}: {error.strerror or error}") from error
-    try:
-        document = read_yaml(text, only_text=True)
-    except OctavoError as error:
-        raise OctavoError(f"{conf.name}: {error}") from None
     entries = _mapping(_mapping(_mapping(document, conf.name).get("model"), "model").get("operator"), "model.operator")
     operators = [_operator(name, entry) for name, entry in entries.items()]
     expect(operators and operators[0].kind == "Input", "the first operator must be of the type Input")
@@ -86,6 +84,13 @@ def read_files(conf: Path, weights: Path) -> Files:
             expect(name not in defined, f"{operator} defines the tensor {name!r} a second time")
             defined.add(name)
     return files
+
+
+def _document(conf: Path) -> Any:
+    try:
+        return read_yaml(conf, only_text=True)
+    except OctavoError as error:
+        raise OctavoError(f"{conf.name}: {error}") from None
 
 
 def _mapping(value: Any, what: str) -> dict[str, Any]:
@@ -123,7 +128,7 @@ def _add_tensor(files: Files, name: str, record: dict[str, Any], data: Array) ->
     expect(not record.get("strides"), "it has strides, which Octavo does not read")
     dtype, shape = np.dtype(_DTYPES[spelled]), _whole_numbers(record.get("shape"), "its shape")
     is_constant = "location" in record
-    expect(len(shape) <= MAX_RANK, f"it has more than {MAX_RANK} axes")
+    limits.check(len(shape), limits.RANK, "it", "axes")
     expect(all(size > 0 or (size == -1 and not is_constant) for size in shape), f"its shape {shape} is not valid")
     if not is_constant:
         files.inputs[name] = dtype, shape

@@ -54,6 +54,7 @@ def _quotient(left: Size, right: Size) -> Size:
     return int(left / right) if isinstance(left, int) and isinstance(right, int) else sizes.divide_exactly(left, right)
 
 
+_LONGEST_LIST = 4096
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -70,7 +71,9 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 
 def on_sizes(op: str, c: Call) -> Any:
     """The result of arithmetic on shapes, or None if this is not that."""
-    if op not in _ON_SIZES or not all(is_known(x) and x.dtype.kind in "ibO" and x.ndim < 2 for x in c.inputs):
+    if op not in _ON_SIZES or not all(
+        is_known(x) and x.dtype.kind in "ibO" and x.ndim < 2 and x.size <= _LONGEST_LIST for x in c.inputs
+    ):
         return None
     try:
         result = np.frompyfunc(_ON_SIZES[op], len(c.inputs), 1)(*(x.astype(object) for x in c.inputs))

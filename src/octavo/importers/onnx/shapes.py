@@ -17,6 +17,7 @@ from octavo.importers.onnx.values import Call, Values, is_known, size_array
 from octavo.importers.pytorch.aten import HANDLERS
 
 _ENDLESS = 2**31 - 1
+_PAD_MODES = {"edge": "replicate", "wrap": "circular"}
 _MOST_KNOWN = 1024  # elements of a filled tensor that may still be part of a shape
 
 
@@ -75,6 +76,7 @@ def _expanded(v: Values, x: Any, shape: Sequence[Size]) -> Any:
 
 def _concat(v: Values, c: Call) -> Any:
     if all(map(is_known, c.inputs)):
+        v.spend(sum(part.size for part in c.inputs))
         return np.concatenate(c.inputs, c.attrs["axis"])
     parts = list(map(v.tensor, c.inputs))
     return parts[0] if len(parts) == 1 else v.builder.emit("concat", *parts, axis=c.attrs["axis"] % v.rank(parts[0]))
@@ -128,6 +130,7 @@ def _gather(v: Values, c: Call) -> Any:
     (x, indices), b = c.inputs, v.builder
     axis = c.attrs.get("axis", 0) % v.rank(x)
     if is_known(x) and is_known(indices) and indices.dtype != object:
+        v.spend(indices.size * x.size // max(x.shape[axis], 1))
         return np.asarray(np.take(x, indices, axis), x.dtype)
     x = v.tensor(x)
     if is_known(indices) and indices.size == 1 and indices.dtype != object:
@@ -161,6 +164,7 @@ def _gather_elements(v: Values, c: Call) -> str:
 def _range(v: Values, c: Call) -> str:
     (start,), (end,), (step,) = (v.listed(part, "bounds") for part in c.inputs)
     if isinstance(start, float):
+        v.spend(int(abs((end - start) / step)))
         return v.builder.constant(np.arange(start, end, step, dtype=np.float32))
     expect(isinstance(step, int) and step > 0, "its step is not a positive number")
     return v.builder.range(sizes.apply("floordiv", end - start + step - 1, step), start, step)
@@ -172,7 +176,8 @@ def _pad(v: Values, c: Call) -> str:
     by_axis = {axis: (amounts[place], amounts[place + len(axes)]) for place, axis in enumerate(axes)}
     pads = [amount for axis in reversed(range(v.rank(x))) for amount in by_axis.get(axis, (0, 0))]
     fill = 0 if c.optional(2) is None else v.listed(c.inputs[2], "value")[0]
-    return HANDLERS["pad"](v.builder, v.builder.types[x], x, pads, c.attrs.get("mode", "constant"), fill)
+    mode = c.attrs.get("mode", "constant")
+    return HANDLERS["pad"](v.builder, v.builder.types[x], x, pads, _PAD_MODES.get(mode, mode), fill)
 
 
 def _trilu(v: Values, c: Call) -> str:

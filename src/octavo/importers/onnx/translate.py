@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from octavo import limits
 from octavo import onnx_metadata as keys
 from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
@@ -40,6 +41,7 @@ class _Source:
 
 
 def translate(model: Any) -> Graph:
+    limits.check(len(model.graph), limits.NODES, "the graph", "nodes")
     opset = model.opset_imports.get("", 0)
     expect(opset >= _OLDEST_OPSET, f"it has opset {opset}, and Octavo reads {_OLDEST_OPSET} and later")
     try:
@@ -77,7 +79,7 @@ def _origin(node: Any) -> Origin:
 class _Translator:
     def __init__(self, model: Any, opset: int, joins_batches: bool) -> None:
         self._joins_batches = joins_batches
-        self._model, self._opset, self._values, self._source = model, opset, Values(), _Source()
+        self._model, self._opset, self._source = model, opset, _Source()
         self._done: dict[str, Any] = {}
         self._nodes: dict[str, Any] = {}
         self._symbols: dict[object, str] = {}
@@ -99,10 +101,11 @@ class _Translator:
                     output.name, op, inputs, {"axis": 0, **attrs} if op == "gather" else attrs
                 )
                 self._nodes[output.name] = node
+        self._values = Values(sum(array.size for array in self._source.constants.values()))
+        self._values.names = {id(array): (array, name) for name, array in self._source.constants.items()}
 
     def _remember(self, name: str, array: Array) -> None:
         self._done[name] = self._source.constants[name] = array
-        self._values.names[id(array)] = array, name
 
     def graph(self) -> Graph:
         builder, source = self._values.builder, self._model.graph

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo import limits
 from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
@@ -19,6 +20,8 @@ from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array
 from octavo.graph.sizes import Shape
 from octavo.importers.quantized import Coded
+
+_COPIES_OF_STORED = 8
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,17 @@ def size_array(values: Any) -> Array:
 
 
 class Values:
-    def __init__(self) -> None:
+    def __init__(self, stored_elements: int) -> None:
         self.builder = Builder()
+        self._computed, self._most_computed = 0, limits.COMPUTED_ELEMENTS + _COPIES_OF_STORED * stored_elements
         self.coded: dict[str, Coded] = {}
         self.names: dict[int, tuple[Array, str]] = {}  # the file's name for an array, by its id
         self._added: dict[int, tuple[object, str]] = {}
+
+    def spend(self, elements: int) -> None:
+        """Called before an array is worked out, since a few nodes can describe one of any size."""
+        self._computed += elements
+        limits.check(self._computed, self._most_computed, "the graph", "elements in constants that it computes")
 
     def tensor(self, value: Any) -> str:
         if isinstance(value, str):
@@ -88,10 +97,14 @@ class Values:
         varies = graph.ancestors([value]) & graph.inputs.keys() or any(
             sizes.symbols_in(tuple(node.attrs.values())) for node in graph.nodes
         )
-        return None if varies else evaluate(graph, [value], {}, {})[0]
+        if varies:
+            return None
+        self.spend(sum(sizes.evaluate(sizes.product(graph.types[node.name].shape), {}) for node in graph.nodes))
+        return evaluate(graph, [value], {}, {})[0]
 
     def listed(self, value: Any, what: str) -> list[Any]:
         array = self.known(value)
         if array is None:
             raise OctavoError(f"its {what} depends on the values of the inputs")
+        limits.check(array.size, limits.NODES, f"its {what}", "entries")
         return array.ravel().tolist()

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Graph, Limits
 from octavo.importers.pytorch.capture import graph_of, quiet
+from octavo.importers.pytorch.screening import NotOnlyDataError, screen
 from octavo.importers.pytorch.symbols import user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
 
@@ -26,13 +27,21 @@ _REGISTERING = (
 _LEAST_TRACED = 2  # export assumes it of every size, though the graph is right for 1 too
 
 
-def load_program(path: Path) -> Any:
+def load_program(path: Path, is_trusted: bool) -> Any:
     with quiet():
         for name in _REGISTERING:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
         try:
-            return torch.export.load(path)
+            if not is_trusted:
+                screen(path)
+            program = torch.export.load(path)
+            program._guards_code = []  # Python that PyTorch would run, and that says no more than the sizes' ranges
+            return program
+        except NotOnlyDataError as error:
+            raise OctavoError(
+                f"{path} has {error}, which could run code. If you trust it, set trust_remote_code."
+            ) from None
         except Exception as error:
             raise OctavoError(f"cannot read {path} as an exported program: {first_line(error)}") from error
 

@@ -1,0 +1,20 @@
+"""The most that a file may ask for. Each is far above what real models need, and docs/limits.md lists them."""
+
+from __future__ import annotations
+
+from octavo.errors import OctavoError
+
+NODES = 100_000
+RANK = 8
+ELEMENTS = 2**40  # of one tensor
+SIZE_CHARACTERS = 1000  # of a size's expression, multiplied out
+NESTING = 64  # of a YAML file
+YAML_BYTES = 8 << 20
+YAML_VALUES = 1_000_000  # with every alias written out
+RULES = 10_000
+COMPUTED_ELEMENTS = 2**26  # that importing may work out, beyond a few times what the file holds
+
+
+def check(count: int, most: int, subject: str, what: str) -> None:
+    if count > most:
+        raise OctavoError(f"{subject} has more than {most:,} {what}, which is Octavo's limit")
