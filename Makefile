@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow lint format bench sparse interchange debugger accuracy formats throughput clean
+.PHONY: setup demo test test-slow fuzz dist lint format bench sparse interchange debugger accuracy formats throughput sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -19,10 +19,26 @@ demo: setup
 		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
 
 test: $(VENV)/.extras $(VENV)/.group-test $(NEURAL_ENGINE)
-	$(WITH_ENGINE) $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(WITH_ENGINE) $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.extras $(VENV)/.group-test
 	$(BIN)/pytest -m slow
+
+# Fresh seeds each time, unless SEED repeats a run.
+CASES ?= 5000
+SEED ?= $(shell date +%s)
+fuzz: $(VENV)/.extras $(VENV)/.group-test
+	cd tests && ../$(BIN)/python -m fuzz --first $(SEED) --cases $(CASES)
+	FIRST_SEED=$(SEED) SANITIZED_CASES=$$(($(CASES) / 5)) $(BIN)/pytest tests/builds/test_sanitizers.py
+
+# The wheel is built from the sdist. On Linux, auditwheel then gives it the oldest manylinux tag that it meets.
+dist: $(VENV)/.group-dist
+	rm -rf dist
+	$(BIN)/python -m build
+ifeq ($(shell uname),Linux)
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+endif
 
 lint: $(VENV)/.extras $(VENV)/.group-lint
 	$(BIN)/ruff check
@@ -58,6 +74,9 @@ formats: setup
 
 throughput: $(VENV)/.extras $(VENV)/.group-test
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
+
+sweep: setup
+	$(BIN)/python -m benchmarks.sweep $(ONLY)
 
 # Intel's engine needs NumPy 1, so it gets an environment of its own. It is built for x86-64 Linux only.
 $(NEURAL_ENGINE):

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 import octavo
-from benchmarks.models import Setup, print_markdown, setup_from_arguments, spread
+from benchmarks.models import VISION, Setup, print_markdown, setup_from_arguments, spread
 from octavo.analysis.evaluate import evaluate
 from octavo.analysis.metrics import ndcg_at_10
 from octavo.datafiles import Row
 from octavo.graph.ir import Array
 from octavo.noise import SignalAndNoise
+from octavo.samples.user_data import InputReader
 
 RECIPES = ("float", "int8")
 # model: data set, rows scored, rows for signal-to-noise
@@ -25,6 +26,7 @@ TASKS = {
     "mpnet": ("stsb", 1379, 500),
 }
 PARAGRAPHS, RERANKED_QUESTIONS, CANDIDATES = 700, 300, 10
+PERPLEXITY_ROWS = 300
 
 
 def task_metric(model: octavo.Model, rows: list[dict[str, Any]]) -> tuple[str, float]:
@@ -87,6 +89,36 @@ def search(setup: Setup) -> list[list[str]]:
     return [*table, ["reranker, search", f"nDCG@10, {len(chosen)} questions", *points, ""]]
 
 
+def images(setup: Setup, name: str) -> list[list[str]]:
+    """On the images that calibration did not see, with calibration and without."""
+    seen = set(setup.calibration_images())
+    rows = [row for row in setup.images() if row["image"] not in seen]
+    models = [setup.octavo(name, "float"), setup.octavo(name), octavo.load(setup.octavo_file(name), setup.threads)]
+    settings = models[0]._contents.settings
+    assert settings is not None and settings.image is not None
+    reader = InputReader(models[0].graph, settings, "benchmark")
+    logits = np.stack(
+        [
+            [model.run(sample.inputs)["logits"][0] for model in models]
+            for sample in reader.samples([row["image"] for row in rows])
+        ],
+        axis=1,
+    )
+    exact, *rounded = (100 * np.mean(own.argmax(axis=1) == [row["label"] for row in rows]) for own in logits)
+    table = []
+    for label, found, points in zip((f"{name}, calibrated", name), logits[1:], rounded, strict=True):
+        total = SignalAndNoise()
+        total.add(logits[0], found)
+        table.append([label, f"top-1, {len(rows)} images", f"{exact:.2f}", f"{points:.2f}", f"{total.decibels:.1f}"])
+    return table
+
+
+def perplexity(setup: Setup) -> list[str]:
+    rows = spread([row for row in setup.rows("wikitext2") if row["text"].strip()], PERPLEXITY_ROWS)
+    figures = [task_metric(setup.octavo("gpt2", recipe), rows)[1] for recipe in RECIPES]
+    return ["gpt2 on wikitext2", f"perplexity, {len(rows)} rows, each alone", *(f"{own:.2f}" for own in figures), ""]
+
+
 def main() -> None:
     setup, table = setup_from_arguments(__doc__), []
     for name, (data, scored, compared) in TASKS.items():
@@ -97,6 +129,10 @@ def main() -> None:
             table.append(
                 [f"{name} on {data}", f"{metric}, {scored} rows", f"{before:.2f}", f"{after:.2f}", f"{decibels:.1f}"]
             )
+    for name in filter(setup.wants, VISION):
+        table += images(setup, name)
+    if setup.wants("gpt2"):
+        table.append(perplexity(setup))
     if setup.wants("search"):
         table += search(setup)
     setup.record("accuracy", table)

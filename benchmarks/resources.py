@@ -79,6 +79,22 @@ def _scaling(setup: Setup) -> Iterator[Figure]:
     yield '"int8" over "float", minilm at 1x8, 1x128, 32x128', ", ".join(leads)
 
 
+def _convolutions_over_float(setup: Setup) -> Iterator[Figure]:
+    """A stack so small that quantizing could cost more than it saves."""
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(inputs, 32, 3, padding=1) for inputs in (3, 32, 32)]
+    stack = torch.nn.Sequential(*(part for layer in layers for part in (layer, torch.nn.ReLU()))).eval()
+    image, calls = torch.randn(1, 3, 32, 32).numpy(), {}
+    for recipe in ("float", "int8"):
+        octavo.compile(stack, (image,), recipe=recipe).save(setup.cache / "stack.octavo")
+        calls[recipe] = functools.partial(octavo.load(setup.cache / "stack.octavo", setup.threads).run, (image,))
+    seconds = time_in_turns(calls)
+    yield (
+        '"int8" over "float", three convolutions of 32 channels on 32x32',
+        f"{seconds['float'] / seconds['int8']:.1f}x",
+    )
+
+
 def _call_overhead(setup: Setup) -> Iterator[Figure]:
     """All that `run` does outside the plan's own steps: Python, the binding, and leasing threads."""
     model = setup.octavo("minilm")
@@ -111,4 +127,7 @@ def _memory(setup: Setup) -> Iterator[Figure]:
 
 
 def measure_resources(setup: Setup) -> list[list[str]]:
-    return [list(figure) for figure in (*_scaling(setup), *_call_overhead(setup), *_memory(setup))]
+    return [
+        list(figure)
+        for figure in (*_scaling(setup), *_convolutions_over_float(setup), *_call_overhead(setup), *_memory(setup))
+    ]

@@ -113,3 +113,16 @@ def zero_blocks(built, sparsity=0.8, dense=()):
             kept = torch.rand(len(layer.weight) // 4, layer.in_features) >= sparsity
             layer.weight.data *= kept.repeat_interleave(4, 0) * 2
     return built
+
+
+def vision_model(family, head, **settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+    config = getattr(transformers, f"{family}Config")(
+        image_size=32, patch_size=8, initializer_range=0.1, **sizes, **settings
+    )
+    return getattr(transformers, family + head)(config).eval()
+
+
+def processor():
+    return transformers.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})

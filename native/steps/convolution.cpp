@@ -63,16 +63,21 @@ class Windows {
     if (in_place_ && (shares_scale_ || !input_.scales)) return;
     Geometry::Pixel pixel = geometry_.pixel(first);
     std::byte* row = scratch + scale_bytes(count);
-    for (int64_t index = 0; index < count; ++index, row += row_bytes_, geometry_.advance(pixel)) {
+    for (int64_t index = 0, done; index < count;
+         index += done, row += done * row_bytes_, geometry_.advance(pixel, done)) {
       const RowScale scale = shares_scale_   ? *input_.fixed
                              : input_.scales ? input_.scales[pixel.sample]
                                              : RowScale{};
-      std::memcpy(scratch + index * sizeof scale, &scale, sizeof scale);
+      done = 1;
       if (depthwise_) {
         list_taps(pixel, reinterpret_cast<const std::byte**>(row));
       } else if (!in_place_) {
-        copy_taps(pixel, input_.tensor.data + group * group_bytes_, scale.zero_point, row);
+        const int64_t copied =
+            copy_stretch(geometry_.stretch_from(pixel), count - index, scale.zero_point, row);
+        if (!copied) copy_taps(pixel, input_.tensor.data + group * group_bytes_, scale.zero_point, row);
+        done = std::max(done, copied);
       }
+      if (!shares_scale_) std::fill_n(reinterpret_cast<RowScale*>(scratch) + index, done, scale);
     }
   }
 
@@ -88,9 +93,34 @@ class Windows {
     });
   }
 
+  // Most windows go this way, which looks at no edge. Returns how many it took, at most `most`.
+  int64_t copy_stretch(Geometry::Stretch stretch, int64_t most, int padding, std::byte* row) const {
+    const int64_t count = std::min(stretch.count, most), pixel_bytes = pixel_bytes_, row_bytes = row_bytes_;
+    const int64_t bytes = stretch.line_length * pixel_bytes,
+                  between_lines = stretch.between_lines * pixel_bytes;
+    const int64_t last_line =
+        stretch.first + (count - 1) * stretch.between_windows + (stretch.lines - 1) * stretch.between_lines;
+    if (!count || group_bytes_ != pixel_bytes ||
+        last_line * pixel_bytes + round_up(bytes, kShortRun) > image_bytes())
+      return 0;
+    const std::byte* window = input_.tensor.data + stretch.first * pixel_bytes;
+    for (int64_t left = count; left;
+         --left, row += row_bytes, window += stretch.between_windows * pixel_bytes) {
+      std::byte* to = row;
+      for (int64_t line = 0; line < stretch.lines; ++line, to += bytes) {
+        const std::byte* from = window + line * between_lines;
+        bytes <= kShortRun ? std::memcpy(to, from, kShortRun) : std::memcpy(to, from, bytes);
+      }
+      if ((to - row) % kLanes) std::memset(to, padding, kLanes);
+    }
+    return count;
+  }
+
+  int64_t image_bytes() const { return input_.tensor.size * (input_.scales ? 1 : sizeof(float)); }
+
   void copy_taps(const Geometry::Pixel& pixel, const std::byte* image, int padding, std::byte* to) const {
     const int64_t pixel_bytes = pixel_bytes_, group_bytes = group_bytes_;
-    const std::byte* end = input_.tensor.data + input_.tensor.size * (input_.scales ? 1 : sizeof(float));
+    const std::byte* end = input_.tensor.data + image_bytes();
     std::byte* const start = to;
     geometry_.for_taps(pixel, [&](int64_t place, int64_t run) {
       const int64_t bytes = run * group_bytes;

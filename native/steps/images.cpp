@@ -8,6 +8,31 @@
 namespace octavo {
 namespace {
 
+constexpr size_t kPoolBytes = 64;
+
+// Keeps so many bytes of channels in registers across a window.
+template <class T, class Combine>
+void pool_stretch(Geometry::Stretch stretch, int64_t count, int64_t channels, const T* image, T* to, T start,
+                  Combine combine) {
+  constexpr int64_t kWidth = kPoolBytes / sizeof(T);
+  for (int64_t window = 0; window < count; ++window) {
+    for (int64_t first = 0; first < channels; first += kWidth, to += kWidth) {
+      T held[kWidth];
+      std::fill_n(held, kWidth, start);
+      for (int64_t line = 0; line < stretch.lines; ++line) {
+        const T* from =
+            image +
+            (stretch.first + window * stretch.between_windows + line * stretch.between_lines) * channels +
+            first;
+        for (int64_t tap = 0; tap < stretch.line_length; ++tap, from += channels) {
+          for (int64_t at = 0; at < kWidth; ++at) held[at] = combine(held[at], from[at]);
+        }
+      }
+      std::copy_n(held, kWidth, to);
+    }
+  }
+}
+
 template <class T, class Combine>
 void pool(Call& call, const Window& window, const Tensor& input, const Tensor& output, T start,
           Combine combine) {
@@ -18,7 +43,14 @@ void pool(Call& call, const Window& window, const Tensor& input, const Tensor& o
   T* results = output.as<T>();
   call.team().for_ranges(output.rows(), channels, [&](int64_t begin, int64_t end, int) {
     Geometry::Pixel pixel = geometry.pixel(begin);
-    for (int64_t index = begin; index < end; ++index, geometry.advance(pixel)) {
+    for (int64_t index = begin, done; index < end; index += done, geometry.advance(pixel, done)) {
+      const Geometry::Stretch stretch = geometry.stretch_from(pixel);
+      if (stretch.count && channels * sizeof(T) % kPoolBytes == 0) {
+        done = std::min(stretch.count, end - index);
+        pool_stretch(stretch, done, channels, image, results + index * channels, start, combine);
+        continue;
+      }
+      done = 1;
       T* __restrict to = results + index * channels;
       std::fill_n(to, channels, start);
       geometry.for_taps(pixel, [=](int64_t place, int64_t run) {
@@ -29,6 +61,11 @@ void pool(Call& call, const Window& window, const Tensor& input, const Tensor& o
       });
     }
   });
+}
+
+// Apart, so that the compiler knows that its stores change none of its bounds.
+void spread(const uint8_t* from, int64_t count, int64_t stride, uint8_t* to) {
+  _Pragma("GCC unroll 4") for (int64_t at = 0; at < count; ++at) to[at * stride] = from[at];
 }
 
 }  // namespace
@@ -69,7 +106,7 @@ Step quantize_image_step(TensorId input_id, bool planar, ImageCodes output) {
       for (int64_t plane = 0; plane < planes; ++plane) {
         const float* from = values + (sample * planes + plane) * length + first;
         is_clean[index] &= call.kernels().quantize(from, scales[sample], planar ? line : to, count);
-        for (int64_t at = 0; planar && at < count; ++at) to[at * planes + plane] = line[at];
+        if (planar) spread(line, count, planes, to + plane);
       }
     });
     for (int64_t index = 0; index < samples * chunks; ++index) {

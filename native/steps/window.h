@@ -42,12 +42,37 @@ class Geometry {
     return found;
   }
 
-  void advance(Pixel& pixel) const {
+  // By no more than to the end of its line.
+  void advance(Pixel& pixel, int64_t count = 1) const {
+    pixel.at[kAxes - 1] += count - 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       if (++pixel.at[axis] < axes_[axis].output) return;
       pixel.at[axis] = 0;
     }
     ++pixel.sample;
+  }
+
+  // Pixels of the result that follow each other in a line, and whose windows are flat and have no padding.
+  // The first window starts at the input pixel `first`, and the others are counted in input pixels too.
+  struct Stretch {
+    int64_t count, first, between_windows, lines, between_lines, line_length;
+  };
+
+  // The longest that starts at this pixel, which may be empty.
+  Stretch stretch_from(const Pixel& pixel) const {
+    const auto& [planes, lines, columns] = axes_;
+    const int64_t z = planes.place(pixel.at[0], 0), y = lines.place(pixel.at[1], 0),
+                  x = columns.place(pixel.at[2], 0);
+    const int64_t spare = columns.input - columns.kernel - x;
+    if (planes.kernel > 1 || columns.dilation > 1 || !planes.holds(z) || y < 0 || x < 0 || spare < 0 ||
+        !lines.holds(lines.place(pixel.at[1], lines.kernel - 1)))
+      return {};
+    return {std::min(spare / columns.stride + 1, columns.output - pixel.at[2]),
+            ((pixel.sample * planes.input + z) * lines.input + y) * columns.input + x,
+            columns.stride,
+            lines.kernel,
+            lines.dilation * columns.input,
+            columns.kernel};
   }
 
   // Calls visit(first, count) for the window's taps in order: `count` neighbouring input pixels from `first`,

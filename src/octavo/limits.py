@@ -12,6 +12,7 @@ NESTING = 64  # of a YAML file
 YAML_BYTES = 8 << 20
 YAML_VALUES = 1_000_000  # with every alias written out
 RULES = 10_000
+TOKENIZER_GROWTH = 2**16
 COMPUTED_ELEMENTS = 2**26  # that importing may work out, beyond a few times what the file holds
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import tokenizers
 
+from octavo import limits
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph.ir import Graph
 from octavo.images import Preparation
@@ -68,10 +71,31 @@ class TaskSettings:
 def parse_tokenizer(settings: TaskSettings) -> Any:
     if settings.tokenizer is None:
         raise OctavoError("this needs a text model, and this one has no tokenizer")
+    tokenizer = in_tokenizer("the model's tokenizer cannot be read", tokenizers.Tokenizer.from_str, settings.tokenizer)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    stages = [tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder]
+    growth = max(_growth(json.loads(stage.__getstate__())) if stage is not None else 1 for stage in stages)
+    limits.check(growth, limits.TOKENIZER_GROWTH, "the tokenizer", "characters for one, at its worst")
+    return tokenizer
+
+
+def in_tokenizer(failure: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The library trusts its files, and a bad one makes it panic, which is no Exception."""
     try:
-        return tokenizers.Tokenizer.from_str(settings.tokenizer)
-    except Exception as error:
-        raise OctavoError(f"the model's tokenizer cannot be read: {first_line(error)}") from error
+        return function(*arguments)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise OctavoError(f"{failure} ({first_line(error)})") from None
+
+
+def _growth(stage: Any) -> int:
+    """About how many times longer it could make a text. The library ends the process if it runs out of memory."""
+    steps = next((own for own in stage.values() if isinstance(own, list)), None)
+    if stage.get("type") == "Sequence" and steps is not None:
+        return math.prod(map(_growth, steps))
+    return 1 + len(stage.get("content") or stage.get("prepend") or "") if stage.get("type") != "ByteLevel" else 4
 
 
 def check_task_fits(graph: Graph, task: str | None, image: Preparation | None = None) -> None:

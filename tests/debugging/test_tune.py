@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import scipy.stats
 import tiny
 import torch
 from checks import as_lines, assert_same_bits, decibels
@@ -95,6 +96,19 @@ def test_the_command_writes_a_recipe_that_reproduces_it_or_says_that_it_cannot(c
     report = json.loads(cli("tune", source, data, "-o", file, "--min-sqnr", 33, "--prefer", "size", "--json").out)
     assert report["searched"] >= 33 and len(report["choices"]) > 1
     assert octavo.compile(source, recipe=report["recipe"]).predict(texts) == octavo.load(file).predict(texts)
+
+
+def test_a_reranker_keeps_its_order_or_the_command_fails_and_lists_the_worst_layers(cli, folders, tmp_path):
+    words = np.random.default_rng(0).choice(tiny.VOCABULARY[-20:], (800, 2, 4))
+    pairs = [{"text": " ".join(query), "text_pair": " ".join(passage)} for query, passage in words]
+    scored = [pair | found for pair, found in zip(pairs, folders.compiled("reranker").predict(pairs), strict=True)]
+    (data := tmp_path / "pairs.jsonl").write_text(as_lines(scored))
+    source, file = folders.folder("reranker"), tmp_path / "tuned.octavo"
+    assert "in spearman on 200 rows" in cli("tune", source, data, "-o", file, "--max-drop", 1).out
+    found = [result["score"] for result in octavo.load(file).predict(pairs)]
+    assert scipy.stats.spearmanr(found, [row["score"] for row in scored]).statistic >= 0.99
+    failed = cli("compile", source, "-o", tmp_path / "never.octavo", "--min-sqnr", 90, status=1)
+    assert "encoder.layer." in failed.out + failed.err and not (tmp_path / "never.octavo").exists()
 
 
 @given(st.lists(st.tuples(st.floats(0.01, 1), st.floats(0.1, 1)), min_size=1, max_size=6), st.floats(0, 1))

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import logging
 import os
 import random
 import resource
@@ -50,6 +51,7 @@ def main():
     system.memory_bytes = lambda: MEMORY
     os.environ.pop("NEURAL_ENGINE_PYTHON", None)
     warnings.simplefilter("ignore")
+    logging.disable()
     faulthandler.enable()
     for name in arguments.targets:
         results = findings = 0

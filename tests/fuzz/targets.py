@@ -93,7 +93,7 @@ def model_files(chance, folder):
 def recipes(chance, folder):
     text = (RELEASED / "recipe.yaml").read_text()
     if chance.random() < 0.6:
-        document = yaml.load(text, yaml.BaseLoader)
+        document = yaml.safe_load(text)
         damage.damage_document(chance, document)
         text = yaml.safe_dump(document)
     else:
@@ -204,7 +204,7 @@ def damage_onnx(chance, model):
         node.ClearField("metadata_props")
     document = json_format.MessageToDict(model)
     damage.damage_document(chance, document, skipped=("rawData",))
-    with contextlib.suppress(json_format.Error, TypeError, ValueError):  # what no file could hold
+    with contextlib.suppress(json_format.Error, TypeError, ValueError, SystemError):  # what no file could hold
         return json_format.ParseDict(document, type(model)())
     return model
 

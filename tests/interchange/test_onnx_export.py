@@ -116,9 +116,30 @@ def test_formats(stack, tmp_path, weight, activation, signed_weights):
     assert not weight.startswith("int") or ("without VNNI" in str(report)) == signed_weights
 
 
-def test_a_tiny_weight_does_not_lose_its_bias(tmp_path):
+@pytest.mark.parametrize("activations", ["uint8:tensor:static", "int8:tensor:static"])
+def test_zero_points_have_their_tensors_type_around_a_bias_and_a_reshape(tmp_path, activations):
+    module = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Unflatten(1, (2, 16)), torch.nn.Linear(16, 16))
+    recipe = octavo.Recipe("int8-static", [octavo.Rule(family="linear", input=activations)])
+    model, path = octavo.compile(module, (torch.from_numpy(X),), recipe=recipe, calibration=[(X,)]), tmp_path / "m.onnx"
+    model.export(path, to="onnx", quiet=True)
+    onnx.checker.check_model(path, full_check=True)
+    graph = onnx.load(path).graph
+    types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    zero_points = {types[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"}
+    assert zero_points and zero_points <= {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}
+    for level in ("ORT_DISABLE_ALL", "ORT_ENABLE_ALL"):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+        assert (
+            decibels(onnxruntime.InferenceSession(path, options).run(None, {"input": X})[0], model.run((X,))["output"])
+            > 35
+        )
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e-42])
+def test_a_tiny_weight_does_not_lose_its_bias(tmp_path, size):
     layer = torch.nn.Linear(64, 8)
-    layer.weight.data[0], layer.bias.data[0] = 1e-9, 3
+    layer.weight.data[0], layer.bias.data[0] = size, 3
     model = octavo.compile(layer, (torch.from_numpy(X),), recipe="int8-static", calibration=[(X,)])
     model.export(tmp_path / "model.onnx", to="onnx", quiet=True)
     assert in_runtime(tmp_path / "model.onnx", {"input": X})[0][0][:, 0] == pytest.approx(3)

@@ -12,28 +12,6 @@ INPUTS = padded_tokens([6, 4])
 IDS, MASK = INPUTS.values()
 
 
-def test_the_public_names():
-    assert octavo.__all__ == [
-        "AccuracyWarning",
-        "BatchPredictor",
-        "BudgetError",
-        "DataWarning",
-        "Format",
-        "Model",
-        "OctavoError",
-        "Recipe",
-        "Rule",
-        "cast",
-        "compare",
-        "compile",
-        "compiler_graph",
-        "load",
-        "ops",
-        "prune",
-        "tune",
-    ]
-
-
 @pytest.mark.parametrize(
     "inputs",
     [

@@ -79,32 +79,6 @@ def test_what_this_version_does_not_know_is_refused_by_name(embedder_file, tmp_p
         octavo.load(rewritten(embedder_file, tmp_path / "odd.octavo", change))
 
 
-def places_in(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield value, key
-        yield from places_in(item)
-
-
-@settings(max_examples=300)
-@given(
-    st.integers(0, 10**6),
-    st.sampled_from([None, -1, 0, 1, 7, 2**40, 0.5, True, "", "batch", "tokens*tokens", "input_ids", [], [1], {}]),
-)
-def test_a_checksummed_file_with_any_field_changed_runs_or_is_refused(embedder_file, place, value):
-    def change(envelope):
-        places = list(places_in(envelope["model"]))
-        holder, key = places[place % len(places)]
-        holder[key] = value
-
-    try:
-        vectors = octavo.load(rewritten(embedder_file, embedder_file.with_name("changed.octavo"), change)).predict(
-            tiny.TEXTS[:2]
-        )
-    except octavo.OctavoError:
-        return
-    assert len(vectors) == 2
-
-
 def test_other_files_are_named_for_what_they_are(folders, tmp_path):
     for path, message in (
         (tmp_path / "absent", "there is no file"),

@@ -1,4 +1,5 @@
 import numpy as np
+import onnxruntime
 import pytest
 import tiny
 import torch
@@ -119,6 +120,12 @@ def test_a_table_of_more_than_two_gigabytes(tmp_path):
     last = torch.tensor([2_199_999, 2_199_999])
     octavo.compile(table, (last,)).save(tmp_path / "table.octavo")
     assert (tmp_path / "table.octavo").stat().st_size > 2**31
-    np.testing.assert_allclose(
-        octavo.load(tmp_path / "table.octavo").run((last,))["output"][0], table.weight[-1], atol=1 / 250
-    )
+    model = octavo.load(tmp_path / "table.octavo")
+    np.testing.assert_allclose(model.run((last,))["output"][0], table.weight[-1], atol=1 / 250)
+
+    (tmp_path / "here").mkdir()
+    model.export(tmp_path / "here/table.onnx", to="onnx", quiet=True)
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    assert (moved / "table.onnx.data").stat().st_size > 2**31
+    (found,) = onnxruntime.InferenceSession(moved / "table.onnx").run(None, {"input": last.numpy()})
+    np.testing.assert_allclose(found[0], table.weight[-1], atol=1 / 250)

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 import transformers
 from PIL import Image
+from tiny import processor, vision_model
 from torch.nn import functional
 
 import octavo
@@ -20,19 +21,6 @@ from octavo.samples.user_data import InputReader
 
 LABELS = ["tench, Tinca tinca", "cat", "dog", "fox", "owl", "yak", "eel"]
 IMAGES = [Image.fromarray(made_up_image(seed, 40 + 3 * seed, 61 - 2 * seed)) for seed in range(9)]
-
-
-def vision_model(family, head, **settings):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
-    config = getattr(transformers, f"{family}Config")(
-        image_size=32, patch_size=8, initializer_range=0.1, **sizes, **settings
-    )
-    return getattr(transformers, family + head)(config).eval()
-
-
-def processor():
-    return transformers.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})
 
 
 def outputs_of(built):

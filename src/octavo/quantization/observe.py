@@ -56,7 +56,9 @@ def is_flat(graph: Graph, value: str) -> bool:
     """Whether a value has no channels, or may hold an additive mask. Its elements are then observed one by one."""
     users = graph.users[value]
     later = [*users, *(last for user in users if user.kind in ("add", "where") for last in graph.users[user.name])]
-    feeds_softmax = any(user.op == "softmax" for user in later) and not any(user.op == "linear" for user in users)
+    feeds_softmax = any(user.op == "softmax" for user in later) and not any(
+        user.op in ("linear", "conv") for user in users
+    )
     return feeds_softmax or not isinstance(graph.types[value].shape[-1], int)
 
 

@@ -17,7 +17,7 @@ from octavo.runtime.signature import Signature
 # A larger batch runs in groups, so that activations stay in cache and memory stays flat.
 _TOKENS_PER_THREAD = 256
 _LEAST_GROUP_TOKENS = 512
-_VALUES_A_TOKEN = 600  # of an image: each thread then gets one of the usual size
+_VALUES_A_TOKEN = 2400  # of an image: each thread then gets four of the usual size for one read of the weights
 
 
 class Plan:

@@ -136,7 +136,7 @@ class TextTask(Task, ABC):
 
     def from_ids(self, ids: list[int], request: Request) -> Item:
         if request.prompt:  # it belongs inside the special tokens
-            return self.tokenize(self.tokenizer.backend.decode(self.tokenizer.from_ids(ids).ids), None, request)
+            return self.tokenize(self.tokenizer.decode(self.tokenizer.from_ids(ids).ids), None, request)
         return self._item("", None, self.tokenizer.from_ids(ids), request)
 
     def _item(self, text: str, pair: str | None, tokens: Tokens, request: Request) -> Item:

@@ -130,7 +130,7 @@ class FillMask(TextTask):
             fills = [
                 [
                     {
-                        "token_str": self.tokenizer.backend.decode([token], skip_special_tokens=False),
+                        "token_str": self.tokenizer.decode([token], skip_special_tokens=False),
                         "token": token,
                         "score": float(row[token]),
                     }

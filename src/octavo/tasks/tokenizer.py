@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from octavo.errors import OctavoError, first_line
-from octavo.task_settings import TaskSettings, parse_tokenizer
+from octavo.errors import OctavoError
+from octavo.task_settings import TaskSettings, in_tokenizer, parse_tokenizer
 
 _SPARE_TOKENS = 128  # more than a cut word can become
 _CHARACTERS_TO_TRY = 8  # for each token
+_CANNOT_DECODE = "the tokenizer cannot turn tokens back into text"
 
 
 @dataclass(slots=True)
@@ -81,10 +82,12 @@ class TextTokenizer:
         self.backend = parse_tokenizer(settings)
 
     def encode(self, text: str, pair: str | None = None) -> Tokens:
-        try:
-            return Tokens(self.backend.encode(text, pair))
-        except Exception as error:
-            raise OctavoError(f"the text cannot be tokenized. Is it valid Unicode? ({first_line(error)})") from None
+        return Tokens(
+            in_tokenizer("the tokenizer fails on the text. Is it valid Unicode?", self.backend.encode, text, pair)
+        )
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        return in_tokenizer(_CANNOT_DECODE, self.backend.decode, ids, skip_special_tokens)
 
     def encode_enough(self, text: str, pair: str | None, limit: int, from_left: bool) -> Tokens:
         """Tokens that truncate to `limit` as those of the whole texts would, without reading all of a very long one.
@@ -118,4 +121,5 @@ class TextTokenizer:
         return len(special) - special[-1] if prompt and special else 0
 
     def join(self, tokens: list[str]) -> str:
-        return " ".join(tokens) if self.backend.decoder is None else self.backend.decoder.decode(tokens)
+        decoder = self.backend.decoder
+        return " ".join(tokens) if decoder is None else in_tokenizer(_CANNOT_DECODE, decoder.decode, tokens)
