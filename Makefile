@@ -21,8 +21,8 @@ demo: setup
 test: $(VENV)/.extras $(VENV)/.group-test $(NEURAL_ENGINE)
 	OMP_NUM_THREADS=1 $(WITH_ENGINE) $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
-test-slow: $(VENV)/.extras $(VENV)/.group-test
-	$(BIN)/pytest -m slow
+test-slow: $(VENV)/.extras $(VENV)/.group-test $(VENV)/.group-dist
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 # Fresh seeds each time, unless SEED repeats a run.
 CASES ?= 5000

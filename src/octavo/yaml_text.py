@@ -39,8 +39,8 @@ _RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~
 
 def _check_extent(data: bytes) -> None:
     """Aliases let a few lines stand for billions of values, or for a list that holds itself."""
-    count, opened = 0, list[tuple[str, int]]()
-    anchored: dict[str, int] = {}
+    count, opened = 0, list[tuple[str | None, int]]()
+    anchored: dict[str | None, int] = {}
     for event in yaml.parse(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, count))
@@ -48,7 +48,7 @@ def _check_extent(data: bytes) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             anchored[anchor] = count - start
-        count += anchored.get(event.anchor or "", 1) if isinstance(event, yaml.AliasEvent) else 1
+        count += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         limits.check(len(opened), limits.NESTING, "it", "levels of nesting")
         limits.check(count, limits.YAML_VALUES, "it", "values")
 

@@ -73,7 +73,7 @@ def test_a_tokenizers_own_padding_is_not_obeyed(embedder, tmp_path):
             "more than 1,000,000 values",
         ),
         ("rules: &a [*a]", "more than 1,000,000 values"),
-        ("[" * 5000, "more than 64 levels"),
+        ("[" * 65 + "]" * 65, "more than 64 levels"),
         ("#" * (limits.YAML_BYTES + 1), "bytes"),
         ("rules: [" + "{keep_float: true}, " * 10_001 + "]", "more than 10,000 rules"),
         ("base: !!python/object/apply:os.getpid []", "could not determine a constructor"),

@@ -81,6 +81,7 @@ def test_the_callable_works_in_map_batches(cluster, embedder, embedder_file, tmp
     assert_same_bits(np.load(tmp_path / "found.npy"), embedder.predict(["a cat", "a dog"]))
 
 
+@pytest.mark.slow
 def test_with_no_address_it_starts_a_local_ray(cli, embedder_file, tmp_path):
     (tmp_path / "in.jsonl").write_text(as_lines(ROWS[:300]))
     found, _ = python(

@@ -15,6 +15,7 @@ TEXTS = [passage.question for passage in FOR_CHECKING]
 LAYER = "distilbert.transformer.layer.2.ffn.lin1"
 
 
+@pytest.mark.slow
 def test_a_wrong_scale_and_a_clipped_range_are_ranked_first():
     exact = octavo.compile(SST2, recipe="float")
     recipe = octavo.Recipe("int8", [{"module": LAYER, "input": "uint8:tensor:static"}])

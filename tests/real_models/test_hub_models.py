@@ -69,6 +69,7 @@ def test_sentiment():
         assert ours == {"label": theirs["label"], "score": pytest.approx(theirs["score"], abs=0.02)}
 
 
+@pytest.mark.slow
 def test_entities():
     name = "dslim/bert-base-NER"
     expected = transformers.pipeline("token-classification", name, aggregation_strategy="simple")(SENTENCES[2])
@@ -78,6 +79,7 @@ def test_entities():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_fill_mask(name):
     reference = transformers.pipeline("fill-mask", name)
@@ -87,7 +89,9 @@ def test_fill_mask(name):
     assert compiled(name).max_length == 512
 
 
-@pytest.mark.parametrize("name", ["sentence-transformers/all-mpnet-base-v2", MINILM])
+@pytest.mark.parametrize(
+    "name", [pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.slow), MINILM]
+)
 def test_embedders(name):
     model, reference = compiled(name), SentenceTransformer(name)
     texts = [*SENTENCES, " ".join(SENTENCES * 20)]
@@ -97,6 +101,7 @@ def test_embedders(name):
     assert_same_bits(model.predict(texts[:1])[0], found[0])
 
 
+@pytest.mark.slow
 def test_a_cached_model_compiles_offline(tmp_path):
     expected = compiled(MINILM).predict(SENTENCES)
     command = [sys.executable, "-m", "octavo", "compile", MINILM, "-o", tmp_path / "offline.octavo"]

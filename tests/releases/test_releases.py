@@ -45,6 +45,15 @@ def described(name, value):
     return f"{name}{signature.replace(parameters=parameters, return_annotation=signature.empty)}"
 
 
+def is_public(owner, member):
+    """Some classes have members that only Octavo's own code is meant to use."""
+    if owner == "octavo.Format":
+        return member in ("bits_per_value", "cast", "parse")
+    if member == "__init__":
+        return owner not in ("octavo.Model", "Report", "ExportReport")
+    return member == "__call__" or not member.startswith(("_", "model_", "changes_nothing", "needs_calibration"))
+
+
 def public_surface():
     named = {
         f"{module.__name__}.{name}": getattr(module, name)
@@ -56,7 +65,7 @@ def public_surface():
         if inspect.isclass(value):
             members = {**dict.fromkeys(inspect.get_annotations(value)), **vars(value)}
             for member in sorted(members):
-                if member in ("__init__", "__call__") or not member.startswith(("_", "model_")):
+                if is_public(name, member):
                     yield described(f"{name}.{member}", getattr(members[member], "__func__", members[member]))
     for name, command in typer.main.get_command(app).commands.items():
         yield " ".join(["octavo", name, *("/".join([*own.opts, *own.secondary_opts]) for own in command.params)])

@@ -19,7 +19,16 @@ from octavo.exporters.fx_table import Global, Ref, Table
 from octavo.formats import SAME, Grid
 from octavo.graph import sizes
 from octavo.graph.attention_parts import spell_out_attention
-from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, apply_cast, block_axis, family_of, slots_of, stored_scaling
+from octavo.graph.casts import (
+    OUTPUT,
+    PARAMETER_SLOTS,
+    apply_cast,
+    block_axis,
+    family_of,
+    slot_at,
+    slots_of,
+    stored_scaling,
+)
 from octavo.graph.ir import Array, Cast, Graph, Node
 
 # The slots that dmx shows even when they are SAME.
@@ -172,10 +181,9 @@ class Writer:
 
     def _node(self, node: Node) -> Ref:
         table, path = self.table, self.paths.get(node.name, "")
-        slot_at = {index: slot for slot, index in slots_of(node).items()}
         operands: list[Ref | None] = []
         for index, name in enumerate(node.inputs):
-            slot = slot_at.get(index)
+            slot = slot_at(node, index)
             if name is None or slot is None:
                 operands.append(None if name is None else self._value(name))
             elif name in self.graph.stored and (slot in PARAMETER_SLOTS or name in self.graph.codes):

@@ -10,7 +10,7 @@ from octavo.exporters.shared_fits import change_nodes, static_cast, with_casts
 from octavo.exporters.target import Fitted, cannot_hold
 from octavo.formats import FLOAT16, UINT8_STATIC, Integer, Scaled
 from octavo.graph.builder import Builder
-from octavo.graph.casts import OUTPUT, byte_scaling, slots_of, stored_scaling
+from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
@@ -73,8 +73,7 @@ def with_output_casts(graph: Graph, target: str, ops: tuple[str, ...]) -> Fitted
 
 
 def _slots_reading(node: Node, value: str) -> list[str | None]:
-    by_operand = {index: slot for slot, index in slots_of(node).items()}
-    return [by_operand.get(index) for index, name in enumerate(node.inputs) if name == value]
+    return [slot_at(node, index) for index, name in enumerate(node.inputs) if name == value]
 
 
 def _has_static_output(graph: Graph, node: Node) -> bool:

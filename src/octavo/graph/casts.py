@@ -32,6 +32,11 @@ def slots_of(node: Node) -> dict[str, int | None]:
     return {slot: names.index(slot) if slot in names else None for slot in op.slots}
 
 
+def slot_at(node: Node, index: int) -> str | None:
+    """The slot that casts an operand, if it has one."""
+    return next((slot for slot, own in slots_of(node).items() if own == index), None)
+
+
 def value_in(node: Node, slot: str) -> str | None:
     """The value that a slot casts. None for an absent operand, or for a slot inside the operator."""
     index = slots_of(node)[slot]

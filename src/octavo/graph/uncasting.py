@@ -7,21 +7,30 @@ from dataclasses import replace
 import numpy as np
 
 from octavo.graph.builder import Builder, rewrite
-from octavo.graph.casts import apply_cast, block_axis, slots_of
+from octavo.graph.casts import apply_cast, block_axis, slot_at, slots_of
 from octavo.graph.ir import Array, Graph, Node, Stored
 
 
 def stored_values(stored: Stored, node: Node, index: int) -> Array:
     """A constant operand as the node reads it, through its cast if it has one."""
-    slot = next((slot for slot, own in slots_of(node).items() if own == index and slot in node.casts), None)
-    values = stored[node.inputs[index] or ""]
-    return np.asarray(values) if slot is None else apply_cast(values, node.casts[slot], stored, block_axis(node, slot))
+    slot, values = slot_at(node, index) or "", stored[node.inputs[index] or ""]
+    return (
+        apply_cast(values, node.casts[slot], stored, block_axis(node, slot))
+        if slot in node.casts
+        else np.asarray(values)
+    )
+
+
+def bias_of(stored: Stored, layer: Node) -> Array:
+    """A linear layer's or a convolution's, or zeros."""
+    return (
+        stored_values(stored, layer, 2) if layer.inputs[2] else np.zeros(stored[layer.operands[1]].shape[0], np.float32)
+    )
 
 
 def unsmoothed(stored: Stored, layer: Node) -> tuple[Array, Array]:
     """The float weight and bias with which a linear layer gives the same from an input that is not smoothed."""
-    weight = stored_values(stored, layer, 1)
-    bias = np.zeros(len(weight), np.float32) if layer.inputs[2] is None else stored_values(stored, layer, 2)
+    weight, bias = stored_values(stored, layer, 1), bias_of(stored, layer)
     cast = layer.casts.get("input")
     if cast is None or cast.offset is None or cast.multiplier is None:
         return weight, bias

@@ -13,8 +13,9 @@ from octavo.errors import first_line, positive_integer
 from octavo.exporters import shared_fits
 from octavo.exporters.beside import write_beside
 from octavo.exporters.executorch import fitting
-from octavo.exporters.executorch.lowering import lower, quietly, size_limits
+from octavo.exporters.executorch.lowering import lower, size_limits
 from octavo.exporters.target import Arrays, Export, Fit, NoRuntimeError, counted
+from octavo.quiet import quiet
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class ExecuTorch:
         ]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
-        with quietly():
+        with quiet():
             from executorch.runtime import Runtime
 
             program = Runtime.get().load_program(export.path)

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +15,7 @@ from octavo.exporters.executorch.writer import to_table
 from octavo.exporters.fx_module import to_graph_module
 from octavo.graph import sizes
 from octavo.graph.ir import Graph
+from octavo.quiet import quiet
 
 _LONGEST_WITHOUT_LIMIT = 512
 _LAYERS = {"linear layer": ("linear", "addmm", "mm"), "convolution": ("convolution",)}
@@ -34,18 +30,6 @@ class Lowered:
     modules: dict[int, str]
     layers: dict[str, tuple[int, list[str]]]
     portable: list[str]
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
 
 
 def size_limits(graph: Graph, max_batch: int) -> dict[str, int]:
@@ -84,7 +68,7 @@ def lower(graph: Graph, max_batch: int) -> Lowered:
     for node in module.graph.nodes:
         node.meta["custom"] = {"module": paths[node.name]}
     try:
-        with quietly():
+        with quiet():
             program = torch.export.export(module, inputs, dynamic_shapes=shapes)
             edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
             top = edge.exported_program().graph_module

@@ -14,7 +14,7 @@ from octavo.exporters.fx_windows import channels_first, channels_last, convolve
 from octavo.exporters.output_casts import PRODUCTS, bounded, is_integer_layer
 from octavo.formats import FLOAT16, Integer
 from octavo.graph.attention_parts import spell_out_attention
-from octavo.graph.casts import OUTPUT, byte_scaling, slots_of, stored_scaling
+from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
 from octavo.graph.ir import Array, Graph, Node
 from octavo.graph.ops.windows import as_filters
 from octavo.graph.patterns import number_in
@@ -74,8 +74,7 @@ class _Writer(Writer):
         name = node.inputs[index] or ""
         if name in self.graph.stored:
             return self._tensor(stored_values(self.graph.stored, node, index))
-        slot = next((slot for slot, own in slots_of(node).items() if own == index), "")
-        return self._cast(node, slot, self._value(name), name)
+        return self._cast(node, slot_at(node, index) or "", self._value(name), name)
 
     def _cast(self, node: Node, slot: str, x: Ref, value: str) -> Ref:
         """Away from a linear layer it is plain arithmetic, which needs no library of quantized kernels."""

@@ -17,7 +17,7 @@ from octavo.graph.builder import Builder
 from octavo.graph.casts import stored_scaling
 from octavo.graph.ir import Graph, Node
 from octavo.graph.patterns import producer
-from octavo.graph.uncasting import stored_values
+from octavo.graph.uncasting import bias_of
 
 _MOST_COPIES, _WIDTH_STEP = 32, 16
 _LEAST_REACH = 5.0  # GELU of minus this is zero to six places
@@ -56,7 +56,7 @@ def widen(builder: Builder, value: str, copies: list[tuple[int, int]], reach: fl
     codes, scaling = builder.codes[name], stored_scaling(cast, builder.stored)
     assert scaling is not None
     count = codes.shape[0]
-    bias = np.zeros(count, np.float32) if layer.inputs[2] is None else stored_values(builder.stored, layer, 2)
+    bias = bias_of(builder.stored, layer)
     rows, spare = [*range(count), *(channel for channel, _ in copies)], (0, -(count + len(copies)) % _WIDTH_STEP)
     lowered = bias[rows] - np.array([0] * count + [n * reach for _, n in copies], np.float32)
     scales = np.pad(np.broadcast_to(scaling.scale, (count, 1))[rows], (spare, (0, 0)), "edge")

@@ -82,7 +82,7 @@ class EngineProcess:
 def run_export(export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
     graph = export.graph
     step = SPARSE_LENGTH if any(is_sparse(graph, layer) for layer in graph.nodes_of("linear")) else 1
-    most = graph.limits["tokens"].most if "tokens" in graph.limits else None
+    most = graph.limits["tokens"].most
     results: list[Arrays] = []
     with contextlib.closing(EngineProcess(export.path)) as engine:
         for sample in inputs:

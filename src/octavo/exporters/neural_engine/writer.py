@@ -27,7 +27,7 @@ from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY_MASK, VALUE
 from octavo.graph.patterns import producer
-from octavo.graph.uncasting import stored_values
+from octavo.graph.uncasting import bias_of, stored_values
 
 _SPARSE_HEAD_STEP = 8
 _LARGEST_BIAS = 2**30  # in units of a sum, to which the sparse kernel rounds it
@@ -176,7 +176,9 @@ class _Writer:
         addends = [self.tensor(addend, _Form(sparse))] if addend else []
 
         weight, bias, reach = (
-            self._codes(layer) if reads else (stored_values(graph.stored, layer, 1), self._bias(layer), None)
+            self._codes(layer)
+            if reads
+            else (stored_values(graph.stored, layer, 1), bias_of(self.graph.stored, layer), None)
         )
         operands = [source, self.parameter(layer, "weight", weight if sparse else weight.T)]
         ranges = []
@@ -195,10 +197,6 @@ class _Writer:
             reshape_dims=form.heads and "0",
         )
 
-    def _bias(self, layer: Node) -> Array:
-        has_bias = layer.inputs[2] is not None
-        return stored_values(self.graph.stored, layer, 2) if has_bias else np.zeros(self.width(layer.name), np.float32)
-
     def _codes(self, layer: Node) -> tuple[Array, Array, Array]:
         """The weight, the bias with the zero point folded in, and each channel's largest weight."""
         stored = self.graph.stored
@@ -210,10 +208,12 @@ class _Writer:
         assert scaling is not None
         own = np.broadcast_to(scaling.scale.ravel(), len(codes)).astype(np.float64)
         # A channel with next to no weights gets a coarser scale, in whose units its bias fits 32 bits.
-        scales = np.maximum(own, np.maximum(np.abs(self._bias(layer)) / step / _LARGEST_BIAS * 2, 1e-10))
+        scales = np.maximum(
+            own, np.maximum(np.abs(bias_of(self.graph.stored, layer)) / step / _LARGEST_BIAS * 2, 1e-10)
+        )
         if (scales > own).any():
             codes = np.rint(codes * (own / scales)[:, None]).astype(np.int8)
-        bias = self._bias(layer) - zero_point * step * codes.sum(axis=1, dtype=np.int64) * scales
+        bias = bias_of(self.graph.stored, layer) - zero_point * step * codes.sum(axis=1, dtype=np.int64) * scales
         return codes, bias.astype(np.float32), 127 * scales
 
     def _norm(self, node: Node) -> tuple[_Form, str]:

@@ -17,10 +17,10 @@ from octavo.exporters.output_casts import is_integer_layer
 from octavo.exporters.target import Export
 from octavo.formats import UINT8_TOKEN, Integer, Scaled
 from octavo.graph.attention_parts import spell_out_attention
-from octavo.graph.casts import OUTPUT, block_axis, slots_of
+from octavo.graph.casts import OUTPUT, block_axis, slot_at
 from octavo.graph.ir import Cast, Graph, Node, Type
 from octavo.graph.ops.windows import as_filters
-from octavo.graph.uncasting import stored_values
+from octavo.graph.uncasting import bias_of, stored_values
 
 
 def translate(export: Export, signed_weights: bool) -> Document:
@@ -86,8 +86,8 @@ class _Writer:
 
     def _operand(self, node: Node, index: int) -> Any:
         name = node.inputs[index]
-        slot = next((slot for slot, own in slots_of(node).items() if own == index and slot in node.casts), None)
-        if name is None or slot is None:
+        slot = slot_at(node, index)
+        if name is None or slot is None or slot not in node.casts:
             return name and self.value(name)
         if name in self.graph.stored:
             return self.document.constant(stored_values(self.graph.stored, node, index), name)
@@ -156,6 +156,6 @@ class _Writer:
         if zero_point is None:
             return product, self._operand(node, 2)
         sums = stored_values(self.graph.stored, node, 1).sum(axis=1, dtype=np.float64)
-        bias = np.zeros_like(sums) if node.inputs[2] is None else stored_values(self.graph.stored, node, 2)
+        bias = bias_of(self.graph.stored, node)
         terms = self.document.constant(np.array([-sums, bias], np.float32), f"{node.operands[1]}:sums_and_bias")
         return product, emit("MatMul", emit("Pad", emit("Mul", zero_point, scale), [0, 1], 1, [-1]), terms)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +18,7 @@ from octavo.importers.pytorch.stand_ins import plain_attention, without_unrollin
 from octavo.importers.pytorch.symbols import Symbols, name_symbols, user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
 from octavo.importers.pytorch.translate import translate
+from octavo.quiet import quiet
 
 
 def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -> Graph:
@@ -76,18 +74,6 @@ def graph_of(
     }
     with quiet():
         return translate(program, symbols, inputs, outputs), symbols
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Export logs, and prints half-built graphs, when it fails. Our error says what matters."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
 
 
 def _default_axes(example: Mapping[str, Array], text: bool) -> dict[tuple[str, int], DeclaredAxis]:

@@ -13,10 +13,11 @@ from torch.utils import _pytree as pytree
 
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Graph, Limits
-from octavo.importers.pytorch.capture import graph_of, quiet
+from octavo.importers.pytorch.capture import graph_of
 from octavo.importers.pytorch.screening import NotOnlyDataError, screen
 from octavo.importers.pytorch.symbols import user_placeholders
 from octavo.importers.pytorch.torch_model import TorchModel
+from octavo.quiet import quiet
 
 # Each registers operators or output types that a saved program may name.
 _REGISTERING = (

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-import numpy as np
-
 from octavo import _core
 from octavo.graph import sizes
 from octavo.graph.casts import byte_scaling
 from octavo.graph.ir import Cast, Node
+from octavo.graph.uncasting import bias_of
 from octavo.runtime.lowering.assembler import Part, Tensor
 from octavo.runtime.lowering.context import Context
 from octavo.runtime.lowering.fusion import may_write_codes
@@ -88,7 +87,7 @@ class ImageSteps:
         end = Part(_core.ConvolutionEnd, _core.Activation[activation], residual, *group.bounds, floats, codes)
 
         packed, (outputs, depth) = context.weights.filters(layer), graph.stored[layer.operands[1]].shape
-        bias = graph.constants[layer.inputs[2]] if layer.inputs[2] else np.zeros(outputs, np.float32)
+        bias = bias_of(graph.stored, layer)
         matrices, depthwise = (packed, None) if isinstance(packed, list) else ([], context.assembler.constant(packed))
         filters = Part(_core.Filters, matrices, depthwise, context.weights.column_scales(layer).tolist(), bias.tolist())
         after = {

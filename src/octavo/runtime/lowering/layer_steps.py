@@ -10,6 +10,7 @@ from octavo.graph import sizes
 from octavo.graph.casts import byte_scaling
 from octavo.graph.ir import Cast, Node
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY, VALUE
+from octavo.graph.uncasting import bias_of
 from octavo.runtime.lowering.assembler import Part, Tensor
 from octavo.runtime.lowering.context import Context
 from octavo.runtime.lowering.fusion import Product
@@ -43,10 +44,7 @@ def product(context: Context, group: Product) -> None:
     rows, packed = _product_input(context, first), first.name in context.packing
     widths = [graph.stored[layer.operands[1]].shape[0] for layer in group.layers]
     depth, shape = graph.stored[first.operands[1]].shape[1], (*rows.shape[:-1], sum(widths))
-    biases = [
-        graph.constants[layer.inputs[2]] if layer.inputs[2] else np.zeros(width, np.float32)
-        for layer, width in zip(group.layers, widths, strict=True)
-    ]
+    biases = [bias_of(graph.stored, layer) for layer in group.layers]
     residual = group.residual and context.tensor(group.residual, packed)
 
     result: Tensor | Part
