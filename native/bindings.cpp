@@ -10,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "gil.h"
 #include "isa/select.h"
 #include "steps/steps.h"
 
@@ -40,20 +41,25 @@ Memory memory_of(nb::handle array, bool writable) {
 }
 
 // A signal's handler runs inside the call that it interrupts, which holds this thread's team.
-thread_local bool is_handling_signal = false;
+struct OnlyCall {
+  static inline thread_local bool is_running = false;
+
+  OnlyCall() {
+    require(!std::exchange(is_running, true),
+            "a signal's handler cannot run a model while it interrupts one");
+  }
+  ~OnlyCall() { is_running = false; }
+};
 
 // Leaves the exception, usually KeyboardInterrupt, set.
 bool signal_raised() {
-  const nb::gil_scoped_acquire acquired;
-  is_handling_signal = true;
-  const bool raised = PyErr_CheckSignals() != 0;
-  is_handling_signal = false;
-  return raised;
+  const WithGil acquired;
+  return PyErr_CheckSignals() != 0;
 }
 
 void run(const Program& program, const std::vector<int64_t>& symbols, nb::list inputs, nb::list outputs,
          int threads, int cpus, size_t memory, nb::handle seconds) {
-  require(!is_handling_signal, "a signal's handler cannot run a model while it interrupts one");
+  const OnlyCall only_call;
   std::vector<Memory> input_memory, output_memory;
   for (nb::handle array : inputs) input_memory.push_back(memory_of(array, false));
   for (nb::handle array : outputs) output_memory.push_back(memory_of(array, true));
@@ -63,7 +69,7 @@ void run(const Program& program, const std::vector<int64_t>& symbols, nb::list i
     require(times.bytes == program.step_count() * sizeof(double), "timing needs one double for each step");
   }
   try {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     program.run(symbols, input_memory, output_memory,
                 {threads, cpus, memory, reinterpret_cast<double*>(times.data), signal_raised});
   } catch (const Stopped&) {
@@ -74,7 +80,7 @@ void run(const Program& program, const std::vector<int64_t>& symbols, nb::list i
 // Calls function([(memory, shape), ...]) in Python, for an operator that has no kernel.
 Step python_step(nb::callable function, std::vector<TensorId> tensors) {
   return {[=](Call& call) {
-    const nb::gil_scoped_acquire acquired;
+    const WithGil acquired;
     nb::list views;
     for (const TensorId id : tensors) {
       const Tensor tensor = call.tensor(id);
@@ -84,7 +90,9 @@ Step python_step(nb::callable function, std::vector<TensorId> tensors) {
       views.append(
           nb::make_tuple(nb::steal(memory), std::vector<int64_t>(tensor.shape, tensor.shape + tensor.rank)));
     }
-    function(views);
+    // Python may hand the GIL over, and ask for it again, anywhere in there.
+    PyObject* result = acquire_or_wait([&] { return PyObject_CallOneArg(function.ptr(), views.ptr()); });
+    if (!nb::steal(result).is_valid()) throw nb::python_error();
   }};
 }
 
@@ -92,7 +100,7 @@ Step python_step(nb::callable function, std::vector<TensorId> tensors) {
 double measure_limit(const std::string& isa, int threads, int64_t rounds) {
   constexpr int kTasksPerThread = 64;
   const Kernels& kernels = kernels_named(isa);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   const TeamLease lease(threads, threads);
   std::atomic<int64_t> done{0};
   const auto start = std::chrono::steady_clock::now();
@@ -104,7 +112,7 @@ double measure_limit(const std::string& isa, int threads, int64_t rounds) {
 
 template <class T, class... Options>
 PackedWeights pack(WeightPacker& packer, Array<T, 2> weights, Options... options) {
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return packer.pack(weights.data(), weights.shape(0), weights.shape(1), options...);
 }
 
@@ -114,7 +122,7 @@ PackedWeights pack_int4(WeightPacker& packer, Array<uint8_t, 2> nibbles, Array<f
   require(depth >= 1 && count(nibbles.shape(1)) == divide_up(depth, 2) &&
               scales.shape(0) == nibbles.shape(0) && count(scales.shape(1)) == divide_up(depth, kInt4Run),
           "int4 weights do not fit their scales");
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return packer.pack({nibbles.data(), scales.data(), count(nibbles.shape(0)), depth});
 }
 

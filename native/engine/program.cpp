@@ -138,9 +138,10 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
                                                            : Memory{nullptr, 0});
   }
 
-  // Nearly every call is too small to be worth checking. By a large one's first large value, its tokens are
-  // counted.
-  size_t unchecked = std::min(options.memory, size_t{256} << 20);
+  // Nearly every call is too small to be worth checking. Counting the packed tokens changes sizes, and so
+  // calls for a new check.
+  const size_t small = std::min(options.memory, size_t{256} << 20);
+  size_t unchecked = small, tokens = 0;
   double* seconds = options.seconds;
   for (const Entry& entry : steps_) {
     const auto start = seconds ? Clock::now() : Clock::time_point();
@@ -154,6 +155,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
         call.buffers_[buffer] = {lease.team().slot(buffers_[buffer].index, bytes), bytes};
       }
       entry.step.run(call);
+      if (std::exchange(tokens, call.layout.columns.size()) != call.layout.columns.size()) unchecked = small;
     } catch (const RunError& error) {
       throw RunError(entry.label + ": " + error.what());
     }

@@ -43,9 +43,11 @@ class Team {
   // Runs work(begin, end, seat) over ranges that cover `count` items of about `item_size` elements each.
   template <class Work>
   void for_ranges(int64_t count, int64_t item_size, const Work& work) {
-    constexpr int64_t kLeastElements = 2048, kRangesPerSeat = 8;
-    const int64_t step = std::max(
-        {int64_t{1}, kLeastElements / std::max<int64_t>(item_size, 1), count / (kRangesPerSeat * size_)});
+    // The most is so that a call can be stopped.
+    constexpr int64_t kLeastElements = 2048, kMostElements = 1 << 16, kRangesPerSeat = 8;
+    const int64_t size = std::max<int64_t>(item_size, 1);
+    const int64_t step = std::max<int64_t>(
+        1, std::clamp(count / (kRangesPerSeat * size_), kLeastElements / size, kMostElements / size));
     for_each((count + step - 1) / step,
              [&](int64_t index, int seat) { work(index * step, std::min(count, (index + 1) * step), seat); });
   }

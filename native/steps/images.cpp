@@ -41,26 +41,28 @@ void pool(Call& call, const Window& window, const Tensor& input, const Tensor& o
   require(output.width() == channels, "the result does not fit the operand");
   const T* image = input.as<T>();
   T* results = output.as<T>();
-  call.team().for_ranges(output.rows(), channels, [&](int64_t begin, int64_t end, int) {
-    Geometry::Pixel pixel = geometry.pixel(begin);
-    for (int64_t index = begin, done; index < end; index += done, geometry.advance(pixel, done)) {
-      const Geometry::Stretch stretch = geometry.stretch_from(pixel);
-      if (stretch.count && channels * sizeof(T) % kPoolBytes == 0) {
-        done = std::min(stretch.count, end - index);
-        pool_stretch(stretch, done, channels, image, results + index * channels, start, combine);
-        continue;
-      }
-      done = 1;
-      T* __restrict to = results + index * channels;
-      std::fill_n(to, channels, start);
-      geometry.for_taps(pixel, [=](int64_t place, int64_t run) {
-        for (int64_t tap = place; place >= 0 && tap < place + run; ++tap) {
-          const T* __restrict from = image + tap * channels;
-          for (int64_t at = 0; at < channels; ++at) to[at] = combine(to[at], from[at]);
+  call.team().for_ranges(
+      output.rows(), channels * std::min<int64_t>(geometry.taps, 1 << 16),
+      [&](int64_t begin, int64_t end, int) {
+        Geometry::Pixel pixel = geometry.pixel(begin);
+        for (int64_t index = begin, done; index < end; index += done, geometry.advance(pixel, done)) {
+          const Geometry::Stretch stretch = geometry.stretch_from(pixel);
+          if (stretch.count && channels * sizeof(T) % kPoolBytes == 0) {
+            done = std::min(stretch.count, end - index);
+            pool_stretch(stretch, done, channels, image, results + index * channels, start, combine);
+            continue;
+          }
+          done = 1;
+          T* __restrict to = results + index * channels;
+          std::fill_n(to, channels, start);
+          geometry.for_taps(pixel, [=](int64_t place, int64_t run) {
+            for (int64_t tap = place; place >= 0 && tap < place + run; ++tap) {
+              const T* __restrict from = image + tap * channels;
+              for (int64_t at = 0; at < channels; ++at) to[at] = combine(to[at], from[at]);
+            }
+          });
         }
       });
-    }
-  });
 }
 
 // Apart, so that the compiler knows that its stores change none of its bounds.

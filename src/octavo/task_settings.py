@@ -95,7 +95,10 @@ def _growth(stage: Any) -> int:
     steps = next((own for own in stage.values() if isinstance(own, list)), None)
     if stage.get("type") == "Sequence" and steps is not None:
         return math.prod(map(_growth, steps))
-    return 1 + len(stage.get("content") or stage.get("prepend") or "") if stage.get("type") != "ByteLevel" else 4
+    if stage.get("type") == "Replace":
+        found, content = stage["pattern"].get("String", ""), stage["content"]  # an expression may match nothing
+        return max(1, -(-len(content) // len(found))) if found else 1 + len(content)
+    return 4 if stage.get("type") == "ByteLevel" else 1 + len(stage.get("prepend", ""))
 
 
 def check_task_fits(graph: Graph, task: str | None, image: Preparation | None = None) -> None:

@@ -70,6 +70,7 @@ def read_yaml(path: Path, only_text: bool = False) -> Any:
         RecursionError,
         LookupError,
         AttributeError,
+        TypeError,
         ValueError,
     ) as error:  # most from a misused tag
         raise OctavoError(f"it is not YAML ({first_line(error)})") from None

@@ -177,6 +177,27 @@ def test_a_pt2_file_that_could_run_code_needs_trust(tmp_path, member, change):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_ordinary_pt2_file_with_unusual_names_needs_no_trust(tmp_path):
+    class Heads(torch.nn.ModuleDict):
+        def forward(self, x):
+            with torch.no_grad():
+                frozen = self["größe"](x)
+            return {"head/class scores": self["my task"](frozen)}
+
+    module, x = Heads({name: torch.nn.Linear(4, 4) for name in ("größe", "my task")}), torch.randn(2, 4)
+    torch.export.save(torch.export.export(module, (x,)), tmp_path / "m.pt2")
+    found = octavo.compile(tmp_path / "m.pt2", recipe="float").run((x,))
+    np.testing.assert_allclose(found["head/class scores"], module(x)["head/class scores"].detach(), atol=1e-5)
+
+
+def test_a_tokenizer_may_replace_many_characters_one_for_one(embedder, tmp_path):
+    steps = [{"type": "Replace", "pattern": {"String": chr(0x660 + n)}, "content": "a"} for n in range(40)]
+    model = loaded_after(
+        embedder, tmp_path, lambda _, own: own.update(normalizer={"type": "Sequence", "normalizers": steps})
+    )
+    assert (model.predict([chr(0x661)])[0] == embedder.predict(["a"])[0]).all()
+
+
 def updated(path, change):
     fields = json.loads(path.read_text())
     change(fields)

@@ -98,6 +98,20 @@ def test_forked_children_run_while_the_parent_is_busy(embedder_file):
     assert in_new_process(embedder_file, script) == ["True", "0", "0", "0"]
 
 
+def test_the_process_exits_cleanly_while_a_daemon_thread_is_in_a_call(embedder_file):
+    script = """
+        import threading
+        model = octavo.load(PATH)
+        def work():
+            while True:
+                model.run({"input_ids": [[7] * 90] * 64})
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.2)
+        print("done")
+    """
+    assert in_new_process(embedder_file, script) == ["done"]
+
+
 def test_a_pickled_model_runs_in_a_spawned_process(embedder, embedder_file):
     script = """
         import multiprocessing

@@ -36,7 +36,10 @@ class Plan:
 
     def run(self, inputs: Any, threads: int | None = None, seconds: Array | None = None) -> dict[str, Array]:
         """Adds each step's time to `seconds`, if that is given."""
-        arrays, shapes = self.signature.bind(inputs)
+        try:
+            arrays, shapes = self.signature.bind(inputs)
+        except MemoryError:
+            raise OctavoError("out of memory while converting the inputs. Send smaller ones.") from None
         threads = threads or self._threads
         program = self.lowered.program
         spare = self._memory - shapes.bytes

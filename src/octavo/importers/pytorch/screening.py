@@ -20,11 +20,11 @@ from torch.export.pt2_archive import PT2ArchiveReader
 from torch.utils._sympy import functions as size_functions
 
 _PLAIN_FILE = re.compile(r"archive_\w+|byteorder|\.data/\w+|extra/.*|data/(weights/weight|constants/tensor)_\d+")
-_NAME = re.compile(r"[\w.\-]*", re.ASCII)
+_NAME = re.compile(r"[\w.\-/ ]*")  # nothing that could call, assign, or end a string or a line
 _FREE_TEXT = ("metadata", "as_string", "as_strings", "guards_code", "torch_version")
 _ON_SIZES = re.compile(
     r"_operator\.(getitem|add|sub|mul|floordiv|truediv|mod|pow|neg|pos|and_|or_|eq|ne|lt|le|gt|ge)"
-    r"|torch\.sym_(int|float|not|min|max|ite|sum)|math\.(ceil|floor|trunc)"
+    r"|torch\._?sym_(int|float|not|min|max|ite|sum|sqrt)|math\.(ceil|floor|trunc)"
 )
 _OPERATOR = re.compile(r"torch\.ops\.(aten|prims|quantized_decomposed|torchao|higher_order)(\.\w+){1,2}", re.ASCII)
 _TOUCHES_FILES = ("from_file", "save")
@@ -95,7 +95,9 @@ def _check_graph(value: Any, key: str) -> None:
     elif key in ("target", "as_operator"):
         _require(_is_operator(value), "a call of", value)
     elif key in ("in_spec", "out_spec"):
-        _require(_is_plain_structure(json.loads(value)), "a class or an odd key in", key)
+        _require(_is_plain_structure(json.loads(value)), "a class or an odd key in the structure", value)
+    elif key in ("name", "as_name"):  # these become variables
+        _require(re.fullmatch(r"\w*", value), "the name", value)
     else:
         _require(_NAME.fullmatch(value), "the name", value)
 
@@ -121,7 +123,7 @@ def _is_size(text: str) -> bool:
     def is_plain(node: ast.AST) -> bool:
         match node:
             case ast.Constant(str(name)):  # which SymPy would evaluate in turn
-                return bool(_NAME.fullmatch(name)) and not re.search(r"\.\D", name)
+                return bool(re.fullmatch(r"\w+|-?[\d.]+(e[-+]?\d+)?", name))
             case ast.Call(ast.Name(name)):
                 kind = getattr(size_functions, name, None) or getattr(sympy, name, None)
                 return isinstance(kind, type) and issubclass(kind, sympy.Basic)

@@ -58,7 +58,7 @@ def _handler(target: Any) -> Handler | None:
 
 
 def _in_known_operators(program: Any) -> Any:
-    """The program without in-place operators, and with PyTorch's own decomposition of any that we lack."""
+    """Without in-place operators or `no_grad` blocks, and with PyTorch's own decomposition of those that we lack."""
     available = None
     for _ in range(_DECOMPOSITION_ROUNDS):
         lacking = {
@@ -69,11 +69,12 @@ def _in_known_operators(program: Any) -> Any:
         mutates = any(
             getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes
         )
+        has_no_grad_block = any(str(node.target) == "wrap_with_set_grad_enabled" for node in program.graph.nodes)
         lacking = {op for op in lacking if re.match(r"aten\.(?!sym_|_assert)|prims", str(op))}
         if lacking and available is None:
             available = torch.export.default_decompositions()
         table = {op: available[op] for op in lacking if available is not None and op in available}
-        if not table and not mutates:
+        if not (table or mutates or has_no_grad_block):
             break
         with warnings.catch_warnings(), without_unrolling():
             warnings.simplefilter("ignore")
