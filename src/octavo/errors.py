@@ -62,7 +62,8 @@ def _how_to_install(extra: str) -> str:
         return f"In Octavo's source folder, run: pip install '.[{extra}]'"
     source, checkout = origin["url"], origin.get("vcs_info")
     if checkout:
-        source = f"{checkout['vcs']}+{source}@{checkout['commit_id']}"
+        # Older versions of pip want a host there.
+        source = f"{checkout['vcs']}+{source.replace('file:///', 'file://localhost/')}@{checkout['commit_id']}"
     elif origin.get("dir_info", {}).get("editable"):
         return f"In {unquote(urlsplit(source).path)}, run: pip install -e '.[{extra}]'"
     return f"Run: pip install 'octavo[{extra}] @ {source}'"

@@ -115,8 +115,8 @@ def test_a_poor_result_is_never_silent():
 
 @pytest.mark.slow
 def test_a_table_of_more_than_two_gigabytes(tmp_path):
-    table = nn.Embedding.from_pretrained(torch.zeros(2_200_000, 1024))
-    table.weight[-1] = torch.linspace(-1, 1, 1024)
+    # Each row starts one value later than the last, so that the source itself takes little memory.
+    table = nn.Embedding.from_pretrained(torch.linspace(0, 9e4, 2_201_024).sin().as_strided((2_200_000, 1024), (1, 1)))
     last = torch.tensor([2_199_999, 2_199_999])
     octavo.compile(table, (last,)).save(tmp_path / "table.octavo")
     assert (tmp_path / "table.octavo").stat().st_size > 2**31

@@ -41,7 +41,9 @@ def stored_matrix(graph: Graph, name: str, cast: Cast) -> Matrix | None:
     grid, scaling, dtype = cast.format.grid, stored_scaling(cast, graph.stored), element_type(cast.format.grid)
     if name not in graph.codes or dtype is None or (dtype.bitwidth == 16 and dtype.is_floating_point() and scaling):
         return None
-    elements = grid.from_bits(graph.codes[name].unpack())
+    bits = graph.codes[name].unpack()
+    # Bytes stay bytes: a large table would not fit in memory as floats.
+    elements = bits.view(dtype.numpy()) if isinstance(grid, Integer) and grid.bits == 8 else grid.from_bits(bits)
     scale = np.ones(1, np.float32) if scaling is None else np.asarray(scaling.scale, np.float32)
     zero_point = np.zeros_like(scale) if scaling is None or scaling.zero_point is None else scaling.zero_point
     return Matrix(elements, scale, zero_point, dtype, cast.format.block)
@@ -59,7 +61,7 @@ class CastWriter:
         if bits <= 4 and block and dtype.is_integer():
             dtype = ir.DataType.INT4 if dtype.is_signed() else ir.DataType.UINT4
         elif unsigned and dtype == ir.DataType.INT8:
-            elements, zero_point, dtype = elements + 128, zero_point + 128, UINT8
+            elements, zero_point, dtype = elements.astype(np.int16) + 128, zero_point + 128, UINT8
         layout: dict[str, int] = {} if scale.ndim == 1 else {"axis": 0, "block_size": block} if block else {"axis": 1}
         scale, zero_point = (part.T if block else part.reshape(-1 if layout else ()) for part in (scale, zero_point))
         constant = self._document.constant
@@ -74,7 +76,7 @@ class CastWriter:
         """Dequantized, for scales by tensor or by output."""
         elements, scale, zero_point, dtype, _ = matrix
         if unsigned and dtype == ir.DataType.INT8:
-            elements, zero_point, dtype = elements + 128, zero_point + 128, UINT8
+            elements, zero_point, dtype = elements.astype(np.int16) + 128, zero_point + 128, UINT8
         constant, shape = self._document.constant, -1 if scale.ndim > 1 else ()
         parts = (
             constant(scale.reshape(shape), f"{name}:scale"),
