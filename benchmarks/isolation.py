@@ -6,12 +6,13 @@ In one process, the engines' thread pools and OpenMP runtimes get in each other'
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import multiprocessing
 import os
 import signal
 import statistics
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, TypeVar
 
 from octavo.analysis.timing import time_in_turns
@@ -22,8 +23,9 @@ _held: list[Any] = []  # in an engine's process, what it loaded last
 
 
 class Isolated:
-    def __init__(self) -> None:
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=faulthandler.enable)
         self._process = self._pool.submit(os.getpid).result()
 
     def load(self, make: Callable[..., Any], *arguments: Any) -> None:
@@ -41,6 +43,8 @@ class Isolated:
         self._signal(signal.SIGCONT)
         try:
             return self._pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise SystemExit(f"The process of {self._name} died. If it crashed, its stack is above.") from None
         finally:
             self._signal(signal.SIGSTOP)
 

@@ -62,7 +62,7 @@ def _batches(source: Source, setup: Setup) -> Iterator[tuple[str, Batch]]:
 @contextlib.contextmanager
 def engine_processes() -> Iterator[Processes]:
     with contextlib.ExitStack() as stack:
-        yield {name: stack.enter_context(contextlib.closing(Isolated())) for name in (*peer_names(), OCTAVO)}
+        yield {name: stack.enter_context(contextlib.closing(Isolated(name))) for name in (*peer_names(), OCTAVO)}
 
 
 def _load(engine: str, name: str, setup: Setup) -> tuple[Source, Any]:

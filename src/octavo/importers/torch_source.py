@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
@@ -23,7 +22,11 @@ from octavo.importers.imported import Imported, SourceOptions
 from octavo.importers.pytorch.capture import capture
 from octavo.importers.pytorch.program import import_program, load_program
 from octavo.importers.pytorch.torch_model import TorchModel
+from octavo.quiet import quiet
 from octavo.task_settings import TaskSettings
+
+with quiet():  # it brings in torchao where that is installed, which logs each GPU library that it cannot load
+    from transformers import PreTrainedModel
 
 _REMEMBERED = "_octavo_checkpoint"
 
@@ -35,7 +38,7 @@ def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         checkpoint = text_model.load_checkpoint(repository, options.task, options.image_processor is None)
     elif isinstance(source, torch.nn.Module):
-        name, is_transformer = type(source).__name__, isinstance(source, transformers.PreTrainedModel)
+        name, is_transformer = type(source).__name__, isinstance(source, PreTrainedModel)
         known = getattr(source, _REMEMBERED, None) or Checkpoint(
             name, None, text_model.infer_task(source.config, name) if is_transformer else None
         )
@@ -74,7 +77,7 @@ def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
 
 def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions) -> Imported:
     name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
-    is_transformer = isinstance(checkpoint.model, transformers.PreTrainedModel)
+    is_transformer = isinstance(checkpoint.model, PreTrainedModel)
     given = example
     if example is None and is_transformer:
         given = text_model.made_up_example(checkpoint.model, checkpoint.image)
