@@ -1,11 +1,25 @@
-"""What a release promises. Never write the files in v1 again: they stand for those that users have."""
+"""What a release promises. Never write the files in v1 again: they stand for those that users have.
+
+Commit cd7375b gives every result that is recorded there. The models with a task are random one- or two-layer
+transformers from `octavo.compile`. The others were put together with its graph builder, an output for each case:
+
+- `primitives` has every primitive and elementwise function, with usual and unusual attributes.
+- `kernels` has every format that has a kernel, in products, attention, tables and convolutions.
+- `formats` has emulated formats of many widths, and a cast in every slot.
+
+No result depends on the CPU. The products that run in NumPy are of numbers so short that any order of sums is exact,
+attention's probabilities there are rounded far from a tie, and each perplexity is within 0.25 ULP of the true `exp`.
+"""
 
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import pytest
+import safetensors
 import typer
+from releases.fixtures import GRAPHS, PREDICTIONS, V1, assert_recorded_outputs, assert_recorded_predictions
 
 import octavo
 from octavo.cli import app
@@ -15,26 +29,61 @@ from octavo.integrations import langchain, llama_index
 from octavo.server.app import _ROUTERS
 
 HERE = Path(__file__).parent
-RECORDED = json.loads((HERE / "v1/outputs.json").read_text(encoding="utf-8"))
+
+# All that version 1 can hold. Later additions do not belong here.
+VERSION_1 = {
+    "primitives": "argsort attention broadcast concat conv convert cumsum dropout elementwise embedding gather "
+    "identity linear matmul norm pool range recurrent reduce reshape slice softmax transpose",
+    "functions": "abs add and cos div equal erf exp floor floor_div gelu gelu_tanh hardswish less less_equal log "
+    "maximum minimum mul neg not or pow relu round sigmoid silu sin sqrt sub tanh where",
+    "encodings": "plain packed blocks",
+    "slots": "bias input key multiplier output probabilities product query residual scores value weight weights",
+    "tasks": "embedding fill-mask image-classification image-embedding language-modeling question-answering rerank "
+    "text-classification token-classification",
+}
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", [*PREDICTIONS, *GRAPHS])
 def test_a_model_of_version_1_opens_whole_and_gives_its_bits(name, isa, monkeypatch, tmp_path):
     monkeypatch.setenv("OCTAVO_ISA", isa)
-    monkeypatch.chdir(HERE / "v1")
-    octavo.load(f"{name}.octavo").save(tmp_path / "again.octavo")
-    for model in (octavo.load(f"{name}.octavo"), octavo.load(tmp_path / "again.octavo")):
-        results = json.dumps(model.predict(RECORDED[name]["items"]), default=lambda array: array.tolist())
-        assert (model.task, json.loads(results)) == (RECORDED[name]["task"], RECORDED[name]["results"])
+    monkeypatch.chdir(V1)
+    check = assert_recorded_outputs if name in GRAPHS else assert_recorded_predictions
+    model = octavo.load(f"{name}.octavo")
+    model.save(tmp_path / "again.octavo")
+    for same in (model, octavo.load(tmp_path / "again.octavo"), pickle.loads(pickle.dumps(model))):
+        assert same.isa == isa
+        check(same, name)
+
+
+def read_header(name):
+    with safetensors.safe_open(V1 / f"{name}.octavo", "np") as file:
+        return json.loads(file.metadata()["octavo"])
+
+
+def test_the_files_cover_all_of_version_1():
+    headers = [read_header(name) for name in (*PREDICTIONS, *GRAPHS)]
+    assert {header["version"] for header in headers} == {1}
+    models = [header["model"] for header in headers]
+    nodes = [node for model in models for node in model["nodes"]]
+    constants = [constant for model in models for constant in model["constants"].values()]
+    assert {
+        "primitives": {node["op"] for node in nodes},
+        "functions": {node["attrs"]["function"] for node in nodes if node["op"] == "elementwise"},
+        "encodings": {constant["encoding"] for constant in constants},
+        "slots": {slot for node in nodes for slot in node.get("casts", {})},
+        "tasks": {model["settings"]["task"] for model in models if "settings" in model},
+    } == {kind: set(names.split()) for kind, names in VERSION_1.items()}
+    widths = {constant["bits"] for constant in constants if constant["encoding"] == "packed"}
+    assert widths == {2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 31, 32}
 
 
 def test_a_recipe_of_version_1_opens_whole():
-    recipe = octavo.Recipe.load(HERE / "v1/recipe.yaml")
+    recipe = octavo.Recipe.load(V1 / "recipe.yaml")
     assert (recipe.base, recipe.ranges, len(recipe.rules)) == ("int8", "minmax", 5)
     assert recipe.rules[2] == octavo.Rule(
         family="linear", module="*.layer.1.intermediate", weight="mxfp4", input="float8_e4m3:token", mask="2:4"
     )
-    assert recipe == octavo.load(HERE / "v1/classifier.octavo").recipe
+    assert recipe == octavo.load(V1 / "classifier.octavo").recipe
 
 
 def described(name, value):
