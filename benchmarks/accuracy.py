@@ -10,12 +10,12 @@ import numpy as np
 
 import octavo
 from benchmarks.models import VISION, Setup, print_markdown, setup_from_arguments, spread
-from octavo.analysis.evaluate import evaluate
-from octavo.analysis.metrics import ndcg_at_10
-from octavo.datafiles import Row
+from octavo.data.files import Row
+from octavo.data.samples.user_data import InputReader
 from octavo.graph.ir import Array
-from octavo.noise import SignalAndNoise
-from octavo.samples.user_data import InputReader
+from octavo.inspection.evaluate import evaluate
+from octavo.inspection.metrics import ndcg_at_10
+from octavo.support.noise import SignalAndNoise
 
 RECIPES = ("float", "int8")
 # model: data set, rows scored, rows for signal-to-noise

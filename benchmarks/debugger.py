@@ -11,8 +11,8 @@ from benchmarks.accuracy import signal_to_noise
 from benchmarks.models import MODELS, Setup, print_markdown, setup_from_arguments, spread
 from benchmarks.peers import Source, build_peers
 from benchmarks.resources import in_new_process
-from octavo.analysis.timing import time_in_turns
 from octavo.runtime.signature import made_up_inputs
+from octavo.support.timing import time_in_turns
 
 _COMPARE = """
 import itertools

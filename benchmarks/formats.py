@@ -8,7 +8,7 @@ import warnings
 import octavo
 from benchmarks.accuracy import signal_to_noise, task_metric
 from benchmarks.models import MODELS, Setup, cpu_description, print_markdown, setup_from_arguments, spread
-from octavo.analysis.timing import time_in_turns
+from octavo.support.timing import time_in_turns
 
 CALIBRATION_SENTENCES = 128
 NATIVE = ("int8", "int8-static", "int4")

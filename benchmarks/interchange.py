@@ -14,11 +14,11 @@ from onnxruntime import quantization
 
 import octavo
 from benchmarks.models import Setup, cpu_description, print_markdown, setup_from_arguments, spread
-from octavo.analysis.metrics import spearman
-from octavo.analysis.timing import time_in_turns
 from octavo.graph.ir import Array
-from octavo.noise import SignalAndNoise
+from octavo.inspection.metrics import spearman
 from octavo.runtime.signature import made_up_inputs
+from octavo.support.noise import SignalAndNoise
+from octavo.support.timing import time_in_turns
 from octavo.tasks import batching
 
 _RECIPES = ("int8", "int8-static", "int4")

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from octavo.analysis.timing import time_in_turns
+from octavo.support.timing import time_in_turns
 
 Key = TypeVar("Key")
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import octavo
-from octavo.exporters.neural_engine.running import SPARSE_LENGTH, EngineProcess
 from octavo.graph.ir import Array
+from octavo.interop.neural_engine.exporter.running import SPARSE_LENGTH, EngineProcess
 from octavo.tasks import batching
 
 

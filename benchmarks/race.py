@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.isolation import Isolated, time_isolated
 from benchmarks.models import Setup, print_markdown, spread
 from benchmarks.peers import REFERENCE, Batch, Runner, Source, build_peers, load_peer, peer_names, suits
-from octavo.analysis.bench import multiply_adds
 from octavo.graph.ir import Array
-from octavo.noise import SignalAndNoise
+from octavo.inspection.bench import multiply_adds
+from octavo.support.noise import SignalAndNoise
 
 OCTAVO = "Octavo"
 SHAPES = [(1, 16), (1, 32), (1, 77), (1, 128), (3, 53), (1, 384), (8, 128)]

@@ -17,8 +17,8 @@ import torch
 
 import octavo
 from benchmarks.models import MODELS, Setup
-from octavo.analysis.timing import time_in_turns
 from octavo.runtime.signature import made_up_inputs
+from octavo.support.timing import time_in_turns
 
 Figure = tuple[str, str]
 

@@ -22,16 +22,16 @@ import octavo
 from benchmarks import plot
 from benchmarks.models import MODELS, Setup, cpu_description, print_markdown, setup_from_arguments, spread
 from benchmarks.neural_engine import answers_in_engine, engine_turn
-from octavo.analysis.evaluate import evaluate
-from octavo.analysis.timing import time_in_turns
-from octavo.datafiles import Row
-from octavo.exporters.neural_engine.running import EngineProcess
-from octavo.exporters.target import NoRuntimeError
+from octavo.data.files import Row
 from octavo.formats.codes import BLOCK_ROWS
 from octavo.graph.ir import Graph
+from octavo.inspection.evaluate import evaluate
+from octavo.interop.neural_engine.exporter.running import EngineProcess
+from octavo.interop.target import NoRuntimeError
 from octavo.runtime import Engine
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.signature import made_up_inputs
+from octavo.support.timing import time_in_turns
 
 _SHAPES = [(1, 32), (1, 128), (1, 384), (8, 128)]
 _SPARSITIES = (0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)

@@ -20,7 +20,7 @@ import octavo
 from octavo.errors import first_line
 from octavo.graph.ir import Array
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS
-from octavo.noise import SignalAndNoise
+from octavo.support.noise import SignalAndNoise
 
 FAMILIES = {
     "Text encoders": (

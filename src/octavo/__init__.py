@@ -5,17 +5,17 @@ The names here, in `octavo.ops` and in `octavo.integrations` are the whole publi
 
 from octavo import ops
 from octavo.compiler import compile, compiler_graph
+from octavo.compression.pruning import prune
+from octavo.compression.tuning import tune
 from octavo.debugging import compare
 from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError
 from octavo.formats import Format
 from octavo.formats.casting import cast
 from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
-from octavo.pruning import prune
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
-from octavo.tuning import tune
-from octavo.version import __version__ as __version__
+from octavo.support.version import __version__ as __version__
 
 __all__ = [
     "AccuracyWarning",

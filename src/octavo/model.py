@@ -14,7 +14,8 @@ from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
 from octavo.storage import model_file
-from octavo.task_settings import check_task_settings, parse_tokenizer
+from octavo.storage.task_settings import check_task_settings
+from octavo.storage.tokenizer import parse_tokenizer
 from octavo.tasks.answers import Embedder
 from octavo.tasks.image_tasks import ImagePredictor
 from octavo.tasks.predictor import Predictor

@@ -12,8 +12,8 @@ from torch import nn
 
 import octavo
 from octavo.compiler.pipeline import Source, quantize_and_check
-from octavo.importers.imported import SourceOptions
-from octavo.importers.sources import import_source
+from octavo.interop.imported import SourceOptions
+from octavo.interop.sources import import_source
 from octavo.quantization.recipe import as_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore")

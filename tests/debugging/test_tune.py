@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from octavo.tuning.search import Offer, Search
+from octavo.compression.tuning.search import Offer, Search
 
 DATA, FRESH = batches(4, (32, 64)), batches(1, (300, 64))[0] * -1
 
@@ -53,7 +53,7 @@ def test_a_drop_in_accuracy_is_held_for_a_module_with_labels():
 
 
 def test_held_out_data_is_not_searched_on_until_it_misses(monkeypatch):
-    from octavo.tuning.judges import NoiseJudge
+    from octavo.compression.tuning.judges import NoiseJudge
 
     judged, figure = [], NoiseJudge.figure
     monkeypatch.setattr(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import octavo
 from fuzz.targets import TARGETS
-from octavo import system
+from octavo.support import system
 
 # A case is told that the machine has this much, and must keep the process within the caps.
 MEMORY, MOST_GROWTH, MOST_SECONDS = 128 << 20, 1500 << 20, 120

@@ -17,9 +17,9 @@ import octavo
 from fuzz import damage, oracle
 from fuzz.generated import FORMATS, Generator, any_inputs, any_recipe
 from octavo.compiler.pipeline import Source
+from octavo.data.samples.sample_images import made_up_image
 from octavo.graph.interpreter import interpret
-from octavo.images import made_up_image
-from octavo.importers.imported import Imported
+from octavo.interop.imported import Imported
 from octavo.storage import model_file
 
 RELEASED = Path(__file__).parents[1] / "releases/v1"

@@ -11,7 +11,7 @@ from checks import assert_close, assert_same_bits, decibels, padded_tokens, plan
 from graphs import noise, requantized
 
 import octavo
-from octavo.exporters.onnx import saving
+from octavo.interop.onnx.exporter import saving
 
 INPUTS = padded_tokens([19, 4, 11]) | {"token_type_ids": np.zeros((3, 19), np.int64)}
 REAL = INPUTS["attention_mask"] == 1

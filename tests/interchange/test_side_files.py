@@ -2,7 +2,7 @@
 
 import pytest
 
-from octavo.exporters.beside import write_beside
+from octavo.interop.huggingface.side_files import write_beside
 
 
 @pytest.fixture

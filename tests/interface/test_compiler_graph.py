@@ -7,7 +7,7 @@ from checks import assert_close, padded_tokens, run_torch
 from torch import nn
 
 import octavo
-from octavo.analysis.describe import graph_rows
+from octavo.inspection.describe import graph_rows
 
 
 class Function(nn.Module):

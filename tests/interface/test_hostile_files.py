@@ -14,8 +14,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import octavo
-from octavo import limits
 from octavo.storage import model_file
+from octavo.support import limits
 
 
 def loaded_after(model, tmp_path, change):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo import DataWarning, OctavoError
-from octavo.datafiles import Data, Wanted, json_rows, without_faults
+from octavo.data.files import Data, Wanted, json_rows, without_faults
 
 pytestmark = pytest.mark.filterwarnings("ignore::octavo.DataWarning")
 

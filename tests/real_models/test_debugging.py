@@ -6,7 +6,7 @@ import transformers
 from debugging.faults import float_layers, with_scaled_constant
 
 import octavo
-from octavo.samples.sample_text import FOR_CHECKING
+from octavo.data.samples.sample_text import FOR_CHECKING
 
 pytestmark = pytest.mark.hub
 

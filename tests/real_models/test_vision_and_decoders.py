@@ -10,8 +10,8 @@ from checks import decibels, plan_of
 from PIL import Image
 
 import octavo
-from octavo.images import made_up_image
-from octavo.samples.sample_text import FOR_CHECKING
+from octavo.data.samples.sample_images import made_up_image
+from octavo.data.samples.sample_text import FOR_CHECKING
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::octavo.AccuracyWarning")]
 

@@ -9,10 +9,10 @@ from graphs import attention, meaning, native, noise, requantized, with_inputs
 
 import octavo
 from octavo import Recipe, Rule
-from octavo.exporters.fx_graph import to_fx_table
-from octavo.exporters.fx_module import to_graph_module
 from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Cast
+from octavo.interop.pytorch.fx.graph import to_fx_table
+from octavo.interop.pytorch.fx.module import to_graph_module
 from octavo.quantization.bases import BASES
 
 EVERY_SLOT = dict.fromkeys(("input", "residual", "weight", "bias", "output"), "int8:tensor:static")

@@ -13,11 +13,11 @@ from checks import assert_same_bits
 from graphs import attention, noise
 
 import octavo
-from octavo import system
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Input, Limits, Type
 from octavo.runtime import Engine
+from octavo.support import system
 
 LENGTH = sizes.symbol("length")
 

@@ -10,7 +10,8 @@ import tiny
 from checks import assert_same_bits
 
 import octavo
-from octavo import _core, system
+from octavo import _core
+from octavo.support import system
 
 
 def in_new_process(model_file, script, **environment):

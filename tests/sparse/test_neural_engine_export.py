@@ -11,8 +11,8 @@ import yaml
 from checks import decibels, kinds, padded_tokens, plan_of, run_torch
 
 import octavo
-from octavo.exporters.neural_engine.running import EngineProcess
-from octavo.exporters.target import NoRuntimeError
+from octavo.interop.neural_engine.exporter.running import EngineProcess
+from octavo.interop.target import NoRuntimeError
 
 CALIBRATION = [padded_tokens([64, 20, 41], seed=seed) for seed in range(8)]
 INPUTS = padded_tokens([64, 33], seed=99)

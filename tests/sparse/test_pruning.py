@@ -9,7 +9,7 @@ import transformers
 from checks import as_lines, decibels, padded_tokens, plan_of
 
 import octavo
-from octavo.pruning import training
+from octavo.compression.pruning import training
 
 RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(RANDOM.choice(tiny.VOCABULARY[-20:], RANDOM.integers(3, 20))) for _ in range(200)]

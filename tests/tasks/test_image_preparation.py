@@ -8,8 +8,8 @@ import transformers
 from PIL import Image
 
 from octavo import OctavoError
-from octavo.images import prepare
-from octavo.importers.huggingface.image_processor import load_preparation
+from octavo.interop.huggingface.image_processor import load_preparation
+from octavo.tasks.images import prepare
 
 SQUARE, SHORT = {"height": 20, "width": 20}, {"shortest_edge": 24}
 

@@ -15,9 +15,9 @@ from tiny import processor, vision_model
 from torch.nn import functional
 
 import octavo
-from octavo.images import made_up_image
-from octavo.importers.huggingface import text_model
-from octavo.samples.user_data import InputReader
+from octavo.data.samples.sample_images import made_up_image
+from octavo.data.samples.user_data import InputReader
+from octavo.interop.huggingface import text_model
 
 LABELS = ["tench, Tinca tinca", "cat", "dog", "fox", "owl", "yak", "eel"]
 IMAGES = [Image.fromarray(made_up_image(seed, 40 + 3 * seed, 61 - 2 * seed)) for seed in range(9)]

@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.importers.huggingface.tokenizer import load_tokenizer, tokenizer_settings
+from octavo.interop.huggingface.tokenizer import load_tokenizer, tokenizer_settings
 from octavo.tasks.tokenizer import TextTokenizer
 
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo.analysis.bench import bind_shape, measure
 from octavo.cli import options
 from octavo.cli.terminal import print_json, print_table, progress_bar
+from octavo.inspection.bench import bind_shape, measure
 from octavo.model import load
 from octavo.runtime.cpu import measure_int8_limit
 

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from octavo.analysis.describe import emulated_layers
-from octavo.atomic import check_writable
 from octavo.cli import options
 from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
-from octavo.datafiles import Data
+from octavo.data.files import Data
 from octavo.errors import OctavoError
+from octavo.inspection.describe import emulated_layers
 from octavo.quantization.bases import BASES
 from octavo.runtime.cpu import choose_isa
+from octavo.support.atomic import check_writable
 
 _RECIPE_HELP = f"A YAML file, or one of {', '.join(BASES)}. The default is int8, or source for a quantized source."
 

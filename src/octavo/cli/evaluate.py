@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo.analysis.evaluate import evaluate
 from octavo.cli import options
 from octavo.cli.terminal import print_json, print_table, progress_bar
-from octavo.datafiles import Data, Row, without_faults
+from octavo.data.files import Data, Row, without_faults
+from octavo.inspection.evaluate import evaluate
 from octavo.jobs.scoring import predict_rows, wanted_by
 from octavo.model import load
 

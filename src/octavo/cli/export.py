@@ -8,7 +8,7 @@ import typer
 
 from octavo.cli import options
 from octavo.cli.terminal import print_json, progress_bar
-from octavo.datafiles import Data
+from octavo.data.files import Data
 from octavo.model import load
 
 

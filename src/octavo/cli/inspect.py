@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo.analysis import describe
 from octavo.cli import options
 from octavo.cli.terminal import print_json, print_table
 from octavo.errors import OctavoError
+from octavo.inspection import describe
 from octavo.model import load
 
 _LONGEST_LIST = 12

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from octavo.errors import OctavoError
-from octavo.task_settings import TASKS
+from octavo.storage.task_settings import TASKS
 
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
 Source = Annotated[str, typer.Argument(help="A Hugging Face name, or a model's folder or file.", show_default=False)]

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from octavo.atomic import check_new_folder
 from octavo.cli import options
 from octavo.cli.terminal import complain, print_json, print_table, progress_bar
-from octavo.datafiles import Data
+from octavo.compression.pruning import open_job
+from octavo.data.files import Data
 from octavo.errors import OctavoError, positive_integer
-from octavo.importers.imported import SourceOptions
-from octavo.pruning import open_job
-from octavo.system import usable_cpus
+from octavo.interop.imported import SourceOptions
+from octavo.support.atomic import check_new_folder
+from octavo.support.system import usable_cpus
 
 _SECONDS_BETWEEN_LINES = 60
 
@@ -52,9 +52,9 @@ def command(
         job = open_job(source, None, training_data, described, sparsity=sparsity, minutes=minutes, device=device)
         import torch
 
-        from octavo.pruning import accuracy
-        from octavo.pruning.folder import write_folder
-        from octavo.pruning.layers import sparsity_of
+        from octavo.compression.pruning import accuracy
+        from octavo.compression.pruning.folder import write_folder
+        from octavo.compression.pruning.layers import sparsity_of
 
         torch.set_num_threads(threads)
         rows = list(job.items)

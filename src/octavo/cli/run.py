@@ -13,13 +13,13 @@ from typer.core import TyperCommand
 
 from octavo.cli import options
 from octavo.cli.job_progress import JobProgress
-from octavo.datafiles import Data, File, Row
+from octavo.data.files import Data, File, Row
 from octavo.errors import DataWarning, OctavoError, unknown
 from octavo.jobs.job import Job, score_here
 from octavo.jobs.on_ray import LOCAL, score_on_ray
 from octavo.jobs.scoring import wanted_by
-from octavo.json_text import to_json
 from octavo.model import load
+from octavo.support.json_text import to_json
 
 _ON_ERROR = ("stop", "null")
 # What each of these flags means by itself, and what a value for it looks like.

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from octavo.atomic import check_writable
 from octavo.cli import options
 from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
-from octavo.datafiles import Data
+from octavo.data.files import Data
 from octavo.errors import BudgetError, OctavoError
+from octavo.support.atomic import check_writable
 
 
 def command(
@@ -40,7 +40,7 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Find the fastest or smallest model that meets an accuracy budget, and write it with its recipe."""
-    from octavo.tuning.stages import tune_source
+    from octavo.compression.tuning.stages import tune_source
 
     recipe_file = save_recipe or output.with_name(f"{output.stem}.recipe.yaml")
     if recipe_file.resolve() == output.resolve():

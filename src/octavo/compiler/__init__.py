@@ -61,10 +61,10 @@ def compiler_graph(
     It takes what `compile` does, or a compiled model. Static scales come from `calibration`, or else from the example.
     """
     try:
-        from octavo.exporters.fx_module import to_graph_module
+        from octavo.interop.pytorch.fx.module import to_graph_module
     except ImportError as error:
         raise missing_extra("a compiler graph", "torch", error) from error
-    from octavo.exporters.fx_graph import to_fx_table
+    from octavo.interop.pytorch.fx.graph import to_fx_table
 
     if not isinstance(module, Model):
         if as_recipe(recipe).needs_calibration and example is not None and options.get("calibration") is None:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.analysis.timing import time_in_turns
+from octavo.data.samples.comparison import Comparison
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Array
 from octavo.model import Model
-from octavo.samples.comparison import Comparison
+from octavo.support.timing import time_in_turns
 
 Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 

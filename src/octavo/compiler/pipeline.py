@@ -8,21 +8,21 @@ from functools import cached_property
 from typing import Any
 
 from octavo.compiler.check import Check, Reference, check_against_source
+from octavo.compiler.passes import run_passes
+from octavo.data.samples import Samples
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
-from octavo.importers.imported import Imported, SourceOptions
-from octavo.importers.sources import import_source
+from octavo.interop.imported import Imported, SourceOptions
+from octavo.interop.sources import import_source
 from octavo.model import Model
-from octavo.noise import SignalAndNoise
-from octavo.passes import run_passes
 from octavo.quantization.bases import KEEP_SOURCE
 from octavo.quantization.quantize import Quantized, quantize
 from octavo.quantization.recipe import Recipe, as_recipe
 from octavo.runtime import Engine
-from octavo.samples import Samples
 from octavo.storage.model_file import Contents
+from octavo.support.noise import SignalAndNoise
 
 STAGES = ("Capturing the model", "Simplifying its graph", "Quantizing", "Checking against the float model")
 

@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from octavo.debugging.subjects.subject import Layer
 from octavo.errors import OctavoError, did_you_mean, first_line
-from octavo.exporters.target import claim_name
 from octavo.graph.ir import Array
+from octavo.interop.target import claim_name
 from octavo.quantization.rule import is_within
 
 

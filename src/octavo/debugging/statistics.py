@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.graph.ir import Array
-from octavo.noise import SignalAndNoise
+from octavo.support.noise import SignalAndNoise
 
 _BINS = 192
 _MOST_BINNED = 1 << 16  # of one input's values; a larger tensor is sampled evenly

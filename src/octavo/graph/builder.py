@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from octavo import limits
 from octavo.formats import Codes
 from octavo.graph.ir import Array, Cast, Graph, Input, Limits, Node, Origin, Stored, Type, type_of
 from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_type
+from octavo.support import limits
 
 Operand = str | float  # a value's name, or a number
 

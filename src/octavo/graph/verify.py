@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from octavo import limits
 from octavo.errors import OctavoError, unknown
 from octavo.formats import Codes, Grid
 from octavo.graph import sizes
 from octavo.graph.casts import OUTPUT, block_axis, slots_of, value_in
 from octavo.graph.ir import DTYPES, Cast, Graph, Node, Stored, Type, type_of
 from octavo.graph.ops.record import ATTRIBUTE_KINDS, Op, expect, op_of
+from octavo.support import limits
 
 _SMOOTHED = {("linear", "input"), ("identity", "input")}
 

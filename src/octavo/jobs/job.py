@@ -12,9 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from octavo.atomic import replacing
-from octavo.datafiles import Data, Row
-from octavo.datafiles.columns import check_columns
+from octavo.data.files import Data, Row
+from octavo.data.files.columns import check_columns
 from octavo.errors import DataWarning, OctavoError
 from octavo.jobs.journal import Journal
 from octavo.jobs.results import ERROR_COLUMN, Kind, as_columns, beside_results, result_columns
@@ -22,7 +21,8 @@ from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score,
 from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
 from octavo.jobs.writers import JsonLines, Record, Writer, writer_for
 from octavo.model import Model
-from octavo.version import __version__
+from octavo.support.atomic import replacing
+from octavo.support.version import __version__
 
 _SURVEYED_ROWS = 1024
 

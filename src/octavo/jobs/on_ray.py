@@ -19,7 +19,7 @@ from octavo.jobs import journal
 from octavo.jobs.job import Scored
 from octavo.jobs.scoring import Chunk, score
 from octavo.model import Model
-from octavo.version import __version__
+from octavo.support.version import __version__
 
 LOCAL = "local"
 _CHUNKS_PER_WORKER = 16  # in a round, at whose end the workers wait for the slowest

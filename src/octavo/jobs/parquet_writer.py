@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from octavo.datafiles import Row
-from octavo.datafiles.parquet import import_pyarrow
+from octavo.data.files import Row
+from octavo.data.files.parquet import import_pyarrow
 from octavo.errors import DataWarning, OctavoError, first_line
 from octavo.jobs.results import Kind, Records, Vector
 from octavo.jobs.writers import Record, Writer, as_text

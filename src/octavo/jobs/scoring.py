@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.datafiles import Row, Wanted
+from octavo.data.files import Row, Wanted
 from octavo.errors import ItemError, OctavoError
 from octavo.model import Model
-from octavo.task_settings import TEXT_TASKS
+from octavo.storage.task_settings import TEXT_TASKS
 
 # For each thread: enough that threads seldom wait for each other, and few enough that progress moves.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 48_000

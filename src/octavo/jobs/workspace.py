@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from octavo import system
-from octavo.atomic import check_writable
-from octavo.datafiles import Data, File
+from octavo.data.files import Data, File
 from octavo.errors import OctavoError
+from octavo.support import system
+from octavo.support.atomic import check_writable
 
 _JOURNALS = "*.journal"
 

@@ -10,10 +10,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from octavo.datafiles.headers import NUMBER
+from octavo.data.files.headers import NUMBER
 from octavo.errors import OctavoError
 from octavo.jobs.results import ERROR_COLUMN, Kind, Vector
-from octavo.json_text import to_json
+from octavo.support.json_text import to_json
 
 Record = Mapping[str, Any]
 

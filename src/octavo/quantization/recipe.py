@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from octavo import limits
-from octavo.atomic import replacing
 from octavo.errors import OctavoError, checked_path, unknown
 from octavo.graph.casts import PARAMETER_SLOTS
 from octavo.quantization.bases import BASES, KEEP_SOURCE, Base
 from octavo.quantization.rule import Rule, as_rule
+from octavo.support import limits
+from octavo.support.atomic import replacing
 
 RECIPE_VERSION = 1
 RANGE_METHODS = ("auto", "minmax", "percentile", "mse")
@@ -83,7 +83,7 @@ class Recipe:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recipe:
         """From a YAML file."""
-        from octavo.yaml_text import read_yaml  # here, so that running a model does not import it
+        from octavo.support.yaml_text import read_yaml  # here, so that running a model does not import it
 
         try:
             return cls.from_dict(read_yaml(Path(path)))
@@ -93,7 +93,7 @@ class Recipe:
             raise OctavoError(f"{path}: {error}") from None
 
     def to_yaml(self) -> str:
-        from octavo.yaml_text import write_yaml
+        from octavo.support.yaml_text import write_yaml
 
         return write_yaml(self.to_dict())
 

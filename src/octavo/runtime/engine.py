@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 
-from octavo import system
 from octavo.errors import positive_integer
 from octavo.graph.ir import Graph
 from octavo.runtime import cpu
@@ -13,6 +12,7 @@ from octavo.runtime.lowering import lower
 from octavo.runtime.lowering.emulation import spell_out_casts
 from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.plan import Plan
+from octavo.support import system
 
 _MOST_THREADS = 1024
 

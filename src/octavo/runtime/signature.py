@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from octavo import limits
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Graph
+from octavo.support import limits
 
 _REMEMBERED_SHAPES = 256
 

@@ -14,7 +14,7 @@ from octavo.server import openai_routes, status_routes, task_routes, tei_routes
 from octavo.server.gate import Gate
 from octavo.server.replies import Refusal, invalid, refuse
 from octavo.server.service import Service
-from octavo.version import __version__
+from octavo.support.version import __version__
 
 _ROUTERS = [module.router for module in (openai_routes, tei_routes, task_routes, status_routes)]
 

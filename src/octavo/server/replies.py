@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from octavo.json_text import to_json
+from octavo.support.json_text import to_json
 
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _TEI_TYPES = {429: "overloaded", 500: "backend"}

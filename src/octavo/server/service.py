@@ -16,7 +16,7 @@ from octavo.server.gate import CLIENT_LEFT
 from octavo.server.limits import Limits
 from octavo.server.metrics import Metrics
 from octavo.server.replies import Refusal, invalid, overloaded
-from octavo.task_settings import IMAGE_TASKS, TASKS
+from octavo.storage.task_settings import IMAGE_TASKS, TASKS
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import service_of
-from octavo.version import __version__
+from octavo.support.version import __version__
 
 router = APIRouter(tags=["Status"])
 

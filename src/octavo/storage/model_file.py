@@ -15,8 +15,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from octavo import limits
-from octavo.atomic import replacing
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.formats import Codes
 from octavo.graph.ir import Array, Graph, Input, Limits, Node
@@ -25,7 +23,9 @@ from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_types
 from octavo.storage.blocks import Blocks, from_blocks, to_blocks
 from octavo.storage.schema import from_json, to_json
-from octavo.task_settings import TaskSettings
+from octavo.storage.task_settings import TaskSettings
+from octavo.support import limits
+from octavo.support.atomic import replacing
 
 FORMAT_VERSION = 1
 

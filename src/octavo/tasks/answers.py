@@ -11,7 +11,7 @@ import numpy as np
 from octavo.errors import OctavoError, positive_integer
 from octavo.graph import sizes
 from octavo.graph.ir import Array
-from octavo.task_settings import EMBEDDING, UNNORMALIZED
+from octavo.storage.task_settings import EMBEDDING, UNNORMALIZED
 from octavo.tasks.task import Task
 
 

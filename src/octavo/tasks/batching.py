@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from octavo.graph.ir import Array, Graph
-from octavo.task_settings import TaskSettings
+from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.tokenizer import Window
 
 

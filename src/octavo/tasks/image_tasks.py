@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from octavo import images
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.runtime import Engine
 from octavo.runtime.workers import share_jobs
-from octavo.task_settings import TaskSettings
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks import images
 from octavo.tasks.answers import Embedder, best_labels
 from octavo.tasks.results import Results
 from octavo.tasks.scores import Scores

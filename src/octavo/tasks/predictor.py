@@ -12,7 +12,7 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.runtime import Engine
 from octavo.runtime.workers import share_jobs
-from octavo.task_settings import PROMPT_LENGTH, TaskSettings
+from octavo.storage.task_settings import PROMPT_LENGTH, TaskSettings
 from octavo.tasks import batching
 from octavo.tasks.language_modeling import LanguageModeling
 from octavo.tasks.question_answering import QuestionAnswering

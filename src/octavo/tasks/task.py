@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
 from octavo.runtime import Engine
-from octavo.task_settings import ACTIVATIONS, TaskSettings
+from octavo.storage.task_settings import ACTIVATIONS, TaskSettings
 from octavo.tasks.scores import Scores
 from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
 

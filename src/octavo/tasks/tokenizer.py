@@ -12,7 +12,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from octavo.errors import OctavoError
-from octavo.task_settings import TaskSettings, in_tokenizer, parse_tokenizer
+from octavo.storage.task_settings import TaskSettings
+from octavo.storage.tokenizer import in_tokenizer, parse_tokenizer
 
 _SPARE_TOKENS = 128  # more than a cut word can become
 _CHARACTERS_TO_TRY = 8  # for each token

@@ -1,1 +1,0 @@
-"""Measures and describes compiled models."""

@@ -1,0 +1,210 @@
+"""Reads attention's additive bias by what it means, into a key mask, causality, a window and a distance table.
+
+Those fields let the runtime skip padding and keep memory linear in length. Whatever is not understood stays
+in the bias, which is slower and still right.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from octavo.compiler.passes.distances import by_distance
+from octavo.compiler.passes.heads import keep_heads_by_token
+from octavo.compiler.passes.simplify import counted_axis, reshape_alike
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.ir import Array, Graph, Node
+from octavo.graph.meanings import as_function_of, chain_sources, only_moves_ones
+from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, HIDDEN, KEY, KEY_MASK, QUERY
+from octavo.graph.patterns import call, match, number_in, producer
+from octavo.graph.sizes import Size
+
+# The lengths that are covered where a model sets no limit: by a stored table, and by the search for a mask's edges.
+_LONGEST_TABLE, _LONGEST_MASK = 1 << 14, 1 << 20
+
+
+def read_masks(graph: Graph) -> Graph:
+    @functools.cache  # layers usually share their masks and biases
+    def tabulated(builder: Builder, value: str, length: Size) -> Array | None:
+        return by_distance(builder, value, length, _LONGEST_MASK if builder.dtype(value) == "bool" else _LONGEST_TABLE)
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        bias = node.inputs[BIAS] if node.op == "attention" else None
+        if bias is None or node.attrs["query_start"]:
+            return None
+        reader = _Reader(builder, node, functools.partial(tabulated, builder))
+        for term in _terms(builder, bias):
+            reader.read_term(term)
+        return reader.attention()
+
+    return rewrite(keep_heads_by_token(graph), rule)
+
+
+def _terms(builder: Builder, bias: str) -> Iterator[str]:
+    """What adds up to a bias. Filling part of a term with a mask's value is adding that mask."""
+    for term in _split(builder, bias, "add"):
+        node = producer(builder, term, "where")
+        condition, *choices = node.operands if node else ("", "", "")
+        fills = [number_in(builder, choice) for choice in choices]
+        hiding = [fill is not None and fill <= HIDDEN for fill in fills]
+        if None in fills and any(hiding):
+            mask = builder.apply("where", condition, *(fill or 0.0 for fill in fills))
+            yield builder.with_rank(mask, 4)
+            yield from _terms(builder, builder.with_rank(choices[hiding.index(False)], 4))
+        else:
+            yield term
+
+
+def _split(builder: Builder, value: str, function: str) -> Iterator[str]:
+    """The operands of a nest of one function, each with the axes that it depends on and the nest's rank."""
+    rank = builder.types[value].rank
+    node = builder.producers.get(value)
+    if node is not None and node.kind in (function, "broadcast"):
+        for operand in node.operands:
+            yield from _split(builder, builder.with_rank(operand, rank), function)
+    elif (
+        node is not None
+        and only_moves_ones(builder, node)
+        and (inner := producer(builder, node.operands[0], function, "broadcast"))
+    ):
+        for part in _split(builder, inner.name, function):
+            yield reshape_alike(builder, part, builder.shape(inner.name), builder.shape(value))
+    else:
+        yield value
+
+
+def _truth_table(builder: Builder, value: str) -> tuple[str, Array] | None:
+    """A boolean and what `value` is where that is false and true, if it is a function of one boolean or mask."""
+    shape = builder.shape(value)
+    node = builder.producers.get(value)
+    if node is not None and only_moves_ones(builder, node):
+        found = _truth_table(builder, node.operands[0])
+        return found and (builder.reshape(found[0], shape), found[1])
+    if value in builder.inputs and builder.inputs[value].is_mask:
+        return builder.convert(value, "bool"), np.array([0, 1], builder.dtype(value))
+    for source in reversed(chain_sources(builder, value)):
+        function, found = as_function_of(builder, value, source), _truth_table(builder, source)
+        if function and found:
+            return builder.reshape(found[0], shape), function(found[1])
+    return (value, np.array([False, True])) if builder.dtype(value) == "bool" else None
+
+
+def _true_where(builder: Builder, flag: str, table: Array) -> str:
+    """The boolean that is `table[flag]`."""
+    if table[0] == table[1]:
+        return builder.scalar(bool(table[0]), "bool")
+    return flag if table[1] else builder.apply("not", flag)
+
+
+class _Reader:
+    def __init__(self, builder: Builder, node: Node, tabulated: Callable[[str, Size], Array | None]) -> None:
+        self.builder, self.node, self.tabulated = builder, node, tabulated
+        self.inputs, self.attrs = list(node.inputs), dict(node.attrs)
+        self.batch, self.queries, _ = builder.shape(node.operands[QUERY])
+        self.keys = builder.shape(node.operands[KEY])[1]
+        self.unread: list[str] = []
+        self.bands: dict[str, tuple[float, float]] = {}  # by term: the least and most that a visible key is behind
+
+    def attention(self) -> str:
+        self._read_bands()
+        add = functools.partial(self.builder.apply, "add")
+        self.inputs[BIAS] = functools.reduce(add, self.unread) if self.unread else None
+        return self.builder.emit("attention", *self.inputs, casts=self.node.casts, **self.attrs)
+
+    def read_term(self, term: str) -> None:
+        builder = self.builder
+        if _is_all(builder, term, 0):
+            return
+        found = _truth_table(builder, term)
+        if found is not None and ((found[1] == 0) | (found[1] <= HIDDEN)).all():
+            flag, biases = found
+            visible = builder.with_rank(_true_where(builder, flag, biases == 0), 4)
+            for condition in _split(builder, visible, "and"):
+                own = builder.apply("where", condition, 0.0, float(biases.min()))
+                if not self._read_condition(condition, own):
+                    self.unread.append(own)
+        elif not self._read_distances(term):
+            self.unread.append(term)
+
+    def _read_condition(self, condition: str, term: str) -> bool:
+        builder = self.builder
+        if _is_all(builder, condition, True):
+            return True
+        batch, heads, queries, keys = builder.shape(condition)
+        if heads == queries == 1:
+            found = _truth_table(builder, builder.reshape(condition, (batch, keys)))
+            assert found is not None
+            # Rebuilt from its source, so that every layer's mask, and pooling's, is the very same value.
+            mask = builder.broadcast(
+                _true_where(builder, _plainest(builder, found[0]), found[1]), (self.batch, self.keys)
+            )
+            earlier = self.inputs[KEY_MASK]
+            self.inputs[KEY_MASK] = mask if earlier is None else builder.apply("and", earlier, mask)
+            return True
+        if (queries, keys) != (self.queries, self.keys):
+            return False
+        if heads == batch == 1 and (visible := self._by_distance(condition)) is not None:
+            return self._read_band(visible[0], term)
+        while (node := producer(builder, condition, "reshape")) and builder.shape(node.operands[0])[-2:] == (
+            queries,
+            keys,
+        ):
+            condition = node.operands[0]
+        # Queries and keys may differ in number, which leaves no square to tabulate.
+        found_pair = match(builder, condition, call("less_equal", "key", "query"))
+        if found_pair and [counted_axis(builder, found_pair[name]) for name in ("query", "key")] == [-2, -1]:
+            self.attrs["causal"] = True
+            return True
+        return False
+
+    def _by_distance(self, value: str) -> Array | None:
+        return self.tabulated(value, self.keys) if self.queries == self.keys else None
+
+    def _read_band(self, visible: Array, term: str) -> bool:
+        """Whether the visible distances are one run that holds 0."""
+        radius = len(visible) // 2
+        behind = np.flatnonzero(visible) - radius
+        if not visible[radius] or behind[-1] - behind[0] >= len(behind):
+            return False
+        self.bands[term] = -math.inf if visible[0] else int(behind[0]), math.inf if visible[-1] else int(behind[-1])
+        return True
+
+    def _read_bands(self) -> None:
+        """A window reaches as far ahead as back, unless attention is causal."""
+        least = max([0 if self.attrs["causal"] else -math.inf, *(least for least, _ in self.bands.values())])
+        most = min([math.inf, *(most for _, most in self.bands.values())])
+        if least not in (0, -most):
+            self.unread += self.bands
+            return
+        self.attrs["causal"] = least == 0
+        if most != math.inf:
+            self.attrs["window"] = min(most, most if self.attrs["window"] is None else self.attrs["window"])
+
+    def _read_distances(self, term: str) -> bool:
+        table = self._by_distance(term)
+        if table is None:
+            return False
+        is_mask = len(table) == 1 and ((table == 0) | (table <= HIDDEN)).all()
+        if is_mask and len(table[0]) < 2 * _LONGEST_TABLE - 1 and self._read_band(table[0] == 0, term):
+            return True
+        if self.inputs[DISTANCE_BIAS] is not None:
+            return False
+        self.inputs[DISTANCE_BIAS] = self.builder.shared_constant(table, "distance_bias")
+        return True
+
+
+def _is_all(builder: Builder, value: str, number: float) -> bool:
+    while node := producer(builder, value, "reshape", "broadcast"):
+        value = node.operands[0]
+    return value in builder.constants and bool((builder.constants[value] == number).all())
+
+
+def _plainest(builder: Builder, value: str) -> str:
+    """The same value, without reshapes that cancel."""
+    shape = builder.shape(value)
+    while node := producer(builder, value, "reshape"):
+        value = node.operands[0]
+    return builder.reshape(value, shape)

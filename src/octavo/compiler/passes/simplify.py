@@ -1,0 +1,243 @@
+"""Removes the noise that tracing leaves, so that later passes see one spelling of each thing."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from octavo.compiler.passes.products import PRODUCT_RULES
+from octavo.graph import sizes
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.interpreter import run_node
+from octavo.graph.ir import Graph, Node, Type
+from octavo.graph.meanings import only_moves_ones, without_ones
+from octavo.graph.patterns import Values, call, match, number_in, producer
+from octavo.graph.verify import infer_type
+
+_MOST_ROUNDS = 32
+_SMALL_CONSTANT = 4096
+_LONGEST_CHAIN, _MOST_TRIED, _PRIMES = 12, 1 << 22, (2, 3, 5, 7, 11, 13, 17, 19, 23)
+_IDENTITIES = {"add": 0, "mul": 1, "and": True, "or": False}
+
+
+def simplify(graph: Graph) -> Graph:
+    for _ in range(_MOST_ROUNDS):
+        before, graph = graph, rewrite(graph, *_RULES)
+        if graph.nodes == before.nodes:
+            break
+    return graph
+
+
+def drop_inner_dropout(graph: Graph) -> Graph:
+    """One that gives an output hides no pattern, and stays so that a lone Dropout still has a compiler graph."""
+    return rewrite(
+        graph, lambda _, node: node.operands[0] if node.op == "dropout" and node.name not in graph.results else None
+    )
+
+
+def _result(builder: Builder, node: Node) -> Type:
+    return infer_type(node, builder.types, builder.stored)
+
+
+def _fold_constants(builder: Builder, node: Node) -> str | None:
+    if node.casts or sizes.symbols_in(tuple(node.attrs.values())) or node.op in ("range", "broadcast"):
+        return None  # ranges and broadcasts stay, because other rules read their meaning
+    if not all(name in builder.constants for name in node.operands):
+        return None
+    operands = [None if name is None else builder.constants[name] for name in node.inputs]
+    elements = math.prod(sizes.evaluate(size, {}) for size in _result(builder, node).shape)
+    if elements > max(_SMALL_CONSTANT, sum(operand.size for operand in operands if operand is not None)):
+        return None
+    return builder.constant(run_node(node, operands, builder.constants, {}), f"{node.name}.value")
+
+
+def _merge_views(builder: Builder, node: Node) -> str | None:
+    if node.op not in ("reshape", "transpose", "broadcast"):
+        return None
+    x, shape = node.operands[0], _result(builder, node).shape
+    inner = builder.producers.get(x)
+    if node.op == "transpose":
+        order = node.attrs["order"]
+        moved = [axis for axis in order if builder.shape(x)[axis] != 1]
+        if moved == sorted(moved):
+            return builder.reshape(x, shape)
+        if inner is not None and inner.op == "transpose":
+            return builder.transpose(inner.operands[0], [inner.attrs["order"][axis] for axis in order])
+    elif shape == builder.shape(x):
+        return x
+    elif inner is not None and inner.op == node.op:
+        return builder.emit(node.op, inner.operands[0], shape=shape)
+    elif node.op == "broadcast" and sizes.product(shape) == sizes.product(builder.shape(x)):
+        return builder.reshape(x, shape)
+    return None
+
+
+def _cancel_transposes(builder: Builder, node: Node) -> str | None:
+    """A chain of reshapes and transposes that leaves every element in its place is one reshape.
+
+    It is tried on numbered elements. Each named size is a prime of its own, so that no axes line up by chance.
+    """
+    chain = [node] if node.op in ("reshape", "transpose") else []
+    while 0 < len(chain) < _LONGEST_CHAIN and (
+        inner := producer(builder, chain[-1].operands[0], "reshape", "transpose")
+    ):
+        chain.append(inner)
+    turns = [place for place, link in enumerate(chain) if link.op == "transpose"]
+    shapes = tuple(size for link in chain for size in builder.shape(link.operands[0]))
+    if len(turns) < 2 or not all(map(sizes.is_monomial, (*shapes, *_result(builder, node).shape))):
+        return None
+    names = sorted(sizes.symbols_in(shapes))
+    fixed = math.prod(sizes.evaluate(size, dict.fromkeys(names, 1)) for size in shapes)
+    symbols = dict(zip(names, (prime for prime in _PRIMES if fixed % prime), strict=False))
+    if len(symbols) < len(names) or sizes.evaluate(sizes.product(_result(builder, node).shape), symbols) > _MOST_TRIED:
+        return None
+    for last in reversed(turns[1:]):
+        source = chain[last].operands[0]
+        shape = [sizes.evaluate(size, symbols) for size in builder.shape(source)]
+        moved = numbered = np.arange(math.prod(shape)).reshape(shape)
+        for link in reversed(chain[: last + 1]):
+            moved = run_node(link, [moved], {}, symbols)
+        if np.array_equal(moved.ravel(), numbered.ravel()):
+            return builder.reshape(source, _result(builder, node).shape)
+    return None
+
+
+def _drop_identities(builder: Builder, node: Node) -> str | None:
+    found = node.kind in _IDENTITIES and match(builder, node, call(node.kind, "x", _IDENTITIES[node.kind]))
+    found = found or match(builder, node, call("div", "x", 1)) or match(builder, node, call("sub", "x", 0))
+    found = found or match(builder, node, call("not", call("not", "x")))
+    found = (
+        found
+        or match(builder, node, call("where", True, "x", "other"))
+        or match(builder, node, call("where", False, "other", "x"))
+    )
+    return builder.broadcast(found["x"], _result(builder, node).shape) if found else None
+
+
+def _sink_broadcasts(builder: Builder, node: Node) -> str | None:
+    """Computes on the small operand and broadcasts last, so that a mask keeps only the axes it depends on."""
+    inner = [producer(builder, name, "broadcast") for name in node.operands]
+    if not any(inner):
+        return None
+    shape = _result(builder, node).shape
+    small = [name if wide is None else wide.operands[0] for name, wide in zip(node.operands, inner, strict=True)]
+    if node.op in ("elementwise", "convert"):
+        return builder.broadcast(builder.emit(node.op, *small, **node.attrs), shape)
+    if only_moves_ones(builder, node):
+        return builder.broadcast(reshape_alike(builder, small[0], builder.shape(node.operands[0]), shape), shape)
+    return None
+
+
+def reshape_alike(builder: Builder, part: str, before: sizes.Shape, after: sizes.Shape) -> str:
+    """Adds or drops the axes of 1 that take `before` to `after`, in a value that broadcasts to `before`."""
+    padded = (1,) * (len(before) - builder.types[part].rank) + builder.shape(part)
+    kept = iter(own for own, size in zip(padded, before, strict=True) if size != 1)
+    return builder.reshape(part, [1 if size == 1 else next(kept) for size in after])
+
+
+def counted_axis(values: Values, value: str) -> int | None:
+    """The axis, from the end (-1 is the last), along which a value counts 0, 1, 2, ... while all others are 1."""
+    shape = values.types[value].shape
+    if reshaped := producer(values, value, "reshape"):
+        value = reshaped.operands[0]
+    counter = producer(values, value, "range")
+    if counter is None or (counter.attrs["start"], counter.attrs["step"]) != (0, 1) or len(without_ones(shape)) != 1:
+        return None
+    return shape.index(without_ones(shape)[0]) - len(shape)
+
+
+def _decide_position_tests(builder: Builder, node: Node) -> str | None:
+    """`position >= 0`, which is how transformers says that every query may attend."""
+    found = match(builder, node, call("less_equal", "least", "position"))
+    least = number_in(builder, found["least"]) if found else None
+    if found is None or least is None or least > 0 or not _counts(builder, found["position"]):
+        return None
+    return builder.broadcast(builder.scalar(True, "bool"), _result(builder, node).shape)
+
+
+def _counts(builder: Builder, value: str) -> bool:
+    return counted_axis(builder, value) is not None or _is_lone_zero(builder, value)
+
+
+def _is_lone_zero(builder: Builder, value: str) -> bool:
+    """A count over an axis of fixed size 1."""
+    inner = producer(builder, value, "reshape")
+    counter = producer(builder, inner.operands[0] if inner else value, "range")
+    return counter is not None and (counter.attrs["start"], counter.attrs["length"]) == (0, 1)
+
+
+def _drop_identity_gathers(builder: Builder, node: Node) -> str | None:
+    """`x[arange(B), arange(K)]` reads every element in order."""
+    if node.op != "gather":
+        return None
+    x, *indices = node.operands
+    small = [inner.operands[0] for index in indices if (inner := producer(builder, index, "broadcast"))]
+    if len(small) == len(indices) == builder.types[x].rank:
+        return builder.broadcast(builder.emit("gather", x, *small, axis=0), _result(builder, node).shape)
+    axes = []
+    for index, size in zip(indices, builder.shape(x)[node.attrs["axis"] :], strict=False):
+        if size == 1 and _is_lone_zero(builder, index):
+            continue
+        axis = counted_axis(builder, index)
+        if axis is None or builder.shape(index)[axis] != size:
+            return None
+        axes.append(axis)
+    return builder.reshape(x, _result(builder, node).shape) if axes == sorted(set(axes)) else None
+
+
+def _unflatten_gathers(builder: Builder, node: Node) -> str | None:
+    """`x.flatten()[i * K + j]` is `x[i, j]`, which is how ONNX's older export indexes a mask."""
+    flat = producer(builder, node.operands[0], "reshape") if node.op == "gather" and len(node.operands) == 2 else None
+    if (
+        flat is None
+        or node.attrs["axis"]
+        or len(shape := builder.shape(flat.operands[0])) != 2
+        or flat.attrs["shape"][0] != shape[0] * shape[1]
+    ):
+        return None
+    found = match(builder, node.operands[1], call("add", call("mul", "row", "width"), "column"))
+    width = found and (
+        producer(builder, found["width"], "range") or match(builder, found["width"], call("reshape", "size"))
+    )
+    counter = builder.producers.get(width["size"]) if isinstance(width, dict) else width
+    is_width = counter and counter.op == "range" and (counter.attrs["start"], counter.attrs["length"]) == (shape[1], 1)
+    if not (
+        found
+        and is_width
+        and (axis := counted_axis(builder, found["column"]))
+        and builder.shape(found["column"])[axis] == shape[1]
+    ):
+        return None
+    return builder.reshape(
+        builder.emit("gather", flat.operands[0], found["row"], found["column"], axis=0), _result(builder, node).shape
+    )
+
+
+def _select_before_transposing(builder: Builder, node: Node) -> str | None:
+    """`x.permute(...)[i]` moves only its own part, which is how queries, keys and values leave a joint layer."""
+    part = producer(builder, node.operands[0], "slice") if node.op == "reshape" else None
+    turn = producer(builder, part.operands[0], "transpose") if part and part.attrs["length"] == 1 else None
+    if part is None or turn is None:
+        return None
+    order, shape = turn.attrs["order"], builder.shape(turn.operands[0])
+    axis = order[part.attrs["axis"]]
+    selected = builder.slice(turn.operands[0], axis, part.attrs["start"], 1)
+    selected = builder.reshape(selected, shape[:axis] + shape[axis + 1 :])
+    return builder.reshape(
+        builder.transpose(selected, [own - (own > axis) for own in order if own != axis]), node.attrs["shape"]
+    )
+
+
+_RULES = (
+    _fold_constants,
+    _merge_views,
+    _cancel_transposes,
+    _drop_identities,
+    _sink_broadcasts,
+    _decide_position_tests,
+    _unflatten_gathers,
+    _drop_identity_gathers,
+    _select_before_transposing,
+    *PRODUCT_RULES,
+)

@@ -1,0 +1,55 @@
+"""Lets the recognisers look through the casts that a quantizer left inside attention, norms and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from octavo.compiler.passes.attention import as_attention
+from octavo.compiler.passes.layers import LAYER_RULES
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.ir import Graph, Node
+
+
+def recognise_through_casts(graph: Graph) -> Graph:
+    """Each node gets a twin without casts. Where that is recognised, the result reads the cast inputs of the pattern,
+    and the casts inside it are gone."""
+    twins: dict[str, str] = {}
+    latest: dict[str, str] = {}  # for a twin, the last value with casts that it stands for
+
+    def rule(builder: Builder, node: Node) -> str:
+        real = builder.add(node, merge=False)
+        if node.op == "identity":
+            twins[real] = twins.get(node.operands[0], node.operands[0])
+            latest[twins[real]] = real
+            return real
+        inputs = tuple(name and twins.get(name, name) for name in node.inputs)
+        twin = (
+            node
+            if inputs == node.inputs
+            else replace(node, name=builder.fresh_name(f"{node.name}.uncast"), inputs=inputs)
+        )
+        twins[real] = real if twin is node else builder.add(twin, merge=False)
+        latest[twins[real]] = real
+
+        def with_casts(value: str) -> str:
+            return latest.get(value, value)
+
+        found = as_attention(builder, twin, with_casts) or _as_layer(builder, twin, with_casts)
+        if found is not None:
+            twins[found], latest[twins[real]] = (found, found)
+        return found or real
+
+    return rewrite(graph, rule) if any(graph.nodes_of("identity")) else graph
+
+
+def _as_layer(builder: Builder, twin: Node, with_casts: Callable[[str], str]) -> str | None:
+    found = next((value for rule in LAYER_RULES if (value := rule(builder, twin))), None)
+    if found is None:
+        return None
+    layer = builder.producers[found]
+    is_refined_norm = layer.op == "norm" and any(
+        builder.producers[name].op == "norm" for name in twin.operands if name in builder.producers
+    )
+    source = layer.operands[0] if is_refined_norm else with_casts(layer.operands[0])
+    return builder.emit(layer.op, source, *layer.inputs[1:], **layer.attrs)

@@ -1,0 +1,35 @@
+"""Searches per-layer choices for the fastest or smallest model that meets an accuracy budget."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from octavo.errors import AccuracyWarning
+from octavo.model import Model
+
+
+def tune(
+    source: Any,
+    example: Any = None,
+    *,
+    data: Any,
+    max_drop: float | None = None,
+    min_sqnr: float | None = None,
+    prefer: str = "speed",
+    rows: int | None = None,
+    **options: Any,
+) -> Model:
+    """The fastest model, or with `prefer="size"` the smallest, that meets the budget. If none does, a `BudgetError`.
+
+    `max_drop` is in points of the task's metric on labelled `data`, and `min_sqnr` in dB. The other `options` are
+    those of `compile`, which makes the same model from them and the result's `recipe`. See docs/debugging.md.
+    """
+    from octavo.compression.tuning.stages import tune_source  # here, so that running a model imports none of it
+
+    tuned = tune_source(
+        source, example, data=data, max_drop=max_drop, min_sqnr=min_sqnr, prefer=prefer, rows=rows, **options
+    )
+    if tuned.warning:
+        warnings.warn(tuned.warning, AccuracyWarning, stacklevel=2)
+    return tuned.model

@@ -1,0 +1,175 @@
+"""Measures a model against a budget, on some of the user's data."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from octavo.compiler.check import Reference
+from octavo.data.files import Row
+from octavo.data.samples.user_data import InputReader
+from octavo.debugging.probe import real_rows
+from octavo.debugging.statistics import Agreement
+from octavo.debugging.subjects.graph_subject import GraphSubject
+from octavo.debugging.subjects.opening import as_items, labelled
+from octavo.debugging.subjects.subject import Arrays
+from octavo.errors import OctavoError, first_line
+from octavo.inspection.evaluate import evaluate
+from octavo.jobs.scoring import predict_rows
+from octavo.model import Model
+from octavo.runtime.signature import Signature
+
+_REMEMBERED_BYTES = 1 << 30
+
+
+class Case(NamedTuple):
+    """One item of the data. `row` has its label, if the budget needs one."""
+
+    number: int
+    row: Row
+    inputs: list[Arrays]
+
+
+class Judge(Protocol):
+    """A figure, and its `slack`: how far inside the budget that is."""
+
+    def figure(self, model: Model, cases: Sequence[Case]) -> float: ...
+
+    def slack(self, figure: float) -> float: ...
+
+    def spell(self, figure: float) -> str: ...
+
+
+def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
+    """An even sample in a fixed random order, since files are often sorted."""
+    reader, chance = InputReader(model.graph, model._contents.settings, "tuning"), random.Random(0)
+    items = reader.items(as_items(data))
+    drawn: list[tuple[int, Any]] = []
+    for index, item in enumerate(items):
+        if (place := index if index < most else chance.randrange(index + 1)) < most:
+            drawn[place : place + 1] = [(index, item)]
+    signature = Signature(model.graph.extract(model.graph.outputs))
+    cases: list[Case] = []
+    for index, item in drawn:
+        row, inputs = _row_and_inputs(model, item, f"tuning sample {index}")
+        samples = reader.samples_of(Row(row.where, inputs) if isinstance(item, Row) else inputs, index)
+        bound: list[Arrays] = [
+            dict(zip(model.inputs, signature.bind(sample.inputs)[0], strict=True)) for sample in samples
+        ]
+        for own_row, own in _rows_apart(row, bound) if reader.splits_batches else [(row, bound)]:
+            cases.append(Case(len(cases), own_row, own))
+    chance.shuffle(cases)
+    return cases[:most] if len(drawn) >= most else cases
+
+
+def _row_and_inputs(model: Model, item: Any, where: str) -> tuple[Row, Any]:
+
+    row = item if isinstance(item, Row) else Row.of(where, item) if isinstance(item, Mapping) else Row(where, {})
+    if model.task is not None:
+        asks = model.task == "embedding" and "text" not in row.fields and "question" in row.fields
+        return row, {"text": row.fields["question"]} if asks else row.fields or item
+    inputs, label = labelled(item.fields if isinstance(item, Row) else item, model.inputs)
+    return Row(row.where, {"label": label}), inputs
+
+
+def _rows_apart(row: Row, parts: list[Arrays]) -> Iterable[tuple[Row, list[Arrays]]]:
+    """So that even one batch has some rows to hold out."""
+    count = sum(len(next(iter(part.values()))) for part in parts)
+    if count == 1:
+        return [(row, parts)]
+    singles = [
+        {name: own[at : at + 1] for name, own in part.items()}
+        for part in parts
+        for at in range(len(next(iter(part.values()))))
+    ]
+    labels = np.ravel(row.fields["label"]).tolist() if row.fields.get("label") is not None else [None] * count
+    if len(labels) != count:
+        raise OctavoError(f"{row.where} has {count} rows, and {len(labels)} labels")
+    return [(Row(row.where, {"label": label}), [own]) for label, own in zip(labels, singles, strict=True)]
+
+
+class NoiseJudge:
+    """The worst of some outputs against the source's. One that only Octavo computes is against its float graph."""
+
+    def __init__(self, least: float, plain: Model, source: Reference, outputs: Sequence[str]) -> None:
+        self._least, self._plain, self._source, self._outputs = least, GraphSubject(plain), source, outputs
+        self._expected: dict[tuple[int, int], Arrays] = {}
+        self._bytes = 0
+
+    def _seen(self, key: tuple[int, int], inputs: Arrays) -> Arrays:
+        if key in self._expected:
+            return self._expected[key]
+        values = {name: self._plain.outputs[name] for name in self._outputs}
+        seen = dict(self._plain.observe(inputs, list(values.values())))
+        try:
+            theirs = self._source(inputs)
+        except Exception as error:
+            raise OctavoError(f"the source model fails on the data: {first_line(error)}") from error
+        seen |= {value: theirs[name].reshape(seen[value].shape) for name, value in values.items() if name in theirs}
+        self._bytes += sum(array.nbytes for array in seen.values())
+        if self._bytes < _REMEMBERED_BYTES:
+            self._expected[key] = seen
+        return seen
+
+    def figure(self, model: Model, cases: Sequence[Case]) -> float:
+        values = {name: self._plain.outputs[name] for name in self._outputs}
+        plan, totals = model._engine.plan(values), {name: Agreement() for name in values}
+        for case in cases:
+            for place, inputs in enumerate(case.inputs):
+                seen, found = self._seen((case.number, place), inputs), plan.run(inputs)
+                for name, value in values.items():
+                    both = seen[value], found[name]
+                    totals[name].add(*(real_rows(self._plain, value, seen, -1, own).astype(np.float32) for own in both))
+        return min(total.decibels for total in totals.values())
+
+    def slack(self, figure: float) -> float:
+        return figure - self._least
+
+    def spell(self, figure: float) -> str:
+        return f"{figure:.1f} dB"
+
+
+class MetricJudge:
+    """How far the task's metric falls below the float model's. Without a task, the metric is accuracy."""
+
+    def __init__(self, most: float, plain: Model) -> None:
+        self._most, self._plain, self._metric = most, plain, "accuracy"
+        self._expected: dict[tuple[int, ...], float] = {}
+
+    def _points(self, model: Model, cases: Sequence[Case]) -> float:
+        if model.task is None:
+            return 100 * float(np.mean([_is_right(model, case) for case in cases]))
+        predict = functools.partial(_predict, model)
+        self._metric, points = next(iter(evaluate(model, [case.row for case in cases], predict).scores.items()))
+        return points if self._metric != "perplexity" else -points
+
+    def figure(self, model: Model, cases: Sequence[Case]) -> float:
+        key = tuple(case.number for case in cases)
+        if key not in self._expected:
+            self._expected[key] = self._points(self._plain, cases)
+        return round(self._expected[key] - self._points(model, cases), 9)
+
+    def slack(self, figure: float) -> float:
+        return self._most - figure
+
+    def spell(self, figure: float) -> str:
+        return f"a drop of {figure:.2f} in {self._metric}"
+
+
+def _predict(model: Model, rows: Sequence[Row], **options: Any) -> list[Any]:
+    return list(predict_rows(model, rows, options))
+
+
+def _is_right(model: Model, case: Case) -> float:
+    scores = np.concatenate([next(iter(model.run(inputs).values())) for inputs in case.inputs])
+    label = np.ravel(np.asarray(case.row.fields.get("label")))
+    if scores.ndim != 2 or label.dtype.kind not in "iub" or len(label) != len(scores):
+        raise OctavoError(
+            f"{case.row.where}: for a model with no task, max_drop needs an output of class scores, and the class's "
+            "number as the 'label'. Without those, use min_sqnr."
+        )
+    return float(np.mean(scores.argmax(axis=1) == label))

@@ -1,0 +1,239 @@
+"""The stages of `tune`: price each choice, search on part of the data, and confirm on the rest."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from octavo.compiler.pipeline import Source, quantize_and_check
+from octavo.compression.tuning.judges import Case, Judge, MetricJudge, NoiseJudge, draw_cases
+from octavo.compression.tuning.search import Offer, Search
+from octavo.compression.tuning.units import AS_BASE, FLOAT, INT4, PLAIN, SMOOTHED, Unit, find_units, recipe_for
+from octavo.compression.tuning.variants import Option, Variants
+from octavo.data.samples.comparison import outputs_read
+from octavo.debugging.subjects.graph_subject import GraphSubject
+from octavo.debugging.subjects.subject import Arrays
+from octavo.errors import BudgetError, OctavoError, positive_integer, unknown
+from octavo.interop.imported import SourceOptions
+from octavo.interop.sources import import_source
+from octavo.model import Model
+from octavo.quantization.recipe import Recipe
+from octavo.storage.task_settings import EMBEDDING
+from octavo.support.timing import time_in_turns
+
+PREFERENCES = ("speed", "size")
+_ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
+_PRICED_INPUTS, _PRICED_TOKENS = range(4, 33), 512
+_MARGIN = 0.6  # dB that the search keeps in hand, so that held-out data is likely to agree
+_WORTH_INT4 = 0.9  # of int8's time
+
+Choices = Mapping[Unit, str]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`held_out` is the figure on the rows that confirmed it. With none of those, `warning` says so."""
+
+    model: Model
+    choices: dict[str, int]
+    searched: float
+    searched_rows: int
+    held_out: float | None
+    held_out_rows: int
+    spell: Callable[[float], str]
+    speed_up: float
+    warning: str | None
+
+
+def _check_budget(max_drop: Any, min_sqnr: Any, prefer: str) -> None:
+    if (max_drop is None) == (min_sqnr is None):
+        raise OctavoError("give one budget: max_drop, in points on labelled data, or min_sqnr, in dB")
+    budget = min_sqnr if max_drop is None else max_drop
+    if not isinstance(budget, numbers.Real) or isinstance(budget, bool) or not math.isfinite(budget):
+        raise OctavoError(f"the budget must be a number, not {budget!r:.40}")
+    if prefer not in PREFERENCES:
+        raise unknown("preference", prefer, PREFERENCES)
+
+
+def tune_source(
+    source: Any,
+    example: Any = None,
+    *,
+    data: Any,
+    max_drop: float | None = None,
+    min_sqnr: float | None = None,
+    prefer: str = "speed",
+    rows: int | None = None,
+    calibration: Any = None,
+    threads: int | None = None,
+    on_stage: Callable[[str], None] = lambda stage: None,
+    **source_options: Any,
+) -> Tuned:
+    _check_budget(max_drop, min_sqnr, prefer)
+    known = [field.name for field in fields(SourceOptions)]
+    for name in source_options.keys() - known:
+        raise unknown("option for tune", name, ["calibration", "threads", *known])
+    most = (
+        positive_integer("rows", rows)
+        if rows is not None
+        else _ROWS_FOR_NOISE
+        if max_drop is None
+        else _ROWS_FOR_METRIC
+    )
+    if isinstance(calibration, Iterator):
+        calibration = list(calibration)  # it is read once for each choice
+    on_stage("Capturing the model")
+    opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
+    plain = opened.model(opened.in_float, Recipe("float"), threads)
+    cases = draw_cases(plain, data, most)
+    if len(cases) < 2:
+        raise OctavoError(f"tune needs data to search on and data to hold out, and this has {len(cases)} rows")
+
+    outputs = outputs_read(plain.outputs, plain.task) + [EMBEDDING] * (EMBEDDING in GraphSubject(plain).outputs)
+    judge: Judge
+    if min_sqnr is not None:
+        judge = NoiseJudge(min_sqnr, plain, opened.reference(threads)[0], outputs)
+    else:
+        judge = MetricJudge(max_drop or 0.0, plain)
+    tuner = _Tuner(opened, plain, judge, cases, calibration, on_stage)
+    tuner.check_float()
+    return tuner.confirmed(tuner.search(outputs, prefer), 0.0 if min_sqnr is None else _MARGIN)
+
+
+class _Tuner:
+    """Half of the data is searched on. Each quarter that is left confirms the result, or else joins the search."""
+
+    def __init__(
+        self, source: Source, plain: Model, judge: Judge, cases: list[Case], calibration: Any, on_stage: Any
+    ) -> None:
+        self._source, self._plain, self._judge, self._cases = source, plain, judge, cases
+        self._calibration, self._on_stage = calibration, on_stage
+        self._cuts = sorted({len(cases) // 2, max(len(cases) // 2, 3 * len(cases) // 4), len(cases)})
+        self._units = find_units(source.in_float, calibration is not None)
+        self._variants = Variants(source, self._units, calibration, plain.threads)
+        self._figures: dict[object, float] = {}
+        self._priced = list(_first_inputs(cases[: self._cuts[0]]))
+
+    def check_float(self) -> None:
+        self._on_stage("Running the float model")
+        figure = self._judge.figure(self._plain, self._cases[: self._cuts[0]])
+        if self._judge.slack(figure) < 0:
+            raise self._cannot(figure)
+
+    def _cannot(self, figure: float) -> BudgetError:
+        return BudgetError(
+            f"the budget cannot be met: even with every layer in float, the model has {self._judge.spell(figure)}"
+        )
+
+    def _figure(self, choices: Choices, rows: int) -> float:
+        key = tuple(choices.values()), rows
+        if key not in self._figures:
+            self._on_stage(f"Trying mix {len(self._figures) + 1}")
+            model = self._variants.model_of(self._variants.mixed(choices))
+            self._figures[key] = self._judge.figure(model, self._cases[:rows])
+        return self._figures[key]
+
+    def _passes(self, rows: int, margin: float, mix: Mapping[Unit, Offer]) -> bool:
+        return self._judge.slack(self._figure(_choices(mix), rows)) >= margin
+
+    def search(self, outputs: Sequence[str], prefer: str) -> Search[Unit]:
+        variants, as_base = self._variants, dict.fromkeys(self._units, AS_BASE)
+        self._on_stage("Quantizing to int8")
+        base = variants.graphs[AS_BASE] = variants.quantize(AS_BASE)
+        has_room = self._judge.slack(self._figure(as_base, self._cuts[0])) >= 0
+        choices = [] if has_room else [PLAIN, *[SMOOTHED] * variants.has_data]
+        if prefer == "size":
+            choices.append(INT4)
+        elif has_room and any(unit.allows(INT4) for unit in self._units):
+            self._on_stage("Timing int4")
+            graphs = variants.quantize(INT4, carefully=False), base
+            narrow, wide = (sum(variants.seconds(graph, self._priced).values()) for graph in graphs)
+            choices += [INT4] * (narrow < _WORTH_INT4 * wide)
+        for choice in choices:
+            self._on_stage(f"Quantizing to {choice}")
+            variants.graphs[choice] = variants.quantize(choice)
+        done = iter(range(1, len(self._priced) + 1))
+        self._on_stage("Pricing each layer")
+        options = variants.options(
+            self._priced, outputs, lambda: self._on_stage(f"Pricing each layer: {next(done)} of {len(self._priced)}")
+        )
+        offers = {
+            unit: [Offer(own.choice, _price(own, options[unit], prefer), own.noise) for own in options[unit]]
+            for unit in self._units
+        }
+        return Search(offers, {unit: own[0] for unit, own in offers.items()})
+
+    def confirmed(self, search: Search[Unit], margin: float) -> Tuned:
+        judge = self._judge
+        for rows, end in zip(self._cuts, [*self._cuts[1:], None], strict=True):
+            mix = search.cheapest(functools.partial(self._passes, rows, margin))
+            choices, held_out = _choices(mix), self._cases[rows:end]
+            self._on_stage("Compiling the recipe")
+            recipe = recipe_for(self._as_written(choices), self._variants.has_data)
+            model = quantize_and_check(self._source, recipe, self._calibration, self._plain.threads).model
+            self._on_stage("Confirming on held-out data")
+            searched = judge.figure(model, self._cases[:rows])
+            figure = judge.figure(model, held_out) if held_out else None
+            if judge.slack(searched) >= 0 and (figure is None or judge.slack(figure) >= 0):
+                break
+            margin *= 2
+        else:
+            if set(choices.values()) <= {FLOAT}:
+                raise self._cannot(searched)
+            raise BudgetError(f"the budget was not met: the best recipe found has {judge.spell(searched)}")
+        warning = "held-out data missed the budget and joined the search, so none is left to confirm the result"
+        counts = Counter(choice for unit, choice in choices.items() for _ in unit.nodes)
+        speed_up = self._speed_up(model)
+        return Tuned(
+            model,
+            dict(counts),
+            searched,
+            rows,
+            figure,
+            len(held_out),
+            judge.spell,
+            speed_up,
+            None if held_out else warning,
+        )
+
+    def _as_written(self, choices: Choices) -> Choices:
+        """A layer that the base leaves in float by itself needs no rule for that."""
+        base = self._variants.graphs[AS_BASE].producers
+        is_float = {unit: not any(base[name].casts for name in unit.nodes) for unit in choices}
+        return {unit: AS_BASE if choice == FLOAT and is_float[unit] else choice for unit, choice in choices.items()}
+
+    def _speed_up(self, model: Model) -> float:
+        calls = {own: functools.partial(_run_all, own, self._priced) for own in (self._plain, model)}
+        seconds = time_in_turns(calls, rounds=3, turn_seconds=0.05, least_calls=1, settling_seconds=0)
+        return seconds[self._plain] / seconds[model]
+
+
+def _price(option: Option, rivals: Sequence[Option], prefer: str) -> float:
+    """A quantized form is never taken to be slower than float, since a timing can be wrong and its size is not."""
+    if prefer == "size":
+        return float(option.bytes)
+    return min(option.seconds, rivals[0].seconds) + 1e-13 * option.bytes
+
+
+def _choices(mix: Mapping[Unit, Offer]) -> Choices:
+    return {unit: offer.choice for unit, offer in mix.items()}
+
+
+def _run_all(model: Model, inputs: Sequence[Arrays]) -> None:
+    for one in inputs:
+        model.run(one)
+
+
+def _first_inputs(cases: Sequence[Case]) -> Iterator[Arrays]:
+    tokens = 0
+    for count, inputs in enumerate(inputs for case in cases for inputs in case.inputs):
+        if count >= _PRICED_INPUTS.start and (count not in _PRICED_INPUTS or tokens >= _PRICED_TOKENS):
+            return
+        first = next(iter(inputs.values()))
+        tokens += first.size if first.dtype.kind != "f" else first.size // max(first.shape[-1:] or (1,))
+        yield inputs

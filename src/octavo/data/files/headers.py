@@ -1,0 +1,108 @@
+"""Finds a table's header and delimiter among its first lines."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from octavo.data.files.row import KNOWN_FIELDS, field_name
+
+NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?\s*")
+
+_TITLE_LINES = 10  # how far down the header may be
+
+
+class Record(NamedTuple):
+    """The cells on lines `start` to `end`, counted from 0."""
+
+    start: int
+    end: int
+    delimiter: str
+    cells: list[str]
+    is_spaced: bool  # a space follows each delimiter
+
+    @property
+    def is_solid(self) -> bool:
+        """Unlike a title, which has only its first cell."""
+        return any(cell.strip() for cell in self.cells[1:])
+
+    @property
+    def has_only_names(self) -> bool:
+        names = [cell.strip() for cell in self.cells]
+        return not any(name[:1].isdigit() or NUMBER.fullmatch(name) or len(name.split()) > 6 for name in names)
+
+    def names(self, fields: Collection[str]) -> bool:
+        return any(field_name(cell) in fields for cell in self.cells)
+
+
+def _records(lines: Sequence[str], delimiter: str) -> Iterator[Record]:
+    reader = csv.reader((line.replace("\0", "") for line in lines), delimiter=delimiter, skipinitialspace=True)
+    start = 0
+    for cells in reader:
+        if any(cell.strip() for cell in cells):
+            is_spaced = lines[start].count(f"{delimiter} ") >= len(cells) - 1 > 0
+            yield Record(start, reader.line_num, delimiter, cells, is_spaced)
+        start = reader.line_num
+
+
+def find_header(lines: Sequence[str], delimiters: str, columns: Collection[str]) -> Record | None:
+    """`columns` are those that the user named."""
+    tables = [records for delimiter in delimiters if (records := list(_records(lines, delimiter)))]
+    chosen = set(map(field_name, columns))
+    named = [header for records in tables if (header := _named_header(records, chosen))]
+    if named:
+        return max(named, key=lambda header: (header.is_solid, -header.start, len(header.cells)))
+    return _likely_header(max(tables, key=_evenness)) if tables else None
+
+
+def starts_a_table(line: str, delimiters: str, columns: Collection[str]) -> bool:
+    """Whether the first line of what might be plain text is clearly a header."""
+    chosen = set(map(field_name, columns))
+    return any(
+        record.names(chosen) or (record.is_solid and not record.is_spaced and record.names(KNOWN_FIELDS))
+        for delimiter in delimiters
+        for record in _records([line], delimiter)
+    )
+
+
+def _named_header(records: Sequence[Record], chosen: Collection[str]) -> Record | None:
+    """The first record that names a field, unless it may be a row of data under a header that names none."""
+    lone = None
+    for index, record in enumerate(records):
+        if record.start >= _TITLE_LINES or not record.names({*KNOWN_FIELDS, *chosen}):
+            continue
+        above, below = records[:index], records[index + 1 : index + 2]
+        if record.is_solid:
+            rivals = [
+                own for own in above if len(own.cells) == len(record.cells) and own.is_solid and own.has_only_names
+            ]
+            has_rival = any(record.is_spaced or not own.is_spaced for own in rivals)  # a comma in prose has a space
+            is_data = has_rival or (lone is not None and not record.has_only_names)
+            if record.names(chosen) or not is_data:
+                return record
+        elif len(record.cells) == 1 or not any(own.is_solid for own in below):
+            is_data = index > 1 and above[-1].end == record.start and not record.names(chosen)
+            lone = lone or (None if is_data else record)
+    return lone
+
+
+def _evenness(records: Sequence[Record]) -> tuple[float, int]:
+    """The share of records that have the usual number of cells, and that number."""
+    widths = [len(record.cells) for record in records]
+    width = max(widths, key=lambda width: (widths.count(width), width))
+    return (widths.count(width) / len(widths) if width > 1 else 0, width)
+
+
+def _likely_header(records: Sequence[Record]) -> Record | None:
+    """The first record that is as wide as most are, if it holds names and not data."""
+    width = _evenness(records)[1]
+    for record, below in zip(records[:_TITLE_LINES], [*records[1:], records[-1]], strict=False):
+        if width == 1:
+            is_title = record is records[0] and below.start > record.end
+        else:
+            is_title = len(record.cells) < width or not record.is_solid or (record.is_spaced and not below.is_spaced)
+        if not is_title:
+            return record if record.has_only_names and not record.cells[-1].endswith((".", "!")) else None
+    return None

@@ -1,0 +1,109 @@
+"""The inputs that compiling runs: the user's data if there is any, else built-in text or images, else the example."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.data.samples import sample_text
+from octavo.data.samples.sample_images import made_up_image
+from octavo.data.samples.user_data import InputReader
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array, Graph
+from octavo.quantization.observe import Sample
+from octavo.runtime.signature import Signature, made_up_inputs
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks import images
+
+_CHECKED_SAMPLES = 64
+_STAND_IN_ROWS, _STAND_IN_LENGTH = 4, 32
+_MADE_UP_IMAGES = 4
+
+
+class Samples:
+    def __init__(
+        self, graph: Graph, settings: TaskSettings | None, example: Mapping[str, Array] | None, calibration: Any
+    ) -> None:
+        self._graph, self._example = graph.extract(graph.outputs), example
+        self._reader = reader = InputReader(graph, settings, "calibration")
+        self._task = reader.task
+        self._user_data = None if calibration is None else reader.samples(reader.items(calibration))
+        self._first: list[Sample] = []
+        if self._user_data is not None:
+            self._first = list(itertools.islice(self._user_data, _CHECKED_SAMPLES))
+            if not self._first:
+                raise OctavoError("the calibration data is empty. If it is a generator, was it used up already?")
+
+    @property
+    def checked_on(self) -> str:
+        if self._first:
+            return "the first samples of the data"
+        if self._image_shape:
+            return "made-up images"
+        return "built-in text" if self._task else "the example" if self._example is not None else "random inputs"
+
+    def for_calibration(self) -> Iterator[Sample]:
+        if self._user_data is not None:
+            yield from itertools.chain(self._first, self._user_data)
+        elif self._task is not None:
+            yield from self._built_in(sample_text.FOR_STATISTICS)
+        elif self._image_shape:  # smoothing by their statistics would cost ViT 9 dB on photographs
+            for seed in range(_MADE_UP_IMAGES):
+                yield Sample("made-up images", self._made_up_image(seed), representative=False)
+        else:
+            yield Sample("the example", self._stand_in(), representative=False, lifelike=False)
+        if self._task is not None:
+            # Int8 attention is at its worst on long inputs, which the data may not have.
+            passages = [passage.text for passage in sample_text.FOR_STATISTICS]
+            for inputs in self._reader.encode([(" ".join(passages[start:]), None) for start in (0, 8)]):
+                yield Sample("long built-in text", inputs, representative=False)
+
+    def for_checking(self) -> list[Any]:
+        if self._first or self._task:
+            return [sample.inputs for sample in self._first or self._built_in(sample_text.FOR_CHECKING)]
+        if self._image_shape:
+            return [self._made_up_image(_MADE_UP_IMAGES + seed) for seed in range(_MADE_UP_IMAGES)]
+        stand_in = self._stand_in()
+        masks = {name: np.array(array) for name, array in stand_in.items() if self._graph.inputs[name].is_mask}
+        for mask in masks.values():  # an example often has no padding, and real inputs will
+            mask[-1, mask.shape[1] // 2 + 1 :] = not mask[-1, 0]
+        return [stand_in, *[{**stand_in, **masks}] * bool(masks)]
+
+    @property
+    def _image_shape(self) -> tuple[int, ...] | None:
+        """One image's, if the model has a processor, or has no example and takes what can only be images."""
+        if self._reader.image:
+            return self._reader.image.shape
+        kind, *others = (spec.type for spec in self._graph.inputs.values())
+        shape = tuple(size for size in kind.shape[1:] if isinstance(size, int))
+        takes_one = kind.rank == 4 and kind.dtype == "float32" and (kind.shape[0] == 1 or self._reader.splits_batches)
+        return shape if takes_one and len(shape) == 3 and shape[0] in (1, 3) and not (others or self._example) else None
+
+    def _made_up_image(self, seed: int) -> dict[str, Array]:
+        assert self._image_shape is not None
+        channels, height, width = self._image_shape
+        pixels = made_up_image(seed, height, width).transpose(2, 0, 1)[:channels]
+        # Without a processor, about what ImageNet's mean and deviation give.
+        values = images.normalized(pixels, self._reader.image) if self._reader.image else (pixels - 115.0) / 58
+        return {next(iter(self._graph.inputs)): values[None].astype(np.float32, order="C")}
+
+    def _stand_in(self) -> Mapping[str, Any]:
+        if self._example is not None:
+            return dict(zip(self._graph.inputs, Signature(self._graph).bind(self._example)[0], strict=True))
+        lengths = {name: _STAND_IN_ROWS if name == "batch" else _STAND_IN_LENGTH for name in self._graph.limits}
+        return made_up_inputs(
+            self._graph, {name: own.nearest(lengths[name]) for name, own in self._graph.limits.items()}
+        )
+
+    def _built_in(self, passages: Sequence[sample_text.Passage]) -> Iterator[Sample]:
+        assert self._task is not None
+        texts: list[tuple[str, str | None]] = []
+        for index, passage in enumerate(passages):
+            if self._task.needs_pair:  # with a question that it answers, and one that it does not
+                texts += [(passage.question, passage.text), (passages[index - 1].question, passage.sentences[0])]
+            else:
+                texts += [(text, None) for text in (passage.text, passage.question, *passage.sentences[-2:])]
+        return (Sample("built-in text", inputs) for inputs in self._reader.encode(texts))

@@ -1,0 +1,56 @@
+"""Measures a graph's outputs against another way of computing them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array
+from octavo.graph.ops.attention import real_tokens
+from octavo.runtime import Engine
+from octavo.support.noise import SignalAndNoise
+
+Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+
+
+def outputs_read(names: Iterable[str], task: str | None) -> list[str]:
+    return list(names)[: None if task is None else 2 if task == "question-answering" else 1]
+
+
+class Comparison:
+    """Each figure is the worst among the outputs that the task reads, over real tokens, in dB."""
+
+    def __init__(self, engine: Engine, task: str | None, samples: Iterable[Any]) -> None:
+        graph, self._plan = engine.graph, engine.plan()
+        self._masks = {name: real_tokens(graph, graph.outputs[name]) for name in outputs_read(graph.outputs, task)}
+        masks = {mask: mask for mask in self._masks.values() if mask}
+        self._find_masks = engine.plan(masks) if masks else None
+        names = self._plan.lowered.graph.inputs
+        self.inputs = [dict(zip(names, self._plan.signature.bind(sample)[0], strict=True)) for sample in samples]
+
+    def decibels_as_copy_of(self, original: Run) -> float:
+        return self._worst((name, theirs, ours) for name, ours, theirs in self._pairs(map(original, self.inputs)))
+
+    def decibels_of(self, results: Iterable[Mapping[str, Array]]) -> float:
+        """With the graph as the original. There is one result for each of `inputs`."""
+        return self._worst(self._pairs(results))
+
+    def _worst(self, pairs: Iterable[tuple[str, Array, Array]]) -> float:
+        totals = {name: SignalAndNoise() for name in self._masks}
+        for name, original, copy in pairs:
+            totals[name].add(original, copy)
+        return min(total.decibels for total in totals.values())
+
+    def _pairs(self, results: Iterable[Mapping[str, Array]]) -> Iterator[tuple[str, Array, Array]]:
+        for inputs, theirs in zip(self.inputs, results, strict=True):
+            ours, real = self._plan.run(inputs), self._find_masks.run(inputs) if self._find_masks else {}
+            for name, mask in self._masks.items():
+                if theirs[name].size != ours[name].size:
+                    raise OctavoError(
+                        f"the output {name!r} has shape {theirs[name].shape}, but {ours[name].shape} in Octavo's graph"
+                    )
+                places: Any = ... if mask is None else real[mask]
+                yield name, ours[name][places], np.reshape(theirs[name], ours[name].shape)[places]

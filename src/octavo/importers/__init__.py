@@ -1,1 +1,0 @@
-"""The doors in. Each makes a float graph, and imports its framework only when it is used."""

@@ -1,0 +1,1 @@
+"""What `inspect`, `bench` and `eval` report about a compiled model."""

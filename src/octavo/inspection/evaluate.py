@@ -1,0 +1,247 @@
+"""Each task's usual metric on labelled rows, in points out of 100 but for perplexity."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from octavo.data.files import Row
+from octavo.errors import OctavoError
+from octavo.inspection import metrics
+from octavo.model import Model
+from octavo.tasks.language_modeling import perplexity
+
+# Predicts an item for each row, and blames the row if that fails.
+Predict = Callable[..., list[Any]]
+
+_LABELS = {
+    "text-classification": ("label", "score"),
+    "token-classification": ("tags",),
+    "question-answering": ("answers", "answer"),
+    "fill-mask": ("label", "answers"),
+    "embedding": ("text_pair score", "text_pair label", "question context"),
+    "rerank": ("score", "label"),
+    "language-modeling": ("text",),
+    "image-classification": ("label",),
+}
+_LISTED_LABELS = 20
+_ENTITY_ALIASES = {"person": "per", "location": "loc", "organization": "org", "organisation": "org"}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The first of `scores` is the main one."""
+
+    scores: dict[str, float]
+    notes: list[str] = field(default_factory=list)
+
+
+def evaluate(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    if not rows:
+        raise OctavoError("the data has no rows")
+    if model.task is None:
+        raise OctavoError("this model has no task, so there is no metric for it")
+    if model.task not in _BY_TASK:
+        raise OctavoError(f"there is no metric for {model.task}. To measure it against float, use octavo compare.")
+    return _BY_TASK[model.task](model, rows, predict)
+
+
+def has_labels(model: Model, rows: Sequence[Row]) -> bool:
+    """Whether the rows seem made for this task's metric, going by the first."""
+    given = {name for name, value in rows[0].fields.items() if value is not None}
+    return any(set(names.split()) <= given for names in _LABELS.get(model.task or "", ()))
+
+
+def _field(row: Row, *names: str) -> Any:
+    for name in names:
+        if row.fields.get(name) is not None:
+            return row.fields[name]
+    raise OctavoError(
+        f"{row.where} has no {' or '.join(map(repr, names))}, which eval needs. It has: {', '.join(row.fields)}."
+    )
+
+
+def _strings(row: Row, *names: str) -> list[str]:
+    value = _field(row, *names)
+    value = value.get("text", value) if isinstance(value, dict) else value  # as SQuAD is on the hub
+    values: list[Any] = (
+        [item.get("text") if isinstance(item, dict) else item for item in value] if isinstance(value, list) else [value]
+    )
+    if not all(isinstance(item, str) for item in values):
+        raise OctavoError(f"{row.where}: {names[0]!r} must be text, or a list of texts")
+    return values
+
+
+def _number(row: Row, *names: str) -> float:
+    value = _field(row, *names)
+    try:
+        if math.isfinite(float(value)):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise OctavoError(f"{row.where}: {names[0]!r} is {value!r}, which is not a number such as 2.5")
+
+
+def _points(values: Sequence[float]) -> float:
+    return 100 * float(np.mean(values))
+
+
+def _label_name(labels: list[str], row: Row, given: Any) -> str:
+    """Data may name a label, in any case, or give its index, or one of its synonyms, as in "tench, Tinca tinca"."""
+    spelled = str(int(given) if isinstance(given, bool) else given).strip()
+    by_name = [label for label in labels if label == spelled] or [
+        label for label in labels if label.lower() == spelled.lower()
+    ]
+    index = spelled.removesuffix(".0")
+    if by_name or (index.isdecimal() and int(index) < len(labels)):
+        return by_name[0] if by_name else labels[int(index)]
+    by_synonym = [label for label in labels if spelled.lower().replace("_", " ") in label.lower().split(", ")]
+    if len(by_synonym) == 1:
+        return by_synonym[0]
+    listed = ", ".join(labels[:_LISTED_LABELS]) + " and more" * (len(labels) > _LISTED_LABELS)
+    raise OctavoError(f"{row.where} has the label {given!r}. The model's are {listed}, or 0 to {len(labels) - 1}.")
+
+
+def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    labels = model.labels or []
+    if len(labels) == 1:
+        return _correlation([result["score"] for result in predict(rows)], rows)
+    given = [_field(row, "label") for row in rows]
+    expected = [
+        {_label_name(labels, row, one) for one in (label if isinstance(label, list) else [label])}
+        for row, label in zip(rows, given, strict=True)
+    ]
+    assert model._contents.settings is not None
+    if model._contents.settings.activation != "sigmoid":
+        counts = {"accuracy": 1} | ({"top_5_accuracy": 5} if model.task == "image-classification" else {})
+        ranked = list(zip(predict(rows, top_k=max(counts.values())), expected, strict=True))
+        return Evaluation(
+            {
+                name: _points([any(entry["label"] in right for entry in best[:count]) for best, right in ranked])
+                for name, count in counts.items()
+            }
+        )
+    found = [{entry["label"] for entry in entries if entry["score"] > 0.5} for entries in predict(rows, top_k=None)]
+    exact = _points([ours == theirs for ours, theirs in zip(found, expected, strict=True)])
+    return Evaluation({"f1": _micro_f1(found, expected), "accuracy": exact})
+
+
+def _micro_f1(found: Sequence[set[Any]], expected: Sequence[set[Any]]) -> float:
+    right = sum(len(ours & theirs) for ours, theirs in zip(found, expected, strict=True))
+    return 100 * metrics.f1(right, sum(map(len, found)), sum(map(len, expected)))
+
+
+def _answers(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    expected = [_strings(row, "answers", "answer") or [""] for row in rows]
+    pairs = [(result["answer"], answers) for result, answers in zip(predict(rows), expected, strict=True)]
+    overlap = [max(metrics.answer_f1(ours, theirs) for theirs in answers) for ours, answers in pairs]
+    exact = [metrics.answer_words(ours) in map(metrics.answer_words, answers) for ours, answers in pairs]
+    return Evaluation({"f1": _points(overlap), "exact_match": _points(exact)})
+
+
+def _correlation(scores: Sequence[float], rows: Sequence[Row]) -> Evaluation:
+    found = metrics.spearman(scores, [_number(row, "score", "label") for row in rows])
+    if found is None:
+        raise OctavoError("rank correlation needs at least two rows whose scores differ")
+    return Evaluation({"spearman": 100 * found})
+
+
+def _unit_vectors(rows: Sequence[Row], name: str, predict: Predict) -> Any:
+    vectors = np.stack(predict([Row(row.where, {"text": _field(row, name)}) for row in rows]))
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
+def _embeddings(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    if "question" not in rows[0].fields:
+        for row in rows:
+            _number(row, "score", "label")  # before the long part
+        cosines = (_unit_vectors(rows, "text", predict) * _unit_vectors(rows, "text_pair", predict)).sum(axis=1)
+        return _correlation(cosines.tolist(), rows)
+    passages = {_strings(row, "context")[0]: row for row in rows}
+    places = {context: place for place, context in enumerate(passages)}
+    scores = _unit_vectors(rows, "question", predict) @ _unit_vectors(list(passages.values()), "context", predict).T
+    found = metrics.ndcg_at_10(scores, [places[_strings(row, "context")[0]] for row in rows])
+    return Evaluation(
+        {"ndcg_at_10": 100 * found}, [f"Each question searched all {len(passages)} contexts for its own."]
+    )
+
+
+def _reranking(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    for row in rows:
+        _number(row, "score", "label")
+    return _correlation([result["score"] for result in predict(rows)], rows)
+
+
+def _entity_kind(name: str) -> str:
+    return _ENTITY_ALIASES.get(name.lower(), name.lower())
+
+
+def _tagged_spans(row: Row) -> set[tuple[str, int, int]]:
+    """(kind, start, end) in the row's tokens joined by spaces."""
+    words, tags = _strings(row, "tokens"), _strings(row, "tags")
+    if len(words) != len(tags):
+        raise OctavoError(f"{row.where} has {len(words)} tokens and {len(tags)} tags")
+    spans: list[tuple[str, int, int]] = []
+    start = 0
+    for word, tag in zip(words, tags, strict=True):
+        kind, end = _entity_kind(tag.split("-", 1)[-1]), start + len(word)
+        if tag != "O":
+            continues = not tag.startswith("B-") and spans and spans[-1][::2] == (kind, start - 1)
+            spans.append((kind, spans.pop()[1] if continues else start, end))
+        start = end + 1
+    return set(spans)
+
+
+def _entities(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    expected = list(map(_tagged_spans, rows))
+    ours = {_entity_kind(label.split("-", 1)[-1]) for label in model.labels or [] if label != "O"}
+    theirs = {span[0] for spans in expected for span in spans}
+    if theirs and not ours & theirs:
+        raise OctavoError(
+            f"the data's entity types ({', '.join(sorted(theirs))}) are none of the model's ({', '.join(sorted(ours))})"
+        )
+    counted = ours if theirs <= ours else ours & theirs
+    texts = [Row(row.where, {"text": " ".join(_strings(row, "tokens"))}) for row in rows]
+    found = [
+        {(_entity_kind(e["entity_group"]), e["start"], e["end"]) for e in entities}
+        for entities in predict(texts, aggregation="first")
+    ]
+    found, expected = ([{span for span in spans if span[0] in counted} for spans in side] for side in (found, expected))
+    note = f"Only {', '.join(sorted(counted))} count: the model has no {', '.join(sorted(theirs - ours))}."
+    return Evaluation({"f1": _micro_f1(found, expected)}, [note] if theirs - ours else [])
+
+
+def _filled_masks(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    expected = [[word.strip().lower() for word in _strings(row, "label", "answers")] for row in rows]
+    right = []
+    for row, fills, words in zip(rows, predict(rows, top_k=1), expected, strict=True):
+        if isinstance(fills[0], list):
+            raise OctavoError(f"{row.where} has several masks, and eval scores one")
+        right.append(fills[0]["token_str"].strip().lower() in words)
+    return Evaluation({"accuracy": _points(right)})
+
+
+def _perplexity(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    results = predict([row for row in rows if row.fields.get("text") != ""])
+    tokens = sum(result["tokens"] for result in results)
+    found = perplexity(math.fsum(result["log_probability"] for result in results), tokens)
+    if found is None:
+        raise OctavoError("perplexity needs a text of at least two tokens")
+    note = f"Over {tokens:,} tokens. Each row was scored by itself, with its first token only as context."
+    return Evaluation({"perplexity": found}, [note])
+
+
+_BY_TASK = {
+    "text-classification": _classification,
+    "token-classification": _entities,
+    "question-answering": _answers,
+    "fill-mask": _filled_masks,
+    "embedding": _embeddings,
+    "rerank": _reranking,
+    "language-modeling": _perplexity,
+    "image-classification": _classification,
+}

@@ -1,0 +1,78 @@
+"""Exports to ExecuTorch, with linear layers and convolutions delegated to XNNPACK."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from octavo.errors import first_line, positive_integer
+from octavo.interop import shared_fits
+from octavo.interop.executorch import fitting
+from octavo.interop.executorch.lowering import lower, size_limits
+from octavo.interop.huggingface.side_files import write_beside
+from octavo.interop.target import Arrays, Export, Fit, NoRuntimeError, counted
+from octavo.support.atomic import check_writable, replacing
+from octavo.support.quiet import quiet
+
+
+@dataclass(frozen=True)
+class ExecuTorch:
+    """Memory is planned for the largest input, so a batch has a limit."""
+
+    max_batch: int = 8
+    runtime = "ExecuTorch"
+
+    def fits(self) -> Sequence[Fit]:
+        return (
+            shared_fits.drop_attention_casts,
+            shared_fits.drop_dynamic_image_casts,
+            fitting.scale_by_token,
+            fitting.refuse_other_casts,
+            fitting.decode_lone_weights,
+            fitting.round_group_scales,
+            fitting.add_output_casts,
+            shared_fits.spell_out_smoothing,
+        )
+
+    def write(self, export: Export) -> list[str]:
+        check_writable(export.path)
+        lowered = lower(export.graph.extract(export.outputs), positive_integer("max_batch", self.max_batch))
+        handles = export.path.with_name(f"{export.path.name}.handles.json")
+        with replacing(export.path) as program, replacing(handles) as listing:
+            program.write_bytes(lowered.program)
+            listing.write_text(json.dumps(lowered.modules, indent=0), "utf-8")
+        shares = []
+        for noun, (delegated, left) in lowered.layers.items():
+            if delegated or left:
+                others = f", and not: {', '.join(left)}" if left else ""
+                shares.append(f"XNNPACK has {delegated} of its {counted(delegated + len(left), noun)}{others}.")
+        return [
+            *shares,
+            f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.",
+            *[f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}."]
+            * bool(lowered.limits),
+            f"{handles.name} gives each debug handle's module.",
+            *write_beside(export.path.parent, export.graph, export.settings),
+        ]
+
+    def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        with quiet():
+            from executorch.runtime import Runtime
+
+            program = Runtime.get().load_program(export.path)
+            method, results = program.load_method("forward"), []
+        limits = size_limits(export.graph, self.max_batch)
+        for sample in inputs:
+            for name, array in sample.items():
+                for size, length in zip(export.graph.types[name].shape, array.shape, strict=True):
+                    if length > (most := limits.get(str(size), length)):
+                        raise NoRuntimeError(f"the inputs to measure on have {size} = {length}, and it takes {most}")
+            try:
+                outputs = method.execute([torch.tensor(array) for array in sample.values()])
+            except RuntimeError as error:
+                raise NoRuntimeError(f"it fails there ({first_line(error)})") from error
+            results.append({name: output.numpy().copy() for name, output in zip(export.outputs, outputs, strict=False)})
+        return list(results)

@@ -1,0 +1,165 @@
+"""The FX writer, with casts as the quantized_decomposed operators that XNNPACK's partitioner looks for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from octavo.formats import FLOAT16, Integer
+from octavo.graph.attention_parts import spell_out_attention
+from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
+from octavo.graph.ir import Array, Graph, Node
+from octavo.graph.ops.windows import as_filters
+from octavo.graph.patterns import number_in
+from octavo.graph.uncasting import stored_values
+from octavo.interop.output_casts import PRODUCTS, bounded, is_integer_layer
+from octavo.interop.pytorch.fx.calls import CALLS, F
+from octavo.interop.pytorch.fx.graph import Writer
+from octavo.interop.pytorch.fx.table import Global, Ref, Table
+from octavo.interop.pytorch.fx.windows import channels_first, channels_last, convolve
+
+_QUANTIZED = "torch.ops.quantized_decomposed"
+_INT8, _HALF, _FLOAT = (Global(f"torch.{name}") for name in ("int8", "float16", "float32"))
+_BYTE = (-128, 127, _INT8)
+
+
+def to_table(graph: Graph) -> Table:
+    required = {name: replace(spec, default=None) for name, spec in graph.inputs.items()}
+    return _Writer(spell_out_attention(replace(graph, inputs=required, ignored_inputs=()), lean=True)).write()
+
+
+def _shaped(layer: Node, weight: Array) -> Array:
+    return as_filters(weight, layer.attrs["kernel"]) if layer.op == "conv" else weight
+
+
+class _Writer(Writer):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, as_dmx=False)
+        chains = [
+            bounded(graph, layer)
+            for layer in graph.nodes
+            if layer.op in PRODUCTS and graph.stored.keys() >= {*layer.operands[1:]}
+        ]
+        self._chains = {node.name: chain for chain in chains for node in chain}
+
+    def _tensor(self, array: Array) -> Ref:
+        return self.table.attribute("", f"tensor_{len(self.table.attributes)}", lambda: array)
+
+    def _to(self, x: Ref, dtype: Global) -> Ref:
+        return self.table.add("call_method", "to", x, dtype)
+
+    def _quantized(self, name: str, *arguments: Any) -> Ref:
+        return self.table.call(f"{_QUANTIZED}.{name}.default", *arguments, name=name)
+
+    def _node(self, node: Node) -> Ref:
+        if chain := self._chains.get(node.name):
+            return self._product(chain) if node is chain[0] else self.values[chain[0].name]
+        codes, cast = self.graph.codes.get(node.operands[1] if node.op == "embedding" else ""), node.casts.get("weight")
+        if (
+            codes
+            and cast
+            and isinstance(cast.format.grid, Integer)
+            and codes.bits <= 8
+            and not cast.format.has_zero_point
+        ):
+            return self._cast(node, OUTPUT, self._lookup(node), node.name)
+        operands = [name and self._operand(node, index) for index, name in enumerate(node.inputs)]
+        attrs = {key: self._attribute(value) for key, value in node.attrs.items()}
+        attrs |= {"shape": self.graph.types[node.name].shape[-1:]} if node.op == "norm" else {}
+        return self._cast(node, OUTPUT, CALLS[node.op](self.table, *operands, **attrs), node.name)
+
+    def _operand(self, node: Node, index: int) -> Ref:
+        name = node.inputs[index] or ""
+        if name in self.graph.stored:
+            return self._tensor(stored_values(self.graph.stored, node, index))
+        return self._cast(node, slot_at(node, index) or "", self._value(name), name)
+
+    def _cast(self, node: Node, slot: str, x: Ref, value: str) -> Ref:
+        """Away from a linear layer it is plain arithmetic, which needs no library of quantized kernels."""
+        if slot not in node.casts:
+            return x
+        call, scaling = self.table.call, byte_scaling(node.casts[slot], self.graph.stored)
+        if scaling is None:
+            return self._to(self._to(x, _HALF), _FLOAT)
+        steps = call("torch.round", call("torch.mul", x, 1 / scaling[0]))
+        return call("torch.mul", call("torch.clamp", steps, -scaling[1], 255 - scaling[1]), scaling[0])
+
+    def _static(self, x: Ref, node: Node, slot: str) -> Ref:
+        scale, zero_point = byte_scaling(node.casts[slot], self.graph.stored) or (0, 0)
+        numbers = scale, zero_point - 128, *_BYTE
+        return self._quantized("dequantize_per_tensor", self._quantized("quantize_per_tensor", x, *numbers), *numbers)
+
+    def _codes(self, node: Node) -> tuple[Array, Array]:
+        """As int8, with scales for [rows, blocks]."""
+        cast, codes = node.casts["weight"], self.graph.codes[node.operands[1]]
+        scaling = stored_scaling(cast, self.graph.stored)
+        scale = np.ones(1, np.float32) if scaling is None else scaling.scale
+        elements = cast.format.grid.from_bits(codes.unpack()).astype(np.int8)
+        return elements, np.broadcast_to(scale, (len(elements), scale.shape[-1]))
+
+    def _lookup(self, node: Node) -> Ref:
+        call, ids, (codes, scales) = self.table.call, self._value(node.operands[0]), self._codes(node)
+        rows = self._to(call("operator.getitem", self._tensor(codes), ids), _FLOAT)
+        scale = call("operator.getitem", self._tensor(scales), ids)
+        if scales.shape[1] > 1:
+            blocks = np.arange(codes.shape[1]) // (node.casts["weight"].format.block or 1)
+            scale = call("torch.index_select", scale, self.graph.types[node.name].rank - 1, self._tensor(blocks))
+        rows = call("torch.mul", rows, scale)
+        return rows if node.inputs[2] is None else call("torch.mul", rows, self._operand(node, 2))
+
+    def _product(self, chain: list[Node]) -> Ref:
+        layer, last, call, stored = chain[0], chain[-1], self.table.call, self.graph.stored
+        last = next((node for node in reversed(chain) if OUTPUT in node.casts), last)
+        source, result = layer.casts.get("input"), last.casts.get(OUTPUT)
+        is_integer = is_integer_layer(layer)
+        is_static = is_integer and source is not None and source.scale is not None
+        in_half = bool(source and not is_static and result and result.format == FLOAT16)
+        dtype, x = np.float16 if in_half else np.float32, self._value(layer.operands[0])
+        x = x if is_integer or in_half else self._operand(layer, 0)
+        rank = self.graph.types[layer.name].rank
+        x = channels_first(self.table, x, rank) if layer.op == "conv" else x
+        if is_integer:
+            x, weight = self._integer_operands(
+                layer, self._to(x, _HALF) if in_half else x, _HALF if in_half else _FLOAT
+            )
+        else:
+            x = self._to(x, _HALF) if in_half else x
+            weight = self._tensor(_shaped(layer, stored_values(stored, layer, 1)).astype(dtype))
+        bias = layer.inputs[2] and self._tensor(stored_values(stored, layer, 2).astype(dtype))
+        y = (
+            convolve(self.table, x, weight, bias, **layer.attrs)
+            if layer.op == "conv"
+            else call(f"{F}.linear", x, weight, bias)
+        )
+        if len(chain) > 1:
+            bounds = {node.kind: number_in(self.graph, node.operands[-1]) for node in chain[1:]}
+            lowest, highest = 0.0 if "relu" in bounds else bounds.get("maximum", -np.inf), bounds.get("minimum", np.inf)
+            y = call(f"{F}.relu", y) if (lowest, highest) == (0, np.inf) else call(f"{F}.hardtanh", y, lowest, highest)
+        if is_static:
+            y = self._static(y, last, OUTPUT)
+        else:
+            y = self._to(y, _FLOAT) if in_half else self._cast(last, OUTPUT, y, last.name)
+        return channels_last(self.table, y, rank) if layer.op == "conv" else y
+
+    def _integer_operands(self, layer: Node, x: Ref, dtype: Global) -> tuple[Ref, Ref]:
+        (codes, scales), format = self._codes(layer), layer.casts["weight"].format
+        if short := -codes.shape[1] % (format.block or 1):  # XNNPACK takes whole groups only
+            x, codes = self.table.call(f"{F}.pad", x, (0, short)), np.pad(codes, ((0, 0), (0, short)))
+        if layer.casts["input"].scale:
+            x = self._static(x, layer, "input")
+        else:
+            found = self._quantized("choose_qparams_per_token_asymmetric", x, _INT8)
+            numbers = *(self.table.call("operator.getitem", found, place) for place in (0, 1)), *_BYTE
+            x = self._quantized(
+                "dequantize_per_token", self._quantized("quantize_per_token", x, *numbers), *numbers, dtype
+            )
+        scales = scales if format.block else scales[:, 0]
+        parts = [self._tensor(part) for part in (_shaped(layer, codes), scales, np.zeros(scales.shape, np.int64))]
+        if format.block:
+            return x, self._quantized("dequantize_per_channel_group", *parts, -8, 7, _INT8, format.block, dtype)
+        name = f"{_QUANTIZED}.dequantize_per_channel.default"
+        return x, self.table.call(
+            name, *parts, 0, *_BYTE, name="weight", **({"out_dtype": dtype} if dtype == _HALF else {})
+        )

@@ -1,0 +1,180 @@
+"""Writes what `predict` knows beside an exported model, as Hugging Face's libraries read it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from octavo.graph.ir import Graph
+from octavo.storage.image_settings import RESAMPLINGS, Preparation
+from octavo.storage.task_settings import PROMPT_LENGTH, TaskSettings
+from octavo.storage.tokenizer import parse_tokenizer
+from octavo.support.atomic import replacing
+
+_HEADS = {
+    "text-classification": "ForSequenceClassification",
+    "rerank": "ForSequenceClassification",
+    "token-classification": "ForTokenClassification",
+    "question-answering": "ForQuestionAnswering",
+    "fill-mask": "ForMaskedLM",
+    "embedding": "Model",
+    "language-modeling": "ForCausalLM",
+    "image-classification": "ForImageClassification",
+    "image-embedding": "Model",
+}
+_PROBLEMS = {"sigmoid": "multi_label_classification", "none": "regression"}
+_RECORD = ".octavo-files.json"  # the SHA-256 of each file that an export wrote
+_PROCESSOR = "preprocessor_config.json"
+_TOKENIZER_CONFIG, _MODULES = "tokenizer_config.json", "modules.json"
+_POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json"
+_FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR)
+
+
+def write_beside(folder: Path, graph: Graph, settings: TaskSettings | None) -> list[str]:
+    """Returns notes for the user. A file is replaced or removed only if it is just as an earlier export wrote it."""
+    files, notes = _files(graph, settings) if settings else ({}, [])
+    recorded, found = _read_record(folder), {name: _digest(folder / name) for name in _FILES}
+    ours = {name for name, digest in recorded.items() if digest and found[name] == digest}
+    theirs = [name for name in _FILES if found[name] is not None and name not in ours]
+    if theirs and not recorded:  # another model's folder, whose files ours would be mistaken for a part of
+        note = f"{folder / theirs[0]} exists already, so the model's config and its other files were not written there."
+        return [note] * bool(files)
+
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    changed = [name for name in _FILES if found[name] != digests.get(name)]
+    for name in changed:
+        if name in files and name not in theirs:
+            (folder / name).parent.mkdir(exist_ok=True)
+            with replacing(folder / name) as temporary:
+                temporary.write_bytes(files[name])
+        elif name in ours:  # it describes another model
+            (folder / name).unlink()
+    if written := {name: digest for name, digest in digests.items() if name not in theirs}:
+        with replacing(folder / _RECORD) as temporary:
+            temporary.write_text(json.dumps(written, indent=2))
+    elif recorded:
+        (folder / _RECORD).unlink()
+
+    outcomes = {
+        "Replaced an earlier export's {}.": [name for name in changed if name in ours and name in files],
+        "Removed an earlier export's {}.": [name for name in changed if name in ours and name not in files],
+        "Left alone, as edited or not written by Octavo, and so perhaps not true of this model: {}.": [
+            name for name in changed if name in theirs
+        ],
+    }
+    return notes + [note.format(", ".join(names)) for note, names in outcomes.items() if names]
+
+
+def _read_record(folder: Path) -> dict[str, str]:
+    try:
+        return {name: digest for name, digest in json.loads((folder / _RECORD).read_bytes()).items() if name in _FILES}
+    except (OSError, ValueError, AttributeError):
+        return {}
+
+
+def _digest(path: Path) -> str | None:
+    """None if nothing is there, and empty for what cannot be a file of ours."""
+    if not os.path.lexists(path):
+        return None
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() and not path.is_symlink() else ""
+    except OSError:
+        return ""
+
+
+def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list[str]]:
+    """With notes on what they cannot say."""
+    describes_task = not _has_layers_after_pooling(graph)
+    notes = [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
+    files = {"config.json": _config(settings, describes_task)} | (_pipeline(settings, graph) if describes_task else {})
+    if settings.image is None:
+        files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(settings, graph)}
+    else:
+        files[_PROCESSOR] = _processor_config(settings.image)
+        notes += [
+            f"{_PROCESSOR} may put an image's crop one pixel from where timm does."
+        ] * settings.image.rounds_margins
+    spelled = {name: own if isinstance(own, str) else json.dumps(own, indent=2) for name, own in files.items()}
+    return {name: content.encode() for name, content in spelled.items()}, notes
+
+
+def _processor_config(image: Preparation) -> dict[str, Any]:
+    def size(edges: tuple[int, ...]) -> dict[str, int]:
+        return dict(zip(("height", "width") if len(edges) == 2 else ("shortest_edge",), edges, strict=True))
+
+    fields = {
+        "image_processor_type": "BitImageProcessor",  # one that has each usual step, and no other
+        "do_convert_rgb": image.on_white,
+        "do_resize": bool(image.resize),
+        "size": size(image.resize or image.size),
+        "resample": RESAMPLINGS.index(image.resample),
+        "do_center_crop": True,
+        "crop_size": size(image.size),
+        "do_rescale": True,
+        "rescale_factor": image.scale,
+        "do_normalize": True,
+        "image_mean": image.mean,
+        "image_std": image.std,
+    }
+    flipping = {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True}
+    return fields | (flipping if image.reverses_channels else {})
+
+
+def _has_layers_after_pooling(graph: Graph) -> bool:
+    before = graph.ancestors(graph.outputs.values())
+    return any(node.op in ("linear", "norm") and node.name not in before for node in graph.nodes)
+
+
+def _tokenizer_config(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
+    tokenizer = parse_tokenizer(settings)
+    fields = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": settings.max_length,
+        "model_input_names": [
+            "input_ids",
+            *["token_type_ids"] * (settings.uses_token_types and "token_type_ids" in graph.inputs),
+            "attention_mask",
+        ],
+        "truncation_side": "left" if settings.truncates_left else "right",
+        "pad_token": tokenizer.id_to_token(settings.pad_id),
+        "mask_token": None if settings.mask_id is None else tokenizer.id_to_token(settings.mask_id),
+    }
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _config(settings: TaskSettings, describes_task: bool) -> dict[str, Any]:
+    config: dict[str, Any] = {} if settings.image else {"pad_token_id": settings.pad_id}
+    if settings.task and describes_task:
+        config["architectures"] = [f"Exported{_HEADS[settings.task]}"]
+    if settings.labels:
+        config["id2label"] = dict(enumerate(settings.labels))
+    if settings.task in ("text-classification", "image-classification") and settings.activation in _PROBLEMS:
+        config["problem_type"] = _PROBLEMS[settings.activation]
+    if settings.task == "rerank":
+        activation = "activation.Sigmoid" if settings.activation == "sigmoid" else "linear.Identity"
+        config["sentence_transformers"] = {"activation_fn": f"torch.nn.modules.{activation}"}
+    return config
+
+
+def _pipeline(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
+    if not settings.pooling:
+        return {}
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if settings.normalized else {})
+    return {
+        _MODULES: [
+            {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for place, (path, kind) in enumerate(kinds.items())
+        ],
+        _POOLING: {
+            "embedding_dimension": graph.types[next(iter(graph.outputs.values()))].shape[-1],
+            "pooling_mode": list(settings.pooling),
+            "include_prompt": PROMPT_LENGTH not in graph.inputs,
+        },
+        _PROMPTS: {
+            "prompts": dict(settings.prompts),
+            "default_prompt_name": settings.default_prompt,
+        },
+    }

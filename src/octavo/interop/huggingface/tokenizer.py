@@ -1,0 +1,66 @@
+"""Takes a tokenizer as the `tokenizers` library's own JSON, so that running it needs no transformers."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from octavo.errors import OctavoError, first_line
+from octavo.interop.huggingface.repository import Repository
+from octavo.interop.imported import TOKENIZER_FILES
+from octavo.storage.task_settings import TaskSettings
+
+_NO_LIMIT = 10**9  # transformers writes 1e30 for "none"
+
+
+def find_tokenizer(repository: Repository, folder: str = "") -> Any:
+    """None if there is none. Given no files, transformers would make an empty tokenizer without a word."""
+    if not any(repository.path(str(Path(folder, file))) for file in TOKENIZER_FILES):
+        return None
+    for file in ("config.json", "tokenizer_config.json"):
+        repository.check_settings(str(Path(folder, file)))
+    return repository.load(transformers.AutoTokenizer, "tokenizer", subfolder=folder)
+
+
+def load_tokenizer(source: Any, trust_remote_code: bool) -> Any:
+    """From a hub name, a folder, a tokenizer.json or a tokenizer object."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    if Path(source).is_file():
+        try:
+            return tokenizers.Tokenizer.from_file(os.fspath(source))
+        except Exception as error:
+            raise OctavoError(f"{source} is not a tokenizer.json: {first_line(error)}") from error
+    tokenizer = find_tokenizer(Repository(os.fspath(source), trust_remote_code=trust_remote_code))
+    if tokenizer is None:
+        raise OctavoError(f"found no tokenizer in {os.fspath(source)!r}")
+    return tokenizer
+
+
+def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not isinstance(backend, tokenizers.Tokenizer):
+        raise OctavoError(
+            f"{type(tokenizer).__name__} is not backed by the `tokenizers` library. Give a tokenizer that is."
+        )
+    own = tokenizers.Tokenizer.from_str(backend.to_str())
+    limit = getattr(tokenizer, "model_max_length", None) or (own.truncation or {}).get("max_length")
+    pad_id = getattr(tokenizer, "pad_token_id", None) or (own.padding or {}).get("pad_id", 0)
+    own.no_truncation()
+    own.no_padding()
+    if lowercase:
+        steps = [tokenizers.normalizers.Lowercase(), *([] if own.normalizer is None else [own.normalizer])]
+        own.normalizer = tokenizers.normalizers.Sequence(steps)
+    masks = (getattr(tokenizer, "mask_token_id", None), own.token_to_id("[MASK]"), own.token_to_id("<mask>"))
+    return TaskSettings(
+        own.to_str(),
+        max_length=int(limit) if limit and limit < _NO_LIMIT else None,
+        pad_id=pad_id,
+        mask_id=next((mask for mask in masks if mask is not None), None),
+        uses_token_types="token_type_ids" in getattr(tokenizer, "model_input_names", ["token_type_ids"]),
+        truncates_left=getattr(tokenizer, "truncation_side", "right") == "left",
+    )

@@ -1,0 +1,69 @@
+"""What every importer takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.errors import OctavoError, unknown
+from octavo.graph.ir import Array, Graph
+from octavo.storage.task_settings import IMAGE_TASKS, TASKS, TaskSettings
+
+PROCESSOR_FILE = "preprocessor_config.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+    "tokenizer.model",
+)
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """The options of `compile` that describe its source."""
+
+    task: str | None = None
+    dynamic_shapes: Any = None
+    tokenizer: Any = None
+    prompts: Mapping[str, str] | None = None
+    max_length: int | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    image_processor: Any = None
+
+    def __post_init__(self) -> None:
+        if self.task is not None and self.task not in TASKS:
+            raise unknown("task", self.task, TASKS)
+        if self.tokenizer is not None and self.image_processor is not None:
+            raise OctavoError("give either a tokenizer or an image_processor")
+
+    def refuse_text_options(self, name: str, takes_images: bool = False) -> None:
+        """For a source that has no tokenizer."""
+        if not takes_images and self.task in IMAGE_TASKS:
+            raise OctavoError(
+                f"{self.task} needs an image processor, and {name} has none. Give one with the image_processor option."
+            )
+        for option in ("prompts", "max_length") if takes_images else ("task", "prompts", "max_length"):
+            if getattr(self, option) is not None:
+                advice = "takes images" if takes_images else "has none. Give one with the tokenizer option"
+                raise OctavoError(f"{option} needs a tokenizer, and {name} {advice}.")
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`reference` runs the source itself, if PyTorch does.
+
+    `example` is the caller's, if there was one.
+    """
+
+    name: str
+    graph: Graph
+    settings: TaskSettings | None
+    reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
+    example: dict[str, Array] | None = None
+
+    has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept

@@ -1,0 +1,1 @@
+"""Intel's Neural Engine format (conf.yaml and model.bin), in and out."""

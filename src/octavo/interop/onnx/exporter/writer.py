@@ -1,0 +1,161 @@
+"""Writes a fitted graph as ONNX operators."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+
+from octavo.formats import UINT8_TOKEN, Integer, Scaled
+from octavo.graph.attention_parts import spell_out_attention
+from octavo.graph.casts import OUTPUT, block_axis, slot_at
+from octavo.graph.ir import Cast, Graph, Node, Type
+from octavo.graph.ops.windows import as_filters
+from octavo.graph.uncasting import bias_of, stored_values
+from octavo.interop.onnx import metadata as keys
+from octavo.interop.onnx.exporter import layers
+from octavo.interop.onnx.exporter.casts import CastWriter, Matrix, stored_matrix
+from octavo.interop.onnx.exporter.document import Document, typed
+from octavo.interop.onnx.exporter.operators import OPERATORS
+from octavo.interop.output_casts import is_integer_layer
+from octavo.interop.target import Export
+
+
+def translate(export: Export, signed_weights: bool) -> Document:
+    graph = export.graph.extract(export.outputs)
+    writer = _Writer(spell_out_attention(graph, lean=True), signed_weights)
+    # Softmax has its attention's origin, by which it is found once that is spelled out.
+    lost = {
+        (node.origin, "softmax" if node.op == "attention" else node.op)
+        for node in export.original.nodes
+        if _rounds_by_token(node) and (now := graph.producers.get(node.name)) and not _rounds_by_token(now)
+    }
+    for node in writer.graph.nodes:
+        writer.write(node, (node.origin, node.op) in lost)
+    for name, value in writer.graph.outputs.items():
+        writer.document.add_output(name, writer.value(value), writer.graph.types[value])
+    writer.document.metadata[keys.LIMITS] = json.dumps({name: own.most for name, own in graph.limits.items()})
+    return writer.document
+
+
+def _rounds_by_token(node: Node) -> bool:
+    cast = node.casts.get("weights" if node.op == "attention" else "input")
+    return cast is not None and cast.format == UINT8_TOKEN
+
+
+class _Writer:
+    def __init__(self, graph: Graph, signed_weights: bool) -> None:
+        self.graph, self.document, self._signed_weights = graph, Document(graph), signed_weights
+        self._casts, self._values = CastWriter(self.document, graph), dict(self.document.inputs)
+        # Layers that share an input share its codes.
+        self._cast = functools.cache(self._cast_value)
+        self._token_codes = functools.cache(lambda value, format: self._casts.token_codes(self._rows(value), format))
+        self._rows = functools.cache(self._with_three_axes)
+        self._has_lost_casts = False
+
+    def value(self, name: str) -> Any:
+        return self._values[name] if name in self._values else self.document.constant(self.graph.constants[name], name)
+
+    def write(self, node: Node, has_lost_casts: bool) -> None:
+        document, self._has_lost_casts = self.document, has_lost_casts
+        document.stand_for(node.origin.module or node.name, node.origin)
+        if node.op == "linear" and node.operands[1] in self.graph.stored:
+            result = self._linear(node)
+        elif node.op == "conv" and node.operands[1] in self.graph.stored:
+            result = self._convolution(node)
+        elif node.op == "embedding" and (table := self._matrix(node)):
+            result = self._casts.lookup(node.operands[1], table, self.value(node.operands[0]))
+            result = result if node.inputs[2] is None else document.emit("Mul", result, self._operand(node, 2))
+        else:
+            operands = [self._operand(node, index) for index in range(len(node.inputs))]
+            result = OPERATORS[node.op](document, self.graph.types[node.name], *operands, **node.attrs)
+            self._mark(result)
+        cast = node.casts.get(OUTPUT)
+        kind = self.graph.types[node.name]
+        self._values[node.name] = typed(self._casts.activation(result, cast, kind) if cast else result, kind)
+
+    def _mark(self, value: Any) -> Any:
+        if self._has_lost_casts:
+            value.producer().metadata_props[keys.DROPPED_CASTS] = "int8"
+        return value
+
+    def _matrix(self, node: Node) -> Matrix | None:
+        return stored_matrix(self.graph, node.operands[1], node.casts["weight"]) if "weight" in node.casts else None
+
+    def _operand(self, node: Node, index: int) -> Any:
+        name = node.inputs[index]
+        slot = slot_at(node, index)
+        if name is None or slot is None or slot not in node.casts:
+            return name and self.value(name)
+        if name in self.graph.stored:
+            return self.document.constant(stored_values(self.graph.stored, node, index), name)
+        return self._cast(name, node.casts[slot], block_axis(node, slot) == -2)
+
+    def _cast_value(self, name: str, cast: Cast, in_columns: bool, as_rows: bool = False) -> Any:
+        x, kind = self.value(name), self.graph.types[name]
+        if as_rows:
+            return self._casts.activation(self._rows(name), cast, Type(kind.dtype, (1,) * (3 - kind.rank) + kind.shape))
+        if not in_columns or cast.is_pointwise:
+            return self._casts.activation(x, cast, kind)
+        order = [*range(kind.rank - 2), kind.rank - 1, kind.rank - 2]
+        turned = Type(kind.dtype, tuple(kind.shape[axis] for axis in order))
+        cast_rows = self._casts.activation(self.document.emit("Transpose", x, perm=order), cast, turned)
+        return self.document.emit("Transpose", cast_rows, perm=order)
+
+    def _with_three_axes(self, name: str) -> Any:
+        """ONNX Runtime would make a matrix's product and its bias one Gemm, which it then runs in float."""
+        added = list(range(3 - self.graph.types[name].rank))
+        return self.document.emit("Unsqueeze", self.value(name), added) if added else self.value(name)
+
+    def _convolution(self, node: Node) -> Any:
+        graph, document, name, kernel = self.graph, self.document, node.operands[1], node.attrs["kernel"]
+        matrix, is_integer = self._matrix(node), is_integer_layer(node)
+        if matrix is None or matrix.block or not matrix.dtype.is_integer():
+            weight = document.constant(as_filters(stored_values(graph.stored, node, 1), kernel), name)
+        else:
+            document.has_integer_products |= is_integer
+            weight = self._casts.filters(name, matrix, kernel, is_integer and not self._signed_weights)
+        return layers.convolve(document, self._operand(node, 0), weight, self._operand(node, 2), **node.attrs)
+
+    def _linear(self, node: Node) -> Any:
+        graph, document, (source, name) = self.graph, self.document, node.operands[:2]
+        cast, matrix = node.casts.get("input"), self._matrix(node)
+        is_integer = bool(cast and matrix and matrix.dtype.is_integer() and isinstance(cast.format.grid, Integer))
+        is_integer = is_integer and source not in graph.stored
+        document.has_integer_products |= is_integer
+        if matrix is None:
+            weight = document.constant(stored_values(graph.stored, node, 1).T, name)
+        else:
+            weight = self._casts.weight(
+                name, matrix, node.casts["weight"].format.grid.bits, is_integer and not self._signed_weights
+            )
+        if matrix is None or source in graph.stored:
+            product = self._mark(document.emit("MatMul", self._operand(node, 0), weight))
+            return product if node.inputs[2] is None else document.emit("Add", product, self._operand(node, 2))
+        if is_integer and cast and isinstance(cast.format, Scaled) and cast.format.per == "token":
+            product, bias = self._product_by_token(node, weight, cast.format)
+        else:
+            rows = self._rows(source) if cast is None else self._cast(source, cast, False, True)
+            product, bias = self._mark(document.emit("MatMul", rows, weight)), None
+            if node.inputs[2] in graph.stored:  # as a vector, it would also make a Gemm of any product of fixed shape
+                bias = document.constant(stored_values(graph.stored, node, 2)[None, None], node.inputs[2])
+            bias = self._operand(node, 2) if bias is None else bias
+        result = product if bias is None else document.emit("Add", product, bias)
+        added = list(range(3 - graph.types[source].rank))
+        return document.emit("Squeeze", result, added) if added else result
+
+    def _product_by_token(self, node: Node, weight: Any, format: Scaled) -> tuple[Any, Any]:
+        """The product of the codes times each row's scale, and what is still to be added.
+
+        The runtime's integer product has one zero point for all rows. So theirs go with the bias, in a small product.
+        """
+        emit, (codes, scale, zero_point) = self.document.emit, self._token_codes(node.operands[0], format)
+        product = emit("Mul", emit("MatMul", codes, weight), scale)
+        if zero_point is None:
+            return product, self._operand(node, 2)
+        sums = stored_values(self.graph.stored, node, 1).sum(axis=1, dtype=np.float64)
+        bias = bias_of(self.graph.stored, node)
+        terms = self.document.constant(np.array([-sums, bias], np.float32), f"{node.operands[1]}:sums_and_bias")
+        return product, emit("MatMul", emit("Pad", emit("Mul", zero_point, scale), [0, 1], 1, [-1]), terms)

@@ -1,0 +1,97 @@
+"""Gives static layers the 8-bit output that other runtimes' integer kernels must have."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from octavo.formats import FLOAT16, UINT8_STATIC, Integer, Scaled
+from octavo.graph.builder import Builder
+from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
+from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.patterns import number_in
+from octavo.graph.uncasting import stored_values
+from octavo.interop.shared_fits import change_nodes, static_cast, with_casts
+from octavo.interop.target import Fitted, cannot_hold
+
+PRODUCTS = ("linear", "conv")
+
+
+def is_integer_layer(node: Node) -> bool:
+    return node.op in PRODUCTS and "input" in node.casts and isinstance(node.casts["input"].format.grid, Integer)
+
+
+def bounded(graph: Graph, layer: Node) -> list[Node]:
+    """The layer, and the ReLU or the two halves of a hardtanh after it, which become bounds on its output."""
+    chain = [layer]
+    for kinds in (("relu", "maximum"), ("minimum",)):
+        user, cast = graph.sole_user(chain[-1].name), chain[-1].casts.get(OUTPUT)
+        if cast and cast.format != FLOAT16:  # rounding to float16 keeps the order of values, so it can wait
+            break
+        if user and user.kind in kinds and all(number_in(graph, name) is not None for name in user.operands[1:]):
+            chain.append(user)
+    return chain
+
+
+def with_output_casts(graph: Graph, target: str, ops: tuple[str, ...]) -> Fitted | None:
+    """A channel that reaches far is scaled down, and back up after it."""
+    chains = [
+        bounded(graph, node)
+        for node in graph.nodes
+        if node.op in ops and is_integer_layer(node) and node.casts["input"].scale
+    ]
+    needing = {chain[-1].name: chain for chain in chains if not _has_static_output(graph, chain[-1])}
+
+    def change(builder: Builder, node: Node) -> Node | None:
+        if node.name not in needing:
+            return None
+        chain = needing[node.name]
+        readers = {
+            user.casts.get(slot or "") for user in graph.users[node.name] for slot in _slots_reading(user, node.name)
+        }
+        shared = readers.pop() if len(readers) == 1 and node.name not in graph.results else None
+        if shared and shared.is_pointwise and byte_scaling(shared, graph.stored):
+            return with_casts(node, output=shared)
+        if chain[0].name not in graph.ranges:
+            raise cannot_hold(target, chain[0], "the file has no range for its output", '"int8-static" or "int8"')
+        lowest, highest = graph.ranges[chain[0].name]
+        for bound in chain[1:]:
+            number = 0.0 if bound.kind == "relu" else number_in(graph, bound.operands[1]) or 0.0
+            lowest, highest = (
+                (lowest, min(highest, number)) if bound.kind == "minimum" else (max(lowest, number), highest)
+            )
+        if (
+            len(chain) == 1
+            and (peaks := graph.peaks.get(node.name))
+            and max(-lowest, highest) > 2 * min(peaks.values())
+        ):
+            return _with_even_channels(builder, node, {int(key): peak for key, peak in peaks.items()}, lowest, highest)
+        return with_casts(node, output=static_cast(builder, node.name, UINT8_STATIC, lowest, highest))
+
+    return change_nodes(graph, change, "layer", "The output gets an 8-bit cast from its stored range, in {}")
+
+
+def _slots_reading(node: Node, value: str) -> list[str | None]:
+    return [slot_at(node, index) for index, name in enumerate(node.inputs) if name == value]
+
+
+def _has_static_output(graph: Graph, node: Node) -> bool:
+    return OUTPUT in node.casts and byte_scaling(node.casts[OUTPUT], graph.stored) is not None
+
+
+def _with_even_channels(builder: Builder, layer: Node, peaks: dict[int, float], lowest: float, highest: float) -> Node:
+    name, cast, reach = layer.operands[1], layer.casts["weight"], min(peaks.values())
+    scaling, gains = stored_scaling(cast, builder.stored), np.ones(builder.codes[name].shape[0], np.float32)
+    assert scaling is not None
+    gains[list(peaks)] = np.array(list(peaks.values())) / reach
+    bias = layer.inputs[2] and builder.constant(stored_values(builder.stored, layer, 2) / gains, f"{name}:bias")
+    scale = builder.constant(scaling.scale.reshape(-1, 1) / gains[:, None], f"{name}:scale")
+    even = with_casts(
+        replace(layer, name=builder.fresh_name(f"{layer.name}.even"), inputs=(*layer.inputs[:2], bias)),
+        weight=Cast(Scaled(cast.format.grid, "channel"), scale),
+        bias=None,
+        output=static_cast(builder, layer.name, UINT8_STATIC, max(lowest, -reach), min(highest, reach)),
+    )
+    operands = builder.add(even), builder.constant(gains, f"{name}:gains")
+    return Node(layer.name, "elementwise", operands, {"function": "mul"}, {}, layer.origin)

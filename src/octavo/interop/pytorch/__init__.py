@@ -1,0 +1,1 @@
+"""PyTorch programs: `importer` captures and translates them, and `fx` writes a graph back as one."""

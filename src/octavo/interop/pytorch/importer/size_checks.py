@@ -1,0 +1,106 @@
+"""Checks that a trace holds at sizes other than the example's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from octavo.errors import OctavoError
+from octavo.graph import sizes
+from octavo.graph.interpreter import interpret
+from octavo.graph.ir import Array, Graph, Limits
+from octavo.interop.pytorch.importer.stand_ins import NoBagsError, checked_bags
+from octavo.interop.pytorch.importer.symbols import Symbols
+from octavo.interop.pytorch.importer.torch_model import TorchModel
+
+_LONG = 512  # a limit of this size or more is no surprise to a caller
+
+
+@dataclass(frozen=True)
+class DeclaredAxis:
+    """What the caller said of a dynamic axis."""
+
+    name: str | None = None
+    least: int = 1
+    most: int | None = None
+
+
+def resized(array: Array, lengths: Mapping[int, int]) -> Array:
+    for axis, length in lengths.items():
+        array = np.take(array, np.arange(length), axis, mode="wrap")
+    return array
+
+
+def with_checked_limits(
+    graph: Graph,
+    model: TorchModel,
+    example: Mapping[str, Array],
+    symbols: Symbols,
+    declared: Mapping[str, DeclaredAxis],
+) -> Graph:
+    """Runs the module wherever the trace may not hold. Its own limits are kept; a different path is refused."""
+    limits = {
+        name: Limits(declared.get(name, DeclaredAxis()).least, traced.most) for name, traced in symbols.limits.items()
+    }
+    for name, size in symbols.doubtful_sizes():
+        allowed, traced = declared.get(name, DeclaredAxis()), symbols.limits[name]
+        if size < allowed.least or size > (allowed.most or size):
+            continue
+        lengths = {**symbols.example, name: size}
+        inputs = {
+            input_name: resized(
+                example[input_name], dict(enumerate(sizes.evaluate(length, lengths) for length in spec.type.shape))
+            )
+            for input_name, spec in graph.inputs.items()
+        }
+        if "attention_mask" in inputs and graph.inputs["attention_mask"].is_mask:
+            inputs["attention_mask"] = np.ones_like(inputs["attention_mask"])
+        try:
+            with checked_bags():
+                expected = model(inputs)
+        except NoBagsError:
+            continue  # resizing broke the offsets, which says nothing about this size
+        except Exception:
+            if size < traced.least:
+                limits[name] = replace(limits[name], least=size + 1)
+            continue
+        if _agrees(graph, inputs, expected):
+            continue
+        if size > (traced.most or size) >= _LONG:
+            continue  # such as a table of positions that grows. The limit keeps these sizes out
+        if size < traced.least and not _runs(graph, inputs) and size <= 2:
+            limits[name] = replace(limits[name], least=size + 1)  # such as x[:, 1:], which is empty there
+            continue
+        raise OctavoError(
+            f"the module computes something else when {name} is {size} than when it is {symbols.example[name]}, as in "
+            "the example, and one graph cannot do both. Remove the branch on that size, or give dynamic_shapes a Dim "
+            "whose min and max keep to one side of it."
+        )
+    return replace(graph, limits=limits)
+
+
+def _runs(graph: Graph, inputs: Mapping[str, Array]) -> bool:
+    try:
+        interpret(graph, inputs)
+    except OctavoError:
+        return False
+    return True
+
+
+def _agrees(graph: Graph, inputs: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
+    """Shapes may differ by axes of 1, which a module's `squeeze()` drops and we keep."""
+    try:
+        found = interpret(graph, inputs)
+    except OctavoError:
+        return False
+    for name, theirs in expected.items():
+        ours, scale = found.get(name), np.abs(theirs[np.isfinite(theirs)].astype(np.float64)).max(initial=0)
+        if (
+            ours is None
+            or ours.size != theirs.size
+            or not np.allclose(ours.ravel(), theirs.ravel(), 0, 1e-3 * scale + 1e-6, True)
+        ):
+            return False
+    return True

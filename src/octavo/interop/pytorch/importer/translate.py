@@ -1,0 +1,213 @@
+"""Walks an exported program and builds our graph."""
+
+from __future__ import annotations
+
+import operator
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from octavo.errors import OctavoError
+from octavo.graph.builder import Builder
+from octavo.graph.ir import Graph, Input, Origin, Type
+from octavo.interop.pytorch.importer.aten import HANDLERS, Handler
+from octavo.interop.pytorch.importer.aten.registry import as_value
+from octavo.interop.pytorch.importer.pt2e import Dequantizer, is_dequantize
+from octavo.interop.pytorch.importer.stand_ins import without_unrolling
+from octavo.interop.pytorch.importer.symbols import Symbols, user_placeholders
+from octavo.interop.pytorch.origins import source_line
+from octavo.interop.quantized import with_coded_weights
+
+_DECOMPOSITION_ROUNDS = 3
+# Python's arithmetic on a float that follows from sizes.
+_ON_NUMBERS = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+    operator.pow: "pow",
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """Integers widen to 64 bits, and doubles narrow to floats."""
+    if dtype in (torch.float32, torch.float64):
+        return "float32"
+    if dtype in (torch.int64, torch.int32, torch.bool):
+        return "bool" if dtype == torch.bool else "int64"
+    raise OctavoError(f"on {dtype} values")
+
+
+def to_numpy(tensor: Any) -> Any:
+    """A copy in one of the graph's dtypes."""
+    tensor = tensor.detach().cpu()
+    if tensor.is_complex() or tensor.is_quantized:
+        raise OctavoError(f"Octavo cannot take {tensor.dtype} tensors. Give it the float model.")
+    dtype = torch.float32 if tensor.is_floating_point() else torch.bool if tensor.dtype == torch.bool else torch.int64
+    return np.array(tensor.to(dtype).numpy(), order="C")
+
+
+def _handler(target: Any) -> Handler | None:
+    namespace, _, name = str(target).partition(".")
+    return HANDLERS.get(name) or HANDLERS.get(name.split(".")[0]) if namespace == "aten" else None
+
+
+def _in_known_operators(program: Any) -> Any:
+    """Without in-place operators or `no_grad` blocks, and with PyTorch's own decomposition of those that we lack."""
+    available = None
+    for _ in range(_DECOMPOSITION_ROUNDS):
+        lacking = {
+            node.target
+            for node in program.graph.nodes
+            if isinstance(node.target, torch._ops.OpOverload) and _handler(node.target) is None
+        }
+        mutates = any(
+            getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes
+        )
+        has_no_grad_block = any(str(node.target) == "wrap_with_set_grad_enabled" for node in program.graph.nodes)
+        lacking = {op for op in lacking if re.match(r"aten\.(?!sym_|_assert)|prims", str(op))}
+        if lacking and available is None:
+            available = torch.export.default_decompositions()
+        table = {op: available[op] for op in lacking if available is not None and op in available}
+        if not (table or mutates or has_no_grad_block):
+            break
+        with warnings.catch_warnings(), without_unrolling():
+            warnings.simplefilter("ignore")
+            program = program.run_decompositions(table)
+    return program
+
+
+def _origin(node: Any) -> Origin:
+    path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
+    return Origin(path, str(kind), node.name, source_line(node.meta.get("stack_trace") or ""), str(node.target))
+
+
+def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:
+    called = (node.meta.get("torch_fn") or ("", ""))[1].rpartition(".")[2]
+    operator_name = str(node.target) + (f" (from {called})" if called and called not in str(node.target) else "")
+    module = f"the module {origin.module!r}" if origin.module else "the top module"
+    where = ", ".join(filter(None, [origin.module_class.rpartition(".")[2], origin.source_line]))
+    return OctavoError(
+        f"Octavo does not support the operator {operator_name}{detail}, used in {module} ({where}). "
+        "Rewrite it with other operators, or compile the part of the model without it."
+    )
+
+
+def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], output_names: Sequence[str]) -> Graph:
+    """`inputs` and `output_names` are the program's tensor inputs and outputs, in order."""
+    program = _in_known_operators(program)
+    symbols = symbols.for_program(program)
+    builder = Builder()
+    builder.limits = symbols.limits
+    values: dict[Any, Any] = {}
+    for node, (name, spec) in zip(user_placeholders(program), inputs.items(), strict=True):
+        values[node] = builder.input(name, spec)
+
+    signature = program.graph_signature
+    results = []
+    for spec, node in zip(signature.output_specs, program.graph.output_node().args[0], strict=True):
+        if spec.kind.name == "USER_OUTPUT":
+            results += [node] if isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"]) else []
+        elif not _only_renorms_lookups(node):
+            raise OctavoError(f"the module changes {spec.target!r} while it runs, and a compiled model keeps no state")
+    stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+    tensors = {**program.state_dict, **program.constants}
+    by_storage: dict[object, str] = {}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    pt2e = Dequantizer(builder, {node: tensors[stored[node.name]] for node in placeholders if node.name in stored})
+
+    def type_of(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [type_of(part) for part in value]
+        return None if value is None else Type(dtype_name(value.dtype), symbols.shape(value))
+
+    def translate_node(node: Any) -> Any:
+        value = node.meta.get("val")
+        if node.op == "placeholder":
+            if node.name not in stored:
+                return value
+            tensor = tensors[stored[node.name]]
+            key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights are stored once
+            if key not in by_storage:
+                by_storage[key] = builder.constant(to_numpy(tensor), stored[node.name])
+            return by_storage[key]
+        if _is_size(node):
+            return symbols.size(value)
+        if isinstance(value, torch.SymFloat) and node.target in _ON_NUMBERS:
+            operands = torch.fx.node.map_arg(node.args, values.__getitem__)
+            return builder.apply(_ON_NUMBERS[node.target], *(as_value(builder, x, "float32") for x in operands))
+        if node.target is torch.sym_float:
+            return as_value(builder, values[node.args[0]], "float32")
+        if node.target is operator.getitem:
+            source, index = node.args
+            if index >= len(values[source]):
+                raise _unsupported(source, _origin(source), f" where its result number {index + 1} is used")
+            return values[source][index]
+        handler, origin = _handler(node.target), _origin(node)
+        if handler is None and not is_dequantize(node):
+            raise _unsupported(node, origin)
+
+        def build() -> Any:
+            if handler is None:
+                return pt2e.translate(node, values.__getitem__)
+            arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            return handler(builder, type_of(value), *arguments, **options)
+
+        try:
+            return builder.compose(builder.fresh_name(node.name), origin, build)
+        except OctavoError as error:
+            raise _unsupported(node, origin, f" in this form ({error})") from None
+
+    needed = _ancestors(results, pt2e)
+    for node in program.graph.nodes:
+        if node in needed and node not in values and node.op != "get_attr":
+            if node.op == "call_function" and any(operand.op == "get_attr" for operand in node.all_input_nodes):
+                raise _unsupported(node, _origin(node))
+            values[node] = translate_node(node)
+    stacks = [node.meta.get("nn_module_stack") or {} for node in program.graph.nodes]
+    classes = {path: str(kind) for stack in stacks for path, kind in stack.values()}
+    graph = builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
+    return with_coded_weights(replace(graph, module_classes=classes), pt2e.coded)
+
+
+def _only_renorms_lookups(node: Any) -> bool:
+    """Whether a table changes only through `max_norm`, and nothing reads a row that was not just shortened."""
+    renorm, detach = torch.ops.aten.embedding_renorm.default, torch.ops.aten.detach.default
+    if node.target is not renorm:
+        return False
+    limit = node.args[2:]
+    while node.op != "placeholder":
+        if node.target not in (renorm, detach) or (node.target is renorm and node.args[2:] != limit):
+            return False
+        node = node.args[0]
+
+    def is_read_safely(table: Any) -> bool:
+        return all(
+            is_read_safely(user)
+            if user.target in (renorm, detach)
+            else user.op == "output" or ("embedding" in str(user.target) and table.target is renorm)
+            for user in table.users
+        )
+
+    return is_read_safely(node)
+
+
+def _is_size(node: Any) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, int) or (isinstance(value, torch.SymInt) and value.node.has_hint())
+
+
+def _ancestors(results: Sequence[Any], pt2e: Dequantizer) -> set[Any]:
+    """What the results need. A size is read from its expression, so it needs nothing."""
+    needed, waiting = set(), list(results)
+    while waiting:
+        node = waiting.pop()
+        if node not in needed:
+            needed.add(node)
+            waiting.extend(() if _is_size(node) else pt2e.needs(node) if is_dequantize(node) else node.all_input_nodes)
+    return needed

@@ -1,0 +1,80 @@
+"""Pieces of fitting that several targets need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from octavo.formats import SAME, Scaled
+from octavo.graph.builder import Builder, rewrite
+from octavo.graph.casts import OUTPUT
+from octavo.graph.ir import Cast, Graph, Node
+from octavo.interop.target import Fitted, counted
+
+# Given a node whose inputs are already rewritten: what takes its place, or None to keep it.
+Change = Callable[[Builder, Node], Node | None]
+
+
+def change_nodes(graph: Graph, change: Change, noun: str, description: str) -> Fitted | None:
+    """`description` has a place, {}, for the count of the nouns that changed. They keep their names."""
+    changed = []
+
+    def rule(builder: Builder, node: Node) -> str | None:
+        new = change(builder, node)
+        if new is None:
+            return None
+        changed.append(new)
+        return builder.add(new, merge=False)
+
+    fitted = rewrite(graph, rule)
+    return Fitted(fitted, description.format(counted(len(changed), noun))) if changed else None
+
+
+def with_casts(node: Node, **casts: Cast | None) -> Node:
+    """None empties a slot."""
+    return replace(node, casts={slot: cast for slot, cast in {**node.casts, **casts}.items() if cast})
+
+
+def static_cast(builder: Builder, stem: str, format: Scaled, lowest: float, highest: float) -> Cast:
+    """Casts that are equal name the same constants, so that layers which share an input go on sharing its codes."""
+    scale, zero_point = format.scaling_for(
+        np.array([min(lowest, 0)], np.float32), np.array([max(highest, 0)], np.float32)
+    )
+    named = None if zero_point is None else builder.shared_constant(zero_point, f"{stem}:zero_point")
+    return Cast(format, builder.shared_constant(scale, f"{stem}:scale"), named)
+
+
+def drop_attention_casts(graph: Graph) -> Fitted | None:
+    def change(_: Builder, node: Node) -> Node | None:
+        inner = node.casts.keys() - {OUTPUT} if node.op == "attention" else ()
+        return with_casts(node, **dict.fromkeys(inner)) if inner else None
+
+    return change_nodes(graph, change, "layer", "Attention's casts are dropped, so it is in float, in {}")
+
+
+def drop_dynamic_image_casts(graph: Graph) -> Fitted | None:
+    """No other runtime has an integer convolution with a scale for each image."""
+
+    def change(_: Builder, node: Node) -> Node | None:
+        cast = node.casts.get("input") if node.op == "conv" else None
+        return with_casts(node, input=None) if cast and cast.format.scale_grid and not cast.scale else None
+
+    description = (
+        "A convolution's input stays float, as only calibration data gives it a scale that the target has, in {}"
+    )
+    return change_nodes(graph, change, "layer", description)
+
+
+def spell_out_smoothing(graph: Graph) -> Fitted | None:
+    def change(builder: Builder, node: Node) -> Node | None:
+        cast = node.casts.get("input")
+        if cast is None or cast.offset is None or cast.multiplier is None:
+            return None
+        builder.stand_for(f"{node.name}.smoothing", node.origin)
+        smoothed = builder.apply("mul", builder.apply("sub", node.operands[0], cast.offset), cast.multiplier)
+        plain = None if cast.format == SAME else replace(cast, offset=None, multiplier=None)
+        return with_casts(replace(node, inputs=(smoothed, *node.inputs[1:])), input=plain)
+
+    return change_nodes(graph, change, "layer", "Smoothing is written as a subtraction and a multiplication, for {}")

@@ -1,0 +1,81 @@
+"""What every export target provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from octavo import _core
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array, Graph, Node
+from octavo.storage.task_settings import EMBEDDING, TaskSettings
+
+Arrays = Mapping[str, Array]
+
+
+class Fitted(NamedTuple):
+    graph: Graph
+    change: str
+
+
+# Brings a graph one step nearer to what a target can hold. It gives None if there is nothing to change.
+Fit = Callable[[Graph], Fitted | None]
+
+
+class NoRuntimeError(Exception):
+    """The target's runtime cannot run the export here, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """`graph` is the `original`, fitted."""
+
+    graph: Graph
+    original: Graph
+    settings: TaskSettings | None
+    path: Path
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """The source's, and then an embedder's vector, unless that needs an input of its own."""
+        graph, pooled = self.graph, EMBEDDING in self.graph.extra_outputs and not self.graph.extra_inputs
+        return {**graph.outputs, **({"sentence_embedding": graph.extra_outputs[EMBEDDING]} if pooled else {})}
+
+
+class Target(Protocol):
+    @property
+    def runtime(self) -> str: ...
+
+    def fits(self) -> Sequence[Fit]: ...
+
+    def write(self, export: Export) -> list[str]:
+        """Returns what the user should know about the files."""
+
+    def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        """Runs the written files in the target's own runtime, and names the results as the graph does."""
+
+
+def cannot_hold(target: str, node: Node, reason: str, recipe: str | None = None) -> OctavoError:
+    layer = f"the layer {node.origin.module!r}" if node.origin.module else str(node)
+    advice = f" Compile the source with the recipe {recipe}." if recipe else ""
+    return OctavoError(f"{target} cannot hold {layer}: {reason}.{advice}")
+
+
+def claim_name(taken: set[str], wanted: str) -> str:
+    """Adds `wanted` to `taken` and returns it, with a number after it if it was there already."""
+    name, count = wanted, 1
+    while name in taken:
+        name, count = f"{wanted}_{count}", count + 1
+    taken.add(name)
+    return name
+
+
+def integer_instructions() -> set[str]:
+    """The instruction sets that this CPU has, which also decide how other runtimes multiply bytes."""
+    return {name for name, usable in _core.instruction_sets() if usable}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

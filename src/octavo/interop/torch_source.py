@@ -1,0 +1,117 @@
+"""Imports a model that PyTorch runs: a hub name, a model folder or a module."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from octavo.errors import OctavoError
+from octavo.graph.ir import Graph
+from octavo.interop.huggingface import text_model
+from octavo.interop.huggingface.image_processor import load_preparation
+from octavo.interop.huggingface.image_settings import prepare_for_images
+from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.task_settings import prepare_for_text
+from octavo.interop.huggingface.text_model import Checkpoint
+from octavo.interop.huggingface.tokenizer import load_tokenizer
+from octavo.interop.imported import Imported, SourceOptions
+from octavo.interop.pytorch.importer.capture import capture
+from octavo.interop.pytorch.importer.program import import_program, load_program
+from octavo.interop.pytorch.importer.torch_model import TorchModel
+from octavo.storage.task_settings import TaskSettings
+from octavo.support.quiet import quiet
+
+with quiet():  # it brings in torchao where that is installed, which logs each GPU library that it cannot load
+    from transformers import PreTrainedModel
+
+_REMEMBERED = "_octavo_checkpoint"
+
+
+def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
+    if isinstance(source, str | os.PathLike):
+        repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
+        if Path(repository.name).is_file():
+            raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
+        checkpoint = text_model.load_checkpoint(repository, options.task, options.image_processor is None)
+    elif isinstance(source, torch.nn.Module):
+        name, is_transformer = type(source).__name__, isinstance(source, PreTrainedModel)
+        known = getattr(source, _REMEMBERED, None) or Checkpoint(
+            name, None, text_model.infer_task(source.config, name) if is_transformer else None
+        )
+        checkpoint = replace(known, model=source, task=options.task or known.task)
+    else:
+        raise OctavoError(
+            f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
+        )
+    return _with_options(checkpoint, options)
+
+
+def _with_options(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
+    if options.image_processor is not None:
+        channels = text_model.image_channels(checkpoint.config)
+        image = load_preparation(options.image_processor, options.trust_remote_code, channels)
+        checkpoint = replace(checkpoint, image=image, tokenizer=None)
+    if options.tokenizer is not None:
+        checkpoint = replace(checkpoint, tokenizer=load_tokenizer(options.tokenizer, options.trust_remote_code))
+    if checkpoint.tokenizer is None:
+        options.refuse_text_options(checkpoint.name, takes_images=checkpoint.image is not None)
+    return checkpoint
+
+
+def _prepared(graph: Graph, checkpoint: Checkpoint, options: SourceOptions) -> tuple[Graph, TaskSettings | None]:
+    if checkpoint.tokenizer is not None:
+        return prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
+    if checkpoint.image is not None:
+        return prepare_for_images(graph, checkpoint.image, checkpoint.task, checkpoint.config)
+    return graph, None
+
+
+def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
+    """The module will then compile with the checkpoint's tokenizer, task and pooling."""
+    setattr(module, _REMEMBERED, replace(checkpoint, model=None))
+
+
+def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions) -> Imported:
+    name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
+    is_transformer = isinstance(checkpoint.model, PreTrainedModel)
+    given = example
+    if example is None and is_transformer:
+        given = text_model.made_up_example(checkpoint.model, checkpoint.image)
+    elif example is None and checkpoint.image is not None:
+        given = (torch.randn(2, *checkpoint.image.shape, generator=torch.Generator().manual_seed(0)),)
+    elif example is None:
+        raise OctavoError(f"compiling {name} needs an example: a tuple or dict of the tensors that its forward takes")
+    model = TorchModel(checkpoint.model, given)
+    if is_transformer:
+        if example is None or dynamic_shapes is None:
+            model = text_model.with_optional_inputs(model)
+        model, dynamic_shapes = text_model.without_cache(model, dynamic_shapes)
+    graph = capture(model, dynamic_shapes, text=is_transformer or checkpoint.tokenizer is not None)
+    graph = text_model.with_position_limit(graph, checkpoint.config)
+    if is_transformer:
+        graph = text_model.without_untrained_outputs(graph, checkpoint)
+        takes_text = checkpoint.model.main_input_name == "input_ids"
+        if takes_text and text_model.ignores_segments(checkpoint.model) and "token_type_ids" not in graph.inputs:
+            # Tokenizers give segment ids even for a model that has none, and transformers ignores them there.
+            graph = replace(graph, ignored_inputs=("token_type_ids",))
+    if checkpoint.task == "language-modeling" and checkpoint.tokenizer is not None and text_model.sees_ahead(model):
+        if options.task:
+            raise OctavoError(f"{name} lets a token see those after it, so it cannot score text. Use a causal model.")
+        checkpoint = replace(checkpoint, task=None)
+    graph, text = _prepared(graph, checkpoint, options)
+    return Imported(name, graph, text, model, None if example is None else model.example)
+
+
+def import_torch(source: Any, example: Any, options: SourceOptions) -> Imported:
+    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".pt2"
+    if not (is_file or isinstance(source, torch.export.ExportedProgram)):
+        return import_checkpoint(open_checkpoint(source, options), example, options)
+    name = Path(source).stem if is_file else "ExportedProgram"
+    program = load_program(Path(source).expanduser(), options.trust_remote_code) if is_file else source
+    graph, model = import_program(program, example)
+    graph, text = _prepared(graph, _with_options(Checkpoint(name, None, options.task), options), options)
+    return Imported(name, graph, text, model, model.example)
