@@ -15,6 +15,7 @@ from octavo.data.samples.user_data import InputReader
 from octavo.graph.ir import Array
 from octavo.inspection.evaluate import evaluate
 from octavo.inspection.metrics import ndcg_at_10
+from octavo.model import entry_of
 from octavo.support.noise import SignalAndNoise
 
 RECIPES = ("float", "int8")
@@ -94,7 +95,7 @@ def images(setup: Setup, name: str) -> list[list[str]]:
     seen = set(setup.calibration_images())
     rows = [row for row in setup.images() if row["image"] not in seen]
     models = [setup.octavo(name, "float"), setup.octavo(name), octavo.load(setup.octavo_file(name), setup.threads)]
-    settings = models[0]._contents.settings
+    settings = entry_of(models[0]).settings
     assert settings is not None and settings.image is not None
     reader = InputReader(models[0].graph, settings, "benchmark")
     logits = np.stack(

@@ -16,6 +16,7 @@ import octavo
 from benchmarks.models import Setup, cpu_description, print_markdown, setup_from_arguments, spread
 from octavo.graph.ir import Array
 from octavo.inspection.metrics import spearman
+from octavo.model import entry_of
 from octavo.runtime.signature import made_up_inputs
 from octavo.support.noise import SignalAndNoise
 from octavo.support.timing import time_in_turns
@@ -52,7 +53,7 @@ def _in_executorch(path: Path, threads: int) -> Run:
 
 def _results(model: octavo.Model, run: Run, texts: list[str]) -> Array:
     """Each text's last output: its logits or its vector."""
-    task = model._text_predictor().task
+    task = entry_of(model).text_predictor.task
     windows = [task.tokenize(text, None, task.request({})).windows[0] for text in texts]
     order = np.argsort([len(window.ids) for window in windows])
     parts = np.split(order, range(_BATCH, len(order), _BATCH))
@@ -63,7 +64,7 @@ def _results(model: octavo.Model, run: Run, texts: list[str]) -> Array:
 
 
 def _in_octavo(model: octavo.Model) -> Run:
-    plan = model._engine.plan(dict(list(model._text_predictor().task.outputs().items())[:1]))
+    plan = entry_of(model).engine.plan(dict(list(entry_of(model).text_predictor.task.outputs().items())[:1]))
     return lambda inputs: list(plan.run(inputs).values())
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import octavo
 from octavo.graph.ir import Array
 from octavo.interop.neural_engine.exporter.running import SPARSE_LENGTH, EngineProcess
+from octavo.model import entry_of
 from octavo.tasks import batching
 
 
@@ -36,7 +37,7 @@ def engine_turn(engine: EngineProcess, inputs: Mapping[str, Array], seconds: flo
 
 def answers_in_engine(model: octavo.Model, folder: Path, items: Sequence[Any], threads: int) -> list[Any]:
     """Octavo's own tokenizing and choice of spans, around the engine's logits."""
-    task = model._text_predictor().task
+    task = entry_of(model).text_predictor.task
     request = task.request({})
     tokenized = [task.tokenize(*task.texts(item), request) for item in items]
     windows = [(item, place, window) for item in tokenized for place, window in enumerate(item.windows)]

@@ -17,6 +17,7 @@ import torch
 
 import octavo
 from benchmarks.models import MODELS, Setup
+from octavo.model import entry_of
 from octavo.runtime.signature import made_up_inputs
 from octavo.support.timing import time_in_turns
 
@@ -100,8 +101,8 @@ def _call_overhead(setup: Setup) -> Iterator[Figure]:
     model = setup.octavo("minilm")
     inputs, outside = made_up_inputs(model.graph, {"batch": 1, "tokens": 16}), []
     for _ in range(500):
-        steps, start = np.zeros(len(model._plan.lowered.steps)), time.perf_counter()
-        model._plan.run(inputs, seconds=steps)
+        steps, start = np.zeros(len(entry_of(model).plan.lowered.steps)), time.perf_counter()
+        entry_of(model).plan.run(inputs, seconds=steps)
         outside.append(time.perf_counter() - start - steps.sum())
     yield (
         "time outside the steps, minilm at 1x16, whose weights flush the caches",

@@ -28,6 +28,7 @@ from octavo.graph.ir import Graph
 from octavo.inspection.evaluate import evaluate
 from octavo.interop.neural_engine.exporter.running import EngineProcess
 from octavo.interop.target import NoRuntimeError
+from octavo.model import contents_of
 from octavo.runtime import Engine
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.signature import made_up_inputs
@@ -58,7 +59,8 @@ def _raced_folder(setup: Setup) -> Path:
     if given := os.environ.get("NEURAL_ENGINE_MODEL"):
         return Path(given)
     dense = octavo.load(setup.octavo_file("squad", "int8-static", _calibration(setup)))
-    sparse = octavo.Model(replace(dense._contents, graph=_thinned(dense.graph, 0.8)))
+    contents = contents_of(dense)
+    sparse = octavo.Model(contents.with_main(replace(contents.main, graph=_thinned(dense.graph, 0.8))))
     return Path(sparse.export(setup.cache / "neural-engine", to="neural-engine", quiet=True).path)
 
 

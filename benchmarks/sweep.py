@@ -20,6 +20,7 @@ import octavo
 from octavo.errors import first_line
 from octavo.graph.ir import Array
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS
+from octavo.model import entry_of
 from octavo.support.noise import SignalAndNoise
 
 FAMILIES = {
@@ -173,7 +174,7 @@ def try_model(source: Any) -> Result:
         worst = min(_decibels(source, model, inputs) for inputs in others)
     except octavo.OctavoError as error:
         return Result(reasons=[_DETAILS.sub("", first_line(error))])
-    plan = model._plan.lowered
+    plan = entry_of(model).plan.lowered
     in_numpy = sorted({step.kind for step in plan.steps if not step.native})
     result = Result(True, worst >= _LEAST_DECIBELS, not in_numpy, attention=_attention(model))
     result.reasons += [f"only {worst:.0f} dB"] * (not result.matches) + [f"{kind} runs in NumPy" for kind in in_numpy]

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 
+from octavo.model import entry_of
+
 
 def assert_close(ours, theirs, share=1e-4):
     """Within a share of the reference's range."""
@@ -39,7 +41,7 @@ def run_torch(module, inputs):
 
 
 def plan_of(model):
-    return model._plan.lowered
+    return entry_of(model).plan.lowered
 
 
 def kinds(model):

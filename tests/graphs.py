@@ -13,6 +13,7 @@ from octavo.graph.builder import Builder
 from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Cast, Input, Limits, Type
 from octavo.graph.ops.attention import INT8_CASTS
+from octavo.model import contents_of
 from octavo.quantization.observe import Sample
 from octavo.quantization.quantize import quantize
 from octavo.runtime import Engine
@@ -48,7 +49,8 @@ def requantized(exact, recipe, calibration):
     """What compiling with a recipe gives, from a model that was compiled in float, without capturing it again."""
     samples = [Sample(f"sample {index}", inputs) for index, inputs in enumerate(calibration)]
     done = quantize(exact.graph, recipe, samples, lambda part: Engine(part).plan().run)
-    return octavo.Model(replace(exact._contents, graph=done.graph, recipe=recipe.to_dict(), clipped=done.clipped))
+    contents = replace(contents_of(exact), recipe=recipe.to_dict())
+    return octavo.Model(contents.with_main(replace(contents.main, graph=done.graph, clipped=done.clipped)))
 
 
 def int8_weight(builder, weight, scale):

@@ -16,7 +16,7 @@ from octavo.errors import missing_extra, unknown
 from octavo.graph.verify import verify
 from octavo.interop.target import Export, NoRuntimeError, Target
 from octavo.runtime import Engine
-from octavo.storage.model_file import Contents
+from octavo.storage.contents import Contents
 from octavo.storage.task_settings import EMBEDDING
 from octavo.support.noise import MOST_DECIBELS
 
@@ -87,7 +87,7 @@ def export(
     options: Mapping[str, Any],
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> ExportReport:
-    target, graph, settings = _open_target(to, options), contents.graph, contents.settings
+    target, graph, settings = _open_target(to, options), contents.main.graph, contents.main.settings
     on_stage("Fitting the graph")
     steps = []
     for fit in target.fits():
@@ -95,7 +95,7 @@ def export(
             graph = fitted.graph
             verify(graph)
             steps.append((fit.__name__, fitted))
-    samples = Samples(contents.graph, settings, None, data)
+    samples = Samples(contents.main.graph, settings, None, data)
     checked = samples.for_checking()
     comparison = Comparison(
         engine, settings.task if settings else None, checked[:: -(-len(checked) // _MEASURED_SAMPLES)]
@@ -104,7 +104,7 @@ def export(
     on_stage("Writing")
     with contextlib.suppress(OSError):  # the writer says what is wrong with the path
         path.parent.mkdir(parents=True, exist_ok=True)
-    written = Export(graph, contents.graph, settings, path)
+    written = Export(graph, contents.main.graph, settings, path)
     notes = target.write(written)
     if EMBEDDING in graph.extra_outputs and graph.extra_inputs and to != "neural-engine":
         notes.append("It has no sentence_embedding output, since its pooling needs the length of each prompt.")

@@ -5,20 +5,20 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from octavo.errors import OctavoError, checked_path, positive_integer
+from octavo.errors import OctavoError, checked_path, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
 from octavo.storage import model_file
-from octavo.storage.task_settings import check_task_settings
+from octavo.storage.contents import MAIN, Contents
 from octavo.storage.tokenizer import parse_tokenizer
 from octavo.tasks.answers import Embedder
-from octavo.tasks.image_tasks import ImagePredictor
-from octavo.tasks.predictor import Predictor
+from octavo.tasks.loaded_entry import LoadedEntry
 
 if TYPE_CHECKING:
     from octavo.exporting import ExportReport
@@ -27,38 +27,21 @@ if TYPE_CHECKING:
 class Model:
     """Made by `octavo.compile` or `octavo.load`. It is immutable, and may be called from several threads."""
 
-    def __init__(self, contents: model_file.Contents, threads: int | None = None) -> None:
+    def __init__(self, contents: Contents, threads: int | None = None) -> None:
         self._contents, self._asked_threads = contents, threads
         self._recipe = Recipe.from_dict(contents.recipe)
-        self._engine = Engine(contents.graph, threads)
-        self._plan = self._engine.plan()
-        self._predictor: Predictor | ImagePredictor | None = None
-        if contents.settings is not None and contents.settings.task is not None:
-            check_task_settings(contents.settings, contents.graph)
-            self._predictor = (ImagePredictor if contents.settings.image else Predictor)(
-                self._engine, contents.settings
-            )
+        self._entries = {
+            name: LoadedEntry(Engine(entry.graph, threads), entry.settings) for name, entry in contents.entries.items()
+        }
+        self._main = self._entries[MAIN]
 
     def run(self, inputs: Mapping[str, Any] | tuple[Any, ...]) -> dict[str, Array]:
         """The source model's outputs, by name, for arrays, tensors or lists given by name or in order."""
-        return self._plan.run(inputs)
+        return self._main.plan.run(inputs)
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
         """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
-        return self._any_predictor().predict(items, options)
-
-    def _any_predictor(self) -> Predictor | ImagePredictor:
-        if self._predictor is None:
-            raise OctavoError(
-                "this model has no text task or image task, so it only has run(). To predict, compile it with a task, "
-                "and with a tokenizer or an image_processor."
-            )
-        return self._predictor
-
-    def _text_predictor(self) -> Predictor:
-        predictor = self._any_predictor()
-        assert isinstance(predictor, Predictor)
-        return predictor
+        return self._main.predictor.predict(items, options)
 
     def rank(
         self, query: str, passages: Iterable[str], top_k: int | None = None, **options: Any
@@ -87,7 +70,7 @@ class Model:
         """
         from octavo.exporting import export  # here, so that running a model imports none of it
 
-        report = export(self._contents, self._engine, Path(checked_path(path)), to, data, options)
+        report = export(self._contents, self._main.engine, Path(checked_path(path)), to, data, options)
         if not quiet:
             print(report, file=sys.stderr)
         return report
@@ -95,15 +78,15 @@ class Model:
     @property
     def isa(self) -> str:
         """The instruction set whose kernels run."""
-        return self._engine.isa
+        return self._main.engine.isa
 
     @property
     def threads(self) -> int:
-        return self._engine.threads
+        return self._main.engine.threads
 
     @property
     def inputs(self) -> list[str]:
-        return list(self._plan.lowered.graph.inputs)
+        return list(self.graph.extract(self.graph.outputs).inputs)
 
     @property
     def outputs(self) -> list[str]:
@@ -112,7 +95,7 @@ class Model:
     @property
     def graph(self) -> Graph:
         """For looking at. Its classes are not public, and may change."""
-        return self._contents.graph
+        return self._main.graph
 
     @property
     def recipe(self) -> Recipe:
@@ -120,40 +103,35 @@ class Model:
 
     @property
     def task(self) -> str | None:
-        return self._contents.settings.task if self._contents.settings else None
+        return self._main.settings.task if self._main.settings else None
 
     @cached_property
     def tokenizer(self) -> Any:
         """A `tokenizers.Tokenizer`, or None. It is the caller's own copy: changing it does not change `predict`."""
-        settings = self._contents.settings
+        settings = self._main.settings
         return parse_tokenizer(settings) if settings and settings.tokenizer is not None else None
 
     @property
     def labels(self) -> list[str] | None:
-        return (
-            list(self._contents.settings.labels) if self._contents.settings and self._contents.settings.labels else None
-        )
+        return list(self._main.settings.labels) if self._main.settings and self._main.settings.labels else None
 
     @property
     def prompts(self) -> dict[str, str]:
         """The prefixes that `prompt_name` picks from."""
-        return dict(self._contents.settings.prompts) if self._contents.settings else {}
+        return dict(self._main.settings.prompts) if self._main.settings else {}
 
     @property
     def dimension(self) -> int | None:
         """The length of an embedder's vectors."""
-        task = self._predictor.task if self._predictor else None
+        task = self._main.predictor.task if self.task else None
         return task.dimension if isinstance(task, Embedder) else None
 
     @property
     def max_length(self) -> int | None:
         """The tokens that `predict` keeps of a text, or without a tokenizer, the most that `run` takes."""
-        if self._contents.settings is not None:
-            return self._contents.settings.max_length
+        if self._main.settings is not None:
+            return self._main.settings.max_length
         return self.graph.limits["tokens"].most if "tokens" in self.graph.limits else None
-
-    def _checksum(self) -> str:
-        return model_file.checksum(*model_file.serialize(self._contents))
 
     def __repr__(self) -> str:
         return f"<octavo.Model {self._contents.source}: {self.task or 'no task'}, {self.recipe}, {self.isa}>"
@@ -161,6 +139,30 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles hold what the file does, since packed weights only suit this CPU.
         return _unpickle, (*model_file.serialize(self._contents), self._asked_threads)
+
+
+def contents_of(model: Model) -> Contents:
+    """What the model's file holds. Like the three functions below, it is for Octavo's own code."""
+    return model._contents
+
+
+def entry_of(model: Model, name: str = MAIN) -> LoadedEntry:
+    """The engine, settings and predictor behind one of the model's entries."""
+    if name not in model._entries:
+        raise unknown("entry", name, model._entries)
+    return model._entries[name]
+
+
+def checksum_of(model: Model) -> str:
+    """The SHA-256 that identifies the model's contents."""
+    return model_file.checksum(*model_file.serialize(model._contents))
+
+
+def with_sqnr(model: Model, sqnr: float) -> Model:
+    """The same model, sharing its plans, with the signal-to-noise that was measured for it."""
+    measured = object.__new__(Model)
+    vars(measured).update(vars(model), _contents=model._contents.with_main(replace(model._contents.main, sqnr=sqnr)))
+    return measured
 
 
 def _unpickle(document: Any, tensors: Mapping[str, Array], threads: int | None) -> Model:

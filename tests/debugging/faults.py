@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import octavo
+from octavo.model import contents_of
 
 
 def stack(width=32, depth=4):
@@ -33,7 +34,9 @@ def with_scaled_constant(model, module, slot, factor):
     graph = model.graph
     cast = next(node.casts[slot] for node in graph.nodes if node.origin.module == module and slot in node.casts)
     constants = {**graph.constants, cast.scale: graph.constants[cast.scale] * np.float32(factor)}
-    return octavo.Model(replace(model._contents, graph=replace(graph, constants=constants)))
+    return octavo.Model(
+        contents_of(model).with_main(replace(contents_of(model).main, graph=replace(graph, constants=constants)))
+    )
 
 
 def float_layers(model):

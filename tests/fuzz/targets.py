@@ -20,6 +20,7 @@ from octavo.compiler.pipeline import Source
 from octavo.data.samples.sample_images import made_up_image
 from octavo.graph.interpreter import interpret
 from octavo.interop.imported import Imported
+from octavo.model import contents_of, entry_of
 from octavo.storage import model_file
 
 RELEASED = Path(__file__).parents[1] / "releases/v1"
@@ -73,7 +74,7 @@ def model_files(chance, folder):
         model.save(path)
         path.write_bytes(damage.damaged_bytes(chance, path.read_bytes()))
         return use(chance, octavo.load(path))
-    document, tensors = copy.deepcopy(model_file.serialize(model._contents))
+    document, tensors = copy.deepcopy(model_file.serialize(contents_of(model)))
     name, roll = chance.choice(sorted(tensors) or [None]), chance.random()
     if roll < 0.25 and name:
         tensors[name] = damage.damaged_array(chance, tensors[name])
@@ -233,7 +234,7 @@ def onnx_files(chance, folder):
         expected = onnxruntime.InferenceSession(data, options).run(model.outputs, inputs)
     except Exception:
         return  # it has no meaning to compare with
-    steps = model._engine.plan({node.name: node.name for node in model.graph.nodes} or None).run(inputs)
+    steps = entry_of(model).engine.plan({node.name: node.name for node in model.graph.nodes} or None).run(inputs)
     for (name, found), theirs in zip(model.run(inputs).items(), expected, strict=True):
         oracle.assert_near(found, theirs.astype(found.dtype), 0.02, f"the output {name!r}", *steps.values())
 

@@ -3,13 +3,14 @@
 import pytest
 
 from octavo.interop.huggingface.side_files import write_beside
+from octavo.model import entry_of
 
 
 @pytest.fixture
 def write(folders, tmp_path):
     def write(kind):
         model = folders.compiled(kind or "classifier", "int8")
-        return " ".join(write_beside(tmp_path, model.graph, model._contents.settings if kind else None))
+        return " ".join(write_beside(tmp_path, model.graph, entry_of(model).settings if kind else None))
 
     return write
 

@@ -14,12 +14,13 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import octavo
+from octavo.model import contents_of
 from octavo.storage import model_file
 from octavo.support import limits
 
 
 def loaded_after(model, tmp_path, change):
-    document, tensors = model_file.serialize(model._contents)
+    document, tensors = model_file.serialize(contents_of(model))
     tokenizer = json.loads(tensors["tokenizer.json"].tobytes())
     change(document, tokenizer)
     tensors["tokenizer.json"] = np.frombuffer(json.dumps(tokenizer).encode(), np.uint8)

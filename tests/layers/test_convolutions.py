@@ -13,6 +13,7 @@ from torch.export import Dim
 
 import octavo
 from octavo.graph.interpreter import interpret
+from octavo.model import entry_of
 from octavo.runtime import Engine
 from octavo.runtime.cpu import usable_isas
 
@@ -164,7 +165,7 @@ def test_an_image_depends_on_no_batch_mate_and_on_no_fusion(calibration):
     found = model.run((x,))["output"]
     assert_same_bits(found[:1], model.run((x[:1],))["output"])
     assert np.isnan(found).all(axis=1).tolist() == [row == 2 for row in range(9)]
-    every = model._engine.plan({node.name: node.name for node in model.graph.nodes}).run((x[3:],))
+    every = entry_of(model).engine.plan({node.name: node.name for node in model.graph.nodes}).run((x[3:],))
     assert_same_bits(every[model.graph.outputs["output"]], found[3:])
 
 

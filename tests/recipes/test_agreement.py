@@ -13,6 +13,7 @@ from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Cast
 from octavo.interop.pytorch.fx.graph import to_fx_table
 from octavo.interop.pytorch.fx.module import to_graph_module
+from octavo.model import contents_of
 from octavo.quantization.bases import BASES
 
 EVERY_SLOT = dict.fromkeys(("input", "residual", "weight", "bias", "output"), "int8:tensor:static")
@@ -78,7 +79,7 @@ def test_a_named_recipe_is_wholly_native_and_has_the_same_bits_everywhere(exact,
     assert plan_of(model).packing.skips_padding and all(step.native for step in plan_of(model).steps)
     batched = model.run(INPUTS)["last_hidden_state"][1, :31]
     monkeypatch.setenv("OCTAVO_ISA", "portable")
-    alone = octavo.Model(model._contents, 3).run({"input_ids": INPUTS["input_ids"][1:2, :31]})
+    alone = octavo.Model(contents_of(model), 3).run({"input_ids": INPUTS["input_ids"][1:2, :31]})
     assert_same_bits(alone["last_hidden_state"][0], batched)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 import octavo
 from octavo import Recipe, Rule
 from octavo.graph.casts import stored_scaling
+from octavo.model import contents_of
 from octavo.quantization.statistics import Channels, Needs
 
 METHODS = ("minmax", "percentile", "mse", "auto")
@@ -37,7 +38,7 @@ def test_rare_spikes_cost_neither_the_negative_side_nor_the_automatic_choice(lay
     figures, expected = {}, layer.run((held_out,))["output"]
     for method in METHODS:
         model = requantized(layer, static_input(method), [(part,) for part in np.split(seen, 40)])
-        (lowest, highest), (clipped,) = input_ranges(model)[0], model._contents.clipped.values()
+        (lowest, highest), (clipped,) = input_ranges(model)[0], contents_of(model).main.clipped.values()
         assert lowest < -7.8
         assert clipped == pytest.approx(((seen < lowest - 0.2) | (seen > highest + 0.2)).mean(), abs=3e-4)
         assert highest > 55 or (method == "percentile" and clipped > 0)

@@ -5,6 +5,7 @@ import tiny
 from checks import assert_same_bits
 
 import octavo
+from octavo.model import entry_of
 from octavo.server.batcher import Batcher
 
 
@@ -13,7 +14,7 @@ class HeldBatcher:
 
     def __init__(self, model, budget):
         self.model, self.batches, self._held, self._go = model, [], threading.Event(), threading.Event()
-        self._batcher = Batcher(model._predictor, 1, budget, self._on_batch)
+        self._batcher = Batcher(entry_of(model).predictor, 1, budget, self._on_batch)
         self.submit(["first"])
         self._held.wait()
 
@@ -23,7 +24,9 @@ class HeldBatcher:
         self._go.wait()
 
     def submit(self, texts, **options):
-        return self._batcher.submit([(text, None) for text in texts], self.model._predictor.task.request(options))
+        return self._batcher.submit(
+            [(text, None) for text in texts], entry_of(self.model).predictor.task.request(options)
+        )
 
     def finish(self, *futures):
         self._go.set()

@@ -97,7 +97,7 @@ def test_copies_of_outlying_channels_keep_the_others_fine(tmp_path):
             layer.output.dense.weight[:, :2] /= 25
     model = octavo.compile(built, recipe="int8-static", calibration=CALIBRATION)
     kept = model.export(tmp_path / "kept", to="neural-engine", quiet=True).changes
-    model._contents.graph.peaks.clear()
+    model.graph.peaks.clear()
     dropped = model.export(tmp_path / "dropped", to="neural-engine", quiet=True).changes
     assert "split_outliers" in [change.name for change in kept]
     assert kept[-1].sqnr > dropped[-1].sqnr + 3

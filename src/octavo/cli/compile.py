@@ -9,6 +9,7 @@ from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table
 from octavo.data.files import Data
 from octavo.errors import OctavoError
 from octavo.inspection.describe import emulated_layers
+from octavo.model import contents_of
 from octavo.quantization.bases import BASES
 from octavo.runtime.cpu import choose_isa
 from octavo.support.atomic import check_writable
@@ -67,7 +68,7 @@ def command(
 
     size = output.stat().st_size if passed else sum(array.nbytes for array in model.graph.stored.values())
     worst = [] if passed and not check.warning else compiled.noisiest_layers()
-    clipped = max(model._contents.clipped.values(), default=None)
+    clipped = max(contents_of(model).main.clipped.values(), default=None)
     emulated = len(emulated_layers(model))
     if as_json:
         sizes = {"bytes": size, "float_bytes": compiled.float_bytes}

@@ -9,7 +9,7 @@ import typer
 from octavo.cli import options
 from octavo.cli.terminal import print_json, progress_bar
 from octavo.data.files import Data
-from octavo.model import load
+from octavo.model import contents_of, entry_of, load
 
 
 def command(
@@ -39,7 +39,13 @@ def command(
         job = bar.add_task("Exporting", total=None)
         rows = data and Data.find(data, column or ())
         report = export(
-            model._contents, model._engine, output, to, rows, chosen, lambda stage: bar.update(job, description=stage)
+            contents_of(model),
+            entry_of(model).engine,
+            output,
+            to,
+            rows,
+            chosen,
+            lambda stage: bar.update(job, description=stage),
         )
     if as_json:
         print_json(dataclasses.asdict(report) | {"changes": [change._asdict() for change in report.changes]})

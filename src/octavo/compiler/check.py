@@ -11,7 +11,7 @@ from typing import Any
 from octavo.data.samples.comparison import Comparison
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Array
-from octavo.model import Model
+from octavo.model import Model, entry_of
 from octavo.support.timing import time_in_turns
 
 Reference = Callable[[Mapping[str, Array]], Mapping[str, Array]]
@@ -72,5 +72,5 @@ def check_against_source(
         except Exception as error:
             raise OctavoError(f"the source model fails on {checked_on}: {first_line(error)}") from error
 
-    comparison = Comparison(model._engine, model.task, samples)
+    comparison = Comparison(entry_of(model).engine, model.task, samples)
     return Check(model, reference, comparison.inputs, checked_on, comparison.decibels_as_copy_of(run_source), runs_in)

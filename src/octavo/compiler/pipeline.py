@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,12 @@ from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
 from octavo.interop.imported import Imported, SourceOptions
 from octavo.interop.sources import import_source
-from octavo.model import Model
+from octavo.model import Model, with_sqnr
 from octavo.quantization.bases import KEEP_SOURCE
 from octavo.quantization.quantize import Quantized, quantize
 from octavo.quantization.recipe import Recipe, as_recipe
 from octavo.runtime import Engine
-from octavo.storage.model_file import Contents
+from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.support.noise import SignalAndNoise
 
 STAGES = ("Capturing the model", "Simplifying its graph", "Quantizing", "Checking against the float model")
@@ -68,8 +68,11 @@ class Source:
         verify(quantized.graph)
         return quantized
 
-    def model(self, graph: Graph, recipe: Recipe, threads: int | None, **facts: Any) -> Model:
-        return Model(Contents(graph, recipe.to_dict(), self.imported.settings, self.imported.name, **facts), threads)
+    def model(
+        self, graph: Graph, recipe: Recipe, threads: int | None, clipped: Mapping[str, float] | None = None
+    ) -> Model:
+        entry = Entry(graph, self.imported.settings, clipped=clipped or {})
+        return Model(Contents(self.imported.name, recipe.to_dict(), {MAIN: entry}), threads)
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
         """What runs it in float, and that thing's name."""
@@ -117,6 +120,5 @@ def quantize_and_check(
     model = source.model(quantized.graph, recipe, threads, clipped=quantized.clipped)
     reference, runs_in = source.reference(threads)
     check = check_against_source(model, reference, samples.for_checking(), samples.checked_on, runs_in)
-    model._contents = replace(model._contents, sqnr=check.sqnr)
     float_bytes = sum(array.nbytes for array in source.in_float.constants.values())
-    return Compiled(model, check, float_bytes, quantized.noise)
+    return Compiled(with_sqnr(model, check.sqnr), check, float_bytes, quantized.noise)

@@ -218,8 +218,6 @@ class Builder:
             key_heads=self.shape(as_heads(key))[1],
             scale=float(scale),
             causal=causal,
-            window=None,
-            query_start=0,
         )
         by_head = self.swap_axes(self.reshape(mixed, (batch, tokens, heads, depth)), 1, 2)
         return self.reshape(by_head, (*self.shape(query)[:-1], depth))

@@ -8,8 +8,7 @@ import numpy as np
 
 from octavo.formats import Codes, Floats, Grid, Integer, Scaling
 from octavo.formats.scaled import SMALLEST_SCALE
-from octavo.graph.ir import Array, Cast, Node, Stored
-from octavo.graph.ops import op_of
+from octavo.graph.ir import Array, Cast, Node, Stored, op_of
 from octavo.graph.ops.elementwise import FUNCTIONS
 
 OUTPUT = "output"

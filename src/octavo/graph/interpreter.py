@@ -11,8 +11,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.casts import OUTPUT, apply_cast, block_axis, slots_of
-from octavo.graph.ir import Array, Graph, Node, Stored
-from octavo.graph.ops import op_of
+from octavo.graph.ir import Array, Graph, Node, Stored, op_of
 
 
 def _concrete(attribute: Any, symbols: Mapping[str, int]) -> Any:

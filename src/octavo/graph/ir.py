@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from octavo.errors import unknown
 from octavo.formats import Codes, Format
 from octavo.graph.sizes import Shape
 
@@ -78,14 +80,109 @@ class Origin:
     operator: str = ""
 
 
+# For an axis of the result, the axis of each operand that runs along with it, or None for an operand that is
+# the same all along it. No answer at all means that places along the axis affect each other.
+Following: TypeAlias = Sequence[int | None] | None
+
+
+class Trait(enum.Flag):
+    """A property that operators share. Code that treats a class of operators alike tests one of these."""
+
+    NONE = 0
+    LAYER = enum.auto()  # a neural network's own arithmetic, as opposed to work on masks, positions and shapes
+    WEIGHTED = enum.auto()  # its `weight` is a matrix that may be stored quantized
+    GEMM = enum.auto()  # multiplies its `input` by that matrix and adds a `bias`, so it has an integer form
+    WINDOWED = enum.auto()  # slides a window over an image whose channels are last
+    POINTWISE = enum.auto()  # computes each element from the operands' elements at the same place
+    ALONG_AXIS = enum.auto()  # works along its `axis` attribute, and leaves the other axes alone
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator's record: all that is known about it, apart from its kernel. `graph.ops` declares them."""
+
+    name: str
+    family: str
+    operands: tuple[str, ...]  # a name ends in `?` if the operand may be None, and the last in `*` if it repeats
+    attributes: Mapping[str, str]  # each one's kind
+    infer: Callable[..., Type]  # the result's type, from the operands' types and the attributes
+    follow: Callable[..., Following]
+    meaning: Callable[..., Array]  # the reference implementation, from the operands' arrays and the attributes
+    slots: tuple[str, ...]  # what may have a cast: operands by name, and the output
+    inner_casts: bool  # whether `meaning` applies all of those but the output's itself
+    related: str  # PyTorch's other names for it
+    on_codes: bool  # whether PyTorch's form also takes quantized tensors
+    traits: Trait
+    # What an attribute means where a node or a file leaves it out. A new attribute needs one, and none may change.
+    defaults: Mapping[str, object]
+
+    @cached_property
+    def places(self) -> Mapping[str, int]:
+        """Each operand's index, by its name."""
+        return {name.rstrip("?*"): index for index, name in enumerate(self.operands)}
+
+    def operand_names(self, count: int) -> list[str]:
+        names = list(self.places)
+        return names + names[-1:] * (count - len(names))
+
+
+OPS: dict[str, Op] = {}
+
+
+def op_of(node: Node) -> Op:
+    if node.op not in OPS:
+        raise unknown("operator", node.op, OPS)
+    return OPS[node.op]
+
+
 @dataclass(frozen=True)
 class Node:
+    """One operator applied to named values. `inputs` are in the order of its record's operands."""
+
     name: str
     op: str
     inputs: tuple[str | None, ...]
     attrs: Mapping[str, Any] = field(default_factory=dict)
     casts: Mapping[str, Cast] = field(default_factory=dict)
     origin: Origin = Origin()
+
+    def __post_init__(self) -> None:
+        defaults = OPS[self.op].defaults if self.op in OPS else {}  # the verifier refuses an unknown operator
+        if not defaults.keys() <= self.attrs.keys():
+            object.__setattr__(self, "attrs", {**defaults, **self.attrs})
+
+    def has(self, traits: Trait) -> bool:
+        """Whether its operator has any of these traits."""
+        return bool(op_of(self).traits & traits)
+
+    def optional(self, operand: str) -> str | None:
+        """The value that is the operand of this name, or None if the node was given none."""
+        return self.inputs[op_of(self).places[operand]]
+
+    def operand(self, operand: str) -> str:
+        """The value that is the operand of this name, which must be present."""
+        value = self.optional(operand)
+        assert value is not None, f"{self} has no {operand}"
+        return value
+
+    def with_operands(self, **values: str | None) -> Node:
+        """A copy that reads other values as the operands of these names."""
+        inputs = list(self.inputs)
+        for operand, value in values.items():
+            inputs[op_of(self).places[operand]] = value
+        return replace(self, inputs=tuple(inputs))
+
+    @property
+    def input(self) -> str:
+        return self.operand("input")
+
+    @property
+    def weight(self) -> str:
+        return self.operand("weight")
+
+    @property
+    def bias(self) -> str | None:
+        return self.optional("bias")
 
     @property
     def kind(self) -> str:

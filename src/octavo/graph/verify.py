@@ -9,8 +9,8 @@ from octavo.errors import OctavoError, unknown
 from octavo.formats import Codes, Grid
 from octavo.graph import sizes
 from octavo.graph.casts import OUTPUT, block_axis, slots_of, value_in
-from octavo.graph.ir import DTYPES, Cast, Graph, Node, Stored, Type, type_of
-from octavo.graph.ops.record import ATTRIBUTE_KINDS, Op, expect, op_of
+from octavo.graph.ir import DTYPES, Cast, Graph, Node, Op, Stored, Type, op_of, type_of
+from octavo.graph.ops.record import ATTRIBUTE_KINDS, expect
 from octavo.support import limits
 
 _SMOOTHED = {("linear", "input"), ("identity", "input")}

@@ -11,7 +11,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.ir import Array
-from octavo.model import Model
+from octavo.model import Model, entry_of
 from octavo.runtime.lowering.assembler import PACKED_TOKENS
 from octavo.runtime.signature import made_up_inputs
 from octavo.support.timing import time_in_turns
@@ -43,7 +43,7 @@ def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
 
 def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
     """Of each step, for an input with no padding."""
-    lowered = model._plan.lowered
+    lowered = entry_of(model).plan.lowered
     tokens = sizes.product(lowered.graph.types[lowered.packing.mask].shape) if lowered.packing.mask else 0
     known = {**symbols, str(PACKED_TOKENS): sizes.evaluate(tokens, symbols)}
     return [sizes.evaluate(step.multiply_adds, known) for step in lowered.steps]
@@ -51,7 +51,7 @@ def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
 
 def measure(model: Model, symbols: Mapping[str, int], limit: float, seconds: float, profile: bool) -> dict[str, Any]:
     """`limit` is the machine's int8 multiply-adds a second."""
-    inputs, work = made_up_inputs(model._plan.lowered.graph, symbols), multiply_adds(model, symbols)
+    inputs, work = made_up_inputs(entry_of(model).plan.lowered.graph, symbols), multiply_adds(model, symbols)
     taken = time_in_turns({"run": lambda: model.run(inputs)}, rounds=3, turn_seconds=seconds / 3)["run"]
     report: dict[str, Any] = {
         "shape": "x".join(map(str, symbols.values())),
@@ -67,12 +67,12 @@ def measure(model: Model, symbols: Mapping[str, int], limit: float, seconds: flo
 def _profile(
     model: Model, inputs: Mapping[str, Array], work: Sequence[int], limit: float, seconds: float
 ) -> list[dict[str, Any]]:
-    steps = model._plan.lowered.steps
+    steps = entry_of(model).plan.lowered.steps
     calls: list[Array] = []
     deadline = time.perf_counter() + seconds
     while len(calls) < 3 or time.perf_counter() < deadline:
         calls.append(np.zeros(len(steps)))
-        model._plan.run(inputs, seconds=calls[-1])
+        entry_of(model).plan.run(inputs, seconds=calls[-1])
     return [
         {
             "kind": step.kind,

@@ -9,7 +9,7 @@ from octavo.errors import unknown
 from octavo.graph.casts import family_of
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.interop.pytorch.fx.graph import to_fx_table
-from octavo.model import Model
+from octavo.model import Model, contents_of, entry_of
 from octavo.runtime import Plan
 from octavo.runtime.lowering.emulation import emulated_slots
 from octavo.runtime.lowering.support import native_casts, weight_kernel
@@ -19,7 +19,7 @@ _ALWAYS_LISTED = ("linear", "embedding", "attention")
 
 def _main_plan(model: Model) -> Plan:
     """The one behind `predict`, if there is one."""
-    return model._engine.plan(model._predictor.task.outputs() if model._predictor else None)
+    return entry_of(model).predictor.plan if model.task else entry_of(model).plan
 
 
 def _runs_as(graph: Graph, node: Node) -> str:
@@ -50,14 +50,14 @@ def emulated_layers(model: Model) -> list[str]:
 
 
 def summarize(model: Model) -> dict[str, Any]:
-    graph, contents, lowered = model.graph, model._contents, _main_plan(model).lowered
+    graph, contents, lowered = model.graph, contents_of(model), _main_plan(model).lowered
     layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
-    settings, is_embedder = contents.settings, model.task == "embedding"
+    settings, is_embedder = contents.main.settings, model.task == "embedding"
     return {
         "source": contents.source,
         "task": model.task,
         "recipe": str(model.recipe),
-        "sqnr": contents.sqnr,
+        "sqnr": contents.main.sqnr,
         "isa": model.isa,
         "inputs": {name: str(graph.types[name]) for name in model.inputs},
         "outputs": {name: str(graph.types[value]) for name, value in graph.outputs.items()},
@@ -72,7 +72,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
         "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
         "emulated": emulated_layers(model),
-        "clipped": max(contents.clipped.values(), default=None),
+        "clipped": max(contents.main.clipped.values(), default=None),
         "depends_on_batch": any(cast.mixes_vectors for node in lowered.graph.nodes for cast in node.casts.values()),
         "skips_padding": lowered.packing.skips_padding,
         "numpy_steps": sorted({step.kind for step in lowered.steps if not step.native}),
@@ -101,7 +101,7 @@ def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
             "casts": {slot: spell_cast(cast) for slot, cast in node.casts.items()},
             "sparsity": _sparsity(graph, [node] if node.op == "linear" else []),
             "emulated": emulated_slots(graph, node),
-            "clipped": model._contents.clipped.get(node.name),
+            "clipped": contents_of(model).main.clipped.get(node.name),
             "range": graph.ranges.get(node.name),
             "type": str(graph.types[node.name]),
             "source_line": node.origin.source_line,

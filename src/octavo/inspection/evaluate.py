@@ -12,7 +12,7 @@ import numpy as np
 from octavo.data.files import Row
 from octavo.errors import OctavoError
 from octavo.inspection import metrics
-from octavo.model import Model
+from octavo.model import Model, entry_of
 from octavo.tasks.language_modeling import perplexity
 
 # Predicts an item for each row, and blames the row if that fails.
@@ -115,8 +115,7 @@ def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Eval
         {_label_name(labels, row, one) for one in (label if isinstance(label, list) else [label])}
         for row, label in zip(rows, given, strict=True)
     ]
-    assert model._contents.settings is not None
-    if model._contents.settings.activation != "sigmoid":
+    if entry_of(model).predictor.task.settings.activation != "sigmoid":
         counts = {"accuracy": 1} | ({"top_5_accuracy": 5} if model.task == "image-classification" else {})
         ranked = list(zip(predict(rows, top_k=max(counts.values())), expected, strict=True))
         return Evaluation(

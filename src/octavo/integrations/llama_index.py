@@ -7,6 +7,7 @@ from typing import Any
 
 from octavo.errors import OctavoError, missing_extra
 from octavo.integrations import _shared
+from octavo.model import checksum_of
 
 try:
     from llama_index.core.base.embeddings.base import BaseEmbedding
@@ -36,7 +37,7 @@ class OctavoEmbedding(BaseEmbedding):
         inherited = {name: options.pop(name) for name in BaseEmbedding.model_fields if name in options}
         embedder = _shared.Embedder(model, query_prompt, document_prompt, threads, **options)
         # LlamaIndex keys its ingestion cache by these fields, so the name must tell models and options apart.
-        name = repr((embedder.model._checksum()[:16], query_prompt, document_prompt, sorted(options.items())))
+        name = repr((checksum_of(embedder.model)[:16], query_prompt, document_prompt, sorted(options.items())))
         super().__init__(**{"model_name": name, "embed_batch_size": 512, **inherited})
         self._embedder = embedder
 

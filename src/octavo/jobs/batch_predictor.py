@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.errors import OctavoError, unknown
 from octavo.jobs.results import Vector, as_columns, beside_results, result_columns
-from octavo.model import Model, load
+from octavo.model import Model, entry_of, load
 
 
 class BatchPredictor:
@@ -30,7 +30,7 @@ class BatchPredictor:
         self._model = model if isinstance(model, Model) else load(model, threads)
         self._model.predict([], **options)  # checks the task and the options
         self._options, self._results = options, result_columns(self._model, options)
-        task = self._model._any_predictor().task
+        task = entry_of(self._model).predictor.task
         self._fields, needed = task.field_names, 1 + task.needs_pair
         names = self._fields if columns is None else [columns] if isinstance(columns, str) else list(columns)
         if not needed <= len(names) <= len(self._fields):

@@ -20,7 +20,7 @@ from octavo.jobs.results import ERROR_COLUMN, Kind, as_columns, beside_results, 
 from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score, wanted_by
 from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
 from octavo.jobs.writers import JsonLines, Record, Writer, writer_for
-from octavo.model import Model
+from octavo.model import Model, checksum_of
 from octavo.support.atomic import replacing
 from octavo.support.version import __version__
 
@@ -128,7 +128,7 @@ class Job:
         return total
 
     def _journal_path(self, workspace: Workspace, data: Data, paths: Sequence[Path]) -> Path:
-        model = self.model._checksum()
+        model = checksum_of(self.model)
         reading = [file.suffix for file in data.files], data.choices
         path = workspace.journal_path(digest_of(paths, (__version__, model, sorted(self.options.items()), reading)))
         if (journals := workspace.journals()) and path not in journals:

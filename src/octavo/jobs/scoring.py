@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from octavo.data.files import Row, Wanted
 from octavo.errors import ItemError, OctavoError
-from octavo.model import Model
+from octavo.model import Model, entry_of
 from octavo.storage.task_settings import TEXT_TASKS
 
 # For each thread: enough that threads seldom wait for each other, and few enough that progress moves.
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
 def wanted_by(model: Model, instead: tuple[str, ...] = ()) -> Wanted:
     if model.task is None:
         return Wanted()
-    task = model._any_predictor().task
+    task = entry_of(model).predictor.task
     return Wanted(task.field_names, 1 + task.needs_pair, instead)
 
 
@@ -60,7 +60,7 @@ def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> lis
     if model.task is None:
         found = [_run(model, item) for item in good]
     else:
-        found = model._any_predictor().predict(good, options, keep_errors=True)
+        found = entry_of(model).predictor.predict(good, options, keep_errors=True)
     results = (Failure(result.reason) if isinstance(result, ItemError) else result for result in found)
     return [item if isinstance(item, Failure) else next(results) for item in items]
 

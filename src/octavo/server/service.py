@@ -10,7 +10,7 @@ from typing import Any
 from starlette.requests import Request
 
 from octavo.errors import ItemError, OctavoError
-from octavo.model import Model
+from octavo.model import Model, contents_of, entry_of
 from octavo.server.batcher import Answer, Batcher, Texts, TokenIds
 from octavo.server.gate import CLIENT_LEFT
 from octavo.server.limits import Limits
@@ -46,7 +46,10 @@ class Service:
             items.inc(item_count)
             tokens.observe(token_count)
 
-        return Batcher(model._text_predictor(), model.threads, self.limits.batch_tokens * model.threads, on_batch)
+        _ = entry_of(model).predictor.plan  # lowered now, so that no request waits for it
+        return Batcher(
+            entry_of(model).text_predictor, model.threads, self.limits.batch_tokens * model.threads, on_batch
+        )
 
     def close(self) -> None:
         for served in self.served:
@@ -59,7 +62,7 @@ class Service:
         """
         able = [served for task in tasks for served in self.served if served.model.task == task]
         able = self.served if tasks is TASKS else able
-        named = [served for served in self.served if name and name in (served.name, served.model._contents.source)]
+        named = [served for served in self.served if name and name in (served.name, contents_of(served.model).source)]
         named.sort(key=lambda served: served.name != name)
         if not able or (named and named[0] not in able):
             which = f"{name} does not do" if named else "no model here does"
@@ -70,7 +73,7 @@ class Service:
 
     async def predict(self, http: Request, served: Served, items: Sequence[Any], /, **options: Any) -> Answer:
         """What `predict` gives for these items and options."""
-        limits, task = self.limits, served.model._text_predictor().task
+        limits, task = self.limits, entry_of(served.model).text_predictor.task
         if not items:
             raise Refusal(400, "the input is empty", "empty")
         if len(items) > limits.max_items:

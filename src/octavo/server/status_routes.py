@@ -7,6 +7,7 @@ import dataclasses
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from octavo.model import entry_of
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import service_of
 from octavo.support.version import __version__
@@ -29,7 +30,7 @@ async def info(http: Request) -> Response:
     """The models and the limits. The fields of text-embeddings-inference describe the first model."""
     service = service_of(http)
     limits, first = service.limits, service.served[0]
-    labels, settings = first.model.labels or [], first.model._contents.settings
+    labels, settings = first.model.labels or [], entry_of(first.model).settings
     details = (
         {"pooling": "+".join(settings.pooling if settings else ())}
         if first.model.task == "embedding"

@@ -17,11 +17,11 @@ import safetensors.numpy
 
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.formats import Codes
-from octavo.graph.ir import Array, Graph, Input, Limits, Node
-from octavo.graph.ops import op_of
+from octavo.graph.ir import Array, Graph, Input, Limits, Node, op_of
 from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_types
 from octavo.storage.blocks import Blocks, from_blocks, to_blocks
+from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.storage.schema import from_json, to_json
 from octavo.storage.task_settings import TaskSettings
 from octavo.support import limits
@@ -35,21 +35,6 @@ _CONSTANT_PREFIX, _KEPT_PREFIX = "constants/", "kept/"
 _DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "U8": "u1"}
 _ENCODINGS = ("plain", "packed", "blocks")
 _ATTRIBUTE_TYPES: dict[str, Any] = {"size": Size, "shape": Shape, "ints": tuple[int, ...]}
-
-
-@dataclass(frozen=True)
-class Contents:
-    """`sqnr` is what compiling measured against the source, in dB.
-
-    `clipped` is, for each node with a static cast, the largest share of calibration values that one of them clips.
-    """
-
-    graph: Graph
-    recipe: Mapping[str, Any]
-    settings: TaskSettings | None
-    source: str
-    sqnr: float | None = None
-    clipped: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,7 +74,7 @@ def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
 
 def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
     """The JSON document and the tensors that a file holds."""
-    graph, settings = contents.graph, contents.settings
+    graph, settings = contents.main.graph, contents.main.settings
     tensors = {_CONSTANT_PREFIX + name: array for name, array in graph.constants.items()}
     entries = {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()}
     for name, codes in graph.codes.items():
@@ -112,8 +97,8 @@ def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
         graph.extra_outputs,
         graph.ignored_inputs,
         settings,
-        contents.sqnr,
-        contents.clipped,
+        contents.main.sqnr,
+        contents.main.clipped,
         graph.ranges,
         graph.peaks,
         graph.module_classes,
@@ -155,7 +140,7 @@ def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
     if settings is not None and settings.tokenizer is not None:
         settings = replace(settings, tokenizer=tensor(settings.tokenizer).tobytes().decode(errors="replace"))
     graph = replace(graph, types=infer_types(graph))
-    return Contents(graph, document.recipe, settings, document.source, document.sqnr, document.clipped)
+    return Contents(document.source, document.recipe, {MAIN: Entry(graph, settings, document.sqnr, document.clipped)})
 
 
 def _decode(name: str, constant: _Constant, tensor: Callable[[str], Array]) -> Array | Codes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
-from octavo.runtime import Engine
+from octavo.runtime import Engine, Plan
 from octavo.runtime.workers import share_jobs
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks import images
@@ -60,21 +61,26 @@ class ImagePredictor:
     def __init__(self, engine: Engine, settings: TaskSettings) -> None:
         kind = ImageEmbedding if settings.task == "image-embedding" else ImageClassification
         self.task: ImageTask = kind(engine.graph, settings, Scores(engine.isa))
-        self._threads, self._plan = engine.threads, engine.plan(self.task.outputs())
-        # Unless the graph proves otherwise, batch mates could change an image's result.
-        self._batch = 1 if self._plan.lowered.batch is None else _BATCH
+        self._engine, self._threads = engine, engine.threads
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The plan that computes what the task reads. It is lowered on first use."""
+        return self._engine.plan(self.task.outputs())
 
     def predict(self, items: Any, options: Mapping[str, Any], keep_errors: bool = False) -> list[Any]:
         """With `keep_errors`, a bad item's result is its ItemError, and the others still run."""
         results, own = Results(items, keep_errors), self.task.own_options(options)
         indices = range(len(results.items))
-        batches = [indices[first : first + self._batch] for first in indices[:: self._batch]]
+        # Unless the graph proves otherwise, batch mates could change an image's result.
+        size = 1 if self.plan.lowered.batch is None else _BATCH
+        batches = [indices[first : first + size] for first in indices[::size]]
         lanes = max(1, min(self._threads, len(batches) // _LEAST_BATCHES_PER_LANE))
 
         def predict_batch(batch: range, lane: int) -> None:
             pixels = results.each(batch, lambda index: self.task.pixels(results.items[index]))
             if pixels:
-                outputs = self._plan.run(self.task.inputs(list(pixels.values())), (self._threads + lane) // lanes)
+                outputs = self.plan.run(self.task.inputs(list(pixels.values())), (self._threads + lane) // lanes)
                 results.fill(pixels, self.task.results(list(outputs.values()), own))
 
         share_jobs(batches, predict_batch, lanes)

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
-from octavo.runtime import Engine
+from octavo.runtime import Engine, Plan
 from octavo.runtime.workers import share_jobs
 from octavo.storage.task_settings import PROMPT_LENGTH, TaskSettings
 from octavo.tasks import batching
@@ -48,11 +48,11 @@ class Predictor:
     def __init__(self, engine: Engine, settings: TaskSettings) -> None:
         self.task = make_task(engine.graph, settings, engine.isa)
         self._engine, self._threads = engine, engine.threads
-        self._plan = engine.plan(self.task.outputs())
-        lowered = self._plan.lowered
-        # Unless the graph proves otherwise, batch mates or padding could change an item's result.
-        self._may_batch = lowered.batch is not None
-        self._may_pad = "attention_mask" in lowered.graph.inputs and not lowered.packing.depends_on_length
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """The plan that computes what the task reads. It is lowered on first use."""
+        return self._engine.plan(self.task.outputs())
 
     def predict(self, items: Any, options: Mapping[str, Any], keep_errors: bool = False) -> list[Any]:
         """With `keep_errors`, a bad item's result is its ItemError, and the others still run."""
@@ -85,18 +85,21 @@ class Predictor:
 
     def compute(self, parts: Sequence[Part], threads: int) -> None:
         """Fills in the outputs of these windows, whose items may come from different requests."""
-        budget = 2 * self.task.batch_tokens * threads if self._may_batch else 0
-        for batch in batching.batches([len(item.windows[place].ids) for item, place in parts], budget, self._may_pad):
+        lowered = self.plan.lowered
+        # Unless the graph proves otherwise, batch mates or padding could change an item's result.
+        budget = 0 if lowered.batch is None else 2 * self.task.batch_tokens * threads
+        may_pad = "attention_mask" in lowered.graph.inputs and not lowered.packing.depends_on_length
+        for batch in batching.batches([len(item.windows[place].ids) for item, place in parts], budget, may_pad):
             self._compute_batch([parts[index] for index in batch], threads)
 
     def _compute_batch(self, parts: Sequence[Part], threads: int) -> None:
-        graph, windows = self._plan.lowered.graph, [item.windows[place] for item, place in parts]
+        graph, windows = self.plan.lowered.graph, [item.windows[place] for item, place in parts]
         inputs = batching.pad(windows, graph, self.task.settings)
         if PROMPT_LENGTH in graph.inputs:
             length_of = functools.cache(self.task.tokenizer.prompt_length)
             inputs[PROMPT_LENGTH] = np.array([length_of(item.request.prompt) for item, _ in parts])
         try:
-            kept = self.task.by_window(list(self._plan.run(inputs, threads).values()), parts, self._engine, threads)
+            kept = self.task.by_window(list(self.plan.run(inputs, threads).values()), parts, self._engine, threads)
         except OctavoError as error:
             if len(parts) == 1:
                 parts[0][0].error = str(error)

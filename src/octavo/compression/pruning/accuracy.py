@@ -11,7 +11,7 @@ from octavo.data.files import Row
 from octavo.data.samples.comparison import Comparison
 from octavo.inspection.evaluate import evaluate, has_labels
 from octavo.jobs.scoring import predict_rows
-from octavo.model import Model
+from octavo.model import Model, entry_of
 
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 10, 400
 _COMPARED_ROWS = 64
@@ -53,4 +53,4 @@ def measure(model: Model, rows: Sequence[Row]) -> Measured:
 
 def signal_to_noise(model: Model, job: Any, rows: Sequence[Row]) -> float:
     samples = [sample.inputs for sample in job.reader.samples(rows[:_COMPARED_ROWS])]
-    return Comparison(model._engine, model.task, samples).decibels_as_copy_of(job.original)
+    return Comparison(entry_of(model).engine, model.task, samples).decibels_as_copy_of(job.original)

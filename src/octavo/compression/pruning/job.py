@@ -27,7 +27,7 @@ from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.interop.torch_source import import_checkpoint, open_checkpoint, remember_checkpoint
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
-from octavo.storage.model_file import Contents
+from octavo.storage.contents import MAIN, Contents, Entry
 
 _DEFAULT_MINUTES, _DEFAULT_PASSES, _LEAST_DEFAULT_STEPS = 10, 10, 200
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # enough that updating the weights is a small part of a step
@@ -73,8 +73,8 @@ class Job:
     def in_float(self, module: Any, threads: int) -> Model:
         """The original or the pruned module, compiled so that it can be measured."""
         imported = import_checkpoint(replace(self.checkpoint, model=module), None, self._options)
-        contents = Contents(run_passes(imported.graph), Recipe("float").to_dict(), imported.settings, imported.name)
-        return Model(contents, threads)
+        entry = Entry(run_passes(imported.graph), imported.settings)
+        return Model(Contents(imported.name, Recipe("float").to_dict(), {MAIN: entry}), threads)
 
     def run(self, items: Iterable[Any], report: Report = lambda *_: None, checkpoint: Path | None = None) -> Any:
         """The pruned module."""

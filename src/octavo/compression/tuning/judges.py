@@ -20,7 +20,7 @@ from octavo.debugging.subjects.subject import Arrays
 from octavo.errors import OctavoError, first_line
 from octavo.inspection.evaluate import evaluate
 from octavo.jobs.scoring import predict_rows
-from octavo.model import Model
+from octavo.model import Model, entry_of
 from octavo.runtime.signature import Signature
 
 _REMEMBERED_BYTES = 1 << 30
@@ -46,7 +46,7 @@ class Judge(Protocol):
 
 def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
     """An even sample in a fixed random order, since files are often sorted."""
-    reader, chance = InputReader(model.graph, model._contents.settings, "tuning"), random.Random(0)
+    reader, chance = InputReader(model.graph, entry_of(model).settings, "tuning"), random.Random(0)
     items = reader.items(as_items(data))
     drawn: list[tuple[int, Any]] = []
     for index, item in enumerate(items):
@@ -117,7 +117,7 @@ class NoiseJudge:
 
     def figure(self, model: Model, cases: Sequence[Case]) -> float:
         values = {name: self._plain.outputs[name] for name in self._outputs}
-        plan, totals = model._engine.plan(values), {name: Agreement() for name in values}
+        plan, totals = entry_of(model).engine.plan(values), {name: Agreement() for name in values}
         for case in cases:
             for place, inputs in enumerate(case.inputs):
                 seen, found = self._seen((case.number, place), inputs), plan.run(inputs)

@@ -21,15 +21,8 @@ from typing import Any
 import numpy as np
 
 from octavo.formats import INT8_CHANNEL, INT8_TOKEN, UINT8_TOKEN
-from octavo.graph.ir import Array, Cast, Graph, Type
-from octavo.graph.ops.record import (
-    Following,
-    broadcast_axis,
-    broadcast_shapes,
-    expect,
-    expect_floats,
-    op,
-)
+from octavo.graph.ir import Array, Cast, Following, Graph, Trait, Type
+from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_floats, op
 
 QUERY, KEY, VALUE, KEY_MASK, BIAS, DISTANCE_BIAS = range(6)
 
@@ -112,6 +105,8 @@ def _follow(axis: int, result: Type, *operands: Any, **_: object) -> Following:
     slots="query key product scores probabilities weights value output",
     inner_casts=True,
     related="scaled_dot_product_attention",
+    traits=Trait.LAYER,
+    defaults={"causal": False, "window": None, "query_start": 0},
 )
 def attention(
     query: Array,

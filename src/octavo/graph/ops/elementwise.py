@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import unknown
-from octavo.graph.ir import DTYPES, Array, Type
-from octavo.graph.ops.record import Following, broadcast_axis, broadcast_shapes, expect, op
+from octavo.graph.ir import DTYPES, Array, Following, Trait, Type
+from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, op
 
 FLOAT = ("float32",)
 NUMBER = ("float32", "int64")
@@ -106,7 +106,7 @@ def _follow(axis: int, result: Type, *operands: Type, **_: object) -> Following:
     return [broadcast_axis(axis, result, operand) for operand in operands]
 
 
-@op("elementwise", "input*", _infer, _follow, {"function": "str"})
+@op("elementwise", "input*", _infer, _follow, {"function": "str"}, traits=Trait.POINTWISE)
 def elementwise(*operands: Array, function: str) -> Array:
     record = FUNCTIONS[function]
     return np.asarray(record.meaning(*operands), record.gives or operands[-1].dtype)
@@ -117,7 +117,7 @@ def _infer_convert(x: Type, *, dtype: str) -> Type:
     return Type(dtype, x.shape)
 
 
-@op("elementwise", "input", _infer_convert, _follow, {"dtype": "str"})
+@op("elementwise", "input", _infer_convert, _follow, {"dtype": "str"}, traits=Trait.POINTWISE)
 def convert(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 

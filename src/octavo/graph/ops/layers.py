@@ -5,18 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from octavo.errors import unknown
-from octavo.graph.ir import Array, Type
+from octavo.graph.ir import Array, Following, Trait, Type
 from octavo.graph.ops.movement import follow_other_axes
-from octavo.graph.ops.record import (
-    Following,
-    broadcast_axis,
-    broadcast_shapes,
-    expect,
-    expect_axis,
-    expect_floats,
-    op,
-    resized,
-)
+from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_axis, expect_floats, op, resized
 
 
 def _follow_rows(axis: int, result: Type, _x: Type, *parameters: Type | None, **_: object) -> Following:
@@ -36,7 +27,15 @@ def _infer_linear(x: Type, weight: Type, bias: Type | None) -> Type:
     return Type("float32", (*x.shape[:-1], weight.shape[0]))
 
 
-@op("linear", "input weight bias?", _infer_linear, _follow_rows, slots="input weight bias output", related="addmm")
+@op(
+    "linear",
+    "input weight bias?",
+    _infer_linear,
+    _follow_rows,
+    slots="input weight bias output",
+    related="addmm",
+    traits=Trait.LAYER | Trait.WEIGHTED | Trait.GEMM,
+)
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     product = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], len(weight))
     return product if bias is None else product + bias
@@ -54,7 +53,15 @@ def _follow_matmul(axis: int, result: Type, left: Type, right: Type) -> Followin
     return [left.rank - 2, None] if axis == result.rank - 2 else [None, right.rank - 1]
 
 
-@op("matmul", "input multiplier", _infer_matmul, _follow_matmul, slots="input multiplier output", related="mm bmm")
+@op(
+    "matmul",
+    "input multiplier",
+    _infer_matmul,
+    _follow_matmul,
+    slots="input multiplier output",
+    related="mm bmm",
+    traits=Trait.LAYER,
+)
 def matmul(left: Array, right: Array) -> Array:
     return left @ right
 
@@ -67,7 +74,14 @@ def _infer_embedding(ids: Type, table: Type, gain: Type | None) -> Type:
     return Type("float32", (*ids.shape, table.shape[1]))
 
 
-@op("embedding", "ids weight gain?", _infer_embedding, _follow_rows, slots="weight output")
+@op(
+    "embedding",
+    "ids weight gain?",
+    _infer_embedding,
+    _follow_rows,
+    slots="weight output",
+    traits=Trait.LAYER | Trait.WEIGHTED,
+)
 def embedding(ids: Array, table: Array, gain: Array | None) -> Array:
     """`gain` undoes the smoothing of a table that a linear layer shares."""
     expect(((ids >= 0) & (ids < len(table))).all(), f"an index is outside a table of {len(table)} rows")
@@ -89,6 +103,8 @@ def _infer_norm(x: Type, gain: Type, shift: Type, **_: object) -> Type:
     {"epsilon": "float", "centre": "bool"},
     "input weight bias output",
     related="layer_norm rms_norm",
+    traits=Trait.LAYER,
+    defaults={"centre": True},
 )
 def norm(x: Array, gain: Array, shift: Array, *, epsilon: float, centre: bool) -> Array:
     """Layer norm, or without `centre`, RMS norm."""
@@ -103,7 +119,7 @@ def _infer_softmax(x: Type) -> Type:
     return x
 
 
-@op("softmax", "input", _infer_softmax, _follow_rows, slots="input output")
+@op("softmax", "input", _infer_softmax, _follow_rows, slots="input output", traits=Trait.LAYER)
 def softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(axis=-1, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis=-1, keepdims=True)
@@ -121,13 +137,21 @@ def _infer_reduce(x: Type, *, axis: int, reduction: str) -> Type:
     return Type(x.dtype, resized(_infer_along(x, axis=axis).shape, axis, 1))
 
 
-@op("reduce", "input", _infer_reduce, follow_other_axes, {"axis": "int", "reduction": "str"}, "input output")
+@op(
+    "reduce",
+    "input",
+    _infer_reduce,
+    follow_other_axes,
+    {"axis": "int", "reduction": "str"},
+    "input output",
+    traits=Trait.ALONG_AXIS,
+)
 def reduce(x: Array, *, axis: int, reduction: str) -> Array:
     wide = x.astype(np.float64) if x.dtype == np.float32 else x
     return getattr(wide, reduction)(axis=axis, keepdims=True).astype(x.dtype)
 
 
-@op("reduce", "input", _infer_along, follow_other_axes, {"axis": "int"})
+@op("reduce", "input", _infer_along, follow_other_axes, {"axis": "int"}, traits=Trait.ALONG_AXIS)
 def cumsum(x: Array, *, axis: int) -> Array:
     return np.cumsum(x, axis, np.float64 if x.dtype == np.float32 else x.dtype).astype(x.dtype)
 
@@ -136,7 +160,7 @@ def _infer_argsort(x: Type, *, descending: bool) -> Type:
     return Type("int64", _infer_along(x, axis=0).shape)
 
 
-@op("reduce", "input", _infer_argsort, _follow_rows, {"descending": "bool"})
+@op("reduce", "input", _infer_argsort, _follow_rows, {"descending": "bool"}, defaults={"descending": False})
 def argsort(x: Array, *, descending: bool) -> Array:
     """Along the last axis. Equal values keep their order, and NaN is the largest."""
     if not descending:

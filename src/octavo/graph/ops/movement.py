@@ -7,16 +7,8 @@ from typing import Any
 import numpy as np
 
 from octavo.graph import sizes
-from octavo.graph.ir import Array, Type
-from octavo.graph.ops.record import (
-    Following,
-    broadcast_axis,
-    broadcast_shapes,
-    expect,
-    expect_axis,
-    op,
-    resized,
-)
+from octavo.graph.ir import Array, Following, Trait, Type
+from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_axis, op, resized
 from octavo.graph.sizes import Shape, Size
 
 
@@ -92,6 +84,8 @@ def _infer_slice(x: Type, *, axis: int, start: Size, length: Size, step: int) ->
     follow_other_axes,
     {"axis": "int", "start": "size", "length": "size", "step": "int"},
     related="narrow select chunk split getitem",
+    traits=Trait.ALONG_AXIS,
+    defaults={"step": 1},
 )
 def slice_(x: Array, *, axis: int, start: int, length: int, step: int) -> Array:
     part = x[(*[slice(None)] * axis, slice(start, start + length * step, step))]
@@ -107,7 +101,7 @@ def _infer_concat(*parts: Type, axis: int) -> Type:
     return Type(parts[0].dtype, resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
 
 
-@op("shape", "input*", _infer_concat, follow_other_axes, {"axis": "int"}, related="cat stack")
+@op("shape", "input*", _infer_concat, follow_other_axes, {"axis": "int"}, related="cat stack", traits=Trait.ALONG_AXIS)
 def concat(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
@@ -126,7 +120,7 @@ def _follow_gather(result_axis: int, result: Type, x: Type, *indices: Type, axis
     return [result_axis if result_axis < axis else result_axis - result.rank + x.rank, *[None] * len(indices)]
 
 
-@op("shape", "input index*", _infer_gather, _follow_gather, {"axis": "int"})
+@op("shape", "input index*", _infer_gather, _follow_gather, {"axis": "int"}, traits=Trait.ALONG_AXIS)
 def gather(x: Array, *indices: Array, axis: int) -> Array:
     """Indexes consecutive axes, from `axis` on. Negative indices count from the end."""
     where: tuple[Any, ...] = (*[slice(None)] * axis, *indices)
@@ -139,6 +133,7 @@ def gather(x: Array, *indices: Array, axis: int) -> Array:
     lambda *, start, length, step: Type("int64", (length,)),
     lambda *_, **__: None,
     {"start": "size", "length": "size", "step": "int"},
+    defaults={"start": 0, "step": 1},
 )
 def range_(*, start: int, length: int, step: int) -> Array:
     """With a length of 1, this is how a size becomes a value."""

@@ -1,18 +1,13 @@
-"""One record holds all that is known about an operator, apart from its kernel."""
+"""How an operator's record is declared, and the checks that its shape rule is written with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from octavo.errors import OctavoError, unknown
-from octavo.graph.ir import Array, Node, Type
+from octavo.errors import OctavoError
+from octavo.graph.ir import OPS, Array, Following, Node, Op, Trait, Type, op_of
 from octavo.graph.sizes import Expression, Shape, Size
-
-# For an axis of the result, the axis of each operand that runs along with it, or None for an operand that is
-# the same all along it. No answer at all means that places along the axis affect each other.
-Following = Sequence[int | None] | None
 
 
 def _is_int(value: object) -> bool:
@@ -35,34 +30,6 @@ ATTRIBUTE_KINDS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-@dataclass(frozen=True)
-class Op:
-    """`infer` takes the operands' types and `meaning` their arrays, each followed by the attributes.
-
-    An operand's name ends in `?` if it may be None, and the last one in `*` if it repeats. `slots` are what may
-    have a cast: operands by name, and the output. An operator with `inner_casts` applies all but the last itself.
-    `related` are PyTorch's other names for it, and with `on_codes`, PyTorch's form also takes quantized tensors.
-    """
-
-    name: str
-    family: str
-    operands: tuple[str, ...]
-    attributes: Mapping[str, str]
-    infer: Callable[..., Type]
-    follow: Callable[..., Following]
-    meaning: Callable[..., Array]
-    slots: tuple[str, ...] = ()
-    inner_casts: bool = False
-    related: str = ""
-    on_codes: bool = False
-
-    def operand_names(self, count: int) -> list[str]:
-        names = [name.rstrip("?*") for name in self.operands]
-        return names + names[-1:] * (count - len(names))
-
-
-OPS: dict[str, Op] = {}
-
 Meaning = TypeVar("Meaning", bound=Callable[..., Array])
 
 
@@ -76,6 +43,8 @@ def op(
     inner_casts: bool = False,
     related: str = "",
     on_codes: bool = False,
+    traits: Trait = Trait.NONE,
+    defaults: Mapping[str, object] | None = None,
 ) -> Callable[[Meaning], Meaning]:
     """Registers the decorated function as the NumPy meaning of the operator of its name."""
 
@@ -93,16 +62,12 @@ def op(
             inner_casts,
             related,
             on_codes,
+            traits,
+            defaults or {},
         )
         return meaning
 
     return register
-
-
-def op_of(node: Node) -> Op:
-    if node.op not in OPS:
-        raise unknown("operator", node.op, OPS)
-    return OPS[node.op]
 
 
 def following(node: Node, types: Mapping[str, Type], axis: int) -> Following:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from octavo.errors import unknown
-from octavo.graph.ir import Array, Type
+from octavo.graph.ir import Array, Trait, Type
 from octavo.graph.ops.elementwise import elementwise
 from octavo.graph.ops.record import expect, expect_floats, op
 
@@ -54,6 +54,8 @@ def _next_state(cell: str, given: Array, own: Array, last: Array) -> Array:
     lambda axis, *_, **__: None if axis else [0, None, None, 0],
     {"cell": "str", "reverse": "bool"},
     "weight output",
+    traits=Trait.LAYER | Trait.WEIGHTED,
+    defaults={"reverse": False},
 )
 def recurrent(gates: Array, weight: Array, bias: Array, start: Array, *, cell: str, reverse: bool) -> Array:
     (batch, steps, _), width, state = gates.shape, weight.shape[1], start

@@ -15,8 +15,8 @@ import numpy as np
 
 from octavo.errors import unknown
 from octavo.graph import sizes
-from octavo.graph.ir import Array, Type
-from octavo.graph.ops.record import Following, expect, expect_floats, op
+from octavo.graph.ir import Array, Following, Trait, Type
+from octavo.graph.ops.record import expect, expect_floats, op
 
 WINDOW = dict.fromkeys(("kernel", "stride", "dilation", "before", "after"), "ints")
 _LARGEST_SETTING = 1 << 20
@@ -73,6 +73,8 @@ def _infer_conv(x: Type, weight: Type, bias: Type | None, *, groups: int, **wind
     {**WINDOW, "groups": "int"},
     "input weight bias output",
     related="convolution",
+    traits=Trait.LAYER | Trait.WEIGHTED | Trait.GEMM | Trait.WINDOWED,
+    defaults={"groups": 1},
 )
 def conv(x: Array, weight: Array, bias: Array | None, *, groups: int, **window: Any) -> Array:
     """A row of `weight` has, for each place in the window, one value for each channel of its group."""
@@ -99,7 +101,16 @@ def _infer_pool(x: Type, *, reduction: str, **window: Any) -> Type:
     return Type("float32", (*x.shape[:1], *places, x.shape[-1]))
 
 
-@op("pool", "input", _infer_pool, _follow, {**WINDOW, "reduction": "str"}, "input output", on_codes=True)
+@op(
+    "pool",
+    "input",
+    _infer_pool,
+    _follow,
+    {**WINDOW, "reduction": "str"},
+    "input output",
+    on_codes=True,
+    traits=Trait.WINDOWED,
+)
 def pool(x: Array, *, reduction: str, **window: Any) -> Array:
     """Padding is left out."""
     fill, combine = (0, np.add) if reduction == "sum" else (-np.inf, np.maximum)

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, apply_cast, block_axis, slots_of
-from octavo.graph.ir import Cast, Graph, Node
-from octavo.graph.ops import op_of
+from octavo.graph.ir import Cast, Graph, Node, op_of
 from octavo.runtime.lowering.support import native_casts
 
 

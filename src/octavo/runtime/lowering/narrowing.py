@@ -10,9 +10,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from octavo.graph.builder import Builder, rewrite
-from octavo.graph.ir import Graph, Node
+from octavo.graph.ir import Following, Graph, Node
 from octavo.graph.ops.attention import BIAS
-from octavo.graph.ops.record import Following, following, resized
+from octavo.graph.ops.record import following, resized
 
 
 class _Columns(NamedTuple):

@@ -1,0 +1,38 @@
+"""What a model holds, in memory: named entries, and the facts that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from octavo.graph.ir import Graph
+from octavo.storage.task_settings import TaskSettings
+
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way into a model, such as a tower of CLIP: a graph, the settings of its task, and what compiling measured."""
+
+    graph: Graph
+    settings: TaskSettings | None = None
+    sqnr: float | None = None  # against the source, in dB
+    # For each node with a static cast, the largest share of calibration values that one of its casts clips.
+    clipped: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that a .octavo file holds. `run` and `predict` use the entry named MAIN, which every model has."""
+
+    source: str
+    recipe: Mapping[str, object]
+    entries: Mapping[str, Entry]
+
+    @property
+    def main(self) -> Entry:
+        return self.entries[MAIN]
+
+    def with_main(self, entry: Entry) -> Contents:
+        return replace(self, entries={**self.entries, MAIN: entry})
