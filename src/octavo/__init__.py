@@ -9,8 +9,7 @@ from octavo.compression.pruning import prune
 from octavo.compression.tuning import tune
 from octavo.debugging import compare
 from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError
-from octavo.formats import Format
-from octavo.formats.casting import cast
+from octavo.formats import Format, cast
 from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
 from octavo.quantization.recipe import Recipe

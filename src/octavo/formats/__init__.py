@@ -1,8 +1,8 @@
 """Number formats: small values that parse, print and cast. docs/formats.md lists them."""
 
+from octavo.formats import names as names  # registers the reader of names with `parse_format`
 from octavo.formats.codes import Codes
-from octavo.formats.format import SAME, Floats, Format, Grid, Scaling
-from octavo.formats.names import parse_format
+from octavo.formats.format import SAME, Floats, Format, Grid, Scaling, cast, parse_format
 from octavo.formats.scaled import Scaled
 from octavo.formats.standard import BFLOAT16, FLOAT16, Integer
 
@@ -34,5 +34,6 @@ __all__ = [
     "Integer",
     "Scaled",
     "Scaling",
+    "cast",
     "parse_format",
 ]

@@ -1,4 +1,4 @@
-"""Formats whose scales follow by rule from each block's largest magnitude: OCP's MX, and dmx's BFP, SBFP and MXFP."""
+"""Block formats, whose scales follow by rule from each block's absmax: OCP's MX, and dmx's BFP, SBFP and MXFP."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ class _Blocked(Format):
         return E8M0
 
     @abstractmethod
-    def scale_for(self, largest: Floats) -> NDArray[Any]: ...
+    def scale_for(self, absmax: Floats) -> NDArray[Any]: ...
 
     def choose_scaling(self, values: Floats) -> Scaling:
-        """One infinity or NaN makes its whole block NaN."""
-        largest = np.abs(self.blocks(values)).max(axis=-1)
-        finite = np.isfinite(largest)
-        return Scaling(np.where(finite, self.scale_for(np.where(finite, largest, 0)), np.nan))
+        """A scale from each block's absmax. One infinity or NaN makes its whole block NaN."""
+        absmax = np.abs(self.blocks(values)).max(axis=-1)
+        finite = np.isfinite(absmax)
+        return Scaling(np.where(finite, self.scale_for(np.where(finite, absmax, 0)), np.nan))
 
 
 @dataclass(frozen=True, repr=False)
 class _MxInteger(FixedPoint):
-    """Rounds exactly, where dmx's fixed point rounds twice."""
+    """The fixed-point elements of MXINT and BFP. They round exactly, where dmx's fixed point rounds twice."""
 
     def round(self, values: Floats, seed: Seed = 0) -> Floats:
         return np.clip(np.ldexp(np.rint(np.ldexp(values, self.fraction)), -self.fraction), self.lowest, self.highest)
@@ -60,8 +60,8 @@ class Microscaled(_Blocked):
     def grid(self) -> Grid:
         return self.elements or _MxInteger(8, 6)
 
-    def scale_for(self, largest: Floats) -> Floats:
-        exponent = exponent_of(largest) - exponent_of(np.asarray(self.grid.highest))
+    def scale_for(self, absmax: Floats) -> Floats:
+        exponent = exponent_of(absmax) - exponent_of(np.asarray(self.grid.highest))
         return np.ldexp(np.float32(1), np.clip(exponent, -127, 127))
 
     def regrouped(self, length: int) -> Format:
@@ -74,7 +74,7 @@ MX_FORMATS |= {name[:5]: MX_FORMATS[name] for name in ("mxfp8_e4m3", "mxfp6_e2m3
 
 @dataclass(frozen=True, repr=False)
 class BlockFloat(_Blocked):
-    """`BFP`, which `MXINT` is another spelling of. The scale is the largest magnitude's power of two."""
+    """Block floating point, spelled `BFP` or `MXINT`. The scale is the absmax's power of two."""
 
     width: int
     symmetric: bool = True
@@ -90,8 +90,8 @@ class BlockFloat(_Blocked):
     def grid(self) -> Grid:
         return _MxInteger(self.width, self.width - 2, True, self.symmetric, self.rounding)
 
-    def scale_for(self, largest: Floats) -> Floats:
-        return np.ldexp(np.float32(1), exponent_of(largest))
+    def scale_for(self, absmax: Floats) -> Floats:
+        return np.ldexp(np.float32(1), exponent_of(absmax))
 
     def quantize_blocks(self, blocks: Floats, scaling: Scaling, seed: Seed) -> Floats:
         exact, limit = blocks / scaling.scale, 2.0 ** (self.width - 1) - 1
@@ -110,7 +110,7 @@ class BlockFloat(_Blocked):
 
 @dataclass(frozen=True, repr=False)
 class ScaledBlockFloat(_Blocked):
-    """`SBFP`. Values are divided by the exact scale, and elements multiplied by the rounded one."""
+    """Scaled block floating point, `SBFP`. It quantizes by the exact scale, and dequantizes by the rounded one."""
 
     elements: FixedPoint
     scales: DmxFloat
@@ -126,8 +126,8 @@ class ScaledBlockFloat(_Blocked):
     def scale_grid(self) -> Grid:
         return self.scales
 
-    def scale_for(self, largest: Floats) -> Floats:
-        return largest / np.float32(self.elements.highest)
+    def scale_for(self, absmax: Floats) -> Floats:
+        return absmax / np.float32(self.elements.highest)
 
     def quantize_blocks(self, blocks: Floats, scaling: Scaling, seed: Seed) -> Floats:
         return np.where(scaling.scale == 0, np.float32(0), super().quantize_blocks(blocks, scaling, seed))
@@ -150,7 +150,7 @@ class DmxMicroscaled(_Blocked):
     def grid(self) -> Grid:
         return DmxFloat(True, self.exponent, self.mantissa, 2 ** (self.exponent - 1) - 1)
 
-    def scale_for(self, largest: Floats) -> NDArray[np.float64]:
+    def scale_for(self, absmax: Floats) -> NDArray[np.float64]:
         # Through a float32 logarithm, so a magnitude just under a power of two counts as that power.
-        logarithm = np.log2(np.where(largest == 0, 1, largest), dtype=np.float64).astype(np.float32)
+        logarithm = np.log2(np.where(absmax == 0, 1, absmax), dtype=np.float64).astype(np.float32)
         return np.ldexp(1.0, np.floor(logarithm).astype(np.int32) - 2 ** (self.exponent - 1))

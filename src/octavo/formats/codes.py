@@ -1,4 +1,4 @@
-"""An array kept at its format's true width."""
+"""Quantized values, bit-packed at their format's true width."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _VALUES_AT_ONCE = 1 << 18  # odd widths go through a byte for each bit
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """Each vector along the last axis is a little-endian string of bits that starts on a byte."""
+    """Bit-packed quantized values. Each vector along the last axis is little-endian and starts on a byte."""
 
     data: NDArray[np.uint8]
     bits: int
@@ -53,7 +53,7 @@ class Codes:
         return cls(data, bits, length)
 
     def nonzero_blocks(self) -> NDArray[np.bool_] | None:
-        """[rows / 4, columns], for a matrix of bytes. A 4x1 block is four rows of one column; a last may be short."""
+        """Which 4x1 blocks (four rows of one column) of an 8-bit matrix are not zero, as [ceil(rows / 4), columns]."""
         if self.bits != 8 or self.data.ndim != 2:
             return None
         rows = np.pad(self.data, ((0, short), (0, 0))) if (short := -len(self.data) % BLOCK_ROWS) else self.data

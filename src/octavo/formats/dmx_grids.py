@@ -26,7 +26,7 @@ def to_whole(steps: NDArray[Any], rounding: str, seed: Seed) -> NDArray[Any]:
 
 @dataclass(frozen=True, repr=False)
 class FixedPoint(Grid):
-    """`XP`. Without `clamps` it has no limit, and `width` and `symmetric` do nothing."""
+    """Fixed point, `XP`. Without `clamps` it has no limit, and `width` and `symmetric` do nothing."""
 
     width: int
     fraction: int
@@ -71,7 +71,7 @@ class FixedPoint(Grid):
 
 @dataclass(frozen=True, repr=False)
 class DmxFloat(Grid):
-    """`FP`. Its limit ignores the bias, and below 8 exponent bits it has no codes for infinity or NaN."""
+    """dmx's float, `FP`. Its limit ignores the bias, and below 8 exponent bits it has no codes for infinity or NaN."""
 
     signed: bool
     exponent: int
@@ -114,7 +114,7 @@ class DmxFloat(Grid):
         return np.copysign(result, values) if self.signed else result
 
     def _round_normal(self, magnitude: Floats, seed: Seed) -> Floats:
-        """On float32's own bits, so with no mantissa a tie goes to the even exponent field, as in dmx."""
+        """Rounds on float32's bits, so with no mantissa a tie goes to the even exponent field, as in dmx."""
         dropped = 23 - self.mantissa
         if not dropped:
             return magnitude

@@ -96,7 +96,7 @@ _SHORTHANDS: dict[str, tuple[str, Callable[..., Format], str]] = {
 
 
 def parse_dmx(text: str) -> Format | None:
-    """None if the text does not look like one of dmx's."""
+    """The format that one of dmx's names stands for, or None if the text does not look like one."""
     text = ALIASES.get(text, text)
     for prefix, (pattern, read, example) in _SHORTHANDS.items():
         if text.startswith(prefix) and re.search(r"[\[{]", text):

@@ -6,7 +6,7 @@ import functools
 import re
 
 from octavo.errors import OctavoError, did_you_mean, unknown
-from octavo.formats.format import LONGEST_BLOCK, SAME, Format, Grid, within
+from octavo.formats.format import LONGEST_BLOCK, SAME, Format, Grid, parse_format, within
 from octavo.formats.scaled import Scaled, is_symmetric_by_default
 from octavo.formats.standard import BFLOAT16, FLOAT16, MOST_INTEGER_BITS, OCP_FLOATS, Integer
 
@@ -26,14 +26,7 @@ _OPTIONS = {
 }
 
 
-def parse_format(text: object) -> Format:
-    if isinstance(text, Format):
-        return text
-    if not isinstance(text, str):
-        raise OctavoError(f"a number format is a name such as 'int8:channel', not {text!r:.60}")
-    return _parse(text)
-
-
+@parse_format.register(str)
 @functools.lru_cache(256)
 def _parse(text: str) -> Format:
     name, *options = (part.strip() for part in text.split(":"))
@@ -49,7 +42,7 @@ def _base(name: str) -> Format:
         return Integer(within("the bits", found[2], 2, MOST_INTEGER_BITS), not found[1])
     if standard := _PLAIN.get(name) or _OCP.get(name.lower()):
         return standard
-    # Here, so that an integer model loads without them.
+    # Imported late, so that an integer model loads without them.
     from octavo.formats.blocks import MX_FORMATS
     from octavo.formats.dmx_names import ALIASES, parse_dmx
 

@@ -13,9 +13,10 @@ SMALLEST_SCALE = np.finfo(np.float32).tiny
 
 @dataclass(frozen=True, repr=False)
 class Scaled(Format):
-    """`per` is "tensor", "sample", a group's length, or "channel" or "token" for each vector along the last axis.
+    """Absmax (symmetric) or min-max (asymmetric) quantization to a grid.
 
-    That axis is the one that a product sums over, so the others are a weight's channels or an activation's tokens.
+    `per` is "tensor", "sample", a group's length, or "channel" or "token" for each vector along the last axis.
+    That axis is the one that a GEMM sums over, so the others are a weight's channels or an activation's tokens.
     A static scale cannot depend on the token, so there "channel" means each place along the last axis.
     """
 
@@ -29,7 +30,11 @@ class Scaled(Format):
         parts = [str(self.elements), self.per if isinstance(self.per, str) else f"group{self.per}"]
         if self.symmetric != is_symmetric_by_default(self.elements):
             parts.append("symmetric" if self.symmetric else "asymmetric")
-        return ":".join(parts + ["static"] * self.static + [str(self.scales)] * (self.scales != SAME))
+        if self.static:
+            parts.append("static")
+        if self.scales != SAME:
+            parts.append(str(self.scales))
+        return ":".join(parts)
 
     @property
     def grid(self) -> Grid:
@@ -74,7 +79,7 @@ class Scaled(Format):
         return self.scaling_for(*self.extremes(values))
 
     def scaling_for(self, lowest: Floats, highest: Floats) -> Scaling:
-        """Zero is always exact, since a zero point lies on the grid."""
+        """The scale and zero point that cover a range. Zero is always exact, since a zero point lies on the grid."""
         grid = self.elements
         if not self.symmetric:
             scale = self.kept_scale((highest - lowest) / np.float32(grid.highest - grid.lowest))
@@ -85,7 +90,7 @@ class Scaled(Format):
         return Scaling(scale, np.full_like(scale, middle) if middle else None)
 
     def kept_scale(self, scale: Floats) -> Floats:
-        """On the scales' own grid, and never zero. An endless range gives NaN, which reaches all that it covers."""
+        """The scale as stored: rounded to its grid, and never zero. An infinite range makes its whole block NaN."""
         least = max(SMALLEST_SCALE, self.scales.from_bits(np.ones(1, np.uint8))[0])
         kept = self.scales.round(np.clip(scale, least, self.scales.highest))
         return np.where(np.isfinite(scale), kept, np.float32(np.nan))

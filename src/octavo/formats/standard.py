@@ -51,7 +51,7 @@ class Integer(Grid):
 
 @dataclass(frozen=True, repr=False)
 class StandardFloat(Grid):
-    """OCP's floats saturate, and the 16-bit ones overflow to infinity. NaN stays NaN in all of them."""
+    """An IEEE or OCP float. OCP's saturate, and the 16-bit ones overflow to infinity. NaN stays NaN in all."""
 
     name: str
     dtype_name: str
@@ -61,7 +61,7 @@ class StandardFloat(Grid):
 
     @functools.cached_property
     def facts(self) -> Any:
-        import ml_dtypes  # here, so that an int8 model loads without it
+        import ml_dtypes  # imported late, so that an int8 model loads without it
 
         return ml_dtypes.finfo(np.dtype(getattr(ml_dtypes, self.dtype_name, self.dtype_name)))
 

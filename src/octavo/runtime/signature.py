@@ -12,6 +12,7 @@ from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Graph
 from octavo.support import limits
+from octavo.support.arrays import as_numpy
 
 _REMEMBERED_SHAPES = 256
 
@@ -192,10 +193,7 @@ def _check_zeros_and_ones(name: str, array: Array) -> None:
 
 def _convert(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
     try:
-        if hasattr(given, "detach"):  # a torch tensor; NumPy has no bfloat16
-            given = given.detach().cpu()
-            given = (given.float() if given.is_floating_point() and given.element_size() < 4 else given).numpy()
-        array = np.asarray(given)
+        array = as_numpy(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise OctavoError(
             f"the input {name!r} is not a rectangular array of numbers; pad its rows alike ({first_line(error)})"
