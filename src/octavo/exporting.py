@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 from octavo.data.samples import Samples
 from octavo.data.samples.comparison import Comparison
-from octavo.errors import missing_extra, unknown
+from octavo.errors import unknown
 from octavo.graph.verify import verify
 from octavo.interop.target import Export, NoRuntimeError, Target
 from octavo.runtime import Engine
 from octavo.storage.contents import Contents
 from octavo.storage.task_settings import EMBEDDING
+from octavo.support.extras import importing_extra
 from octavo.support.noise import MOST_DECIBELS
 
 _MEASURED_SAMPLES = 16
 
 
-# Each one's class, and the extra that it needs.
+# Each target's class, and the extra that it needs.
 TARGETS = {
     "onnx": ("onnx.exporter.Onnx", "onnx"),
     "executorch": ("executorch.ExecuTorch", "executorch"),
@@ -35,18 +36,16 @@ def _open_target(to: str, options: Mapping[str, Any]) -> Target:
     if not isinstance(to, str) or to not in TARGETS:
         raise unknown("target", to, TARGETS)
     module, name = TARGETS[to][0].rsplit(".", 1)
-    try:
+    with importing_extra(f"exporting to {to}", TARGETS[to][1]):
         kind = getattr(importlib.import_module(f"octavo.interop.{module}"), name)
-    except ImportError as error:
-        raise missing_extra(f"exporting to {to}", TARGETS[to][1], error) from error
     known = inspect.signature(kind).parameters
-    for option in options.keys() - known.keys():
-        raise unknown(f"option for {to}", option, known)
+    if strays := options.keys() - known.keys():
+        raise unknown(f"option for {to}", strays.pop(), known)
     return kind(**options)
 
 
 class Change(NamedTuple):
-    """`sqnr` is against the model as it was, with this change and those before it."""
+    """One change that the target needed. `sqnr` is against the original, with this change and those before it."""
 
     name: str
     description: str
@@ -55,7 +54,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class ExportReport:
-    """`sqnr` is the target runtime's result against Octavo's, in dB. If that is None, `not_run` says why."""
+    """What an export wrote and changed. `sqnr` is the target's result against Octavo's in dB, unless `not_run`."""
 
     path: str
     runtime: str

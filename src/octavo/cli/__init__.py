@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 import warnings
@@ -48,8 +47,6 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
-    for chatty in ("torchao", "torch.utils._pytree"):  # as soon as transformers finds torchao installed
-        logging.getLogger(chatty).disabled = True
     try:
         app()
     except octavo.OctavoError as error:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from octavo.debugging.matching import Pair
-from octavo.debugging.subjects.graph_layers import Smoothed, source_of
+from octavo.debugging.subjects.graph_layers import source_of
 from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.graph.ir import Array, Graph, Node
 from octavo.graph.ops.attention import VALUE
 from octavo.graph.patterns import producer
 from octavo.graph.uncasting import stored_values, unsmoothed
+from octavo.quantization.smoothing import Smoothing
 
 _MADE_UP = 0.5  # of a difference, at most this much may be left
 
@@ -30,7 +31,7 @@ def undo_folded_smoothing(reference: GraphSubject, model: GraphSubject, pairs: S
         and ours.stored.keys() >= {*own.operands[1:]}
         and theirs.stored.keys() >= {*other.operands[1:]}
     }
-    found: dict[str, Smoothed] = {}
+    found: dict[str, Smoothing] = {}
     for name, own in partners.items():
         found |= _in_norm(ours, own, theirs, theirs.producers[name])
 
@@ -46,7 +47,7 @@ def undo_folded_smoothing(reference: GraphSubject, model: GraphSubject, pairs: S
             shift = unsmoothed(ours.stored, partners[maker])[1] - bias(maker)
             weight, expected = unsmoothed(ours.stored, own)
             if _makes_up(bias(name) - weight @ shift, bias(name), expected):
-                found |= dict.fromkeys((maker, attention.name), Smoothed(np.ones_like(shift), shift))
+                found |= dict.fromkeys((maker, attention.name), Smoothing(shift, np.ones_like(shift)))
     model.undo(found)
 
 
@@ -54,7 +55,7 @@ def _makes_up(undone: Array, as_is: Array, expected: Array) -> bool:
     return bool(np.linalg.norm(undone - expected) < _MADE_UP * np.linalg.norm(as_is - expected))
 
 
-def _in_norm(ours: Graph, own: Node, theirs: Graph, other: Node) -> dict[str, Smoothed]:
+def _in_norm(ours: Graph, own: Node, theirs: Graph, other: Node) -> dict[str, Smoothing]:
     sides = [
         (graph, producer(graph, source_of(graph, node.operands[0]), "norm"))
         for graph, node in ((ours, own), (theirs, other))
@@ -72,4 +73,4 @@ def _in_norm(ours: Graph, own: Node, theirs: Graph, other: Node) -> dict[str, Sm
     multiplier, weight = new_gain / gain, unsmoothed(theirs.stored, other)[0]
     if not _makes_up(weight * multiplier, weight, unsmoothed(ours.stored, own)[0]):
         return {}
-    return {source_of(theirs, other.operands[0]): Smoothed(multiplier, shift - new_shift / multiplier)}
+    return {source_of(theirs, other.operands[0]): Smoothing(shift - new_shift / multiplier, multiplier)}

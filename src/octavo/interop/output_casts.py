@@ -9,17 +9,15 @@ import numpy as np
 from octavo.formats import FLOAT16, UINT8_STATIC, Integer, Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
 from octavo.interop.shared_fits import change_nodes, static_cast, with_casts
 from octavo.interop.target import Fitted, cannot_hold
 
-PRODUCTS = ("linear", "conv")
-
 
 def is_integer_layer(node: Node) -> bool:
-    return node.op in PRODUCTS and "input" in node.casts and isinstance(node.casts["input"].format.grid, Integer)
+    return node.has(Trait.GEMM) and "input" in node.casts and isinstance(node.casts["input"].format.grid, Integer)
 
 
 def bounded(graph: Graph, layer: Node) -> list[Node]:
@@ -34,12 +32,12 @@ def bounded(graph: Graph, layer: Node) -> list[Node]:
     return chain
 
 
-def with_output_casts(graph: Graph, target: str, ops: tuple[str, ...]) -> Fitted | None:
-    """A channel that reaches far is scaled down, and back up after it."""
+def with_output_casts(graph: Graph, target: str, trait: Trait) -> Fitted | None:
+    """Casts the output of each static layer that has this trait to 8 bits."""
     chains = [
         bounded(graph, node)
         for node in graph.nodes
-        if node.op in ops and is_integer_layer(node) and node.casts["input"].scale
+        if node.has(trait) and is_integer_layer(node) and node.casts["input"].scale
     ]
     needing = {chain[-1].name: chain for chain in chains if not _has_static_output(graph, chain[-1])}
 
@@ -81,17 +79,18 @@ def _has_static_output(graph: Graph, node: Node) -> bool:
 
 
 def _with_even_channels(builder: Builder, layer: Node, peaks: dict[int, float], lowest: float, highest: float) -> Node:
-    name, cast, reach = layer.operands[1], layer.casts["weight"], min(peaks.values())
+    """Scales outlying output channels down before the cast, and back up after it."""
+    name, cast, absmax = layer.weight, layer.casts["weight"], min(peaks.values())
     scaling, gains = stored_scaling(cast, builder.stored), np.ones(builder.codes[name].shape[0], np.float32)
     assert scaling is not None
-    gains[list(peaks)] = np.array(list(peaks.values())) / reach
-    bias = layer.inputs[2] and builder.constant(stored_values(builder.stored, layer, 2) / gains, f"{name}:bias")
+    gains[list(peaks)] = np.array(list(peaks.values())) / absmax
+    bias = layer.bias and builder.constant(stored_values(builder.stored, layer, 2) / gains, f"{name}:bias")
     scale = builder.constant(scaling.scale.reshape(-1, 1) / gains[:, None], f"{name}:scale")
     even = with_casts(
-        replace(layer, name=builder.fresh_name(f"{layer.name}.even"), inputs=(*layer.inputs[:2], bias)),
+        replace(layer.with_operands(bias=bias), name=builder.fresh_name(f"{layer.name}.even")),
         weight=Cast(Scaled(cast.format.grid, "channel"), scale),
         bias=None,
-        output=static_cast(builder, layer.name, UINT8_STATIC, max(lowest, -reach), min(highest, reach)),
+        output=static_cast(builder, layer.name, UINT8_STATIC, max(lowest, -absmax), min(highest, absmax)),
     )
     operands = builder.add(even), builder.constant(gains, f"{name}:gains")
     return Node(layer.name, "elementwise", operands, {"function": "mul"}, {}, layer.origin)

@@ -2,38 +2,61 @@
 
 from __future__ import annotations
 
+import enum
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from octavo.errors import missing_extra
 from octavo.graph.ir import Graph
 from octavo.interop.imported import PROCESSOR_FILE, TOKENIZER_FILES, Imported, SourceOptions
 from octavo.interop.neural_engine import importer as neural_engine
+from octavo.support.extras import importing_extra
+
+
+class SourceKind(enum.Enum):
+    COMPILED = enum.auto()  # an .octavo file
+    NEURAL_ENGINE = enum.auto()
+    ONNX = enum.auto()
+    PROGRAM = enum.auto()  # an ExportedProgram, or a .pt2 file
+    MODULE = enum.auto()  # a torch.nn.Module
+    CHECKPOINT = enum.auto()  # a hub name or a model's folder, and so whatever is none of the above
+
+
+def kind_of(source: Any) -> SourceKind:
+    """Classifies a source, without importing any framework."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))
+        if neural_engine.folder_of(path):
+            return SourceKind.NEURAL_ENGINE
+        if path.suffix in (".onnx", ".textproto") and not path.is_dir():
+            return SourceKind.ONNX
+        return {".octavo": SourceKind.COMPILED, ".pt2": SourceKind.PROGRAM}.get(path.suffix, SourceKind.CHECKPOINT)
+    torch = sys.modules.get("torch")  # its objects exist only once it is imported
+    if torch and isinstance(source, torch.nn.Module):
+        return SourceKind.MODULE
+    return SourceKind.PROGRAM if torch and isinstance(source, torch.export.ExportedProgram) else SourceKind.CHECKPOINT
 
 
 def import_source(source: Any, example: Any, options: SourceOptions) -> Imported:
-    path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None
-    if path is not None and (folder := neural_engine.folder_of(path)):
-        return _with_text(
-            folder.resolve().name, neural_engine.read(folder, options.task is not None), [folder], options
-        )
-    if path is not None and path.suffix in (".onnx", ".textproto") and not path.is_dir():
-        return _import_onnx(path, example, options)
-    try:
-        from octavo.interop.torch_source import import_torch
-    except ImportError as error:
-        raise missing_extra("compiling", "torch", error) from error
-    return import_torch(source, example, options)
+    kind = kind_of(source)
+    if kind is SourceKind.NEURAL_ENGINE and (folder := neural_engine.folder_of(Path(os.path.expanduser(source)))):
+        graph = neural_engine.read(folder, options.task is not None)
+        return _with_text(folder.resolve().name, graph, [folder], options)
+    if kind is SourceKind.ONNX:
+        return _import_onnx(Path(os.path.expanduser(source)), example, options)
+    with importing_extra("compiling", "torch"):
+        from octavo.interop.torch_source import import_checkpoint, import_exported, open_checkpoint
+    if kind is SourceKind.PROGRAM:
+        return import_exported(source, example, options)
+    return import_checkpoint(open_checkpoint(source, options), example, options)
 
 
 def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
-    try:
+    with importing_extra("reading an ONNX model", "onnx"):
         from octavo.interop.onnx import importer as onnx
-    except ImportError as error:
-        raise missing_extra("reading an ONNX model", "onnx", error) from error
     graph, folder = onnx.read(path), path.absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
     takes_text = options.tokenizer is not None or any(spec.type.dtype == "int64" for spec in graph.inputs.values())
@@ -47,21 +70,17 @@ def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
 
 
 def _with_images(name: str, graph: Graph, folder: Path, options: SourceOptions) -> Imported:
-    try:
+    with importing_extra("reading an image processor", "torch"):
         from octavo.interop.huggingface.beside import images_from_folder
-    except ImportError as error:
-        raise missing_extra("reading an image processor", "torch", error) from error
     return Imported(name, *images_from_folder(name, graph, folder, options))
 
 
 def _with_text(name: str, graph: Graph, folders: Sequence[Path], options: SourceOptions) -> Imported:
-    """For a graph from a file: with the tokenizer option, or with the first of these folders that has a tokenizer."""
+    """Adds text settings to a file's graph, from the tokenizer option or the first folder that has a tokenizer."""
     with_tokenizer = [folder for folder in folders if any((folder / file).is_file() for file in TOKENIZER_FILES)]
     if options.tokenizer is None and not with_tokenizer:
         options.refuse_text_options(name)
         return Imported(name, graph, None)
-    try:
+    with importing_extra("reading a tokenizer", "torch"):
         from octavo.interop.huggingface.beside import text_from_folder
-    except ImportError as error:
-        raise missing_extra("reading a tokenizer", "torch", error) from error
     return Imported(name, *text_from_folder(name, graph, [*with_tokenizer, *folders][0], options))

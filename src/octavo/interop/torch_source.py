@@ -1,4 +1,4 @@
-"""Imports a model that PyTorch runs: a hub name, a model folder or a module."""
+"""Imports a model that PyTorch runs: a hub name, a model folder, a module or an exported program."""
 
 from __future__ import annotations
 
@@ -23,10 +23,7 @@ from octavo.interop.pytorch.importer.capture import capture
 from octavo.interop.pytorch.importer.program import import_program, load_program
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.storage.task_settings import TaskSettings
-from octavo.support.quiet import quiet
-
-with quiet():  # it brings in torchao where that is installed, which logs each GPU library that it cannot load
-    from transformers import PreTrainedModel
+from octavo.support.extras import importing_extra
 
 _REMEMBERED = "_octavo_checkpoint"
 
@@ -36,9 +33,11 @@ def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
         repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
         if Path(repository.name).is_file():
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
+        with importing_extra("compiling", "torch"):
+            import transformers.modeling_utils  # noqa: F401
         checkpoint = text_model.load_checkpoint(repository, options.task, options.image_processor is None)
     elif isinstance(source, torch.nn.Module):
-        name, is_transformer = type(source).__name__, isinstance(source, PreTrainedModel)
+        name, is_transformer = type(source).__name__, text_model.is_transformer(source)
         known = getattr(source, _REMEMBERED, None) or Checkpoint(
             name, None, text_model.infer_task(source.config, name) if is_transformer else None
         )
@@ -71,13 +70,13 @@ def _prepared(graph: Graph, checkpoint: Checkpoint, options: SourceOptions) -> t
 
 
 def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
-    """The module will then compile with the checkpoint's tokenizer, task and pooling."""
+    """Attaches a checkpoint to a module, which then compiles with its tokenizer, task and pooling."""
     setattr(module, _REMEMBERED, replace(checkpoint, model=None))
 
 
 def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions) -> Imported:
     name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
-    is_transformer = isinstance(checkpoint.model, PreTrainedModel)
+    is_transformer = text_model.is_transformer(checkpoint.model)
     given = example
     if example is None and is_transformer:
         given = text_model.made_up_example(checkpoint.model, checkpoint.image)
@@ -106,10 +105,9 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     return Imported(name, graph, text, model, None if example is None else model.example)
 
 
-def import_torch(source: Any, example: Any, options: SourceOptions) -> Imported:
-    is_file = isinstance(source, str | os.PathLike) and Path(source).suffix == ".pt2"
-    if not (is_file or isinstance(source, torch.export.ExportedProgram)):
-        return import_checkpoint(open_checkpoint(source, options), example, options)
+def import_exported(source: Any, example: Any, options: SourceOptions) -> Imported:
+    """Imports an ExportedProgram, or the .pt2 file that holds one."""
+    is_file = isinstance(source, str | os.PathLike)
     name = Path(source).stem if is_file else "ExportedProgram"
     program = load_program(Path(source).expanduser(), options.trust_remote_code) if is_file else source
     graph, model = import_program(program, example)

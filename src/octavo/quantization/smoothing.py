@@ -23,6 +23,9 @@ class Smoothing:
     def input(self, x: Array) -> Array:
         return (x - self.offset) * self.multiplier
 
+    def original_input(self, smoothed: Array) -> Array:
+        return smoothed / self.multiplier + self.offset
+
     def weight(self, weight: Array) -> Array:
         return weight / self.multiplier
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from octavo.errors import missing_extra
 from octavo.interop.imported import SourceOptions
+from octavo.support.extras import importing_extra
 
 if TYPE_CHECKING:
     from octavo.compression.pruning.job import Job
@@ -38,8 +38,7 @@ def prune(
 
 
 def open_job(*arguments: Any, **settings: Any) -> Job:
-    try:
+    with importing_extra("pruning", "torch"):
         from octavo.compression.pruning.job import Job
-    except ImportError as error:
-        raise missing_extra("pruning", "torch", error) from error
+
     return Job(*arguments, **settings)

@@ -9,9 +9,9 @@ import numpy as np
 from octavo.formats import BFLOAT16, FLOAT16, SAME, UINT8_TOKEN, Integer, Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import byte_scaling, stored_scaling, value_in
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.uncasting import stored_values
-from octavo.interop.output_casts import PRODUCTS, is_integer_layer, with_output_casts
+from octavo.interop.output_casts import is_integer_layer, with_output_casts
 from octavo.interop.shared_fits import change_nodes, with_casts
 from octavo.interop.target import Fitted, cannot_hold
 
@@ -70,7 +70,7 @@ def refuse_other_casts(graph: Graph) -> None:
 def decode_lone_weights(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         if (
-            node.op not in PRODUCTS
+            not node.has(Trait.GEMM)
             or is_integer_layer(node)
             or node.operands[1] not in graph.codes
             or node.casts["weight"].format == FLOAT16
@@ -95,4 +95,4 @@ def round_group_scales(graph: Graph) -> Fitted | None:
 
 
 def add_output_casts(graph: Graph) -> Fitted | None:
-    return with_output_casts(graph, "ExecuTorch", PRODUCTS)
+    return with_output_casts(graph, "ExecuTorch", Trait.GEMM)

@@ -10,11 +10,11 @@ import numpy as np
 from octavo.formats import FLOAT16, Integer
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
-from octavo.graph.ir import Array, Graph, Node
+from octavo.graph.ir import Array, Graph, Node, Trait
 from octavo.graph.ops.windows import as_filters
 from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
-from octavo.interop.output_casts import PRODUCTS, bounded, is_integer_layer
+from octavo.interop.output_casts import bounded, is_integer_layer
 from octavo.interop.pytorch.fx.calls import CALLS, F
 from octavo.interop.pytorch.fx.graph import Writer
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
@@ -40,7 +40,7 @@ class _Writer(Writer):
         chains = [
             bounded(graph, layer)
             for layer in graph.nodes
-            if layer.op in PRODUCTS and graph.stored.keys() >= {*layer.operands[1:]}
+            if layer.has(Trait.GEMM) and graph.stored.keys() >= {*layer.operands[1:]}
         ]
         self._chains = {node.name: chain for chain in chains for node in chain}
 

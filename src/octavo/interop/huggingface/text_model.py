@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -222,7 +223,12 @@ def with_optional_inputs(model: TorchModel) -> TorchModel:
 
 def config_within(module: Any) -> Any:
     """The configuration of a transformers model, or of the first one that a module wraps, or None."""
-    return next((part.config for part in module.modules() if isinstance(part, transformers.PreTrainedModel)), None)
+    return next((part.config for part in module.modules() if is_transformer(part)), None)
+
+
+def is_transformer(module: object) -> bool:
+    modelling = sys.modules.get("transformers.modeling_utils")  # slow to import, and already there if it is one
+    return modelling is not None and isinstance(module, modelling.PreTrainedModel)
 
 
 def without_untrained_outputs(graph: Graph, checkpoint: Checkpoint) -> Graph:

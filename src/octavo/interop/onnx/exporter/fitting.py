@@ -7,7 +7,7 @@ from dataclasses import replace
 from octavo.formats import SAME, UINT8_TOKEN, Format, Grid, Integer, Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, byte_scaling, value_in
-from octavo.graph.ir import Graph, Node
+from octavo.graph.ir import Graph, Node, Trait
 from octavo.graph.patterns import number_in
 from octavo.interop.onnx.exporter.document import ELEMENT_TYPES, element_type
 from octavo.interop.output_casts import bounded, with_output_casts
@@ -44,7 +44,7 @@ def refuse_other_formats(graph: Graph) -> None:
 
 def add_output_casts(graph: Graph) -> Fitted | None:
     """Without one, ONNX Runtime runs a convolution in float."""
-    return with_output_casts(graph, "ONNX", ("conv",))
+    return with_output_casts(graph, "ONNX", Trait.WINDOWED)
 
 
 def drop_implied_bounds(graph: Graph) -> Fitted | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.errors import first_line
-from octavo.interop.output_casts import PRODUCTS
+from octavo.graph.ir import Trait
 from octavo.interop.target import Export, NoRuntimeError, counted
 
 _INTEGER_KERNELS = (
@@ -38,7 +38,7 @@ def open_session(path: Path, optimized: Path | None = None) -> Any:
 def kernel_notes(export: Export) -> list[str]:
     """The runtime itself is silent both when it misses a fusion and when it rounds an input that the file does not."""
     graph = export.graph.extract(export.outputs)
-    layers = sum(node.op in PRODUCTS and node.operands[1] in graph.codes for node in graph.nodes)
+    layers = sum(node.has(Trait.GEMM) and node.operands[1] in graph.codes for node in graph.nodes)
     if not layers:
         return []
     with tempfile.TemporaryDirectory() as folder:
