@@ -8,13 +8,15 @@ from dataclasses import replace
 
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Cast, Graph, Node
-from octavo.graph.ops.attention import HIDDEN
+from octavo.graph.ops.attention import HIDDEN, QUERY_KEY_VALUE
 
 _LEAN_MASK = -1e30  # finite, and still so when several are added
 
 
 def spell_out_attention(graph: Graph, lean: bool = False) -> Graph:
-    """`lean` is for other runtimes, where each pass over the scores counts. It only adds its masks, so a query that
+    """Replaces each attention node with its parts.
+
+    `lean` is for other runtimes, where each pass over the scores counts. It only adds its masks, so a query that
     sees no key gets the mean value and not zero, and it is for attention that has no casts inside."""
 
     def rule(builder: Builder, node: Node) -> str | None:
@@ -26,29 +28,28 @@ def spell_out_attention(graph: Graph, lean: bool = False) -> Graph:
 class _Speller:
     def __init__(self, builder: Builder, node: Node, lean: bool) -> None:
         self.builder, self.node, self.lean = builder, node, lean
-        self.query, self.key, self.value = node.operands[:3]
-        self.key_mask, self.bias, self.distance_bias = node.inputs[3:]
+        self.query, self.key, self.value = map(node.operand, QUERY_KEY_VALUE)
+        self.key_mask, self.bias, self.distance_bias = map(node.optional, ("key_mask", "bias", "distance_bias"))
         self.batch, self.queries, _ = builder.shape(self.query)
         self.keys = builder.shape(self.key)[1]
 
     def casts(self, **slots: str) -> dict[str, Cast]:
         """A part's slots, each filled from one of attention's."""
-        return {
-            slot: replace(self.node.casts[own], centred=False) for slot, own in slots.items() if own in self.node.casts
-        }
+        casts = self.node.casts
+        return {slot: replace(casts[inner], centred=False) for slot, inner in slots.items() if inner in casts}
 
     def cast(self, x: str, slot: str) -> str:
         return self.builder.emit("identity", x, casts=self.casts(input=slot)) if slot in self.node.casts else x
 
-    def by_head(self, x: str, own: int) -> str:
+    def by_head(self, x: str, distinct: int) -> str:
         b, heads = self.builder, self.node.attrs["heads"]
         batch, tokens, width = b.shape(x)
         assert isinstance(width, int)
-        x = b.swap_axes(b.reshape(x, (batch, tokens, own, width // own)), 1, 2)
-        if own == heads:
+        x = b.swap_axes(b.reshape(x, (batch, tokens, distinct, width // distinct)), 1, 2)
+        if distinct == heads:
             return x
         rest = b.shape(x)[2:]
-        shared = b.broadcast(b.reshape(x, (batch, own, 1, *rest)), (batch, own, heads // own, *rest))
+        shared = b.broadcast(b.reshape(x, (batch, distinct, 1, *rest)), (batch, distinct, heads // distinct, *rest))
         return b.reshape(shared, (batch, heads, *rest))
 
     def about_mean(self, x: str, slot: str) -> tuple[str, str | None]:

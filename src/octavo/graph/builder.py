@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,7 +20,7 @@ Operand = str | float  # a value's name, or a number
 
 
 class Builder:
-    """A node that repeats an earlier one is not added again, so equal values have equal names."""
+    """Collects a graph's nodes. A repeat of an earlier one is not added again, so equal values have equal names."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, Input] = {}
@@ -93,7 +93,7 @@ class Builder:
         return name
 
     def shared_constant(self, array: Array, name: str) -> str:
-        """One for all equal arrays, so that the casts and nodes that name it compare equal."""
+        """A constant that all equal arrays share, so that the casts and nodes that name it compare equal."""
         key = array.shape, _scalar_key(array)
         if key not in self._known:
             self._known[key] = self.constant(array, name)
@@ -133,6 +133,10 @@ class Builder:
         name = self.fresh_name(f"{self._stem}.{attrs.get('function', op)}")
         return self.add(Node(name, op, inputs, attrs, casts or {}, self._origin))
 
+    def emit_like(self, node: Node, **attrs: Any) -> str:
+        """Emits a node with this one's operator, operands and casts, and its attributes but for these."""
+        return self.emit(node.op, *node.inputs, casts=node.casts, **{**node.attrs, **attrs})
+
     def shape(self, value: str) -> Shape:
         return self.types[value].shape
 
@@ -157,7 +161,7 @@ class Builder:
         return x if self.shape(x) == tuple(shape) else self.emit("reshape", x, shape=tuple(shape))
 
     def with_rank(self, x: str, rank: int) -> str:
-        """With leading axes of 1 added."""
+        """Adds leading axes of 1."""
         return self.reshape(x, (1,) * (rank - self.types[x].rank) + self.shape(x))
 
     def broadcast(self, x: str, shape: Sequence[Size]) -> str:
@@ -231,17 +235,29 @@ def _node_key(node: Node) -> Hashable:
     return node.op, node.inputs, tuple(sorted(node.attrs.items())), frozenset(node.casts.items())
 
 
-# Given a node whose inputs are already rewritten: the value that replaces it, or None to keep it.
-Rule = Callable[[Builder, Node], str | None]
+@dataclass(frozen=True)
+class Declined:
+    """Why an optimization that nearly applied did not. It is false, like the None of one that came nowhere near."""
+
+    node: Node | None  # None for the graph as a whole
+    what: str  # the outcome, such as "attention is spelled out"
+    why: str  # names no value, so that equal layers give equal reasons
+
+    def __bool__(self) -> Literal[False]:
+        return False
 
 
-def rewrite(graph: Graph, *rules: Rule) -> Graph:
-    """Rebuilds the graph, offering each node to the rules in turn."""
+# Given a node whose inputs are already rewritten: the value that replaces it, or else the node is kept.
+Rewrite = Callable[[Builder, Node], str | Declined | None]
+
+
+def rewrite(graph: Graph, *rewrites: Rewrite) -> Graph:
+    """Rebuilds the graph, offering each node to the rewrites in turn."""
     builder = Builder.beside(graph)
     renamed: dict[str, str] = {}
 
     def replacement(node: Node) -> str | None:
-        return next((value for rule in rules if (value := rule(builder, node)) is not None), None)
+        return next((value for attempt in rewrites if isinstance(value := attempt(builder, node), str)), None)
 
     for old in graph.nodes:
         node = replace(old, inputs=tuple(name and renamed.get(name, name) for name in old.inputs))

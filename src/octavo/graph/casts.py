@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from octavo.formats import Codes, Floats, Grid, Integer, Scaling
@@ -23,9 +21,9 @@ def family_of(node: Node) -> str:
 def slots_of(node: Node) -> dict[str, int | None]:
     """Each slot, with the index of the operand that it casts. The output and the slots inside have none."""
     op = op_of(node)
-    if node.op == "elementwise" and family_of(node) in _SECOND_OPERAND:
-        return {"input": 0, _SECOND_OPERAND[family_of(node)]: 1, OUTPUT: None}
     if node.op == "elementwise":
+        if second := _SECOND_OPERAND.get(family_of(node)):
+            return {"input": 0, second: 1, OUTPUT: None}
         return {"input": 0, OUTPUT: None} if len(node.inputs) == 1 else {OUTPUT: None}
     names = op.operand_names(len(node.inputs))
     return {slot: names.index(slot) if slot in names else None for slot in op.slots}
@@ -33,7 +31,7 @@ def slots_of(node: Node) -> dict[str, int | None]:
 
 def slot_at(node: Node, index: int) -> str | None:
     """The slot that casts an operand, if it has one."""
-    return next((slot for slot, own in slots_of(node).items() if own == index), None)
+    return next((slot for slot, place in slots_of(node).items() if place == index), None)
 
 
 def value_in(node: Node, slot: str) -> str | None:
@@ -43,8 +41,8 @@ def value_in(node: Node, slot: str) -> str | None:
 
 
 def block_axis(node: Node, slot: str) -> int:
-    """Blocks run along the axis that a product sums over."""
-    return -2 if (node.op, slot) == ("matmul", "multiplier") else -1
+    """The axis along which a cast's blocks run, which is the one that a product sums over."""
+    return -2 if slot and slot == op_of(node).column_slot else -1
 
 
 def _floats(constant: Array | Codes, grid: Grid | None) -> Floats:
@@ -69,8 +67,8 @@ def byte_scaling(cast: Cast, stored: Stored) -> tuple[float, int] | None:
     return (scale, int(zero_point)) if SMALLEST_SCALE <= scale < np.inf and zero_point in range(256) else None
 
 
-def apply_cast(x: Any, cast: Cast, stored: Stored, axis: int = -1) -> Array:
-    """For values, or for a constant's codes."""
+def apply_cast(x: Array | Codes, cast: Cast, stored: Stored, axis: int = -1) -> Array:
+    """Rounds values through the cast's format, or dequantizes a constant's codes."""
     scaling = stored_scaling(cast, stored)
     if isinstance(x, Codes):
         return cast.format.dequantize(_floats(x, cast.format.grid), scaling)

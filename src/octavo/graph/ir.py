@@ -23,6 +23,8 @@ DTYPES = ("float32", "int64", "bool")
 
 @dataclass(frozen=True)
 class Type:
+    """A tensor's dtype and symbolic shape."""
+
     dtype: str
     shape: Shape
 
@@ -40,7 +42,7 @@ def type_of(constant: Array | Codes) -> Type:
 
 @dataclass(frozen=True)
 class Cast:
-    """What fills a slot: the operand is smoothed, if at all, and then rounded to a format.
+    """Fake quantization of an operand or a result: it is smoothed, if at all, and then rounded to a format.
 
     The names are of constants. `scale` and `zero_point` have an entry for each block; without them, a format that
     has scales finds them at each call. Smoothing is `(x - offset) * multiplier` along the last axis, and the node's
@@ -95,6 +97,12 @@ class Trait(enum.Flag):
     WINDOWED = enum.auto()  # slides a window over an image whose channels are last
     POINTWISE = enum.auto()  # computes each element from the operands' elements at the same place
     ALONG_AXIS = enum.auto()  # works along its `axis` attribute, and leaves the other axes alone
+    REARRANGES = enum.auto()  # gives each element of its input exactly once, in another shape or order
+    VIEW = enum.auto()  # rearranges or repeats its whole input
+    WORTH_PACKING = enum.auto()  # costs enough for each token that skipping padding pays for gathering the real ones
+    # Of elementwise functions:
+    COMMUTATIVE = enum.auto()
+    SMOOTH = enum.auto()  # has no steps or kinks, so it can be identified from samples on a fine grid
 
 
 @dataclass(frozen=True)
@@ -104,17 +112,22 @@ class Op:
     name: str
     family: str
     operands: tuple[str, ...]  # a name ends in `?` if the operand may be None, and the last in `*` if it repeats
-    attributes: Mapping[str, str]  # each one's kind
     infer: Callable[..., Type]  # the result's type, from the operands' types and the attributes
     follow: Callable[..., Following]
     meaning: Callable[..., Array]  # the reference implementation, from the operands' arrays and the attributes
+    attributes: Mapping[str, str]  # each one's kind
     slots: tuple[str, ...]  # what may have a cast: operands by name, and the output
-    inner_casts: bool  # whether `meaning` applies all of those but the output's itself
-    related: str  # PyTorch's other names for it
-    on_codes: bool  # whether PyTorch's form also takes quantized tensors
-    traits: Trait
+    smoothed_slot: str = ""  # the one whose cast may smooth
+    column_slot: str = ""  # the one that is summed down its columns, so that a format's blocks run that way
+    inner_casts: bool = False  # whether `meaning` applies all the casts but the output's itself
+    traits: Trait = Trait.NONE
+    function_traits: Mapping[str, Trait] = field(default_factory=dict)  # more, by the node's `function`
     # What an attribute means where a node or a file leaves it out. A new attribute needs one, and none may change.
-    defaults: Mapping[str, object]
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    aten: str = ""  # the ATen operator and `torch` function that takes its operands and then its attributes, in order
+    onnx: str = ""  # the ONNX operator with the same operands and attributes, then any attributes that are inputs there
+    related: str = ""  # PyTorch's other names for it
+    on_codes: bool = False  # whether PyTorch's form also takes quantized tensors
 
     @cached_property
     def places(self) -> Mapping[str, int]:
@@ -152,8 +165,9 @@ class Node:
             object.__setattr__(self, "attrs", {**defaults, **self.attrs})
 
     def has(self, traits: Trait) -> bool:
-        """Whether its operator has any of these traits."""
-        return bool(op_of(self).traits & traits)
+        """Whether its operator, or its elementwise function, has any of these traits."""
+        op = op_of(self)
+        return bool(op.traits & traits or op.function_traits.get(self.kind, Trait.NONE) & traits)
 
     def optional(self, operand: str) -> str | None:
         """The value that is the operand of this name, or None if the node was given none."""
@@ -185,6 +199,11 @@ class Node:
         return self.optional("bias")
 
     @property
+    def carried_cast(self) -> Cast | None:
+        """The cast that it applies, if it is an identity node."""
+        return self.casts.get("input") if self.op == "identity" else None
+
+    @property
     def kind(self) -> str:
         """The function of an elementwise node, and otherwise the operator."""
         return self.attrs["function"] if self.op == "elementwise" else self.op
@@ -204,11 +223,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Input:
-    """`default` fills an input that the caller leaves out. A mask holds only zeros and ones."""
+    """One of a graph's inputs."""
 
     type: Type
-    default: int | None = None
-    is_mask: bool = False
+    default: int | None = None  # fills it if the caller leaves it out
+    is_mask: bool = False  # whether it holds only zeros and ones
 
 
 # What a text model's optional inputs are filled with.
@@ -228,11 +247,9 @@ class Limits:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """`outputs` are the source model's. `extra_outputs`, and any inputs that only they need, serve `predict`.
+    """A model's computation: its nodes in the order that they run, and the inputs and constants that they read.
 
-    `ignored_inputs` are names that the source accepts and never reads. `codes` are constants that are stored
-    quantized: each means floats, through the cast that reads it. `ranges` are what calibration saw of some values,
-    and `peaks` how far the furthest channels of an activation or a linear layer reach, by the channel's number.
+    `outputs` are the source model's. `extra_outputs`, and any inputs that only they need, serve `predict`.
     """
 
     inputs: Mapping[str, Input]
@@ -243,9 +260,10 @@ class Graph:
     types: Mapping[str, Type]
     extra_inputs: tuple[str, ...] = ()
     extra_outputs: Mapping[str, str] = field(default_factory=dict)
-    ignored_inputs: tuple[str, ...] = ()
-    codes: Mapping[str, Codes] = field(default_factory=dict)
-    ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    ignored_inputs: tuple[str, ...] = ()  # names that the source accepts and never reads
+    codes: Mapping[str, Codes] = field(default_factory=dict)  # quantized constants, decoded by the cast that reads them
+    ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # the least and most that calibration saw
+    # For an activation or a linear layer, the absmax of its largest channels, by the channel's number.
     peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     module_classes: Mapping[str, str] = field(default_factory=dict)  # by path, for the modules around the nodes
 
@@ -294,7 +312,7 @@ class Graph:
         return needed
 
     def pruned(self) -> Graph:
-        """Without the nodes and constants that no output needs."""
+        """A copy without the nodes and constants that no output needs."""
         needed = self.ancestors(self.results) | set(self.inputs)
         return replace(
             self,

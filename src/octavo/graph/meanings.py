@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from octavo.graph.interpreter import run_node
-from octavo.graph.ir import Array, Node
+from octavo.graph.ir import Array, Node, Trait
 from octavo.graph.patterns import Values, number_in
 from octavo.graph.sizes import Shape
 
@@ -18,9 +18,7 @@ def without_ones(shape: Shape) -> Shape:
 
 def only_moves_ones(values: Values, node: Node) -> bool:
     """Whether a node is a reshape that only adds or drops axes of 1."""
-    return node.op == "reshape" and without_ones(node.attrs["shape"]) == without_ones(
-        values.types[node.operands[0]].shape
-    )
+    return node.op == "reshape" and without_ones(node.attrs["shape"]) == without_ones(values.types[node.input].shape)
 
 
 def as_function_of(values: Values, subject: str | Node, source: str) -> Callable[[Array], Array] | None:
@@ -34,7 +32,7 @@ def as_function_of(values: Values, subject: str | Node, source: str) -> Callable
         if isinstance(item, str) and (item == source or item in order or number_in(values, item) is not None):
             return True
         node = values.producers.get(item) if isinstance(item, str) else item
-        if node is None or node.op not in ("elementwise", "convert") or node.casts or depth > _DEEPEST:
+        if node is None or not node.has(Trait.POINTWISE) or node.casts or depth > _DEEPEST:
             return False
         if not all(visit(name, depth + 1) for name in node.operands):
             return False
@@ -55,7 +53,7 @@ def chain_sources(values: Values, subject: str | Node) -> list[str]:
     """The values that `subject` is an elementwise function of, each one by itself, nearest first."""
     sources: list[str] = []
     node = values.producers.get(subject) if isinstance(subject, str) else subject
-    while node is not None and node.op in ("elementwise", "convert") and len(sources) < _DEEPEST:
+    while node is not None and node.has(Trait.POINTWISE) and len(sources) < _DEEPEST:
         varying = [name for name in node.operands if number_in(values, name) is None]
         if not varying:
             break

@@ -11,9 +11,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from octavo.graph.ir import Array, Node, Type
+from octavo.graph.ir import Array, Node, Trait, Type
+from octavo.graph.ops.elementwise import FUNCTIONS
 
-_COMMUTATIVE = {"add", "mul", "and", "or", "minimum", "maximum", "equal"}
+# By kind, since importers also match nodes that are not yet our operators.
+_COMMUTATIVE = {name for name, function in FUNCTIONS.items() if function.traits & Trait.COMMUTATIVE}
 
 Bindings: TypeAlias = dict[str, str]
 
@@ -50,10 +52,11 @@ def number_in(values: Values, value: str) -> float | None:
     return array.item() if array is not None and array.size == 1 else None
 
 
-def producer(values: Values, value: str, *kinds: str) -> Node | None:
-    """The node that computes a value, if it is of one of these kinds."""
+def producer(values: Values, value: str, *kinds: str | Trait) -> Node | None:
+    """The node that computes a value, if it is of one of these kinds or has one of these traits."""
     node = values.producers.get(value)
-    return node if node is not None and node.kind in kinds else None
+    fits = node and any(node.has(kind) if isinstance(kind, Trait) else node.kind == kind for kind in kinds)
+    return node if fits else None
 
 
 def match(values: Values, subject: str | Node, pattern: Pattern) -> Bindings | None:

@@ -7,12 +7,13 @@ without symbols is a plain int. Floor division, min and max are opaque factors o
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from octavo.errors import OctavoError
 from octavo.support import limits
@@ -22,6 +23,8 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordi
 
 @dataclass(frozen=True)
 class Applied:
+    """A floor division, min or max of two sizes."""
+
     function: str
     left: Size
     right: Size
@@ -58,13 +61,14 @@ class Expression:
 
     def __repr__(self) -> str:
         def spell(factors: tuple[Factor, ...], times: int) -> str:
-            return "*".join([str(times)] * (times != 1 or not factors) + [str(factor) for factor in factors])
+            return "*".join(map(str, factors if times == 1 and factors else (times, *factors)))
 
         return " + ".join(spell(*term) for term in self.terms).replace("+ -", "- ")
 
 
 Size: TypeAlias = int | Expression
 Shape: TypeAlias = tuple[Size, ...]
+T = TypeVar("T")
 
 
 def _terms(size: Size) -> tuple[Term, ...]:
@@ -82,7 +86,7 @@ def _sum(terms: Iterable[Term]) -> Size:
 
 
 def _checked(size: Expression) -> Expression:
-    """Each product, and each division, can double an expression's length."""
+    """Refuses an expression that is too long. Each product, and each division, can double its length."""
     limits.check(len(str(size)), limits.SIZE_CHARACTERS, "a size's expression", "characters")
     return size
 
@@ -112,7 +116,7 @@ def _opaque(function: str, left: Size, right: Size) -> Expression:
 
 
 def _floor_divided(left: Size, right: int) -> Size:
-    """Multiples come out, and nested divisions join, so that the sizes after strides have one spelling."""
+    """Floor division. Multiples come out and nested divisions join, so that sizes after strides have one spelling."""
     whole = _sum((factors, times // right) for factors, times in _terms(left) if times % right == 0 or not factors)
     rest = left - whole * right
     match _terms(rest):
@@ -131,15 +135,15 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def divide_exactly(size: Size, by: Size) -> Size:
-    """For a size that is known to be a multiple. Factors cancel where they can, and else it is a floor division."""
+    """Divides a size that is known to be a multiple. Factors cancel where they can, and else it is a floor division."""
     if by == 0:
         raise OctavoError(f"the size {size} cannot be divided by zero")
     if size == by:
         return 1
     (factors, times), *others = _terms(by)
-    if others or any(own % times or Counter(factors) - Counter(held) for held, own in _terms(size)):
+    if others or any(count % times or Counter(factors) - Counter(held) for held, count in _terms(size)):
         return apply("floordiv", size, by)
-    return _sum((tuple((Counter(held) - Counter(factors)).elements()), own // times) for held, own in _terms(size))
+    return _sum((tuple((Counter(held) - Counter(factors)).elements()), count // times) for held, count in _terms(size))
 
 
 def is_polynomial(size: Size) -> bool:
@@ -174,6 +178,22 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
         return sum(times * math.prod(map(factor_value, factors)) for factors, times in size.terms)
     except ZeroDivisionError:
         raise OctavoError(f"the size {size} divides by zero") from None
+
+
+def fold(size: Expression, part: Callable[[Size], T], named: Callable[[str], T], join: Callable[[str, T, T], T]) -> T:
+    """Translates an expression into another language's arithmetic.
+
+    `part` translates its numbers and inner expressions, `named` its symbols, and `join` an "add", "multiply",
+    "floordiv", "min" or "max" of two translations.
+    """
+
+    def term(factors: tuple[Factor, ...], times: int) -> T:
+        parts = [named(f) if isinstance(f, str) else join(f.function, part(f.left), part(f.right)) for f in factors]
+        if times != 1 or not factors:
+            parts.append(part(times))
+        return functools.reduce(functools.partial(join, "multiply"), parts)
+
+    return functools.reduce(functools.partial(join, "add"), [term(*each) for each in size.terms])
 
 
 def parse(text: str) -> Size:

@@ -13,8 +13,6 @@ from octavo.graph.ir import DTYPES, Cast, Graph, Node, Op, Stored, Type, op_of, 
 from octavo.graph.ops.record import ATTRIBUTE_KINDS, expect
 from octavo.support import limits
 
-_SMOOTHED = {("linear", "input"), ("identity", "input")}
-
 
 def infer_type(node: Node, types: Mapping[str, Type], stored: Stored) -> Type:
     """The type of a node's result, after checking the node against its operator's record."""
@@ -71,7 +69,7 @@ def _check_casts(node: Node, op: Op, result: Type, types: Mapping[str, Type], st
             whole = cast and not cast.offset and (cast.scale or cast.format.scale_grid is None)
             expect(whole, f"the codes {name!r} need a cast with a stored scale and no smoothing")
     for slot, cast in node.casts.items():
-        expect(not cast.offset or (node.op, slot) in _SMOOTHED, "only a linear layer's input is smoothed")
+        expect(not cast.offset or slot == op.smoothed_slot, "only a linear layer's input is smoothed")
         if op.inner_casts and slot != OUTPUT:
             expect(not cast.scale or cast.format.whole_tensor, "a stored scale inside it must be for the whole tensor")
             _check_cast(cast, (1,), stored)
@@ -88,7 +86,7 @@ def _check_casts(node: Node, op: Op, result: Type, types: Mapping[str, Type], st
 
 
 def _check_cast(cast: Cast, shape: sizes.Shape, stored: Stored) -> None:
-    """Blocks run along the last axis of `shape`."""
+    """Checks a cast's constants against an operand whose blocks run along the last axis of `shape`."""
     format, length = cast.format, shape[-1]
 
     def check(name: str | None, shapes: list[sizes.Shape], grid: Grid | None = None) -> None:

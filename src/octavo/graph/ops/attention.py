@@ -25,6 +25,7 @@ from octavo.graph.ir import Array, Cast, Following, Graph, Trait, Type
 from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_floats, op
 
 QUERY, KEY, VALUE, KEY_MASK, BIAS, DISTANCE_BIAS = range(6)
+QUERY_KEY_VALUE = ("query", "key", "value")
 
 # A score this low leaves a key no weight at all in float32. It is the mildest mask that models use.
 HIDDEN = -1e4
@@ -39,7 +40,7 @@ INT8_CASTS = {
 
 def real_tokens(graph: Graph, value: str) -> str | None:
     """The key mask that tells a [batch, tokens, ...] value's real tokens from padding, if there is one."""
-    masks = filter(None, (node.inputs[KEY_MASK] for node in graph.nodes_of("attention")))
+    masks = filter(None, (node.optional("key_mask") for node in graph.nodes_of("attention")))
     return next((mask for mask in masks if graph.types[mask].shape == graph.types[value].shape[:2]), None)
 
 
@@ -83,10 +84,11 @@ def _infer(
 
 
 def _follow(axis: int, result: Type, *operands: Any, **_: object) -> Following:
-    """Only sequences. Queries are independent too, but each needs its column, so callers treat them apart."""
+    """Sequences are independent. So are queries, but each needs its column, so callers treat them apart."""
+    *_others, bias, _distance_bias = operands
     if axis != 0:
         return None
-    return [0, 0, 0, 0, broadcast_axis(0, Type("float32", (*result.shape, 1)), operands[BIAS]), None]
+    return [0, 0, 0, 0, broadcast_axis(0, Type("float32", (*result.shape, 1)), bias), None]
 
 
 @op(
@@ -105,7 +107,7 @@ def _follow(axis: int, result: Type, *operands: Any, **_: object) -> Following:
     slots="query key product scores probabilities weights value output",
     inner_casts=True,
     related="scaled_dot_product_attention",
-    traits=Trait.LAYER,
+    traits=Trait.LAYER | Trait.WORTH_PACKING,
     defaults={"causal": False, "window": None, "query_start": 0},
 )
 def attention(
@@ -129,8 +131,10 @@ def attention(
     real = (np.ones((batch, length), bool) if key_mask is None else key_mask)[:, None, :, None]
     count = np.maximum(real.sum(axis=2, keepdims=True), 1).astype(np.float32)
 
-    def by_head(x: Array, own: int) -> Array:
-        return np.repeat(x.reshape(*x.shape[:2], own, x.shape[-1] // own).swapaxes(1, 2), heads // own, axis=1)
+    def by_head(x: Array, distinct: int) -> Array:
+        return np.repeat(
+            x.reshape(*x.shape[:2], distinct, x.shape[-1] // distinct).swapaxes(1, 2), heads // distinct, axis=1
+        )
 
     def about_mean(slot: str, x: Array) -> tuple[Array, Array | float]:
         x = np.where(real, by_head(x, key_heads), 0)

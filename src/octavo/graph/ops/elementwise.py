@@ -23,19 +23,18 @@ _CASTS_AND_COPIES = (
 
 @dataclass(frozen=True)
 class Function:
-    """`aten` names the PyTorch operators that mean exactly this. `gives` is the result's dtype, if it differs.
-
-    `related` and `on_codes` are as for an operator.
-    """
+    """An elementwise function's record. `family`, `related`, `on_codes` and `traits` are as for an operator."""
 
     arity: int
     takes: tuple[str, ...]
     meaning: Callable[..., Any]
-    aten: str = ""
-    gives: str | None = None
+    aten: str = ""  # the ATen operators that mean exactly this
+    gives: str | None = None  # the result's dtype, if it is not the operands'
     family: str = "elementwise"
     related: str = ""
     on_codes: bool = False
+    traits: Trait = Trait.NONE
+    neutral: float | None = None  # the second operand with which it gives the first unchanged
 
 
 def _erf(x: Array) -> Array:
@@ -54,40 +53,45 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 FUNCTIONS = {
-    "add": Function(2, NUMBER, np.add, family="add", related="iadd radd"),
-    "sub": Function(2, NUMBER, np.subtract, family="add"),
-    "mul": Function(2, NUMBER, np.multiply, family="mul", related="imul rmul"),
-    "div": Function(2, FLOAT, np.divide, family="mul", related="truediv"),
+    "add": Function(
+        2, NUMBER, np.add, family="add", related="iadd radd", traits=Trait.COMMUTATIVE | Trait.SMOOTH, neutral=0
+    ),
+    "sub": Function(2, NUMBER, np.subtract, family="add", traits=Trait.SMOOTH, neutral=0),
+    "mul": Function(
+        2, NUMBER, np.multiply, family="mul", related="imul rmul", traits=Trait.COMMUTATIVE | Trait.SMOOTH, neutral=1
+    ),
+    "div": Function(2, FLOAT, np.divide, family="mul", related="truediv", traits=Trait.SMOOTH, neutral=1),
     "floor_div": Function(2, ("int64",), np.floor_divide, related="floor_divide", on_codes=True),
     "pow": Function(2, FLOAT, np.power),
-    "minimum": Function(2, NUMBER, np.minimum, "minimum clamp_max"),
-    "maximum": Function(2, NUMBER, np.maximum, "maximum clamp_min"),
-    "neg": Function(1, NUMBER, np.negative, "neg"),
+    "minimum": Function(2, NUMBER, np.minimum, "minimum clamp_max", traits=Trait.COMMUTATIVE),
+    "maximum": Function(2, NUMBER, np.maximum, "maximum clamp_min", traits=Trait.COMMUTATIVE),
+    "neg": Function(1, NUMBER, np.negative, "neg", traits=Trait.SMOOTH),
     "abs": Function(1, NUMBER, np.abs, "abs"),
     "floor": Function(1, FLOAT, np.floor),
     "round": Function(1, FLOAT, np.rint),
     "sqrt": Function(1, FLOAT, np.sqrt, "sqrt"),
-    "exp": Function(1, FLOAT, np.exp, "exp", family="activation"),
+    "exp": Function(1, FLOAT, np.exp, "exp", family="activation", traits=Trait.SMOOTH),
     # Through float64 the result is correctly rounded, so position buckets do not depend on NumPy's build.
     "log": Function(1, FLOAT, lambda x: np.log(x, dtype=np.float64), "log"),
     "sin": Function(1, FLOAT, lambda x: np.sin(x, dtype=np.float64), "sin"),
     "cos": Function(1, FLOAT, lambda x: np.cos(x, dtype=np.float64), "cos"),
-    "erf": Function(1, FLOAT, _erf, "erf", family="activation"),
-    "tanh": Function(1, FLOAT, np.tanh, "tanh", family="activation", on_codes=True),
-    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid", family="activation", on_codes=True),
+    "erf": Function(1, FLOAT, _erf, "erf", family="activation", traits=Trait.SMOOTH),
+    "tanh": Function(1, FLOAT, np.tanh, "tanh", family="activation", on_codes=True, traits=Trait.SMOOTH),
+    "sigmoid": Function(1, FLOAT, _sigmoid, "sigmoid", family="activation", on_codes=True, traits=Trait.SMOOTH),
     "relu": Function(1, FLOAT, lambda x: np.maximum(x, 0), family="activation", on_codes=True),
     "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2, family="activation"),
     "gelu_tanh": Function(1, FLOAT, _gelu_tanh, family="activation"),
     "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu", family="activation"),
     "hardswish": Function(1, FLOAT, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), "hardswish", family="activation"),
-    "equal": Function(2, DTYPES, np.equal, "eq", gives="bool"),
+    "equal": Function(2, DTYPES, np.equal, "eq", gives="bool", traits=Trait.COMMUTATIVE),
     "less": Function(2, NUMBER, np.less, "lt", gives="bool"),
     "less_equal": Function(2, NUMBER, np.less_equal, "le", gives="bool"),
-    "and": Function(2, BOOL, np.logical_and, "logical_and"),
-    "or": Function(2, BOOL, np.logical_or, "logical_or"),
+    "and": Function(2, BOOL, np.logical_and, "logical_and", traits=Trait.COMMUTATIVE, neutral=True),
+    "or": Function(2, BOOL, np.logical_or, "logical_or", traits=Trait.COMMUTATIVE, neutral=False),
     "not": Function(1, BOOL, np.logical_not, "logical_not"),
     "where": Function(3, DTYPES, np.where),
 }
+_TRAITS = {name: function.traits for name, function in FUNCTIONS.items()}
 
 
 def _infer(*operands: Type, function: str) -> Type:
@@ -106,7 +110,7 @@ def _follow(axis: int, result: Type, *operands: Type, **_: object) -> Following:
     return [broadcast_axis(axis, result, operand) for operand in operands]
 
 
-@op("elementwise", "input*", _infer, _follow, {"function": "str"}, traits=Trait.POINTWISE)
+@op("elementwise", "input*", _infer, _follow, {"function": "str"}, traits=Trait.POINTWISE, function_traits=_TRAITS)
 def elementwise(*operands: Array, function: str) -> Array:
     record = FUNCTIONS[function]
     return np.asarray(record.meaning(*operands), record.gives or operands[-1].dtype)
@@ -122,7 +126,7 @@ def convert(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 
 
-@op("identity", "input", lambda x: x, _follow, slots="input", related=_CASTS_AND_COPIES)
+@op("identity", "input", lambda x: x, _follow, slots="input", smoothed_slot="input", related=_CASTS_AND_COPIES)
 def identity(x: Array) -> Array:
     """Carries a cast that has been taken off another node."""
     return x

@@ -33,8 +33,9 @@ def _infer_linear(x: Type, weight: Type, bias: Type | None) -> Type:
     _infer_linear,
     _follow_rows,
     slots="input weight bias output",
+    smoothed_slot="input",
     related="addmm",
-    traits=Trait.LAYER | Trait.WEIGHTED | Trait.GEMM,
+    traits=Trait.LAYER | Trait.WEIGHTED | Trait.GEMM | Trait.WORTH_PACKING,
 )
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     product = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], len(weight))
@@ -59,6 +60,8 @@ def _follow_matmul(axis: int, result: Type, left: Type, right: Type) -> Followin
     _infer_matmul,
     _follow_matmul,
     slots="input multiplier output",
+    column_slot="multiplier",
+    onnx="MatMul",
     related="mm bmm",
     traits=Trait.LAYER,
 )
@@ -80,10 +83,10 @@ def _infer_embedding(ids: Type, table: Type, gain: Type | None) -> Type:
     _infer_embedding,
     _follow_rows,
     slots="weight output",
-    traits=Trait.LAYER | Trait.WEIGHTED,
+    traits=Trait.LAYER | Trait.WEIGHTED | Trait.WORTH_PACKING,
 )
 def embedding(ids: Array, table: Array, gain: Array | None) -> Array:
-    """`gain` undoes the smoothing of a table that a linear layer shares."""
+    """Looks up rows of a table. `gain` undoes the smoothing of a table that a linear layer shares."""
     expect(((ids >= 0) & (ids < len(table))).all(), f"an index is outside a table of {len(table)} rows")
     return table[ids] if gain is None else table[ids] * gain
 
@@ -103,7 +106,7 @@ def _infer_norm(x: Type, gain: Type, shift: Type, **_: object) -> Type:
     {"epsilon": "float", "centre": "bool"},
     "input weight bias output",
     related="layer_norm rms_norm",
-    traits=Trait.LAYER,
+    traits=Trait.LAYER | Trait.WORTH_PACKING,
     defaults={"centre": True},
 )
 def norm(x: Array, gain: Array, shift: Array, *, epsilon: float, centre: bool) -> Array:
@@ -151,7 +154,16 @@ def reduce(x: Array, *, axis: int, reduction: str) -> Array:
     return getattr(wide, reduction)(axis=axis, keepdims=True).astype(x.dtype)
 
 
-@op("reduce", "input", _infer_along, follow_other_axes, {"axis": "int"}, traits=Trait.ALONG_AXIS)
+@op(
+    "reduce",
+    "input",
+    _infer_along,
+    follow_other_axes,
+    {"axis": "int"},
+    traits=Trait.ALONG_AXIS,
+    aten="cumsum",
+    onnx="CumSum axis",
+)
 def cumsum(x: Array, *, axis: int) -> Array:
     return np.cumsum(x, axis, np.float64 if x.dtype == np.float32 else x.dtype).astype(x.dtype)
 
@@ -162,7 +174,7 @@ def _infer_argsort(x: Type, *, descending: bool) -> Type:
 
 @op("reduce", "input", _infer_argsort, _follow_rows, {"descending": "bool"}, defaults={"descending": False})
 def argsort(x: Array, *, descending: bool) -> Array:
-    """Along the last axis. Equal values keep their order, and NaN is the largest."""
+    """The order that sorts the last axis. Equal values keep their order, and NaN is the largest."""
     if not descending:
         return np.argsort(x, kind="stable").astype(np.int64)
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1].astype(np.int64)

@@ -13,7 +13,7 @@ from octavo.graph.sizes import Shape, Size
 
 
 def follow_other_axes(result_axis: int, _result: Type, *operands: Type, axis: int, **_: object) -> Following:
-    """For an operator that works along `axis` and leaves the others alone."""
+    """The `follow` rule of an operator that works along `axis` and leaves the others alone."""
     return None if result_axis == axis else [result_axis] * len(operands)
 
 
@@ -26,9 +26,9 @@ def _infer_reshape(x: Type, *, shape: Shape) -> Type:
 
 def _follow_reshape(axis: int, result: Type, x: Type, **_: object) -> Following:
     outside = sizes.product(result.shape[:axis])
-    for own, size in enumerate(x.shape):
-        if size == result.shape[axis] and sizes.product(x.shape[:own]) == outside:
-            return [own]
+    for input_axis, size in enumerate(x.shape):
+        if size == result.shape[axis] and sizes.product(x.shape[:input_axis]) == outside:
+            return [input_axis]
     return None
 
 
@@ -39,6 +39,7 @@ def _follow_reshape(axis: int, result: Type, x: Type, **_: object) -> Following:
     _follow_reshape,
     {"shape": "shape"},
     related="view flatten unflatten squeeze unsqueeze resize shape size numel",
+    traits=Trait.VIEW | Trait.REARRANGES,
 )
 def reshape(x: Array, *, shape: tuple[int, ...]) -> Array:
     return x.reshape(shape)
@@ -49,7 +50,15 @@ def _infer_transpose(x: Type, *, order: tuple[int, ...]) -> Type:
     return Type(x.dtype, tuple(x.shape[axis] for axis in order))
 
 
-@op("shape", "input", _infer_transpose, lambda axis, *_, order: [order[axis]], {"order": "ints"}, related="permute t")
+@op(
+    "shape",
+    "input",
+    _infer_transpose,
+    lambda axis, *_, order: [order[axis]],
+    {"order": "ints"},
+    related="permute t",
+    traits=Trait.VIEW | Trait.REARRANGES,
+)
 def transpose(x: Array, *, order: tuple[int, ...]) -> Array:
     return x.transpose(order)
 
@@ -66,6 +75,7 @@ def _infer_broadcast(x: Type, *, shape: Shape) -> Type:
     lambda axis, result, x, **_: [broadcast_axis(axis, result, x)],
     {"shape": "shape"},
     related="expand repeat repeat_interleave",
+    traits=Trait.VIEW,
 )
 def broadcast(x: Array, *, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(x, shape)
@@ -136,5 +146,5 @@ def gather(x: Array, *indices: Array, axis: int) -> Array:
     defaults={"start": 0, "step": 1},
 )
 def range_(*, start: int, length: int, step: int) -> Array:
-    """With a length of 1, this is how a size becomes a value."""
+    """Counts from `start`. With a length of 1, this is how a size becomes a value."""
     return start + step * np.arange(length, dtype=np.int64)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from octavo.errors import OctavoError
-from octavo.graph.ir import OPS, Array, Following, Node, Op, Trait, Type, op_of
+from octavo.graph.ir import OPS, Array, Following, Node, Op, Type, op_of
 from octavo.graph.sizes import Expression, Shape, Size
 
 
@@ -40,13 +40,9 @@ def op(
     follow: Callable[..., Following],
     attributes: Mapping[str, str] | None = None,
     slots: str = "",
-    inner_casts: bool = False,
-    related: str = "",
-    on_codes: bool = False,
-    traits: Trait = Trait.NONE,
-    defaults: Mapping[str, object] | None = None,
+    **facts: Any,
 ) -> Callable[[Meaning], Meaning]:
-    """Registers the decorated function as the NumPy meaning of the operator of its name."""
+    """Registers the decorated function as the NumPy meaning of the operator of its name. `Op` has the fields."""
 
     def register(meaning: Meaning) -> Meaning:
         name = meaning.__name__.rstrip("_")
@@ -54,16 +50,12 @@ def op(
             name,
             family,
             tuple(operands.split()),
-            attributes or {},
             infer,
             follow,
             meaning,
+            attributes or {},
             tuple(slots.split()),
-            inner_casts,
-            related,
-            on_codes,
-            traits,
-            defaults or {},
+            **facts,
         )
         return meaning
 
@@ -71,7 +63,8 @@ def op(
 
 
 def following(node: Node, types: Mapping[str, Type], axis: int) -> Following:
-    casts, block_axes = node.casts.values(), 2 if node.op == "matmul" else 1
+    """The axis of each operand that runs along an axis of the result, or None if the node or its casts mix along it."""
+    casts, block_axes = node.casts.values(), 2 if op_of(node).column_slot else 1
     in_blocks = axis >= types[node.name].rank - block_axes
     by_sample = axis > 0 and any(cast.format.by_sample for cast in casts)
     if by_sample or any(cast.mixes_vectors or (in_blocks and not cast.is_pointwise) for cast in casts):
@@ -108,8 +101,8 @@ def broadcast_axis(axis: int, result: Type, operand: Type | None) -> int | None:
     """The operand's axis that lines up with the result's, unless the operand is broadcast along it."""
     if operand is None:
         return None
-    own = axis - (result.rank - operand.rank)
-    return own if own >= 0 and operand.shape[own] == result.shape[axis] else None
+    aligned = axis - (result.rank - operand.rank)
+    return aligned if aligned >= 0 and operand.shape[aligned] == result.shape[axis] else None
 
 
 def resized(shape: Shape, axis: int, size: Size) -> Shape:

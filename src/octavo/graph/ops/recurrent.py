@@ -31,20 +31,20 @@ def _infer(gates: Type, weight: Type, bias: Type, start: Type, *, cell: str, rev
     return Type("float32", (gates.shape[0], gates.shape[1] + int(cell == "lstm"), width))
 
 
-def _next_state(cell: str, given: Array, own: Array, last: Array) -> Array:
+def _next_state(cell: str, given: Array, recurring: Array, last: Array) -> Array:
     def sigmoid(x: Array) -> Array:
         return elementwise(x, function="sigmoid")
 
     if cell == "lstm":
-        admit, keep, fresh, show = np.split(given + own, 4, axis=1)
+        admit, keep, fresh, show = np.split(given + recurring, 4, axis=1)
         cells = sigmoid(keep) * last[:, fresh.shape[1] :] + sigmoid(admit) * np.tanh(fresh)
         return np.concatenate([sigmoid(show) * np.tanh(cells), cells], axis=1)
     if cell == "gru":
         width = last.shape[1]
-        reset, keep = np.split(sigmoid((given + own)[:, : 2 * width]), 2, axis=1)
-        fresh = np.tanh(given[:, 2 * width :] + reset * own[:, 2 * width :])
+        reset, keep = np.split(sigmoid((given + recurring)[:, : 2 * width]), 2, axis=1)
+        fresh = np.tanh(given[:, 2 * width :] + reset * recurring[:, 2 * width :])
         return fresh + keep * (last - fresh)
-    return elementwise(given + own, function=cell)
+    return elementwise(given + recurring, function=cell)
 
 
 @op(

@@ -25,9 +25,9 @@ _LARGEST_SETTING = 1 << 20
 def _places(shape: sizes.Shape, window: Mapping[str, Any]) -> sizes.Shape:
     """The result's sizes between its batch and its channels."""
     settings = [window[name] for name in WINDOW]
-    expect(3 <= len(shape) <= 5 and {len(own) for own in settings} == {len(shape) - 2}, "its window does not fit")
+    expect(3 <= len(shape) <= 5 and {len(axes) for axes in settings} == {len(shape) - 2}, "its window does not fit")
     in_range = all(
-        least <= n <= _LARGEST_SETTING for least, own in zip((1, 1, 1, 0, 0), settings, strict=True) for n in own
+        least <= n <= _LARGEST_SETTING for least, axes in zip((1, 1, 1, 0, 0), settings, strict=True) for n in axes
     )
     expect(in_range, "its window has a setting out of range")
     places = tuple(
@@ -77,12 +77,12 @@ def _infer_conv(x: Type, weight: Type, bias: Type | None, *, groups: int, **wind
     defaults={"groups": 1},
 )
 def conv(x: Array, weight: Array, bias: Array | None, *, groups: int, **window: Any) -> Array:
-    """A row of `weight` has, for each place in the window, one value for each channel of its group."""
+    """Convolution. A row of `weight` has, for each place in the window, one value for each channel of its group."""
     channels = x.shape[-1] // groups
     filters = weight.reshape(groups, len(weight) // groups, -1, channels).transpose(2, 0, 3, 1)
     total: Any = 0
-    for seen, own in zip(_taps(x, 0, window), filters, strict=True):
-        total = total + seen.reshape(-1, groups, channels).swapaxes(0, 1) @ own
+    for seen, tap_weights in zip(_taps(x, 0, window), filters, strict=True):
+        total = total + seen.reshape(-1, groups, channels).swapaxes(0, 1) @ tap_weights
     result = total.swapaxes(0, 1).reshape(*seen.shape[:-1], len(weight))
     return result if bias is None else result + bias
 
@@ -112,6 +112,6 @@ def _infer_pool(x: Type, *, reduction: str, **window: Any) -> Type:
     traits=Trait.WINDOWED,
 )
 def pool(x: Array, *, reduction: str, **window: Any) -> Array:
-    """Padding is left out."""
+    """The sum or the maximum of each window, leaving out padding."""
     fill, combine = (0, np.add) if reduction == "sum" else (-np.inf, np.maximum)
     return np.array(functools.reduce(combine, _taps(x, fill, window)))

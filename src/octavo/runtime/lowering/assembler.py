@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +47,7 @@ class Assembler:
         self.program = _core.Program(isa)
         self.steps: list[StepInfo] = []
         self._symbols = list(symbols)
-        self._sizes: dict[tuple[_core.SizeOp, int, int], int] = {}
+        self._sizes: dict[tuple[str, int, int], int] = {}
         self._size_ids: dict[Size, int] = {}
         self._places: list[tuple[_core.Storage, int] | None] = []  # None until a slot is chosen
         self._written: dict[int, tuple[int, Tensor]] = {}  # buffer -> the step that fills it, and as what
@@ -56,30 +55,22 @@ class Assembler:
 
     def size(self, size: Size) -> int:
         if size not in self._size_ids:
-            if isinstance(size, int):
-                self._size_ids[size] = self._size(_core.SizeOp.constant, size)
-            else:
-                terms = [
-                    self._fold("multiply", [self.size(times), *map(self._factor, factors)])
-                    for factors, times in size.terms
-                ]
-                self._size_ids[size] = self._fold("add", terms)
+            self._size_ids[size] = (
+                self._size("constant", size)
+                if isinstance(size, int)
+                else sizes.fold(size, self.size, self._symbol, self._size)
+            )
         return self._size_ids[size]
 
-    def _size(self, op: _core.SizeOp, a: int = 0, b: int = 0) -> int:
+    def _size(self, op: str, a: int = 0, b: int = 0) -> int:
         if (op, a, b) not in self._sizes:
-            self._sizes[op, a, b] = self.program.add_size(op, a, b)
+            self._sizes[op, a, b] = self.program.add_size(_core.SizeOp[op], a, b)
         return self._sizes[op, a, b]
 
-    def _fold(self, op: str, operands: list[int]) -> int:
-        return functools.reduce(functools.partial(self._size, _core.SizeOp[op]), operands)
-
-    def _factor(self, factor: sizes.Factor) -> int:
-        if isinstance(factor, sizes.Applied):
-            return self._fold(factor.function, [self.size(factor.left), self.size(factor.right)])
-        if factor == sizes.symbol_name(PACKED_TOKENS):
-            return self._size(_core.SizeOp.tokens)
-        return self._size(_core.SizeOp.symbol, self._symbols.index(factor))
+    def _symbol(self, name: str) -> int:
+        if name == sizes.symbol_name(PACKED_TOKENS):
+            return self._size("tokens")
+        return self._size("symbol", self._symbols.index(name))
 
     def tensor(self, dtype: str, shape: Shape, place: tuple[_core.Storage, int] | None = None) -> Tensor:
         self._places.append(place)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from octavo import _core
@@ -111,3 +111,13 @@ class Context:
         result = self.assembler.tensor(tensor.dtype, shape)
         self.copy(StepInfo("broadcast", module), shape, self.strided(tensor, strides), self.strided(result))
         return result
+
+
+Emitter = Callable[[Context, Node], None]
+EMITTERS: dict[str, Emitter] = {}
+
+
+def emitter(emit: Emitter) -> Emitter:
+    """Registers a function as the one that adds the steps for the operator of its name."""
+    EMITTERS[emit.__name__.rstrip("_")] = emit
+    return emit

@@ -10,10 +10,10 @@ from octavo.formats.standard import StandardFloat
 from octavo.graph import sizes
 from octavo.graph.casts import byte_scaling
 from octavo.graph.interpreter import run_node
-from octavo.graph.ir import Node
+from octavo.graph.ir import Node, op_of
 from octavo.graph.ops.record import broadcast_shapes, resized
 from octavo.runtime.lowering.assembler import StepInfo
-from octavo.runtime.lowering.context import Context, strides_of
+from octavo.runtime.lowering.context import EMITTERS, Context, emitter, strides_of
 
 
 def _info(context: Context, node: Node) -> StepInfo:
@@ -43,6 +43,15 @@ def numpy_step(context: Context, node: Node, kind: str | None = None) -> None:
     context.step(node, _core.python_step, compute, tensors, kind=kind, native=False)
 
 
+def plain_step(context: Context, node: Node) -> None:
+    """The step of an operator without an emitter: `_core.<op>_step(*operands, *attributes, result)`, or else NumPy."""
+    if not (make := getattr(_core, f"{node.op}_step", None)):
+        return numpy_step(context, node)
+    operands = [None if value is None else context.operand(node, index) for index, value in enumerate(node.inputs)]
+    context.step(node, make, *operands, *(node.attrs[name] for name in op_of(node).attributes), context.result(node))
+
+
+@emitter
 def elementwise(context: Context, node: Node) -> None:
     operands = context.operands(node)
     if not context.step(
@@ -51,6 +60,7 @@ def elementwise(context: Context, node: Node) -> None:
         numpy_step(context, node)
 
 
+@emitter
 def identity(context: Context, node: Node) -> None:
     cast = node.casts.get("input")
     if cast is None:
@@ -68,10 +78,15 @@ def identity(context: Context, node: Node) -> None:
         numpy_step(context, node, f"cast to {cast.format}")
 
 
+EMITTERS["dropout"] = identity
+
+
+@emitter
 def convert(context: Context, node: Node) -> None:
     context.step(node, _core.convert_step, context.operand(node, 0), context.result(node))
 
 
+@emitter
 def reshape(context: Context, node: Node) -> None:
     source, shape = context.operand(node, 0), context.shape(node.name)
     surplus = sizes.product(source.shape) - sizes.product(shape)
@@ -79,16 +94,19 @@ def reshape(context: Context, node: Node) -> None:
     context.define(node.name, context.assembler.view(source, shape))
 
 
+@emitter
 def transpose(context: Context, node: Node) -> None:
     source, result = context.operand(node, 0), context.result(node)
     strides = [strides_of(source.shape)[axis] for axis in node.attrs["order"]]
     context.copy(_info(context, node), result.shape, context.strided(source, strides), context.strided(result))
 
 
+@emitter
 def broadcast(context: Context, node: Node) -> None:
     context.define(node.name, context.broadcast(context.operand(node, 0), context.shape(node.name), node.origin.module))
 
 
+@emitter
 def slice_(context: Context, node: Node) -> None:
     axis, start, length, step = (node.attrs[name] for name in ("axis", "start", "length", "step"))
     if node.operands[0] in context.packing and (axis, step) == (1, 1):
@@ -107,6 +125,7 @@ def slice_(context: Context, node: Node) -> None:
     context.copy(_info(context, node), result.shape, view, context.strided(result))
 
 
+@emitter
 def concat(context: Context, node: Node) -> None:
     parts, result, axis = context.operands(node), context.result(node), node.attrs["axis"]
     offset: sizes.Size = 0
@@ -115,6 +134,7 @@ def concat(context: Context, node: Node) -> None:
         offset += part.shape[axis] * strides_of(result.shape)[axis]
 
 
+@emitter
 def gather(context: Context, node: Node) -> None:
     source, *indices = context.operands(node)
     shape = broadcast_shapes(*(index.shape for index in indices))
@@ -122,12 +142,14 @@ def gather(context: Context, node: Node) -> None:
     context.step(node, _core.gather_step, source, indices, node.attrs["axis"], context.result(node))
 
 
+@emitter
 def range_(context: Context, node: Node) -> None:
     context.step(
         node, _core.range_step, context.assembler.size(node.attrs["start"]), node.attrs["step"], context.result(node)
     )
 
 
+@emitter
 def matmul(context: Context, node: Node) -> None:
     batch = context.shape(node.name)[:-2]
     left, right = (context.broadcast(x, (*batch, *x.shape[-2:]), node.origin.module) for x in context.operands(node))
@@ -135,10 +157,7 @@ def matmul(context: Context, node: Node) -> None:
     context.step(node, _core.matmul_step, left, right, context.result(node), kind="float matmul", multiply_adds=work)
 
 
-def softmax(context: Context, node: Node) -> None:
-    context.step(node, _core.softmax_step, context.operand(node, 0), context.result(node))
-
-
+@emitter
 def reduce(context: Context, node: Node) -> None:
     reduction = node.attrs["reduction"]
     source = context.operand(node, 0)
@@ -151,11 +170,3 @@ def reduce(context: Context, node: Node) -> None:
         context.result(node),
         kind=reduction,
     )
-
-
-def cumsum(context: Context, node: Node) -> None:
-    context.step(node, _core.cumsum_step, context.operand(node, 0), node.attrs["axis"], context.result(node))
-
-
-def argsort(context: Context, node: Node) -> None:
-    context.step(node, _core.argsort_step, context.operand(node, 0), node.attrs["descending"], context.result(node))

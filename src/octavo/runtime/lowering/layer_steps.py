@@ -12,7 +12,7 @@ from octavo.graph.ir import Cast, Node
 from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY, VALUE
 from octavo.graph.uncasting import bias_of
 from octavo.runtime.lowering.assembler import Part, Tensor
-from octavo.runtime.lowering.context import Context
+from octavo.runtime.lowering.context import Context, emitter
 from octavo.runtime.lowering.fusion import Product
 from octavo.runtime.lowering.support import has_kernel, weight_kernel
 
@@ -79,6 +79,7 @@ def product(context: Context, group: Product) -> None:
     )
 
 
+@emitter
 def norm(context: Context, node: Node) -> None:
     """Quantizes in the same pass for the int8 layers that read the result."""
     graph, packed = context.graph, node.name in context.packing
@@ -104,6 +105,7 @@ def norm(context: Context, node: Node) -> None:
     context.step(node, _core.row_step, rows, fields, quantization, kind="norm, quantize" if cast else "norm")
 
 
+@emitter
 def embedding(context: Context, node: Node) -> None:
     table, gain = context.tensor(node.operands[1]), context.optional(node.inputs[2])
     codes, kind = None, "float"
@@ -115,6 +117,7 @@ def embedding(context: Context, node: Node) -> None:
     context.step(node, _core.lookup_step, table, codes, gain, ids, context.result(node), kind=f"{kind} lookup")
 
 
+@emitter
 def recurrent(context: Context, node: Node) -> None:
     context.weights.pack([(node,)])
     weights, cell = context.weights.packed((node,)), node.attrs["cell"]
@@ -143,6 +146,7 @@ def _head_input(context: Context, value: str, packed: bool) -> Part:
     return Part(_core.HeadInput, tensor, first, width, packed)
 
 
+@emitter
 def attention(context: Context, node: Node) -> None:
     attrs, window = node.attrs, node.attrs["window"]
     query, key, value = node.operands[: VALUE + 1]

@@ -2,42 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from octavo import _core
 from octavo.graph.ir import Graph, Node
 from octavo.runtime.lowering import generic_steps, layer_steps
 from octavo.runtime.lowering.assembler import StepInfo
-from octavo.runtime.lowering.context import Context
+from octavo.runtime.lowering.context import EMITTERS, Context
 from octavo.runtime.lowering.fusion import find_products
 from octavo.runtime.lowering.image_steps import ImageSteps
 from octavo.runtime.lowering.packing import Packing
 from octavo.runtime.lowering.support import has_kernel
 from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.signature import value_bounds
-
-EMITTERS: dict[str, Callable[[Context, Node], None]] = {
-    "attention": layer_steps.attention,
-    "embedding": layer_steps.embedding,
-    "recurrent": layer_steps.recurrent,
-    "argsort": generic_steps.argsort,
-    "norm": layer_steps.norm,
-    "broadcast": generic_steps.broadcast,
-    "concat": generic_steps.concat,
-    "convert": generic_steps.convert,
-    "cumsum": generic_steps.cumsum,
-    "dropout": generic_steps.identity,
-    "elementwise": generic_steps.elementwise,
-    "gather": generic_steps.gather,
-    "identity": generic_steps.identity,
-    "matmul": generic_steps.matmul,
-    "range": generic_steps.range_,
-    "reduce": generic_steps.reduce,
-    "reshape": generic_steps.reshape,
-    "slice": generic_steps.slice_,
-    "softmax": generic_steps.softmax,
-    "transpose": generic_steps.transpose,
-}
 
 
 def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.Program, list[StepInfo]]:
@@ -53,8 +28,8 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
         if images.takes(node):
             images.emit(node)
         elif node.name not in products:
-            emitter = EMITTERS.get(node.op) if has_kernel(graph, node) else None
-            (emitter or generic_steps.numpy_step)(context, node)
+            native = EMITTERS.get(node.op, generic_steps.plain_step)
+            (native if has_kernel(graph, node) else generic_steps.numpy_step)(context, node)
         elif node is products[node.name].anchor:
             layer_steps.product(context, products[node.name])
 

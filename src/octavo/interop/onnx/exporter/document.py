@@ -30,7 +30,7 @@ ELEMENT_TYPES = {
 }
 DTYPES = {"float32": ir.DataType.FLOAT, "int64": ir.DataType.INT64, "bool": ir.DataType.BOOL}
 
-_SIZE_FUNCTIONS = {"min": "Min", "max": "Max"}
+_SIZE_FUNCTIONS = {"add": "Add", "multiply": "Mul", "min": "Min", "max": "Max"}
 
 
 def element_type(grid: Grid) -> Any:
@@ -124,24 +124,15 @@ class Document:
         """As a vector of one int64."""
         if isinstance(size, int):
             return self.constant(np.array([size], np.int64))
-        terms = [
-            functools.reduce(
-                functools.partial(self.emit, "Mul"),
-                [*map(self._factor, factors), *[[times]] * (times != 1)] if factors else [self.size(times)],
-            )
-            for factors, times in size.terms
-        ]
-        return functools.reduce(functools.partial(self.emit, "Add"), terms)
+        return sizes.fold(size, self.size, self._symbol, self._join_sizes)
 
-    def _factor(self, factor: sizes.Factor) -> Any:
-        if isinstance(factor, sizes.Applied):
-            left, right = self.size(factor.left), self.size(factor.right)
-            return (
-                self.floor_divide(left, right)
-                if factor.function == "floordiv"
-                else self.emit(_SIZE_FUNCTIONS[factor.function], left, right)
-            )
-        symbol = sizes.symbol(factor)
+    def _join_sizes(self, function: str, left: Any, right: Any) -> Any:
+        if function == "floordiv":
+            return self.floor_divide(left, right)
+        return self.emit(_SIZE_FUNCTIONS[function], left, right)
+
+    def _symbol(self, symbol_name: str) -> Any:
+        symbol = sizes.symbol(symbol_name)
         name, shape = next(
             (name, spec.type.shape) for name, spec in self._source.inputs.items() if symbol in spec.type.shape
         )

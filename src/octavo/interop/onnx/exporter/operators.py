@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from octavo.graph.ir import Type
+from octavo.graph.ir import OPS, Op, Type
 from octavo.graph.sizes import Size
 from octavo.interop.onnx.exporter import layers
 from octavo.interop.onnx.exporter.document import DTYPES, Document
@@ -67,20 +68,27 @@ def _argsort(d: Document, out: Type, x: Any, *, descending: bool) -> Any:
     return d.emit_several("TopK", [x, d.size(out.shape[-1])], 2, axis=-1, largest=int(descending))[1]
 
 
+def _as_recorded(op: Op, d: Document, out: Type, *operands: Any, **attrs: Any) -> Any:
+    name, *as_inputs = op.onnx.split()
+    numbers = [
+        d.constant((np.float32 if op.attributes[key] == "float" else np.int64)(attrs.pop(key))) for key in as_inputs
+    ]
+    return d.emit(name, *operands, *numbers, **attrs)
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_as_recorded, op) for name, op in OPS.items() if op.onnx},
     "argsort": _argsort,
     "broadcast": lambda d, out, x, shape: d.emit("Expand", x, d.shape(shape)),
     "concat": lambda d, out, *parts, axis: d.emit("Concat", *parts, axis=axis),
     "conv": layers.conv,
     "convert": lambda d, out, x, dtype: d.emit("Cast", x, to=DTYPES[dtype]),
-    "cumsum": lambda d, out, x, axis: d.emit("CumSum", x, d.constant(np.int64(axis))),
     "dropout": lambda d, out, x, p: d.emit("Identity", x),
     "elementwise": _elementwise,
     "embedding": _embedding,
     "gather": _gather,
     "identity": lambda d, out, x: x,
     "linear": _linear,
-    "matmul": lambda d, out, *operands: d.emit("MatMul", *operands),
     "norm": _norm,
     "pool": layers.pool,
     "range": _range,

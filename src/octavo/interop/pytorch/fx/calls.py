@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from octavo.graph.ir import OPS, Op
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
 from octavo.interop.pytorch.fx.windows import conv, pool
 
@@ -76,13 +78,17 @@ def _recurrent(table: Table, gates: Ref, weight: Ref, bias: Ref, start: Ref, *, 
     return call("torch.cat", (hidden, call("torch.transpose", call("operator.getitem", found, 2), 0, 1)), 1)
 
 
+def _as_recorded(op: Op, table: Table, *operands: Ref | None, **attrs: Any) -> Ref:
+    return table.call(f"torch.{op.aten}", *operands, *(attrs[name] for name in op.attributes))
+
+
 CALLS: dict[str, Callable[..., Ref]] = {
+    **{name: functools.partial(_as_recorded, op) for name, op in OPS.items() if op.aten},
     "argsort": lambda table, x, descending: table.call("torch.argsort", x, dim=-1, descending=descending, stable=True),
     "broadcast": lambda table, x, shape: table.call("torch.broadcast_to", x, shape),
     "concat": lambda table, *parts, axis: table.call("torch.cat", parts, axis),
     "conv": conv,
     "convert": lambda table, x, dtype: table.add("call_method", "to", x, Global(f"torch.{dtype}")),
-    "cumsum": lambda table, x, axis: table.call("torch.cumsum", x, axis),
     "dropout": lambda table, x, p: table.call(f"{F}.dropout", x, p=p, training=False, inplace=False),
     "elementwise": _elementwise,
     "embedding": _embedding,

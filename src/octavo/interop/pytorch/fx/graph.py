@@ -41,7 +41,7 @@ _ALWAYS_SHOWN = {
 }
 _PLAIN_INPUT = ("embedding", "dropout", "activation")  # these layers' placeholder has no underscore
 _GRAPH_MODULE_NAMES = ("graph", "code", "meta", "recompile", "constants")
-_SIZE_FUNCTIONS = {"floordiv": "operator.floordiv", "min": "torch.sym_min", "max": "torch.sym_max"}
+_SIZE_FUNCTIONS = {"multiply": "operator.mul", "min": "torch.sym_min", "max": "torch.sym_max"}
 
 
 def to_fx_table(graph: Graph) -> Table:
@@ -152,21 +152,18 @@ class Writer:
     def _size(self, size: sizes.Size) -> Any:
         if isinstance(size, int):
             return size
-        terms = []
-        for factors, times in size.terms:
-            parts = [*map(self._factor, factors), *[times] * (times != 1 or not factors)]
-            terms.append(functools.reduce(functools.partial(self.table.call, "operator.mul"), parts))
-        return functools.reduce(functools.partial(self.table.call, "operator.add"), terms)
+        return sizes.fold(size, self.size, self._symbol, self._join_sizes)
 
-    def _factor(self, factor: sizes.Factor) -> Ref:
-        if isinstance(factor, sizes.Applied):
-            return self.table.call(_SIZE_FUNCTIONS[factor.function], self.size(factor.left), self.size(factor.right))
-        if f"<{factor}>" not in self.values:
+    def _join_sizes(self, function: str, left: Any, right: Any) -> Any:
+        return self.table.call(_SIZE_FUNCTIONS.get(function, f"operator.{function}"), left, right)
+
+    def _symbol(self, symbol: str) -> Ref:
+        if f"<{symbol}>" not in self.values:
             by_need = sorted(self.graph.inputs.items(), key=lambda entry: entry[1].default is not None)
-            name, spec = next(entry for entry in by_need if sizes.symbol(factor) in entry[1].type.shape)
-            axis = spec.type.shape.index(sizes.symbol(factor))
-            self.values[f"<{factor}>"] = self.table.add("call_method", "size", self._value(name), axis, name=factor)
-        return self.values[f"<{factor}>"]
+            name, spec = next(entry for entry in by_need if sizes.symbol(symbol) in entry[1].type.shape)
+            axis = spec.type.shape.index(sizes.symbol(symbol))
+            self.values[f"<{symbol}>"] = self.table.add("call_method", "size", self._value(name), axis, name=symbol)
+        return self.values[f"<{symbol}>"]
 
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, tuple):

@@ -71,8 +71,6 @@ for _name in ("max", "min"):
     handles(f"arg{_name}")(functools.partial(_first_place_of, _name))
     handles(f"{_name}.dim")(functools.partial(_extreme_and_place, _name))
 
-handles("cumsum")(lambda b, out, x, dim, dtype=None: b.emit("cumsum", b.convert(x, out.dtype), axis=axis_of(b, x, dim)))
-
 
 @handles("linalg_vector_norm")
 def _vector_norm(

@@ -6,6 +6,7 @@ arguments, in which a tensor is a value's name and a size is an int or an expres
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
+from octavo.graph.ir import OPS, Op, Type
 from octavo.graph.sizes import Expression, Size
 
 Handler = Callable[..., Any]
@@ -64,3 +66,15 @@ def count_from(b: Builder, start: Size, length: Size, step: int = 1) -> str:
     if isinstance(start, int) and isinstance(length, int):
         return b.shared_constant(start + step * np.arange(length, dtype=np.int64), "places")
     return b.range(length, start, step)
+
+
+def _as_recorded(op: Op, b: Builder, out: Type, x: str, *arguments: Any, **named: Any) -> str:
+    """The handler of a primitive whose record names its ATen operator. The input takes the result's dtype."""
+    given = {**op.defaults, **dict(zip([*op.places, *op.attributes][1:], arguments, strict=False)), **named}
+    if "axis" in op.attributes:
+        given["axis"] = axis_of(b, x, named.get("dim", given.get("axis")))
+    others = [given.get(name) for name in list(op.places)[1:]]
+    return b.emit(op.name, b.convert(x, out.dtype), *others, **{name: given[name] for name in op.attributes})
+
+
+HANDLERS.update({op.aten: functools.partial(_as_recorded, op) for op in OPS.values() if op.aten})
