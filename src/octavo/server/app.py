@@ -27,7 +27,8 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
     for kind in (Refusal, OctavoError, RequestValidationError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     routes = {getattr(route, "path", "") for router in _ROUTERS for route in router.routes}
-    app.add_middleware(Gate, service.limits, api_key, service.metrics, routes)
+    # By name, since older versions of Starlette put positional arguments in the app's place.
+    app.add_middleware(Gate, limits=service.limits, api_key=api_key, metrics=service.metrics, routes=routes)
     if api_key is not None:  # gives the OpenAPI page its place for the key
         schema = app.openapi()
         schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
