@@ -1,9 +1,13 @@
+from unittest import mock
+
 import pytest
 import tiny
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import octavo
 from octavo.interop.huggingface.tokenizer import load_tokenizer, tokenizer_settings
 from octavo.tasks.tokenizer import TextTokenizer
 
@@ -56,3 +60,17 @@ def test_reading_only_enough_of_a_long_text_changes_no_token(from_left, piece, p
     ours = tokenizer.encode_enough(*texts, limit, from_left).truncated(limit, from_left)
     whole = tokenizer.encode(*texts).truncated(limit, from_left)
     assert (ours.ids, ours.type_ids) == (whole.ids, whole.type_ids)
+
+
+def test_loading_and_predicting_parse_the_tokenizer_once(embedder_file):
+    with mock.patch.object(tokenizers, "Tokenizer", wraps=tokenizers.Tokenizer) as watched:
+        model = octavo.load(embedder_file, threads=2)
+        for options in ({}, {"max_length": 8}, {"truncation_side": "left"}, {"prompt_name": "query"}):
+            model.predict(tiny.TEXTS * 20, **options)
+    assert watched.from_str.call_count == 1
+
+
+def test_tokenizers_1_is_refused_with_the_way_out(embedder_file, monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(octavo.OctavoError, match="pip install 'tokenizers<1'"):
+        octavo.load(embedder_file).predict(["a"])
