@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import unquote, urlsplit
 
 
 class OctavoError(Exception):
-    """Something that a user can cause. The message names the cause and the way out."""
+    """An error that a user can cause. The message names the cause and the way out."""
 
 
 class BudgetError(OctavoError):
@@ -51,8 +52,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> OctavoError:
 
 
 def _how_to_install(extra: str) -> str:
-    """From wherever this copy came, which pip records."""
-    from importlib import metadata  # here, since it is slow to import
+    """The command that installs an extra from wherever this copy came, which pip records."""
+    from importlib import metadata  # imported late, since it is slow to import
 
     try:
         origin = json.loads(metadata.distribution("octavo").read_text("direct_url.json") or "{}")
@@ -83,6 +84,17 @@ def checked_path(path: object) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise OctavoError(f"{path!r:.60} is not a file's path")
     return os.fsdecode(path)
+
+
+@contextlib.contextmanager
+def blaming(subject: str, kind: type[Exception] = OctavoError) -> Iterator[None]:
+    """Raises an error of this kind again as one of ours, with `subject` before its message."""
+    try:
+        yield
+    except kind as error:
+        if kind is OctavoError:
+            raise OctavoError(f"{subject}: {error}") from error.__cause__
+        raise OctavoError(f"{subject}: {first_line(error)}") from error
 
 
 def first_line(error: BaseException) -> str:

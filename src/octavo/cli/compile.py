@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from octavo.cli import options
-from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
+from octavo.cli.terminal import complain, miss_budget, print_json, print_table, progress_bar
 from octavo.data.files import Data
 from octavo.errors import OctavoError
 from octavo.inspection.describe import emulated_layers
@@ -51,13 +51,7 @@ def command(
             calibration=calibration and Data.find(calibration, column or ()),
             threads=threads,
             on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
-            task=task,
-            tokenizer=tokenizer,
-            image_processor=image_processor,
-            prompts=options.named_prompts(prompts),
-            max_length=max_length,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
+            **options.for_source(locals()),
         )
         bar.update(job, description="Timing", completed=len(STAGES))
         model, check = compiled.model, compiled.check
@@ -71,8 +65,13 @@ def command(
     clipped = max(contents_of(model).main.clipped.values(), default=None)
     emulated = len(emulated_layers(model))
     if as_json:
-        sizes = {"bytes": size, "float_bytes": compiled.float_bytes}
-        accuracy = {
+        report = {
+            "file": str(output) if passed else None,
+            "task": model.task,
+            "recipe": recipe,
+            "bytes": size,
+            "float_bytes": compiled.float_bytes,
+            "speed_up": speed_up,
             "sqnr": check.sqnr,
             "clipped": clipped,
             "emulated_layers": emulated,
@@ -80,37 +79,23 @@ def command(
             "warning": check.warning,
             "noisiest_layers": dict(worst),
         }
-        print_json(
-            {
-                "file": str(output) if passed else None,
-                "task": model.task,
-                "recipe": recipe,
-                **sizes,
-                "speed_up": speed_up,
-                **accuracy,
-            }
-        )
+        print_json(report)
     else:
-        print_table(
-            [
-                ("File", f"{output if passed else 'not written'} ({model.task or 'no task'}, {recipe})"),
-                ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
-                ("Speed-up", f"{speed_up:.1f}x over {check.runs_in} in float ({model.isa}, threads: {model.threads})"),
-                ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
-                *[("Clipped", f"at most {clipped or 0:.4%} of the calibration values under a static scale")]
-                * (clipped is not None),
-                *[("Emulated", f"{emulated} layers run in float, and `inspect --layers` lists them")] * bool(emulated),
-                *(
-                    ("" if place else "Noisiest layers", f"{decibels:.1f} dB {name}")
-                    for place, (name, decibels) in enumerate(worst)
-                ),
-            ]
-        )
+        rows = [
+            ("File", f"{output if passed else 'not written'} ({model.task or 'no task'}, {recipe})"),
+            ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
+            ("Speed-up", f"{speed_up:.1f}x over {check.runs_in} in float ({model.isa}, threads: {model.threads})"),
+            ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
+        ]
+        if clipped is not None:
+            rows.append(("Clipped", f"at most {clipped:.4%} of the calibration values under a static scale"))
+        if emulated:
+            rows.append(("Emulated", f"{emulated} layers run in float, and `inspect --layers` lists them"))
+        for place, (name, decibels) in enumerate(worst):
+            rows.append(("" if place else "Noisiest layers", f"{decibels:.1f} dB {name}"))
+        print_table(rows)
     if check.warning:
         complain("warning", check.warning)
     if not passed:
-        complain(
-            "error",
-            f"signal-to-noise is {check.sqnr:.1f} dB, below --min-sqnr {min_sqnr:g}, so {output} was not written",
-        )
-        raise typer.Exit(MISSED_BUDGET)
+        found = f"signal-to-noise is {check.sqnr:.1f} dB"
+        miss_budget(f"{found}, below --min-sqnr {min_sqnr:g}, so {output} was not written")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from octavo.errors import OctavoError
+from octavo.interop.imported import source_options_among
 from octavo.storage.task_settings import TASKS
 
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
@@ -51,11 +53,14 @@ DATA_HELP = (
 )
 
 
-def named_prompts(prompts: list[str] | None) -> dict[str, str] | None:
+def for_source(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's flags that describe its source, as `compile` takes them."""
+    prompts = flags.get("prompts")
     for prompt in prompts or ():
         if "=" not in prompt:
             raise OctavoError(f"the prompt {prompt!r} must be NAME=TEXT, such as 'query=query: '")
-    return dict(prompt.split("=", 1) for prompt in prompts) if prompts else None
+    named = dict(prompt.split("=", 1) for prompt in prompts) if prompts else None
+    return source_options_among(flags) | {"prompts": named}
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -44,11 +44,11 @@ def command(
     check_new_folder(output)
     threads = usable_cpus() if threads is None else positive_integer("threads", threads)
     training_data, measuring_data = (name and Data.find(name, column or ()) for name in (data, eval_data))
-    described = SourceOptions(task, None, tokenizer, None, max_length, revision, trust_remote_code)
+    described = SourceOptions(**options.for_source(locals()))
     checkpoint = output.resolve().with_name(f"{output.resolve().name}.checkpoint")
 
     with progress_bar() as bar:
-        shown = _Shown(bar)
+        shown = _ProgressDisplay(bar)
         job = open_job(source, None, training_data, described, sparsity=sparsity, minutes=minutes, device=device)
         import torch
 
@@ -99,8 +99,8 @@ def command(
     )
 
 
-class _Shown:
-    """A bar on a terminal, and elsewhere a line each minute."""
+class _ProgressDisplay:
+    """Shows progress: a bar on a terminal, and elsewhere a line each minute."""
 
     def __init__(self, bar: Any) -> None:
         self._bar, self._task, self._last_line = bar, bar.add_task("Loading the model", total=100), time.monotonic()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import typer
 from rich import progress
 from rich.console import Console
 from rich.table import Table
@@ -26,7 +27,7 @@ def _console(stderr: bool = False) -> Console:
 
 @functools.cache
 def _errors() -> Console:
-    """Shared, so that a message goes above a progress bar and not through it."""
+    """The one console for standard error, so that a message goes above a progress bar and not through it."""
     return _console(stderr=True)
 
 
@@ -35,12 +36,17 @@ def complain(kind: str, message: str) -> None:
     _errors().print(Text.assemble(label, message), soft_wrap=True)
 
 
+def miss_budget(message: str) -> NoReturn:
+    complain("error", message)
+    raise typer.Exit(MISSED_BUDGET)
+
+
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
 
 
 def print_table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), numbers: Sequence[str] = ()) -> None:
-    """`numbers` are the headers of the columns to align right."""
+    """Prints aligned columns. `numbers` are the headers of those to align right."""
     table = Table(box=None, show_header=bool(headers), pad_edge=False)
     for header in headers or ("", ""):
         table.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
@@ -58,7 +64,7 @@ class _Rate(progress.ProgressColumn):
 
 
 def progress_bar(enabled: bool = True, of_rows: bool = False) -> progress.Progress:
-    """Shown only on a terminal, and gone when it is done. A bar of rows has their rate and the time left."""
+    """A bar that shows only on a terminal, until it is done. A bar of rows has their rate and the time left."""
     pace = [_Rate(), progress.TextColumn("left:"), progress.TimeRemainingColumn()] if of_rows else []
     console = _errors()
     return progress.Progress(

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from octavo.cli import options
-from octavo.cli.terminal import MISSED_BUDGET, complain, print_json, print_table, progress_bar
+from octavo.cli.terminal import complain, miss_budget, print_json, print_table, progress_bar
 from octavo.data.files import Data
 from octavo.errors import BudgetError, OctavoError
 from octavo.support.atomic import check_writable
@@ -60,17 +60,10 @@ def command(
                 calibration=calibration and Data.find(calibration, column or ()),
                 threads=threads,
                 on_stage=lambda stage: bar.update(job, description=stage),
-                task=task,
-                tokenizer=tokenizer,
-                image_processor=image_processor,
-                prompts=options.named_prompts(prompts),
-                max_length=max_length,
-                revision=revision,
-                trust_remote_code=trust_remote_code,
+                **options.for_source(locals()),
             )
     except BudgetError as error:
-        complain("error", f"{error}. Nothing was written.")
-        raise typer.Exit(MISSED_BUDGET) from None
+        miss_budget(f"{error}. Nothing was written.")
     tuned.model.save(output)
     tuned.model.recipe.save(recipe_file)
     size = output.stat().st_size

@@ -32,22 +32,10 @@ def compile(
     The result is run against the source, and an `AccuracyWarning` says if it is far from it. docs/compiling.md
     describes each option.
     """
-    from octavo.compiler.pipeline import compile_and_check  # here, so that running a model imports none of it
+    arguments = dict(locals())
+    from octavo.compiler.pipeline import compile_and_check  # late, so that running a model imports none of it
 
-    compiled = compile_and_check(
-        source,
-        example,
-        recipe=recipe,
-        calibration=calibration,
-        task=task,
-        dynamic_shapes=dynamic_shapes,
-        tokenizer=tokenizer,
-        image_processor=image_processor,
-        prompts=prompts,
-        max_length=max_length,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-    )
+    compiled = compile_and_check(**arguments)
     if compiled.check.warning:
         warnings.warn(compiled.check.warning, AccuracyWarning, stacklevel=2)
     return compiled.model

@@ -43,7 +43,7 @@ class Compiled:
 
 @dataclass(frozen=True)
 class Source:
-    """`graph` is simplified, and has any casts that the source came with."""
+    """An imported model, ready to quantize. `graph` is simplified, and has any casts that the source came with."""
 
     imported: Imported
     graph: Graph
@@ -75,7 +75,7 @@ class Source:
         return Model(Contents(self.imported.name, recipe.to_dict(), {MAIN: entry}), threads)
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
-        """What runs it in float, and that thing's name."""
+        """A function that runs it in float, and the name of the runtime that does so."""
         if self.imported.reference is None or self.graph.has_casts:
             return Engine(self.in_float, threads).plan().run, "Octavo"
         return self.imported.reference, "PyTorch"

@@ -21,7 +21,7 @@ class Dump:
         for pattern in patterns:
             if not any(is_within(path, pattern) for path in paths):
                 raise OctavoError(f"no matched layer is in a module like {pattern!r}.{did_you_mean(pattern, paths)}")
-        chosen = [own for own in layers if not patterns or any(is_within(own.module, like) for like in patterns)]
+        chosen = [one for one in layers if not patterns or any(is_within(one.module, like) for like in patterns)]
         taken: set[str] = set()
         self._titles = {layer.name: claim_name(taken, layer.module or layer.family) for layer in chosen}
         self._folder, self._count = folder, 0
@@ -31,9 +31,8 @@ class Dump:
         return layer.name in self._titles
 
     def add(self, layer: Layer, values: Mapping[str, Array]) -> None:
-        self._tensors |= {
-            f"{self._titles[layer.name]}/{kind}": np.ascontiguousarray(own) for kind, own in values.items()
-        }
+        for kind, array in values.items():
+            self._tensors[f"{self._titles[layer.name]}/{kind}"] = np.ascontiguousarray(array)
 
     def write(self, label: str) -> None:
         path, self._count = self._folder / f"{self._count:06}.safetensors", self._count + 1

@@ -30,14 +30,15 @@ class _Side:
         self.pair_of: dict[str, int] = {}
         self.readers: dict[str, list[Layer]] = defaultdict(list)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.prints: dict[str, Array] = {}
+        self.fingerprints: dict[str, Array] = {}
         self.gains: dict[str, Array] = {}
         for layer in subject.layers:
             for name in layer.after:
                 self.readers[name].append(layer)
             if (weight := subject.weight((layer,))) is not None:
-                self.shapes[layer.name], self.prints[layer.name] = weight.shape, _fingerprint(weight)
-                self.gains |= {layer.name: weight} if weight.ndim == 1 else {}
+                self.shapes[layer.name], self.fingerprints[layer.name] = weight.shape, _fingerprint(weight)
+                if weight.ndim == 1:
+                    self.gains[layer.name] = weight
 
     def free(self) -> list[Layer]:
         return [layer for name, layer in self.layers.items() if name not in self.pair_of]
@@ -59,23 +60,19 @@ class _Side:
 
 
 def _fingerprint(weight: Array) -> Array:
-    """Signs, so that neither scales nor a few outliers hide a likeness."""
+    """A unit vector of some of a weight's signs, so that neither scales nor a few outliers hide a likeness."""
     places = np.random.default_rng(0).integers(0, max(weight.size, 1), _FINGERPRINT)
     signs = np.sign(np.nan_to_num(weight.flat[places])) if weight.size else np.zeros(_FINGERPRINT)
     return signs / max(float(np.linalg.norm(signs)), 1)
 
 
-def match(reference: Subject, model: Subject) -> list[Pair]:
-    """In the reference's order."""
-    return _Matcher(reference, model).pairs_in_order()
-
-
-class _Matcher:
+class Matcher:
     def __init__(self, reference: Subject, model: Subject) -> None:
         self.ours, self.theirs = _Side(reference), _Side(model)
         self.pairs: list[Pair] = []
 
-    def pairs_in_order(self) -> list[Pair]:
+    def match(self) -> list[Pair]:
+        """The pairs of layers, in the reference's order."""
         same_origin = self._same_origins()
         for one, other in same_origin:
             if _is_weighted(self.ours, one) and not self._is_contradicted(one, other):
@@ -94,22 +91,21 @@ class _Matcher:
         return is_free and one.family == other.family and (None in shapes or shapes[0] == shapes[1])
 
     def _likeness(self, one: Layer, other: Layer) -> float:
-        if not (self._fits(one, other) and one.name in self.ours.prints and other.name in self.theirs.prints):
-            return 0.0
-        return float(self.ours.prints[one.name] @ self.theirs.prints[other.name])
+        ours, theirs = self.ours.fingerprints.get(one.name), self.theirs.fingerprints.get(other.name)
+        return 0.0 if ours is None or theirs is None or not self._fits(one, other) else float(ours @ theirs)
 
     def _is_contradicted(self, one: Layer, other: Layer) -> bool:
-        """Numbered modules can share a path by chance, as when a stub is put first in a Sequential."""
+        """Whether the weights belie a shared path, as when a stub is put first in a Sequential."""
         return self._likeness(one, other) < _ALIKE and any(
             self._likeness(one, rival) > _SAME for rival in self.theirs.free()
         )
 
     def _same_origins(self) -> list[tuple[Layer, Layer]]:
-        """Either model may have been wrapped, which puts the wrapper's names before all paths."""
+        """The pairs with one module path, allowing for a wrapper that puts its names before all of one side's."""
         depths = [(0, 0), *((a, b) for depth in range(1, _DEEPEST_WRAPPER + 1) for a, b in ((0, depth), (depth, 0)))]
         tries = []
-        for own_depth, other_depth in depths:
-            ours = _by_origin(self.ours.layers.values(), own_depth)
+        for our_depth, other_depth in depths:
+            ours = _by_origin(self.ours.layers.values(), our_depth)
             theirs = _by_origin(self.theirs.layers.values(), other_depth)
             alike = [(ours[key], theirs[key]) for key in ours if len(ours[key]) == len(theirs.get(key, ()))]
             tries.append([pair for groups in alike for pair in zip(*groups, strict=True) if self._fits(*pair)])
@@ -123,17 +119,17 @@ class _Matcher:
                 self._join(one, other, "weights")
 
     def _by_walking(self, one: Layer, of_same_origin: Layer | None) -> None:
-        """A layer's partner is of its family, and is computed from the partners of what it is computed from."""
+        """Pairs a layer with one of its family that is computed from the partners of what it is computed from."""
         anchors = self.ours.anchors(one)
         rivals = {other: self.theirs.anchors(other) for other in self.theirs.free() if self._fits(one, other)}
-        exact = [other for other, own in rivals.items() if own == anchors]
+        exact = [other for other, upstream in rivals.items() if upstream == anchors]
         if of_same_origin in rivals and (of_same_origin in exact or not exact):
             self._join(one, of_same_origin, "origin")
-        elif near := exact or [other for other, own in rivals.items() if own & anchors]:
+        elif near := exact or [other for other, upstream in rivals.items() if upstream & anchors]:
             self._join(one, min(near, key=functools.partial(self._distance, one)), "graph")
 
     def _distance(self, one: Layer, other: Layer) -> float:
-        """Tells a norm from a twin that has smoothing folded in."""
+        """The distance between two norms' gains, which tells a norm from a twin with smoothing folded in."""
         gains = self.ours.gains.get(one.name), self.theirs.gains.get(other.name)
         return 0.0 if gains[0] is None or gains[1] is None else float(np.linalg.norm(gains[0] - gains[1]))
 
@@ -148,7 +144,7 @@ class _Matcher:
 
 
 def _is_weighted(side: _Side, layer: Layer) -> bool:
-    """A norm's gains are all alike, and a batch norm may be folded into the layer before it."""
+    """Whether it has a weight matrix. Norms' gains are too alike to match by, and may have been folded away."""
     return len(side.shapes.get(layer.name, ())) > 1
 
 
@@ -160,7 +156,7 @@ def _by_origin(layers: Iterable[Layer], dropped: int) -> dict[tuple[str, str], l
 
 
 def _up_to_same_point(side: _Side, layer: Layer, other_side: _Side, other: Layer) -> Run:
-    """The layer, and those after it that the other side has fused or folded into its own."""
+    """The layer, and those after it that the other side has fused or folded into its upstream."""
     run: Run = (layer,)
     next_there = other_side.follower((other,))
     hidden = [family for family in other.may_hide if next_there is None or next_there.family != family]

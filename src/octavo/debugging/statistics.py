@@ -12,12 +12,14 @@ from octavo.support.noise import SignalAndNoise
 
 _BINS = 192
 _MOST_BINNED = 1 << 16  # of one input's values; a larger tensor is sampled evenly
-_OUTLIER = 8  # times the median channel's reach
+_OUTLIER = 8  # times the median channel's absmax
 _MOST_OUTLIERS = 8
 
 
 @dataclass
 class Agreement(SignalAndNoise):
+    """Signal and noise summed in float32 where that is safe, with what a cosine and the largest error need."""
+
     other_power: float = 0.0
     largest: float = 0.0
 
@@ -48,10 +50,10 @@ class Agreement(SignalAndNoise):
 
 
 class Histograms:
-    """Of the two sides' values, in the same bins, which double in width whenever a value lies beyond them."""
+    """Histograms of both sides' values over [-limit, limit], which doubles whenever a value lies beyond it."""
 
     def __init__(self) -> None:
-        self.reach = 0.0
+        self.limit = 0.0
         self.counts = np.zeros((2, _BINS))
 
     def add(self, reference: Array, other: Array) -> None:
@@ -61,19 +63,19 @@ class Histograms:
             if not math.isfinite(peak := float(np.abs(values).max(initial=0))):
                 values = values[np.isfinite(values)]
                 peak = float(np.abs(values).max(initial=0))
-            self.reach = self.reach or peak
-            while peak > self.reach:
+            self.limit = self.limit or peak
+            while peak > self.limit:
                 self.counts = np.pad(self.counts.reshape(2, -1, 2).sum(axis=2), ((0, 0), (_BINS // 4,) * 2))
-                self.reach *= 2
-            bins = ((values / np.float32(self.reach or 1) + 1) * (_BINS / 2)).astype(np.intp)
+                self.limit *= 2
+            bins = ((values / np.float32(self.limit or 1) + 1) * (_BINS / 2)).astype(np.intp)
             self.counts[side] += np.bincount(bins.clip(0, _BINS - 1), minlength=_BINS) * step
 
 
-def outliers(reach: Array) -> tuple[list[int], float]:
-    """The channels that reach furthest beyond the usual one, and how many times as far the first does."""
-    reach = np.nan_to_num(reach, posinf=0)
-    if not reach.any():
+def outliers(absmax: Array) -> tuple[list[int], float]:
+    """The channels whose absmax is furthest above the median, and the largest one's ratio to it."""
+    absmax = np.nan_to_num(absmax, posinf=0)
+    if not absmax.any():
         return [], 1.0
-    ratios = reach / np.median(reach[reach > 0])
+    ratios = absmax / np.median(absmax[absmax > 0])
     furthest = np.argsort(-ratios)[:_MOST_OUTLIERS]
     return [int(channel) for channel in furthest if ratios[channel] > _OUTLIER], float(ratios.max())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from octavo.errors import OctavoError, did_you_mean, unknown
+from octavo.errors import OctavoError, blaming, did_you_mean, unknown
 from octavo.formats.format import LONGEST_BLOCK, SAME, Format, Grid, parse_format, within
 from octavo.formats.scaled import Scaled, is_symmetric_by_default
 from octavo.formats.standard import BFLOAT16, FLOAT16, MOST_INTEGER_BITS, OCP_FLOATS, Integer
@@ -30,11 +30,9 @@ _OPTIONS = {
 @functools.lru_cache(256)
 def _parse(text: str) -> Format:
     name, *options = (part.strip() for part in text.split(":"))
-    try:
+    with blaming(f"cannot read the number format {text[:200]!r}"):
         base = _base(name)
         return _with_options(base, options) if options else base
-    except OctavoError as error:
-        raise OctavoError(f"cannot read the number format {text[:200]!r}: {error}") from None
 
 
 def _base(name: str) -> Format:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from octavo.errors import OctavoError, unknown
@@ -51,6 +51,11 @@ class SourceOptions:
             if getattr(self, option) is not None:
                 advice = "takes images" if takes_images else "has none. Give one with the tokenizer option"
                 raise OctavoError(f"{option} needs a tokenizer, and {name} {advice}.")
+
+
+def source_options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a function's arguments that are fields of `SourceOptions`."""
+    return {field.name: arguments[field.name] for field in fields(SourceOptions) if field.name in arguments}
 
 
 @dataclass(frozen=True)

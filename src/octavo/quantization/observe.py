@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, blaming
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Cast, Graph
 from octavo.graph.ops.attention import BIAS, HIDDEN, INT8_CASTS, real_tokens
 from octavo.quantization.statistics import Channels, Needs
+from octavo.support.noise import without_padding
 
 Runner = Callable[[Any], Mapping[str, Array]]
 Prepare = Callable[[Graph], Runner]
@@ -70,8 +71,8 @@ def _padding_marker(graph: Graph, value: str) -> str | None:
 
 
 def _real_rows(values: Array, marker: Array | None, flat: bool) -> Array:
-    if marker is not None:
-        values = values[marker if marker.dtype == bool else (marker > HIDDEN).any(axis=(1, 2))]
+    mask: Any = marker if marker is None or marker.dtype == bool else (marker > HIDDEN).any(axis=(1, 2))
+    values = without_padding(values, mask)
     # A masked score is near HIDDEN at the highest.
     return values[~(values <= 0.9 * HIDDEN)].reshape(-1, 1) if flat else values.reshape(-1, values.shape[-1])
 
@@ -93,10 +94,8 @@ def observe(
     run = prepare(probed.extract(in_order, list(graph.inputs)))
 
     for sample in samples:
-        try:
+        with blaming(sample.label):
             found = run(sample.inputs)
-        except OctavoError as error:
-            raise OctavoError(f"{sample.label}: {error}") from None
         observations.had_data |= sample.representative
         observations.had_lifelike_inputs |= sample.lifelike
         for value in filter(markers.__contains__, in_order):

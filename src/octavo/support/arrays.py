@@ -1,5 +1,6 @@
-"""Reads what a caller passes as an array, without importing PyTorch."""
+"""Small conversions of arrays and batches, which do not import PyTorch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,3 +13,9 @@ def as_numpy(given: Any) -> NDArray[Any]:
         given = given.detach().cpu()
         given = (given.float() if given.is_floating_point() and given.element_size() < 4 else given).numpy()
     return np.asarray(given)
+
+
+def single_rows(batch: Mapping[str, NDArray[Any]]) -> list[dict[str, NDArray[Any]]]:
+    """A batch of named inputs, split into batches of one row."""
+    count = len(next(iter(batch.values())))
+    return [{name: array[row : row + 1] for name, array in batch.items()} for row in range(count)]

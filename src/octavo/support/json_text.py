@@ -18,7 +18,7 @@ _ENCODER = msgspec.json.Encoder(enc_hook=_plain)
 
 
 def to_json(value: Any) -> bytes:
-    """In UTF-8. JSON has no NaN or infinity, so those become null."""
+    """The value as JSON in UTF-8. JSON has no NaN or infinity, so those become null."""
     try:
         return _ENCODER.encode(value)
     except UnicodeEncodeError:  # half of a surrogate pair, which only an escape can carry

@@ -1,9 +1,11 @@
+"""Times calls against each other."""
+
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 Key = TypeVar("Key")
 
@@ -32,3 +34,10 @@ def time_in_turns(
                 times.append(time.perf_counter() - start)
             turns[key].append(statistics.median(times))
     return {key: statistics.median(times) for key, times in turns.items()}
+
+
+def speed_up(before: Callable[..., object], after: Callable[..., object], inputs: Sequence[Any], **turns: Any) -> float:
+    """How many times as fast `after` runs the inputs as `before` does. `turns` are options of `time_in_turns`."""
+    calls = {"before": lambda: list(map(before, inputs)), "after": lambda: list(map(after, inputs))}
+    seconds = time_in_turns(calls, least_calls=1, **turns)
+    return seconds["before"] / seconds["after"]

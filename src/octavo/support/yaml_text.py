@@ -38,7 +38,7 @@ _RecipeLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(?:~
 
 
 def _check_extent(data: bytes) -> None:
-    """Aliases let a few lines stand for billions of values, or for a list that holds itself."""
+    """Limits depth and size, since aliases let a few lines stand for billions of values, or a list hold itself."""
     count, opened = 0, list[tuple[str | None, int]]()
     anchored: dict[str | None, int] = {}
     for event in yaml.parse(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
@@ -54,7 +54,7 @@ def _check_extent(data: bytes) -> None:
 
 
 def read_yaml(path: Path, only_text: bool = False) -> Any:
-    """Booleans and null keep their meaning, unless it is to be `only_text`."""
+    """Reads a file with its scalars as text. Booleans and null keep their meaning, unless it is to be `only_text`."""
     with path.open("rb") as file:
         data = file.read(limits.YAML_BYTES + 1)
     limits.check(len(data), limits.YAML_BYTES, "it", "bytes")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from octavo.interop.imported import SourceOptions
+from octavo.interop.imported import SourceOptions, source_options_among
 from octavo.support.extras import importing_extra
 
 if TYPE_CHECKING:
@@ -30,9 +30,7 @@ def prune(
     `data` is like `compile`'s calibration, and needs no labels. The work takes about `minutes`, or by default ten
     passes over the data or ten minutes, whichever is less. docs/sparse.md has the method.
     """
-    options = SourceOptions(
-        task=task, tokenizer=tokenizer, max_length=max_length, revision=revision, trust_remote_code=trust_remote_code
-    )
+    options = SourceOptions(**source_options_among(locals()))
     job = open_job(source, example, data, options, sparsity=sparsity, minutes=minutes, device=device)
     return job.run(job.items)
 

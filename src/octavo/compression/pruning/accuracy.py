@@ -28,7 +28,7 @@ def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
 
 @dataclass(frozen=True)
 class Measured:
-    """`scores` need labels, and `decisions` a task that picks one answer."""
+    """A model's results on some rows. `scores` need labels, and `decisions` a task that picks one answer."""
 
     scores: dict[str, float]
     decisions: list[Any]

@@ -50,7 +50,7 @@ class _Term:
 
 
 class Distillation:
-    """`student` is a copy of the source to prune. With `gives_choices`, the outputs are logits for a softmax."""
+    """The teacher, and the `student` copy of it to prune. With `gives_choices`, the outputs are softmax logits."""
 
     def __init__(self, source: TorchModel, gives_choices: bool, device: Any) -> None:
         self._arguments: Callable[[Mapping[str, Array]], Any] = source.arguments
@@ -68,12 +68,12 @@ class Distillation:
                     if type(layer) is torch.nn.Linear:
                         layer.to(torch.bfloat16)
 
-    def fast_products(self) -> Any:
-        """A context in which products are in bfloat16, where the hardware makes that about three times as fast."""
+    def fast_gemms(self) -> Any:
+        """A context in which GEMMs are in bfloat16, where the hardware makes that about three times as fast."""
         return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self._has_bfloat16)
 
     def _fast_attention(self) -> Any:
-        """On a CPU, the fused kernel's backward pass in bfloat16 is several times slower than plain products."""
+        """A context that avoids fused attention on a CPU, whose backward pass in bfloat16 is several times slower."""
         is_slow = self._has_bfloat16 and self.device.type == "cpu"
         return sdpa_kernel(SDPBackend.MATH) if is_slow else contextlib.nullcontext()
 
@@ -83,7 +83,7 @@ class Distillation:
         return sum(term.loss() for term in self._terms(batch, self._run(self.student, batch), theirs))
 
     def probe(self, batch: Mapping[str, Array]) -> Any:
-        """A random number whose gradient has the loss's curvature (its Gauss-Newton matrix) as its covariance."""
+        """A random number whose gradient has the loss's Hessian (in Gauss-Newton form) as its covariance."""
         ours = self._run(self.student, batch)
         return sum(term.probe() for term in self._terms(batch, ours, pytree.tree_map(torch.detach, ours)))
 
@@ -95,7 +95,7 @@ class Distillation:
         ]
         arguments, options = pytree.tree_map_only(torch.Tensor, lambda x: x.to(self.device), self._arguments(batch))
         try:
-            with self.fast_products(), self._fast_attention():
+            with self.fast_gemms(), self._fast_attention():
                 outputs = _float_tensors(module(*arguments, **options))
         finally:
             for hook in hooks:

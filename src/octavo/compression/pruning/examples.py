@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.storage.task_settings import TaskSettings
 from octavo.storage.tokenizer import parse_tokenizer
+from octavo.support.arrays import single_rows
 from octavo.tasks import batching
 
 Batch = dict[str, Array]
@@ -22,7 +22,7 @@ _CHANGED_TOKENS = 0.12
 
 
 class Examples:
-    """Rows of like length are batched together, up to `batch_tokens`. Without `may_regroup`, batches stay as given.
+    """The training data, batched by length up to `batch_tokens`. Without `may_regroup`, batches stay as given.
 
     A small data set is soon learnt by heart. So from the second pass on, some tokens of a text are replaced at random,
     and the original model says what the changed text should give.
@@ -35,7 +35,7 @@ class Examples:
         may_regroup: bool,
         batch_tokens: int,
     ) -> None:
-        self._parts = [part for batch in batches for part in (_rows(batch) if may_regroup else [dict(batch)])]
+        self._parts = [part for batch in batches for part in (single_rows(batch) if may_regroup else [dict(batch)])]
         if not self._parts:
             raise OctavoError("the data is empty. If it is a generator, was it used up already?")
         self._settings, self._may_regroup, self._batch_tokens = settings, may_regroup, batch_tokens
@@ -45,14 +45,11 @@ class Examples:
             self._special, self._vocabulary = _special_ids(settings)
         self.batches_per_pass = len(self._groups(np.random.default_rng(0)))
 
-    def digest(self) -> str:
-        found = hashlib.sha256()
-        for part in self._parts:
-            found.update(b"".join(array.tobytes() for array in part.values()))
-        return found.hexdigest()
+    def arrays(self) -> Iterator[Array]:
+        return (array for part in self._parts for array in part.values())
 
     def stream(self, start: int = 0) -> Iterator[Batch]:
-        """The same batches whenever it is called, so a job can resume at the `start`-th."""
+        """Endless batches from the `start`-th on. They are the same at every call, so that a job can resume."""
         for lap in itertools.count(start // self.batches_per_pass):
             groups = self._groups(np.random.default_rng(lap))
             for place in range(max(0, start - lap * self.batches_per_pass), len(groups)):
@@ -97,11 +94,6 @@ class Examples:
         others = np.where(random.random(ids.shape) < 0.5, common, any_token)
         changes = (random.random(ids.shape) < _CHANGED_TOKENS) & ~np.isin([ids, others], self._special).any(axis=0)
         return {**batch, self._ids: np.where(changes, others, ids)}
-
-
-def _rows(batch: Mapping[str, Array]) -> Iterator[Batch]:
-    for row in range(len(next(iter(batch.values())))):
-        yield {name: array[row : row + 1] for name, array in batch.items()}
 
 
 def _special_ids(settings: TaskSettings) -> tuple[list[int], int]:

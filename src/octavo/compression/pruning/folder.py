@@ -18,7 +18,7 @@ _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
-    """Weights that the source lacked stay out, and sentence-transformers' files come along."""
+    """Saves the model, its tokenizer and any sentence-transformers files, without weights that the source lacked."""
     modules, tokenizer = checkpoint.sentence_modules, checkpoint.tokenizer
     weights = {name: tensor for name, tensor in pruned.state_dict().items() if name not in checkpoint.missing}
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):

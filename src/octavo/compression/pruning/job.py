@@ -14,20 +14,20 @@ from typing import Any
 import torch
 import transformers
 
-from octavo.compiler.passes import run_passes
+from octavo.compiler.pipeline import Source
 from octavo.compression.pruning.distillation import Distillation
 from octavo.compression.pruning.examples import Examples
 from octavo.compression.pruning.layers import prunable_layers
 from octavo.compression.pruning.resuming import SavedState
-from octavo.compression.pruning.training import Budget, Report, Training
+from octavo.compression.pruning.training import Budget, OnProgress, Training
 from octavo.data.samples.user_data import InputReader
 from octavo.errors import OctavoError, first_line
+from octavo.graph.ir import Array
 from octavo.interop.imported import SourceOptions
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.interop.torch_source import import_checkpoint, open_checkpoint, remember_checkpoint
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
-from octavo.storage.contents import MAIN, Contents, Entry
 
 _DEFAULT_MINUTES, _DEFAULT_PASSES, _LEAST_DEFAULT_STEPS = 10, 10, 200
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # enough that updating the weights is a small part of a step
@@ -35,7 +35,7 @@ _CHOICE_TASKS = ("token-classification", "question-answering", "fill-mask")
 
 
 class Job:
-    """`items` are the data's, unread. After `run`, `training` says what was done."""
+    """One run of pruning. `items` is the data, still unread. After `run`, `training` says what was done."""
 
     training: Training
 
@@ -67,17 +67,16 @@ class Job:
         imported = import_checkpoint(self.checkpoint, example, options)
         assert isinstance(imported.reference, TorchModel)
         self.original, self._settings = imported.reference, imported.settings
-        self.reader = InputReader(run_passes(imported.graph), imported.settings, "pruning")
+        self.reader = InputReader(Source.of(imported).graph, imported.settings, "pruning")
         self.items = self.reader.items(data)
 
     def in_float(self, module: Any, threads: int) -> Model:
         """The original or the pruned module, compiled so that it can be measured."""
-        imported = import_checkpoint(replace(self.checkpoint, model=module), None, self._options)
-        entry = Entry(run_passes(imported.graph), imported.settings)
-        return Model(Contents(imported.name, Recipe("float").to_dict(), {MAIN: entry}), threads)
+        source = Source.of(import_checkpoint(replace(self.checkpoint, model=module), None, self._options))
+        return source.model(source.graph, Recipe("float"), threads)
 
-    def run(self, items: Iterable[Any], report: Report = lambda *_: None, checkpoint: Path | None = None) -> Any:
-        """The pruned module."""
+    def run(self, items: Iterable[Any], report: OnProgress = lambda *_: None, checkpoint: Path | None = None) -> Any:
+        """Prunes and fine-tunes a copy of the source on these items, and returns it."""
         text, batches = self._settings, (sample.inputs for sample in self.reader.samples(items))
         examples = Examples(batches, text, self.reader.splits_batches, _BATCH_TOKENS[self._device.type])
         budget = (
@@ -87,7 +86,8 @@ class Job:
         )
         saved = None
         if checkpoint is not None:
-            identity = {"model": _digest(self.original.module), "data": examples.digest(), "sparsity": self._sparsity}
+            weights = (weight.detach().numpy() for weight in self.original.module.parameters())
+            identity = {"model": _digest(weights), "data": _digest(examples.arrays()), "sparsity": self._sparsity}
             saved = SavedState(checkpoint, identity)
         gives_choices = text is not None and (text.task in _CHOICE_TASKS or text.activation == "softmax")
         with torch.inference_mode(False), torch.enable_grad():
@@ -126,8 +126,8 @@ def _example_from(data: Any) -> tuple[Any, Any]:
     return first[0] if has_tensors else None, itertools.chain(first, items)
 
 
-def _digest(module: Any) -> str:
+def _digest(arrays: Iterable[Array]) -> str:
     found = hashlib.sha256()
-    for weight in module.parameters():
-        found.update(weight.detach().contiguous().numpy().tobytes())
+    for array in arrays:
+        found.update(array.tobytes())
     return found.hexdigest()

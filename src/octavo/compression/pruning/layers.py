@@ -21,8 +21,8 @@ def blocks_of(module: Any) -> list[Any]:
 
 
 def prunable_layers(module: Any) -> dict[str, Any]:
-    """By path. Heads and poolers stay dense, since they take little time, and so does a weight that is tied
-    or computed."""
+    """The linear layers to prune, by path. Heads and poolers take little time and stay dense, as do tied or
+    computed weights."""
     uses = Counter(id(weight) for part in module.modules() for weight in part.parameters(recurse=False))
     # Multi-head attention reads its output layer's weight without calling the layer, so nothing can be measured there.
     uncalled = {id(part.out_proj) for part in module.modules() if isinstance(part, torch.nn.MultiheadAttention)}
@@ -40,7 +40,7 @@ def prunable_layers(module: Any) -> dict[str, Any]:
 
 
 def in_blocks(weight: Any) -> Any:
-    """A view as [outputs / 4, 4, inputs]."""
+    """A view of a weight's 4x1 blocks, as [outputs / 4, 4, inputs]."""
     return weight.view(-1, BLOCK_ROWS, weight.shape[1])
 
 

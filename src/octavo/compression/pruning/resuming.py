@@ -14,7 +14,7 @@ from octavo.support.atomic import replacing
 
 @dataclass(frozen=True)
 class SavedState:
-    """`identity` names all that must be the same for a job to go on from it."""
+    """A checkpoint file. `identity` holds all that must be the same for a job to go on from it."""
 
     path: Path
     identity: dict[str, Any]

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from octavo.compression.pruning.curvature import Curvature
+from octavo.compression.pruning.hessians import Hessian
 from octavo.compression.pruning.layers import in_blocks, sparsity_of
 
 _CHOOSING_ROUNDS, _SETTLING_ROUNDS = 16, 8
@@ -23,12 +23,12 @@ _DAMPING = 0.03
 _LEAST_KEPT = 0.25
 
 
-class _Problem:
-    """One layer, with its inputs scaled to a variance of 1."""
+class _LayerProblem:
+    """The ADMM state of one layer, with its inputs scaled to a variance of 1."""
 
-    def __init__(self, layer: Any, curvature: Curvature) -> None:
-        self._layer, self._sensitivity = layer, curvature.sensitivity[:, None]
-        self._mean, covariance = curvature.moments()
+    def __init__(self, layer: Any, hessian: Hessian) -> None:
+        self._layer, self._sensitivity = layer, hessian.sensitivity[:, None]
+        self._mean, covariance = hessian.moments()
         variances = covariance.diagonal()
         self._spread = variances.clamp(min=max(1e-4 * float(variances.mean()), 1e-20)).sqrt()
         correlation = covariance / torch.outer(self._spread, self._spread)
@@ -58,25 +58,25 @@ class _Problem:
 
 
 def remove_blocks(
-    layers: Mapping[str, Any], curvatures: Mapping[str, Curvature], sparsity: float, fast_products: Callable[[], Any]
+    layers: Mapping[str, Any], hessians: Mapping[str, Hessian], sparsity: float, fast_gemms: Callable[[], Any]
 ) -> None:
-    start = sparsity_of(layers[path] for path in curvatures)
-    problems = [_Problem(layers[path], curvature) for path, curvature in curvatures.items()]
+    start = sparsity_of(layers[path] for path in hessians)
+    problems = [_LayerProblem(layers[path], hessian) for path, hessian in hessians.items()]
     kept: list[Any] = []
-    with fast_products():
+    with fast_gemms():
         for done in range(1, _CHOOSING_ROUNDS + _SETTLING_ROUNDS + 1):
             for problem in problems:
                 problem.relax()
             if done <= _CHOOSING_ROUNDS:
                 share = sparsity + (start - sparsity) * (1 - done / _CHOOSING_ROUNDS) ** 3
-                kept = _dearest([problem.costs() for problem in problems], share)
+                kept = _blocks_to_keep([problem.costs() for problem in problems], share)
             for problem, mask in zip(problems, kept, strict=True):
                 problem.project(mask)
     for problem in problems:
         problem.write()
 
 
-def _dearest(costs: list[Any], removed_share: float) -> list[Any]:
+def _blocks_to_keep(costs: list[Any], removed_share: float) -> list[Any]:
     for cost in costs:
         spared = int(_LEAST_KEPT * (1 - removed_share) * cost.numel())
         cost.view(-1)[cost.view(-1).cpu().numpy().argpartition(-spared)[cost.numel() - spared :]] = math.inf

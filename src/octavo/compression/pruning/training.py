@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from octavo.compression.pruning import curvature
 from octavo.compression.pruning.distillation import Distillation
 from octavo.compression.pruning.examples import Batch, Examples
+from octavo.compression.pruning.hessians import measure_hessians
 from octavo.compression.pruning.layers import in_blocks, kept_blocks, prunable_layers, sparsity_of
 from octavo.compression.pruning.resuming import SavedState
 from octavo.compression.pruning.second_order import remove_blocks
@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_SAVES = 180
 
 @dataclass(frozen=True)
 class Budget:
-    """The work ends with the seconds, or with the `steps` if there is a limit on those."""
+    """How long to work: until the seconds are used up, or the steps if there is a limit on those."""
 
     seconds: float
     steps: int | None
@@ -37,17 +37,17 @@ class Budget:
 
 @dataclass
 class Progress:
-    """`next_round` is the share of the budget at which to prune further, or None at the full sparsity."""
+    """How far a job has come."""
 
     seconds: float = 0.0
     steps: int = 0
     batches: int = 0
     sparsity: float = 0.0
     loss: float | None = None
-    next_round: float | None = 0.0
+    next_round: float | None = 0.0  # the share of the budget at which to prune further; None at the full sparsity
 
 
-Report = Callable[[str, float, Progress], None]  # with what is being done, and the share of the budget used
+OnProgress = Callable[[str, float, Progress], None]  # with what is being done, and the share of the budget used
 
 
 class Training:
@@ -60,7 +60,7 @@ class Training:
         self._kept: list[tuple[Any, Any]] = []
         self.progress = Progress()
 
-    def run(self, report: Report, saved: SavedState | None) -> None:
+    def run(self, report: OnProgress, saved: SavedState | None) -> None:
         if saved is not None and (state := saved.load(self._distillation.device)):
             self._restore(state)
             report("Resuming", self._share(), self.progress)
@@ -97,7 +97,7 @@ class Training:
 
     def _prune(self, batches: Iterator[Batch]) -> None:
         began = time.monotonic()
-        found = curvature.measure(self._distillation, self.layers, itertools.islice(batches, _MEASURED_BATCHES))
+        found = measure_hessians(self._distillation, self.layers, itertools.islice(batches, _MEASURED_BATCHES))
         if not found:
             raise OctavoError("the data reaches none of the model's linear layers, so there is nothing to prune")
         self.layers = {path: self.layers[path] for path in found}
@@ -105,7 +105,7 @@ class Training:
         due = max(self._share((1 + _TUNING_PER_ROUND) * round_seconds), self._share() + _LEAST_TUNING)
         left = max(0.0, 1 - due / _RAMP)
         sparsity = self._target * (1 - (1 - _FIRST_SHARE) * left**2)
-        remove_blocks(self.layers, found, sparsity, self._distillation.fast_products)
+        remove_blocks(self.layers, found, sparsity, self._distillation.fast_gemms)
         self._note_zeros()
         self.progress.next_round = due if left else None
 
@@ -143,15 +143,13 @@ class Training:
     def _restore(self, state: dict[str, Any]) -> None:
         self._distillation.student.load_state_dict(state["weights"], strict=False)
         self._optimizer.load_state_dict(state["optimizer"])
-        self.progress, self.layers = (
-            Progress(**state["progress"]),
-            {path: self.layers[path] for path in state["layers"]},
-        )
+        self.progress = Progress(**state["progress"])
+        self.layers = {path: self.layers[path] for path in state["layers"]}
         self._note_zeros()
 
 
 def _trainable(module: Any) -> dict[str, Any]:
-    """All but the embedding tables, most of whose rows the data would never reach."""
+    """The weights to train: all but the embedding tables, most of whose rows the data would never reach."""
     module.requires_grad_(True)
     for part in module.modules():
         if isinstance(part, torch.nn.Embedding):

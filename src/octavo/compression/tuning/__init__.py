@@ -25,7 +25,7 @@ def tune(
     `max_drop` is in points of the task's metric on labelled `data`, and `min_sqnr` in dB. The other `options` are
     those of `compile`, which makes the same model from them and the result's `recipe`. See docs/debugging.md.
     """
-    from octavo.compression.tuning.stages import tune_source  # here, so that running a model imports none of it
+    from octavo.compression.tuning.stages import tune_source  # late, so that running a model imports none of it
 
     tuned = tune_source(
         source, example, data=data, max_drop=max_drop, min_sqnr=min_sqnr, prefer=prefer, rows=rows, **options

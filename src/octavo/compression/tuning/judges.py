@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,16 +12,19 @@ import numpy as np
 from octavo.compiler.check import Reference
 from octavo.data.files import Row
 from octavo.data.samples.user_data import InputReader
-from octavo.debugging.probe import real_rows
+from octavo.debugging.probe import output_rows
 from octavo.debugging.statistics import Agreement
 from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.debugging.subjects.opening import as_items, labelled
 from octavo.debugging.subjects.subject import Arrays
-from octavo.errors import OctavoError, first_line
+from octavo.errors import OctavoError, blaming
+from octavo.graph.ir import Array
 from octavo.inspection.evaluate import evaluate
 from octavo.jobs.scoring import predict_rows
 from octavo.model import Model, entry_of
 from octavo.runtime.signature import Signature
+from octavo.support.arrays import single_rows
+from octavo.support.noise import worst_decibels
 
 _REMEMBERED_BYTES = 1 << 30
 
@@ -35,7 +38,7 @@ class Case(NamedTuple):
 
 
 class Judge(Protocol):
-    """A figure, and its `slack`: how far inside the budget that is."""
+    """Measures a model as one `figure`. Its `slack` is how far inside the budget that is."""
 
     def figure(self, model: Model, cases: Sequence[Case]) -> float: ...
 
@@ -45,7 +48,7 @@ class Judge(Protocol):
 
 
 def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
-    """An even sample in a fixed random order, since files are often sorted."""
+    """A uniform sample of the data in a fixed random order, since files are often sorted."""
     reader, chance = InputReader(model.graph, entry_of(model).settings, "tuning"), random.Random(0)
     items = reader.items(as_items(data))
     drawn: list[tuple[int, Any]] = []
@@ -60,14 +63,13 @@ def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
         bound: list[Arrays] = [
             dict(zip(model.inputs, signature.bind(sample.inputs)[0], strict=True)) for sample in samples
         ]
-        for own_row, own in _rows_apart(row, bound) if reader.splits_batches else [(row, bound)]:
-            cases.append(Case(len(cases), own_row, own))
+        for case_row, batches in _rows_apart(row, bound) if reader.splits_batches else [(row, bound)]:
+            cases.append(Case(len(cases), case_row, batches))
     chance.shuffle(cases)
     return cases[:most] if len(drawn) >= most else cases
 
 
 def _row_and_inputs(model: Model, item: Any, where: str) -> tuple[Row, Any]:
-
     row = item if isinstance(item, Row) else Row.of(where, item) if isinstance(item, Mapping) else Row(where, {})
     if model.task is not None:
         asks = model.task == "embedding" and "text" not in row.fields and "question" in row.fields
@@ -77,38 +79,32 @@ def _row_and_inputs(model: Model, item: Any, where: str) -> tuple[Row, Any]:
 
 
 def _rows_apart(row: Row, parts: list[Arrays]) -> Iterable[tuple[Row, list[Arrays]]]:
-    """So that even one batch has some rows to hold out."""
-    count = sum(len(next(iter(part.values()))) for part in parts)
-    if count == 1:
+    """Splits batches into single rows with their labels, so that even one batch has some rows to hold out."""
+    singles = [single for part in parts for single in single_rows(part)]
+    if (count := len(singles)) == 1:
         return [(row, parts)]
-    singles = [
-        {name: own[at : at + 1] for name, own in part.items()}
-        for part in parts
-        for at in range(len(next(iter(part.values()))))
-    ]
     labels = np.ravel(row.fields["label"]).tolist() if row.fields.get("label") is not None else [None] * count
     if len(labels) != count:
         raise OctavoError(f"{row.where} has {count} rows, and {len(labels)} labels")
-    return [(Row(row.where, {"label": label}), [own]) for label, own in zip(labels, singles, strict=True)]
+    return [(Row(row.where, {"label": label}), [single]) for label, single in zip(labels, singles, strict=True)]
 
 
 class NoiseJudge:
-    """The worst of some outputs against the source's. One that only Octavo computes is against its float graph."""
+    """The worst signal-to-noise of some outputs against the source's, or the float graph's where it has none."""
 
     def __init__(self, least: float, plain: Model, source: Reference, outputs: Sequence[str]) -> None:
-        self._least, self._plain, self._source, self._outputs = least, GraphSubject(plain), source, outputs
+        self._least, self._plain, self._source = least, GraphSubject(plain), source
+        self._values = {name: self._plain.outputs[name] for name in outputs}
         self._expected: dict[tuple[int, int], Arrays] = {}
         self._bytes = 0
 
     def _seen(self, key: tuple[int, int], inputs: Arrays) -> Arrays:
         if key in self._expected:
             return self._expected[key]
-        values = {name: self._plain.outputs[name] for name in self._outputs}
+        values = self._values
         seen = dict(self._plain.observe(inputs, list(values.values())))
-        try:
+        with blaming("the source model fails on the data", Exception):
             theirs = self._source(inputs)
-        except Exception as error:
-            raise OctavoError(f"the source model fails on the data: {first_line(error)}") from error
         seen |= {value: theirs[name].reshape(seen[value].shape) for name, value in values.items() if name in theirs}
         self._bytes += sum(array.nbytes for array in seen.values())
         if self._bytes < _REMEMBERED_BYTES:
@@ -116,15 +112,15 @@ class NoiseJudge:
         return seen
 
     def figure(self, model: Model, cases: Sequence[Case]) -> float:
-        values = {name: self._plain.outputs[name] for name in self._outputs}
-        plan, totals = entry_of(model).engine.plan(values), {name: Agreement() for name in values}
+        return worst_decibels(self._results(model, cases), Agreement)
+
+    def _results(self, model: Model, cases: Sequence[Case]) -> Iterator[tuple[str, Array, Array]]:
+        plan = entry_of(model).engine.plan(self._values)
         for case in cases:
             for place, inputs in enumerate(case.inputs):
                 seen, found = self._seen((case.number, place), inputs), plan.run(inputs)
-                for name, value in values.items():
-                    both = seen[value], found[name]
-                    totals[name].add(*(real_rows(self._plain, value, seen, -1, own).astype(np.float32) for own in both))
-        return min(total.decibels for total in totals.values())
+                for name, value in self._values.items():
+                    yield name, *output_rows(self._plain, value, seen, found[name])
 
     def slack(self, figure: float) -> float:
         return figure - self._least

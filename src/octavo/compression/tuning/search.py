@@ -20,7 +20,7 @@ Mix = dict[Key, Offer]
 
 
 def _worth_having(offers: Sequence[Offer]) -> list[Offer]:
-    """By rising price and falling noise."""
+    """The Pareto front of the offers, by rising price and falling noise."""
     kept: list[Offer] = []
     for offer in sorted(offers, key=lambda offer: (offer.price, offer.noise)):
         if not kept or offer.noise < kept[-1].noise:
@@ -33,21 +33,22 @@ def _gain(before: Offer, after: Offer) -> float:
 
 
 class Search(Generic[Key]):
-    """`ladder` runs from the cheapest mix to `safest`, each time by the change that buys the most for its price."""
+    """A greedy search. `ladder` runs from the cheapest mix to `safest`, by the best value for the price."""
 
     def __init__(self, offers: Mapping[Key, Sequence[Offer]], safest: Mix[Key]) -> None:
-        self._offers = {key: _worth_having(own) for key, own in offers.items()}
-        mix = {key: own[0] for key, own in self._offers.items()}
+        self._offers = {key: _worth_having(rivals) for key, rivals in offers.items()}
+        mix = {key: front[0] for key, front in self._offers.items()}
         self.ladder = [mix]
         while steps := [
-            (key, offer) for key, own in self._offers.items() for offer in own if offer.noise < mix[key].noise
+            (key, offer) for key, front in self._offers.items() for offer in front if offer.noise < mix[key].noise
         ]:
             key, offer = max(steps, key=lambda step: _gain(mix[step[0]], step[1]))
             self.ladder.append(mix := {**mix, key: offer})
-        self.ladder += [safest] * (mix != safest)
+        if mix != safest:
+            self.ladder.append(safest)
 
     def cheapest(self, passes: Callable[[Mix[Key]], bool]) -> Mix[Key]:
-        """The last rung if none passes."""
+        """The cheapest mix found to pass, by bisecting the ladder. If none does, its last rung."""
         low, high = -1, len(self.ladder) - 1
         while high - low > 1:
             middle = 0 if low < 0 else (low + high) // 2
@@ -55,14 +56,14 @@ class Search(Generic[Key]):
         return self._taken_back(self.ladder[high], self.ladder[low], passes) if high else self.ladder[0]
 
     def _taken_back(self, mix: Mix[Key], failed: Mix[Key], passes: Callable[[Mix[Key]], bool]) -> Mix[Key]:
-        """The last step may have been a large one, which leaves room to undo some small ones before it."""
+        """Undoes some small steps of the ladder, for which a large last step may have left room."""
         limit, room = _noise(failed), 0.5
         for _ in range(_MOST_TAKEN_BACK):
             trial, allowed = dict(mix), _noise(mix) + room * (limit - _noise(mix))
             while steps := [
                 (key, offer)
-                for key, own in self._offers.items()
-                for offer in own
+                for key, front in self._offers.items()
+                for offer in front
                 if offer.price < trial[key].price and _noise(trial) - trial[key].noise + offer.noise <= allowed
             ]:
                 key, offer = min(steps, key=lambda step: _gain(step[1], trial[step[0]]))

@@ -13,7 +13,17 @@ from typing import Any
 from octavo.compiler.pipeline import Source, quantize_and_check
 from octavo.compression.tuning.judges import Case, Judge, MetricJudge, NoiseJudge, draw_cases
 from octavo.compression.tuning.search import Offer, Search
-from octavo.compression.tuning.units import AS_BASE, FLOAT, INT4, PLAIN, SMOOTHED, Unit, find_units, recipe_for
+from octavo.compression.tuning.units import (
+    AS_BASE,
+    BASE,
+    FLOAT,
+    NARROWER,
+    PLAIN,
+    SMOOTHED,
+    Unit,
+    find_units,
+    recipe_for,
+)
 from octavo.compression.tuning.variants import Option, Variants
 from octavo.data.samples.comparison import outputs_read
 from octavo.debugging.subjects.graph_subject import GraphSubject
@@ -24,20 +34,20 @@ from octavo.interop.sources import import_source
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
 from octavo.storage.task_settings import EMBEDDING
-from octavo.support.timing import time_in_turns
+from octavo.support.timing import speed_up
 
 PREFERENCES = ("speed", "size")
 _ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
 _PRICED_INPUTS, _PRICED_TOKENS = range(4, 33), 512
 _MARGIN = 0.6  # dB that the search keeps in hand, so that held-out data is likely to agree
-_WORTH_INT4 = 0.9  # of int8's time
+_WORTH_NARROWING = 0.9  # narrower weights are tried for speed if they take less than this share of the base's time
 
 Choices = Mapping[Unit, str]
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """`held_out` is the figure on the rows that confirmed it. With none of those, `warning` says so."""
+    """What tuning found. `held_out` is the figure on the rows that confirmed it; with none, `warning` says so."""
 
     model: Model
     choices: dict[str, int]
@@ -47,7 +57,11 @@ class Tuned:
     held_out_rows: int
     spell: Callable[[float], str]
     speed_up: float
-    warning: str | None
+
+    @property
+    def warning(self) -> str | None:
+        unconfirmed = "held-out data missed the budget and joined the search, so none is left to confirm the result"
+        return None if self.held_out_rows else unconfirmed
 
 
 def _check_budget(max_drop: Any, min_sqnr: Any, prefer: str) -> None:
@@ -76,15 +90,10 @@ def tune_source(
 ) -> Tuned:
     _check_budget(max_drop, min_sqnr, prefer)
     known = [field.name for field in fields(SourceOptions)]
-    for name in source_options.keys() - known:
-        raise unknown("option for tune", name, ["calibration", "threads", *known])
-    most = (
-        positive_integer("rows", rows)
-        if rows is not None
-        else _ROWS_FOR_NOISE
-        if max_drop is None
-        else _ROWS_FOR_METRIC
-    )
+    if strange := source_options.keys() - known:
+        raise unknown("option for tune", min(strange), ["calibration", "threads", *known])
+    default_rows = _ROWS_FOR_NOISE if max_drop is None else _ROWS_FOR_METRIC
+    most = default_rows if rows is None else positive_integer("rows", rows)
     if isinstance(calibration, Iterator):
         calibration = list(calibration)  # it is read once for each choice
     on_stage("Capturing the model")
@@ -94,7 +103,9 @@ def tune_source(
     if len(cases) < 2:
         raise OctavoError(f"tune needs data to search on and data to hold out, and this has {len(cases)} rows")
 
-    outputs = outputs_read(plain.outputs, plain.task) + [EMBEDDING] * (EMBEDDING in GraphSubject(plain).outputs)
+    outputs = outputs_read(plain.outputs, plain.task)
+    if EMBEDDING in GraphSubject(plain).outputs:
+        outputs.append(EMBEDDING)
     judge: Judge
     if min_sqnr is not None:
         judge = NoiseJudge(min_sqnr, plain, opened.reference(threads)[0], outputs)
@@ -106,7 +117,7 @@ def tune_source(
 
 
 class _Tuner:
-    """Half of the data is searched on. Each quarter that is left confirms the result, or else joins the search."""
+    """Searches on half of the data. Each quarter that is left confirms the result, or else joins the search."""
 
     def __init__(
         self, source: Source, plain: Model, judge: Judge, cases: list[Case], calibration: Any, on_stage: Any
@@ -143,17 +154,11 @@ class _Tuner:
 
     def search(self, outputs: Sequence[str], prefer: str) -> Search[Unit]:
         variants, as_base = self._variants, dict.fromkeys(self._units, AS_BASE)
-        self._on_stage("Quantizing to int8")
-        base = variants.graphs[AS_BASE] = variants.quantize(AS_BASE)
+        self._on_stage(f"Quantizing to {BASE}")
+        variants.graphs[AS_BASE] = variants.quantize(AS_BASE)
         has_room = self._judge.slack(self._figure(as_base, self._cuts[0])) >= 0
-        choices = [] if has_room else [PLAIN, *[SMOOTHED] * variants.has_data]
-        if prefer == "size":
-            choices.append(INT4)
-        elif has_room and any(unit.allows(INT4) for unit in self._units):
-            self._on_stage("Timing int4")
-            graphs = variants.quantize(INT4, carefully=False), base
-            narrow, wide = (sum(variants.seconds(graph, self._priced).values()) for graph in graphs)
-            choices += [INT4] * (narrow < _WORTH_INT4 * wide)
+        choices = [] if has_room else [PLAIN, SMOOTHED] if variants.has_data else [PLAIN]
+        choices += [choice for choice in NARROWER if prefer == "size" or (has_room and self._is_faster(choice))]
         for choice in choices:
             self._on_stage(f"Quantizing to {choice}")
             variants.graphs[choice] = variants.quantize(choice)
@@ -163,10 +168,19 @@ class _Tuner:
             self._priced, outputs, lambda: self._on_stage(f"Pricing each layer: {next(done)} of {len(self._priced)}")
         )
         offers = {
-            unit: [Offer(own.choice, _price(own, options[unit], prefer), own.noise) for own in options[unit]]
+            unit: [Offer(one.choice, _price(one, options[unit], prefer), one.noise) for one in options[unit]]
             for unit in self._units
         }
-        return Search(offers, {unit: own[0] for unit, own in offers.items()})
+        return Search(offers, {unit: rivals[0] for unit, rivals in offers.items()})
+
+    def _is_faster(self, choice: str) -> bool:
+        """Whether narrower weights run enough faster than the base's to be worth pricing."""
+        if not any(unit.allows(choice) for unit in self._units):
+            return False
+        self._on_stage(f"Timing {choice}")
+        graphs = self._variants.quantize(choice, carefully=False), self._variants.graphs[AS_BASE]
+        narrow, wide = (sum(self._variants.seconds(graph, self._priced).values()) for graph in graphs)
+        return narrow < _WORTH_NARROWING * wide
 
     def confirmed(self, search: Search[Unit], margin: float) -> Tuned:
         judge = self._judge
@@ -186,35 +200,19 @@ class _Tuner:
             if set(choices.values()) <= {FLOAT}:
                 raise self._cannot(searched)
             raise BudgetError(f"the budget was not met: the best recipe found has {judge.spell(searched)}")
-        warning = "held-out data missed the budget and joined the search, so none is left to confirm the result"
         counts = Counter(choice for unit, choice in choices.items() for _ in unit.nodes)
-        speed_up = self._speed_up(model)
-        return Tuned(
-            model,
-            dict(counts),
-            searched,
-            rows,
-            figure,
-            len(held_out),
-            judge.spell,
-            speed_up,
-            None if held_out else warning,
-        )
+        gain = speed_up(self._plain.run, model.run, self._priced, rounds=3, turn_seconds=0.05, settling_seconds=0)
+        return Tuned(model, dict(counts), searched, rows, figure, len(held_out), judge.spell, gain)
 
     def _as_written(self, choices: Choices) -> Choices:
-        """A layer that the base leaves in float by itself needs no rule for that."""
+        """The choices that the recipe must state. A layer that the base leaves in float by itself needs no rule."""
         base = self._variants.graphs[AS_BASE].producers
         is_float = {unit: not any(base[name].casts for name in unit.nodes) for unit in choices}
         return {unit: AS_BASE if choice == FLOAT and is_float[unit] else choice for unit, choice in choices.items()}
 
-    def _speed_up(self, model: Model) -> float:
-        calls = {own: functools.partial(_run_all, own, self._priced) for own in (self._plain, model)}
-        seconds = time_in_turns(calls, rounds=3, turn_seconds=0.05, least_calls=1, settling_seconds=0)
-        return seconds[self._plain] / seconds[model]
-
 
 def _price(option: Option, rivals: Sequence[Option], prefer: str) -> float:
-    """A quantized form is never taken to be slower than float, since a timing can be wrong and its size is not."""
+    """An option's bytes or seconds. Timings are noisy, so a quantized form is never taken to be slower than float."""
     if prefer == "size":
         return float(option.bytes)
     return min(option.seconds, rivals[0].seconds) + 1e-13 * option.bytes
@@ -222,11 +220,6 @@ def _price(option: Option, rivals: Sequence[Option], prefer: str) -> float:
 
 def _choices(mix: Mapping[Unit, Offer]) -> Choices:
     return {unit: offer.choice for unit, offer in mix.items()}
-
-
-def _run_all(model: Model, inputs: Sequence[Arrays]) -> None:
-    for one in inputs:
-        model.run(one)
 
 
 def _first_inputs(cases: Sequence[Case]) -> Iterator[Arrays]:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.formats import INT8_CHANNEL, UINT8_TOKEN
 from octavo.graph.casts import slots_of
 from octavo.graph.ir import Graph, Node
 from octavo.quantization.assignment import assign
@@ -16,7 +15,11 @@ from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule, is_within
 
 BASE = "int8"
-AS_BASE, SMOOTHED, PLAIN, INT4, FLOAT = "int8", "int8, smoothed", "int8, not smoothed", "int4", "float"
+AS_BASE, SMOOTHED, PLAIN, FLOAT = BASE, f"{BASE}, smoothed", f"{BASE}, not smoothed", "float"
+_INTEGERS = {name: base.integers for name, base in BASES.items() if base.integers}
+# Every named recipe whose weights have fewer bits than the base's is a choice too.
+NARROWER = [name for name in _INTEGERS if _INTEGERS[name].weights.grid.bits < _INTEGERS[BASE].weights.grid.bits]
+_WITH_CHOICES = {"linear", "embedding"}  # any other family is as the base has it, or in float
 
 
 @dataclass(frozen=True)
@@ -30,59 +33,58 @@ class Unit:
         families = {family for _, family in self.places}
         if choice in (SMOOTHED, PLAIN):
             return "linear" in families
-        return choice != INT4 or families <= {"linear", "embedding"}
+        return choice not in NARROWER or families <= _WITH_CHOICES
 
 
 def find_units(graph: Graph, has_images: bool) -> list[Unit]:
     def keys(node: Node) -> set[object]:
-        shared = node.operands[:2] if node.op == "linear" else node.operands[1:2] * ("weight" in slots_of(node))
-        return {(node.origin.module, node.kind), *shared}
+        shared = [node.weight] if "weight" in slots_of(node) else []
+        return {_place(node), *shared, node.input} if node.op == "linear" else {_place(node), *shared}
 
     groups: list[tuple[set[object], list[Node]]] = []
     for node in map(graph.producers.__getitem__, assign(graph, Recipe(BASE), has_images)):
         joined = [group for group in groups if group[0] & keys(node)]
         groups = [group for group in groups if not group[0] & keys(node)]
-        groups.append((keys(node).union(*(own for own, _ in joined)), [*(n for _, own in joined for n in own), node]))
-    return [
-        Unit(
-            tuple(node.name for node in nodes), tuple(dict.fromkeys((node.origin.module, node.kind) for node in nodes))
-        )
-        for _, nodes in groups
-    ]
+        members = [member for _, nodes in joined for member in nodes]
+        groups.append((keys(node).union(*(shared for shared, _ in joined)), [*members, node]))
+    return [Unit(tuple(node.name for node in nodes), tuple(dict.fromkeys(map(_place, nodes)))) for _, nodes in groups]
 
 
-def _fields(choice: str, family: str, rounding: str | None) -> dict[str, Any]:
+def _place(node: Node) -> tuple[str, str]:
+    return node.origin.module, node.kind
+
+
+def _fields(choice: str, family: str, has_data: bool) -> dict[str, Any]:
     if choice == FLOAT:
         return {"keep_float": True}
-    integers = BASES["int4"].integers
-    assert integers is not None
-    if choice == INT4:
-        fields: dict[str, Any] = {"weight": integers.weights, "rounding": rounding}
-    else:
-        fields = {"weight": INT8_CHANNEL, "smooth": {SMOOTHED: True, PLAIN: False}.get(choice)}
-    return fields | {"input": UINT8_TOKEN} if family == "linear" else fields | {"smooth": None}
+    integers = _INTEGERS[choice if choice in NARROWER else BASE]
+    fields = {"weight": integers.weights, "rounding": integers.rounding if choice in NARROWER and has_data else None}
+    if family != "linear":
+        return fields
+    return fields | {"input": integers.activations, "smooth": {SMOOTHED: True, PLAIN: False}.get(choice)}
 
 
 def recipe_for(choices: Mapping[Unit, str], has_data: bool) -> Recipe:
-    """A rule reaches all that is inside its module, so outer modules go first, and inner ones say theirs again."""
-    placed = sorted(
-        ((*place, own) for unit, own in choices.items() for place in unit.places), key=lambda entry: len(entry[0])
-    )
+    """The recipe that makes these choices. A rule reaches all inside its module, so outer modules go first."""
+    placed = [(*place, choice) for unit, choice in choices.items() for place in unit.places]
     said: list[tuple[str, str, str]] = []
-    for module, family, choice in placed:
-        around = [
-            own for outer, kind, own in said if kind == family and (not outer or is_within(module, glob.escape(outer)))
-        ]
-        if choice != (around[-1] if around else AS_BASE) and (family in ("linear", "embedding") or choice == FLOAT):
+
+    def inherited(module: str, family: str) -> str:
+        for outer, kind, choice in reversed(said):
+            if kind == family and (not outer or is_within(module, glob.escape(outer))):
+                return choice
+        return AS_BASE
+
+    for module, family, choice in sorted(placed, key=lambda entry: len(entry[0])):
+        if choice != inherited(module, family) and (family in _WITH_CHOICES or choice == FLOAT):
             said.append((module, family, choice))
     rules: dict[tuple[int, str, str], list[str]] = {}
     for module, family, choice in said:
         rules.setdefault((module.count(".") + bool(module), family, choice), []).append(glob.escape(module))
-    rounding = "gptq" if has_data else None
     return Recipe(
         BASE,
         [
-            Rule(modules if depth else None, family, **_fields(choice, family, rounding))
+            Rule(modules if depth else None, family, **_fields(choice, family, has_data))
             for (depth, family, choice), modules in sorted(rules.items())
         ],
     )

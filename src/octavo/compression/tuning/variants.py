@@ -12,7 +12,7 @@ import numpy as np
 
 from octavo.compiler.pipeline import Source
 from octavo.compression.tuning.units import AS_BASE, BASE, FLOAT, Unit, recipe_for
-from octavo.debugging.probe import real_rows
+from octavo.debugging.probe import output_rows
 from octavo.debugging.statistics import Agreement
 from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.debugging.subjects.subject import Arrays
@@ -25,10 +25,10 @@ _TIMED_INPUTS = 6
 
 
 class Option(NamedTuple):
-    """`noise` is the share of the output's power that is error, if only this unit has this choice."""
+    """What one choice costs one unit."""
 
     choice: str
-    noise: float
+    noise: float  # the share of the output's power that is error, if only this unit has this choice
     seconds: float
     bytes: int
 
@@ -65,46 +65,46 @@ class Variants:
 
         for node in plain.nodes:
             choice = chosen.get(node.name, FLOAT)
-            own = self.graphs[choice].producers[node.name]
+            variant = self.graphs[choice].producers[node.name]
             fields = ("scale", "zero_point", "offset", "multiplier")
             casts = {
                 slot: replace(cast, **{field: stored(choice, getattr(cast, field)) for field in fields})
-                for slot, cast in own.casts.items()
+                for slot, cast in variant.casts.items()
             }
-            builder.add(replace(own, inputs=tuple(stored(choice, x) for x in own.inputs), casts=casts), merge=False)
+            inputs = tuple(stored(choice, name) for name in variant.inputs)
+            builder.add(replace(variant, inputs=inputs, casts=casts), merge=False)
         return builder.successor_to(plain)
 
     def seconds(self, graph: Graph, inputs: Sequence[Arrays]) -> dict[Unit, float]:
-        """Units that are alike share their median, so that the machine's noise does not rank them."""
+        """The time of each unit. Those that are alike share their median, so that timing noise does not rank them."""
         subject = self._float if graph is self.graphs[FLOAT] else GraphSubject(self.model_of(graph))
-        owners = {node.name: name for name, span in subject.spans.items() for node in span.nodes}
         timings = [subject.seconds(one) for one in inputs[:_TIMED_INPUTS]]
         alike: dict[object, list[Unit]] = defaultdict(list)
         for unit in self._units:
             alike[_form(graph, unit, with_smoothing=False)].append(unit)
 
         def taken(unit: Unit) -> float:
-            return sum(timing.get(owners.get(name, name), 0.0) for timing in timings for name in unit.nodes)
+            return sum(timing.get(subject.layer_of.get(name, name), 0.0) for timing in timings for name in unit.nodes)
 
         return {unit: float(np.median(list(map(taken, group)))) for group in alike.values() for unit in group}
 
     def options(
         self, inputs: Sequence[Arrays], outputs: Sequence[str], on_step: Callable[[], None]
     ) -> dict[Unit, list[Option]]:
-        """For each unit, those of the choices so far that differ."""
+        """Each unit's options: those of the choices quantized so far that differ for it."""
         found: dict[Unit, dict[object, str]] = {unit: {} for unit in self._units}
         for choice, graph in self.graphs.items():
             for unit in self._units:
                 if unit.allows(choice):
                     found[unit].setdefault(_form(graph, unit, with_smoothing=True), choice)
-        tried = [(unit, choice) for unit, own in found.items() for choice in own.values() if choice != FLOAT]
+        tried = [(unit, choice) for unit, forms in found.items() for choice in forms.values() if choice != FLOAT]
         noise = self._noise(tried, inputs, outputs, on_step)
         seconds = {choice: self.seconds(graph, inputs) for choice, graph in self.graphs.items()}
         # Smoothing is part of a pass that runs anyway, so it takes no time of its own.
         timed: dict[tuple[Unit, object], float] = {}
         options: dict[Unit, list[Option]] = defaultdict(list)
-        for unit, own in found.items():
-            for choice in own.values():
+        for unit, forms in found.items():
+            for choice in forms.values():
                 graph = self.graphs[choice]
                 taken = timed.setdefault((unit, _form(graph, unit, with_smoothing=False)), seconds[choice][unit])
                 options[unit].append(Option(choice, noise.get((unit, choice), 0.0), taken, _bytes(graph, unit)))
@@ -113,13 +113,13 @@ class Variants:
     def _noise(
         self, tried: Sequence[tuple[Unit, str]], inputs: Sequence[Arrays], outputs: Sequence[str], on_step: Any
     ) -> dict[tuple[Unit, str], float]:
-        """Shadows a unit with float inputs, and runs the rest of the float model on from there."""
+        """The output noise of each choice: its unit runs on float inputs, and the float model runs on from there."""
         plain, graph = self._float, self._float.graph
-        subjects = {choice: GraphSubject(self.model_of(self.graphs[choice])) for choice in {own for _, own in tried}}
+        subjects = {choice: GraphSubject(self.model_of(self.graphs[choice])) for choice in {c for _, c in tried}}
         results = {unit: _outermost(graph, unit) for unit, _ in tried}
-        read = {unit: _read_by(graph, own) for unit, own in results.items()}
+        read = {unit: _read_by(graph, names) for unit, names in results.items()}
         wanted = [plain.outputs[name] for name in outputs]
-        needed = [name for unit, own in results.items() for name in (*read[unit], *plain.needed_to_resume(own))]
+        needed = [name for unit in results for name in (*read[unit], *plain.needed_to_resume(results[unit]))]
         totals = {key: [Agreement() for _ in wanted] for key in tried}
         for one in inputs:
             seen = plain.observe(one, list(dict.fromkeys([*wanted, *needed])))
@@ -128,10 +128,10 @@ class Variants:
                     changed = subjects[choice].run(one, results[unit], {name: seen[name] for name in read[unit]})
                     found = plain.resume(one, seen, changed, wanted)
                     for total, value in zip(totals[unit, choice], wanted, strict=True):
-                        total.add(*(real_rows(plain, value, seen, -1, own[value]) for own in (seen, found)))
+                        total.add(*output_rows(plain, value, seen, found[value]))
             on_step()
-        shares = {key: [total.l2**2 for total in own] for key, own in totals.items()}
-        return {key: max(share if math.isfinite(share) else 1e12 for share in own) for key, own in shares.items()}
+        shares = {key: [total.l2**2 for total in totals[key]] for key in tried}
+        return {key: max(share if math.isfinite(share) else 1e12 for share in shares[key]) for key in tried}
 
 
 def _form(graph: Graph, unit: Unit, with_smoothing: bool) -> object:
@@ -148,12 +148,12 @@ def _bytes(graph: Graph, unit: Unit) -> int:
 
 
 def _outermost(graph: Graph, unit: Unit) -> list[str]:
-    """Of a layer that is used twice, or a table that is also the head, only the last use is measured."""
+    """The unit's nodes that feed none of its others: the last use of a shared layer, or of a tied table."""
     present = [name for name in unit.nodes if name in graph.producers]
-    inner = graph.ancestors(name for own in present for name in graph.producers[own].operands)
+    inner = graph.ancestors(name for node in present for name in graph.producers[node].operands)
     return [name for name in present if name not in inner]
 
 
 def _read_by(graph: Graph, results: Sequence[str]) -> list[str]:
-    operands = (name for own in results for name in graph.producers[own].operands)
+    operands = (name for result in results for name in graph.producers[result].operands)
     return list(dict.fromkeys(n for n in operands if n in graph.producers and graph.types[n].dtype == "float32"))

@@ -11,7 +11,7 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.graph.ops.attention import real_tokens
 from octavo.runtime import Engine
-from octavo.support.noise import SignalAndNoise
+from octavo.support.noise import without_padding, worst_decibels
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
@@ -32,17 +32,11 @@ class Comparison:
         self.inputs = [dict(zip(names, self._plan.signature.bind(sample)[0], strict=True)) for sample in samples]
 
     def decibels_as_copy_of(self, original: Run) -> float:
-        return self._worst((name, theirs, ours) for name, ours, theirs in self._pairs(map(original, self.inputs)))
+        return worst_decibels((name, theirs, ours) for name, ours, theirs in self._pairs(map(original, self.inputs)))
 
     def decibels_of(self, results: Iterable[Mapping[str, Array]]) -> float:
         """With the graph as the original. There is one result for each of `inputs`."""
-        return self._worst(self._pairs(results))
-
-    def _worst(self, pairs: Iterable[tuple[str, Array, Array]]) -> float:
-        totals = {name: SignalAndNoise() for name in self._masks}
-        for name, original, copy in pairs:
-            totals[name].add(original, copy)
-        return min(total.decibels for total in totals.values())
+        return worst_decibels(self._pairs(results))
 
     def _pairs(self, results: Iterable[Mapping[str, Array]]) -> Iterator[tuple[str, Array, Array]]:
         for inputs, theirs in zip(self.inputs, results, strict=True):
@@ -52,5 +46,5 @@ class Comparison:
                     raise OctavoError(
                         f"the output {name!r} has shape {theirs[name].shape}, but {ours[name].shape} in Octavo's graph"
                     )
-                places: Any = ... if mask is None else real[mask]
-                yield name, ours[name][places], np.reshape(theirs[name], ours[name].shape)[places]
+                tokens, reshaped = real.get(mask or ""), np.reshape(theirs[name], ours[name].shape)
+                yield name, without_padding(ours[name], tokens), without_padding(reshaped, tokens)

@@ -1,4 +1,4 @@
-"""Measures how much a change to each layer's weights would raise the loss.
+"""Estimates the loss's Hessian for each layer: how much a change to its weights would raise the loss.
 
 The estimate is Kronecker-factored: changing row r by d costs `sensitivity[r] * d C d'`, where C is the covariance of
 the layer's inputs. It is in the loss's own units, so it compares blocks across layers.
@@ -17,18 +17,14 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 
 
-class Curvature:
-    """Sums over the rows that one layer has seen."""
+class Hessian:
+    """One layer's Hessian, as its two factors, summed over the rows that it has seen."""
 
     def __init__(self, layer: Any) -> None:
         outputs, inputs = layer.weight.shape
         zeros = functools.partial(torch.zeros, device=layer.weight.device)
-        self.sensitivity, self._products, self._sums, self._count = (
-            zeros(outputs),
-            zeros(inputs, inputs),
-            zeros(inputs),
-            0.0,
-        )
+        self.sensitivity = zeros(outputs)
+        self._gram, self._sums, self._count = zeros(inputs, inputs), zeros(inputs), 0.0
         self._is_centred = layer.bias is not None  # only a bias can make up for a change in the mean
         self._shift: Any = None
 
@@ -40,11 +36,11 @@ class Curvature:
         # Rows that the loss depends on count more. All count a little, or the covariance would rest on too few.
         pull = squares.sum(1).sqrt()
         shares = 0.25 + pull / pull.mean().clamp(min=1e-30)
-        if self._shift is None:  # near the mean, so that the products can be taken in low precision
+        if self._shift is None:  # near the mean, so that the Gram matrix can be computed in low precision
             self._shift = inputs.mean(0) * self._is_centred
         centred = inputs - self._shift
         weighted = (centred * shares.sqrt()[:, None]).to(precision)
-        self._products += weighted.T @ weighted
+        self._gram += weighted.T @ weighted
         self._sums += shares @ centred
         self._count += float(shares.sum())
 
@@ -55,18 +51,19 @@ class Curvature:
     def moments(self) -> tuple[Any, Any]:
         """The inputs' mean, which is zero for a layer without a bias, and their covariance about it."""
         offset = self._sums / self._count * self._is_centred
-        return self._shift + offset, self._products / self._count - torch.outer(offset, offset)
+        return self._shift + offset, self._gram / self._count - torch.outer(offset, offset)
 
 
-def measure(
+def measure_hessians(
     distillation: Distillation, layers: Mapping[str, Any], batches: Iterable[Mapping[str, Array]]
-) -> dict[str, Curvature]:
-    """For the layers that the batches reach."""
-    found = {path: Curvature(layer) for path, layer in layers.items()}
+) -> dict[str, Hessian]:
+    """The Hessian of each layer that the batches reach."""
+    found = {path: Hessian(layer) for path, layer in layers.items()}
     calls: list[tuple[str, Any, Any]] = []
 
     def record(path: str, _: Any, inputs: Any, named: Any, output: Any) -> Any:
-        calls.extend([(path, (*inputs, *named.values())[0].detach(), output)] * output.requires_grad)
+        if output.requires_grad:
+            calls.append((path, (*inputs, *named.values())[0].detach(), output))
         return output.clone()  # an activation in place must not change what was recorded
 
     hooks = [
@@ -86,4 +83,4 @@ def measure(
     finally:
         for hook in hooks:
             hook.remove()
-    return {path: curvature for path, curvature in found.items() if curvature.was_reached}
+    return {path: hessian for path, hessian in found.items() if hessian.was_reached}
