@@ -204,6 +204,11 @@ class Node:
         return self.casts.get("input") if self.op == "identity" else None
 
     @property
+    def parameters(self) -> list[str]:
+        """Its weight, and its bias if it was given one."""
+        return [name for name in (self.weight, self.bias) if name is not None]
+
+    @property
     def kind(self) -> str:
         """The function of an elementwise node, and otherwise the operator."""
         return self.attrs["function"] if self.op == "elementwise" else self.op

@@ -42,7 +42,7 @@ class SourceOptions:
             raise OctavoError("give either a tokenizer or an image_processor")
 
     def refuse_text_options(self, name: str, takes_images: bool = False) -> None:
-        """For a source that has no tokenizer."""
+        """Raises if an option needs a tokenizer or an image processor that the source lacks."""
         if not takes_images and self.task in IMAGE_TASKS:
             raise OctavoError(
                 f"{self.task} needs an image processor, and {name} has none. Give one with the image_processor option."
@@ -60,15 +60,12 @@ def source_options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Imported:
-    """`reference` runs the source itself, if PyTorch does.
-
-    `example` is the caller's, if there was one.
-    """
+    """A source's graph and task settings."""
 
     name: str
     graph: Graph
     settings: TaskSettings | None
-    reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
-    example: dict[str, Array] | None = None
+    reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None  # runs the source in PyTorch
+    example: dict[str, Array] | None = None  # the caller's, if there was one
 
     has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept

@@ -84,7 +84,7 @@ def _with_even_channels(builder: Builder, layer: Node, peaks: dict[int, float], 
     scaling, gains = stored_scaling(cast, builder.stored), np.ones(builder.codes[name].shape[0], np.float32)
     assert scaling is not None
     gains[list(peaks)] = np.array(list(peaks.values())) / absmax
-    bias = layer.bias and builder.constant(stored_values(builder.stored, layer, 2) / gains, f"{name}:bias")
+    bias = layer.bias and builder.constant(stored_values(builder.stored, layer, "bias") / gains, f"{name}:bias")
     scale = builder.constant(scaling.scale.reshape(-1, 1) / gains[:, None], f"{name}:scale")
     even = with_casts(
         replace(layer.with_operands(bias=bias), name=builder.fresh_name(f"{layer.name}.even")),

@@ -23,7 +23,7 @@ from octavo.graph.patterns import producer
 
 @dataclass(frozen=True)
 class Coded:
-    """`scale` and `zero_point` have an entry for each block, of `block` elements along each axis."""
+    """A quantized tensor, with a scale and a zero point for each block of `block` elements along each axis."""
 
     elements: Array
     grid: Grid
@@ -43,16 +43,13 @@ class Coded:
 
     @classmethod
     def along(cls, elements: Array, grid: Grid, scale: Array, zero_point: Array | None, axis: int | None) -> Coded:
-        """With a scale for each place along an axis, or one for the whole tensor."""
-        is_whole = axis is None or np.size(scale) == 1
-        block = tuple(
-            1 if not is_whole and own == (axis or 0) % elements.ndim else max(size, 1)
-            for own, size in enumerate(elements.shape)
-        )
+        """One with a scale for each place along an axis, or a single scale for the whole tensor."""
+        by_axis = None if axis is None or np.size(scale) == 1 or not elements.ndim else axis % elements.ndim
+        block = tuple(1 if place == by_axis else max(size, 1) for place, size in enumerate(elements.shape))
         return cls.of(elements, grid, scale, zero_point, block)
 
     def spread(self, part: Array) -> Array:
-        """A scale or a zero point, so that it broadcasts against the elements."""
+        """Repeats a scale or a zero point, so that it broadcasts against the elements."""
         for axis, (step, size) in enumerate(zip(self.block, self.elements.shape, strict=True)):
             part = np.take(part, np.arange(size) // step, axis) if 1 < step < size else part
         return part
@@ -83,10 +80,9 @@ class Coded:
         is_symmetric = not isinstance(grid, Integer)
         if isinstance(grid, Integer):
             centred = elements - self.spread(self.zero_point)
-            widths = [4] * (grid.bits <= 4 or isinstance(per, int)) + [max(grid.bits, 8)]
-            fitting = (
-                own for own in map(Integer, widths) if own.lowest <= centred.min() and centred.max() <= own.highest
-            )
+            signed_grids = [Integer(4)] if grid.bits <= 4 or isinstance(per, int) else []
+            signed_grids.append(Integer(max(grid.bits, 8)))
+            fitting = (each for each in signed_grids if each.lowest <= centred.min() and centred.max() <= each.highest)
             if signed := next(fitting, None):
                 elements, grid, is_symmetric = centred, signed, True
         named = None if is_symmetric else builder.constant(zero_point, f"{name}:zero_point")
@@ -95,33 +91,33 @@ class Coded:
 
 
 def with_coded_weights(graph: Graph, coded: Mapping[str, Coded]) -> Graph:
-    """`coded` is by the name of each one's float values."""
+    """Gives layers their quantized weights back. `coded` is by the name of each one's float values."""
     made: dict[tuple[str, bool], tuple[str, Cast]] = {}
 
     def as_convolution(builder: Builder, node: Node) -> str | None:
-        name = node.operands[1]
+        name = node.weight
         while view := producer(builder, name, "reshape", "transpose"):
-            name = view.operands[0]
+            name = view.input
         filters = coded[name].as_filters() if name in coded else None
-        if filters is None or not np.array_equal(filters.values(), evaluate(graph, node.operands[1:2], {}, {})[0]):
+        if filters is None or not np.array_equal(filters.values(), evaluate(graph, [node.weight], {}, {})[0]):
             return None
         weight, cast = filters.as_weight(builder, name)
-        return builder.emit("conv", node.operands[0], weight, node.inputs[2], casts={"weight": cast}, **node.attrs)
+        return builder.emit("conv", node.input, weight, node.bias, casts={"weight": cast}, **node.attrs)
 
     def rule(builder: Builder, node: Node) -> str | None:
         if node.op == "conv":
             return as_convolution(builder, node)
         if node.op not in ("linear", "embedding", "matmul"):
             return None
-        name, is_turned = node.operands[1], node.op == "matmul"
+        (x, name, *rest), is_turned = node.operands, node.op == "matmul"  # the rest is a bias or a gain
         while (maker := builder.producers.get(name)) and maker.op == "transpose":
-            name, is_turned = maker.operands[0], not is_turned
+            name, is_turned = maker.input, not is_turned
         if name not in coded or coded[name].elements.ndim != 2 or not coded[name].elements.size:
             return None
         if (name, is_turned) not in made:
             made[name, is_turned] = (coded[name].transposed() if is_turned else coded[name]).as_weight(builder, name)
         (weight, cast), op = made[name, is_turned], "embedding" if node.op == "embedding" else "linear"
-        return builder.emit(op, node.operands[0], weight, (*node.inputs, None)[2], casts={"weight": cast})
+        return builder.emit(op, x, weight, rest[0] if rest else None, casts={"weight": cast})
 
     return rewrite(graph, rule) if coded else graph
 
@@ -129,7 +125,7 @@ def with_coded_weights(graph: Graph, coded: Mapping[str, Coded]) -> Graph:
 def cast_statically(
     builder: Builder, x: str, grid: Grid, scaling: Scaling, axis: int = -1, ends: tuple[int, int] | None = None
 ) -> str:
-    """By the tensor, or by the channels along `axis`. `ends` are the lowest and highest codes in use."""
+    """Casts by the tensor, or by the channels along `axis`. `ends` are the lowest and highest codes in use."""
     scale = np.asarray(scaling.scale, np.float32).ravel()
     zero_point = np.broadcast_to(
         np.asarray(0 if scaling.zero_point is None else scaling.zero_point, np.float32).ravel(), scale.shape
@@ -151,7 +147,7 @@ def cast_statically(
 
 
 def cast_dynamically(builder: Builder, x: str, per: str | int, symmetric: bool, levels: int = 256) -> str:
-    """Asymmetric codes stand for the same values whether signed or not, and the kernels take unsigned ones."""
+    """Casts with scales found at run time. Asymmetric codes become unsigned, as the kernels need, with no change."""
     bits = (levels - 1).bit_length()
     if levels < (1 << bits) - symmetric:
         raise OctavoError(f"a dynamic range of {levels} codes is not that of a whole number of bits")

@@ -1,4 +1,4 @@
-"""Pieces of fitting that several targets need."""
+"""The graph changes that several export targets need, and the means to write more."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Change = Callable[[Builder, Node], Node | None]
 
 
 def change_nodes(graph: Graph, change: Change, noun: str, description: str) -> Fitted | None:
-    """`description` has a place, {}, for the count of the nouns that changed. They keep their names."""
+    """Applies a change to each node, keeping its name. `description` has a {} for how many `noun`s changed."""
     changed = []
 
     def rule(builder: Builder, node: Node) -> str | None:
@@ -33,15 +33,13 @@ def change_nodes(graph: Graph, change: Change, noun: str, description: str) -> F
 
 
 def with_casts(node: Node, **casts: Cast | None) -> Node:
-    """None empties a slot."""
+    """A copy of the node with these casts. None empties a slot."""
     return replace(node, casts={slot: cast for slot, cast in {**node.casts, **casts}.items() if cast})
 
 
 def static_cast(builder: Builder, stem: str, format: Scaled, lowest: float, highest: float) -> Cast:
-    """Casts that are equal name the same constants, so that layers which share an input go on sharing its codes."""
-    scale, zero_point = format.scaling_for(
-        np.array([min(lowest, 0)], np.float32), np.array([max(highest, 0)], np.float32)
-    )
+    """A static cast for a range. Equal ones name the same constants, so that layers still share an input's codes."""
+    scale, zero_point = format.scaling_for(*np.array([[min(lowest, 0)], [max(highest, 0)]], np.float32))
     named = None if zero_point is None else builder.shared_constant(zero_point, f"{stem}:zero_point")
     return Cast(format, builder.shared_constant(scale, f"{stem}:scale"), named)
 
@@ -55,7 +53,7 @@ def drop_attention_casts(graph: Graph) -> Fitted | None:
 
 
 def drop_dynamic_image_casts(graph: Graph) -> Fitted | None:
-    """No other runtime has an integer convolution with a scale for each image."""
+    """Leaves a convolution's input in float if it has a scale for each image, which no other runtime takes."""
 
     def change(_: Builder, node: Node) -> Node | None:
         cast = node.casts.get("input") if node.op == "conv" else None
@@ -73,8 +71,8 @@ def spell_out_smoothing(graph: Graph) -> Fitted | None:
         if cast is None or cast.offset is None or cast.multiplier is None:
             return None
         builder.stand_for(f"{node.name}.smoothing", node.origin)
-        smoothed = builder.apply("mul", builder.apply("sub", node.operands[0], cast.offset), cast.multiplier)
+        smoothed = builder.apply("mul", builder.apply("sub", node.input, cast.offset), cast.multiplier)
         plain = None if cast.format == SAME else replace(cast, offset=None, multiplier=None)
-        return with_casts(replace(node, inputs=(smoothed, *node.inputs[1:])), input=plain)
+        return with_casts(node.with_operands(input=smoothed), input=plain)
 
     return change_nodes(graph, change, "layer", "Smoothing is written as a subtraction and a multiplication, for {}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from octavo import _core
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
 from octavo.storage.task_settings import EMBEDDING, TaskSettings
@@ -30,7 +29,7 @@ class NoRuntimeError(Exception):
 
 @dataclass(frozen=True)
 class Export:
-    """`graph` is the `original`, fitted."""
+    """One export in progress. `graph` is the `original`, fitted to the target."""
 
     graph: Graph
     original: Graph
@@ -39,7 +38,7 @@ class Export:
 
     @property
     def outputs(self) -> dict[str, str]:
-        """The source's, and then an embedder's vector, unless that needs an input of its own."""
+        """The outputs to write: the source's, and an embedder's vector unless that needs an input of its own."""
         graph, pooled = self.graph, EMBEDDING in self.graph.extra_outputs and not self.graph.extra_inputs
         return {**graph.outputs, **({"sentence_embedding": graph.extra_outputs[EMBEDDING]} if pooled else {})}
 
@@ -51,7 +50,7 @@ class Target(Protocol):
     def fits(self) -> Sequence[Fit]: ...
 
     def write(self, export: Export) -> list[str]:
-        """Returns what the user should know about the files."""
+        """Writes the files, and returns what the user should know about them."""
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
         """Runs the written files in the target's own runtime, and names the results as the graph does."""
@@ -72,10 +71,5 @@ def claim_name(taken: set[str], wanted: str) -> str:
     return name
 
 
-def integer_instructions() -> set[str]:
-    """The instruction sets that this CPU has, which also decide how other runtimes multiply bytes."""
-    return {name for name, usable in _core.instruction_sets() if usable}
-
-
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,1 +1,1 @@
-"""Fills a float graph's cast slots. It is handed a function when it must run the graph."""
+"""Post-training quantization: fills a float graph's cast slots. Calibration is handed a function to run graphs."""

@@ -3,62 +3,58 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from octavo.errors import OctavoError, did_you_mean
-from octavo.formats import INT8_CHANNEL, SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Scaled
+from octavo.formats import SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Scaled
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
 from octavo.quantization.bases import BASES, Integers
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule, is_within
 from octavo.quantization.sparsity import DENSE, Mask
 
-_BESIDE_THE_PRODUCT = ("bias", OUTPUT)
+_OUTSIDE_THE_GEMM = ("bias", OUTPUT)
 _TINY_HEAD_OUTPUTS = 32
 _TINY_TABLE_ROWS = 16  # such as segment embeddings, whose error every token would share
 _DEEPEST = 65536  # past this, sums of codes could overflow 32 bits
 
 # To a rule, attention is two products with a softmax between them.
-_PRODUCTS: dict[str, tuple[str, ...]] = {
+_MATMUL_SLOTS: dict[str, tuple[str, ...]] = {
     "input": ("query", "weights"),
     "multiplier": ("key", "value"),
     "output": ("product", OUTPUT),
 }
 _ATTENTION_PARTS: dict[str, dict[str, tuple[str, ...]]] = {
-    "attention": _PRODUCTS,
-    "matmul": _PRODUCTS,
+    "attention": _MATMUL_SLOTS,
+    "matmul": _MATMUL_SLOTS,
     "softmax": {"input": ("scores",), "output": ("probabilities",)},
 }
-_LAYERS = ("linear", "conv", "recurrent", "embedding", "norm", "matmul", "softmax", "attention")
 
 
 @dataclass
 class Choice:
-    """`tentative` casts are a base's, and are dropped if they measure badly. A rule's always stay.
-
-    Unless a rule says whether to `smooth`, an integer base does so where that lowers the layer's own error.
-    """
+    """What a recipe asks of one node."""
 
     casts: dict[str, Cast] = field(default_factory=dict)
     mask: Mask = DENSE
     rounding: str = "nearest"
-    tentative: bool = False
-    smooth: bool | None = None
+    tentative: bool = False  # a base's casts are dropped if they measure badly, and a rule's always stay
+    smooth: bool | None = None  # by default, an integer base smooths where that lowers the layer's error
 
     def format(self, slot: str) -> Format | None:
         return self.casts[slot].format if slot in self.casts else None
 
     def withdraw(self) -> None:
         """Drops the tentative casts."""
-        self.casts = {slot: cast for slot, cast in self.casts.items() if slot in _BESIDE_THE_PRODUCT}
+        self.casts = {slot: cast for slot, cast in self.casts.items() if slot in _OUTSIDE_THE_GEMM}
         self.tentative = False
 
 
 def assign(graph: Graph, recipe: Recipe, has_images: bool = False) -> dict[str, Choice]:
-    """With data that `has_images`, convolutions get static scales, so that their inputs never leave int8."""
+    """Each node's choice. With `has_images`, convolutions get static scales, so that their inputs stay in int8."""
     base, assigner = BASES[recipe.base], _Assigner(graph)
     if base.integers is not None:
         assigner.use_integers(base.integers, has_images)
@@ -73,6 +69,19 @@ def assign(graph: Graph, recipe: Recipe, has_images: bool = False) -> dict[str, 
     return {name: choice for name, choice in assigner.choices.items() if choice.casts or choice.mask != DENSE}
 
 
+def rounded_gemms(graph: Graph, choices: Mapping[str, Choice], op: str) -> list[Node]:
+    """The linear layers or the convolutions that have stored parameters, and a cast on their input or weight."""
+    return [
+        node
+        for node in graph.nodes_of(op)
+        if node.name in choices and choices[node.name].casts.keys() & {"input", "weight"} and _is_stored(graph, node)
+    ]
+
+
+def _is_stored(graph: Graph, layer: Node) -> bool:
+    return all(name in graph.constants for name in layer.parameters)
+
+
 def signal_values(graph: Graph) -> set[str]:
     """The values that carry the model's work, as against those that only keep track of masks and positions."""
     found = {
@@ -81,7 +90,7 @@ def signal_values(graph: Graph) -> set[str]:
         if spec.type.dtype == "float32" and not name.lower().endswith("mask")
     }
     for node in graph.nodes:
-        if graph.types[node.name].dtype == "float32" and (node.op in _LAYERS or found.intersection(node.operands)):
+        if graph.types[node.name].dtype == "float32" and (node.has(Trait.LAYER) or found.intersection(node.operands)):
             found.add(node.name)
     return found
 
@@ -106,7 +115,7 @@ def masked_values(graph: Graph, signal: set[str]) -> set[str]:
 
     for node in graph.nodes:
         if node.op in ("softmax", "reduce"):
-            holds_fill(node.operands[0], may_add_masks=node.op == "softmax")
+            holds_fill(node.input, may_add_masks=node.op == "softmax")
     return found
 
 
@@ -125,14 +134,14 @@ class _Assigner:
             layer.name: {"input": Cast(integers.activations), "weight": weight} for layer in _large_layers(graph)
         }
         for node in graph.nodes_of("embedding"):
-            if len(graph.constants.get(node.operands[1], ())) > _TINY_TABLE_ROWS and not node.inputs[2]:
+            if len(graph.constants.get(node.weight, ())) > _TINY_TABLE_ROWS and not node.optional("gain"):
                 proposed[node.name] = {"weight": weight}
         pixels = Cast(UINT8_STATIC if has_images or integers.activations.is_static else UINT8_SAMPLE)
         for node in graph.nodes:
-            if node.op in ("conv", "recurrent") and all(name in graph.constants for name in node.operands[1:3]):
-                inputs = {"input": pixels} if node.op == "conv" else {}
-                if graph.constants[node.operands[1]].shape[1] <= _DEEPEST:
-                    proposed[node.name] = {**inputs, "weight": Cast(INT8_CHANNEL)}
+            if node.op in ("conv", "recurrent") and _is_stored(graph, node):
+                inputs = {"input": pixels} if node.has(Trait.GEMM) else {}
+                if graph.constants[node.weight].shape[1] <= _DEEPEST:
+                    proposed[node.name] = {**inputs, "weight": Cast(integers.other_weights)}
         if pixels.format.is_static:
             proposed |= {name: {slot: pixels} for name, slot in _shortcuts(graph, proposed.keys())}
         # Int8 attention takes its scales from the whole sequence, through which a causal model would see ahead.
@@ -150,19 +159,19 @@ class _Assigner:
         return set(_ATTENTION_PARTS) if node.op == "attention" else {family_of(node), node.kind}
 
     def _slots(self, node: Node, rule: Rule, slot: str) -> list[str]:
-        """The node's own slots that a rule means by one of its."""
+        """The node's slots that a rule means by `slot`. Only attention has other names for them."""
         if node.op == "attention":
             parts = [parts for family, parts in _ATTENTION_PARTS.items() if not rule.family or family in rule.family]
-            return [own for part in parts for own in part.get(slot, ())]
+            return [inner for part in parts for inner in part.get(slot, ())]
         value = value_in(node, slot) if slot in slots_of(node) else None
         if value is None or value in self.masked or not self.graph.types[value].rank:
             return []
         is_work = value in self.signal or value in self.graph.constants
-        return [slot] if is_work or (node.op in _LAYERS and slot not in PARAMETER_SLOTS) else []
+        return [slot] if is_work or (node.has(Trait.LAYER) and slot not in PARAMETER_SLOTS) else []
 
     def _is_masked_by(self, node: Node, rule: Rule) -> bool:
-        wanted = node.op in ("linear", "conv") or (node.op == "embedding" and "embedding" in rule.family)
-        return wanted and node.operands[1] in self.graph.constants
+        wanted = node.has(Trait.GEMM) or (node.op == "embedding" and "embedding" in rule.family)
+        return wanted and node.weight in self.graph.constants
 
     def check_matches(self, rule: Rule) -> None:
         paths = {node.origin.module for node in self.nodes}
@@ -176,7 +185,9 @@ class _Assigner:
             raise OctavoError(f"it matches no layer. The families {'there' if rule.module else 'here'} are: {present}.")
         for slot, _ in rule.slots:
             if not any(self._slots(node, rule, slot) for node in nodes):
-                have = {name for node in nodes for name in (_PRODUCTS if node.op == "attention" else slots_of(node))}
+                have = {
+                    name for node in nodes for name in (_MATMUL_SLOTS if node.op == "attention" else slots_of(node))
+                }
                 others = ", ".join(sorted(have - {slot}))
                 raise OctavoError(f"none of the layers that it matches has a {slot} to cast. They have: {others}.")
         if rule.rounding and not any("weight" in slots_of(node) for node in nodes):
@@ -192,8 +203,8 @@ class _Assigner:
             if rule.keep_float:
                 choice.casts, choice.mask, choice.tentative = {}, DENSE, False
             for slot, format in rule.slots:
-                for own in self._slots(node, rule, slot):
-                    _fill(choice, node, own, _fit_to_slot(format, slot, own, node.op))
+                for node_slot in self._slots(node, rule, slot):
+                    _fill(choice, node, node_slot, _fit_to_slot(format, slot, node_slot, node.op))
             if rule.mask and self._is_masked_by(node, rule):
                 choice.mask = rule.mask
             choice.rounding = rule.rounding or choice.rounding
@@ -201,7 +212,7 @@ class _Assigner:
 
 
 def _fill(choice: Choice, node: Node, slot: str, format: Format) -> None:
-    if choice.tentative and slot not in _BESIDE_THE_PRODUCT:
+    if choice.tentative and slot not in _OUTSIDE_THE_GEMM:
         if node.op == "attention":  # its int8 casts only make sense together
             choice.withdraw()
         choice.tentative = False
@@ -211,10 +222,10 @@ def _fill(choice: Choice, node: Node, slot: str, format: Format) -> None:
         choice.casts[slot] = Cast(format)
 
 
-def _fit_to_slot(format: Format, slot: str, own_slot: str, op: str) -> Format:
-    """A bare integer format gets the usual scales, since whole numbers are never what is meant."""
+def _fit_to_slot(format: Format, slot: str, node_slot: str, op: str) -> Format:
+    """Adapts a rule's format to a slot. A bare integer gets the usual scales, since whole numbers are never meant."""
     is_parameter = slot in PARAMETER_SLOTS
-    if str(format).startswith(("int", "uint")) and format.scale_grid is None:
+    if isinstance(format, Integer):
         per = "sample" if (op, slot) == ("conv", "input") else "token"
         format = Format.parse(f"{format}:{'channel' if is_parameter or slot == 'multiplier' else per}")
     if not isinstance(format, Scaled):
@@ -225,9 +236,9 @@ def _fit_to_slot(format: Format, slot: str, own_slot: str, op: str) -> Format:
         raise OctavoError(
             f"an activation's channels need fixed scales. Use '{format}:static', or '{format.grid}:token'."
         )
-    if format.static and own_slot in ("product", "scores"):
+    if format.static and node_slot in ("product", "scores"):
         raise OctavoError("calibration cannot see attention's scores, so their cast cannot be static")
-    if format.static and own_slot != OUTPUT and own_slot != slot and not format.whole_tensor:
+    if format.static and node_slot != OUTPUT and node_slot != slot and not format.whole_tensor:
         raise OctavoError(
             f"a static scale inside attention must be for the whole tensor: '{format.grid}:tensor:static'"
         )
@@ -259,9 +270,9 @@ def _shortcuts(graph: Graph, quantized: Collection[str]) -> Iterator[tuple[str, 
 
 def _large_layers(graph: Graph) -> list[Node]:
     """All linear layers but tiny heads, which cost no time and whose error no later layer averages out."""
-    layers = [node for node in graph.nodes_of("linear") if all(name in graph.constants for name in node.operands[1:])]
-    weights = {layer.name: graph.constants[layer.operands[1]] for layer in layers}
-    inner = graph.ancestors(layer.operands[0] for layer in layers)
+    layers = [node for node in graph.nodes_of("linear") if _is_stored(graph, node)]
+    weights = {layer.name: graph.constants[layer.weight] for layer in layers}
+    inner = graph.ancestors(layer.input for layer in layers)
     total = sum(weight.size for weight in weights.values())
 
     def is_tiny_head(name: str) -> bool:

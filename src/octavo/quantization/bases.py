@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from octavo.formats import BFLOAT16, INT8_CHANNEL, UINT8_STATIC, UINT8_TOKEN, Format, Integer, Scaled
+from octavo.graph.ir import OPS, Trait
 from octavo.quantization.rule import FAMILIES
 
 
@@ -15,31 +16,33 @@ class Integers(NamedTuple):
     """
 
     activations: Format = UINT8_TOKEN
-    weights: Format = INT8_CHANNEL
+    weights: Format = INT8_CHANNEL  # of linear layers and tables
+    other_weights: Format = INT8_CHANNEL  # of convolutions and recurrent layers
     least_decibels: float = 20
     rounding: str = "nearest"
 
+    def accepts(self, noise: float) -> bool:
+        """Whether a layer may stay quantized if this share of its output's power is error."""
+        return noise <= 10 ** (-self.least_decibels / 10)
+
 
 class Base(NamedTuple):
-    """`rules` are as in a recipe file, but need not match anything. `keeps_ranges` is for exporters."""
+    """A named recipe. Its `rules` are as in a recipe file, but need not match anything."""
 
     integers: Integers | None = None
     rules: tuple[dict[str, Any], ...] = ()
-    keeps_ranges: bool = False
+    keeps_ranges: bool = False  # stores the calibrated ranges that exporters need
 
 
-def _dmx_preset(products: str, bias: str) -> Base:
+def _dmx_preset(gemm: str, bias: str) -> Base:
+    outside_gemms = ["add", "activation", "softmax", "norm", "reduce", "pool"]
     return Base(
         rules=(
-            {
-                "family": ["add", "activation", "softmax", "norm", "reduce", "pool"],
-                "input": "FLOAT16",
-                "output": "FLOAT16",
-            },
+            {"family": outside_gemms, "input": "FLOAT16", "output": "FLOAT16"},
             {"family": "add", "residual": "FLOAT16"},
             {"family": ["linear", "conv", "matmul", "embedding"], "output": "FLOAT16"},
-            {"family": ["linear", "conv"], "input": products, "weight": products, "bias": bias},
-            {"family": "matmul", "input": products, "multiplier": products},
+            {"family": ["linear", "conv"], "input": gemm, "weight": gemm, "bias": bias},
+            {"family": "matmul", "input": gemm, "multiplier": gemm},
         )
     )
 
@@ -50,12 +53,8 @@ _FLOAT16_VALUES: tuple[dict[str, Any], ...] = (
     {"family": _OUTSIDE_ATTENTION, "output": "float16"},
     {"family": "norm", "weight": "float16", "bias": "float16"},
 )
-_FLOAT16_LAYERS = {
-    "family": ["linear", "conv", "recurrent", "embedding"],
-    "input": "float16",
-    "weight": "float16",
-    "bias": "float16",
-}
+_WEIGHTED = [op.family for op in OPS.values() if op.traits & Trait.WEIGHTED]
+_FLOAT16_LAYERS = {"family": _WEIGHTED, "input": "float16", "weight": "float16", "bias": "float16"}
 
 
 KEEP_SOURCE = "source"

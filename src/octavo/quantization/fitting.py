@@ -18,16 +18,13 @@ _MEASURED_COLUMNS = 1024  # of a wider layer, such as a vocabulary, an even samp
 
 
 @dataclass(frozen=True)
-class Fit:
-    """`ranges` are by input. `noise` is the share of the output's power that is error, if there were rows to tell.
-
-    `plain_ranges` are those that it would have without smoothing.
-    """
+class InputFit:
+    """The smoothing and static ranges chosen for the inputs of a group of linear layers."""
 
     smoothing: Smoothing | None = None
-    ranges: Mapping[str, Range] = field(default_factory=dict)
-    noise: float | None = None
-    plain_ranges: Mapping[str, Range] = field(default_factory=dict)
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # by input
+    noise: float | None = None  # the share of the output's power that is error, if there were rows to tell
+    plain_ranges: Mapping[str, Range] = field(default_factory=dict)  # what they would be without smoothing
 
 
 def fit_group(
@@ -37,37 +34,37 @@ def fit_group(
     inputs: Mapping[str, Channels],
     smooths: bool,
     range_method: str,
-) -> Fit:
+) -> InputFit:
     input_format, weight_format = choice.format("input"), choice.format("weight")
     seen = {name: sampled for name, channels in inputs.items() if (sampled := channels.sampled)}
     if not seen:
-        return Fit()
-    readers = {name: [weights[layer.operands[1]] for layer in layers if layer.operands[0] == name] for name in seen}
-    readers = {name: [w[:: -(-len(w) // _MEASURED_COLUMNS)] for w in own] for name, own in readers.items()}
-    powers = {name: [seen[name].power(seen[name].rows @ weight.T) for weight in own] for name, own in readers.items()}
+        return InputFit()
+    readers = {name: [weights[layer.weight] for layer in layers if layer.input == name] for name in seen}
+    readers = {name: [w[:: -(-len(w) // _MEASURED_COLUMNS)] for w in group] for name, group in readers.items()}
+    powers = {
+        name: [seen[name].power(seen[name].rows @ weight.T) for weight in group] for name, group in readers.items()
+    }
 
-    def measure(smoothing: Smoothing | None) -> Fit:
+    def measure(smoothing: Smoothing | None) -> InputFit:
         ranges, shares = {}, []
-        for name, own in readers.items():
+        for name, group in readers.items():
             sampled = seen[name] if smoothing is None else seen[name].map(smoothing.input)
-            own = own if smoothing is None else list(map(smoothing.weight, own))
+            group = group if smoothing is None else list(map(smoothing.weight, group))
             if isinstance(input_format, Scaled) and input_format.static:
-                ranges[name] = _range_for(input_format, sampled, np.concatenate(own)[:: len(own)], range_method)
+                ranges[name] = _range_for(input_format, sampled, np.concatenate(group)[:: len(group)], range_method)
             rows = sampled.rows
             rounded = _cast(input_format, rows, ranges[name].scaling if name in ranges else None)
-            for weight, power in zip(own, powers[name], strict=True):
+            for weight, power in zip(group, powers[name], strict=True):
                 error = rounded @ _cast(weight_format, weight).T - rows @ weight.T
                 shares.append(sampled.power(error) / power if power else 0.0)
-        return Fit(smoothing, ranges, float(np.mean(shares)))
+        return InputFit(smoothing, ranges, float(np.mean(shares)))
 
     proposals = []
     if smooths and input_format is not None:
         proposals = propose_smoothings(list(inputs.values()), list(weights.values()), input_format.is_static)
     fits = list(map(measure, [None, *proposals]))
-    return replace(
-        min(fits[1:] if choice.smooth and proposals else fits, key=lambda fit: fit.noise or 0),
-        plain_ranges=fits[0].ranges,
-    )
+    best = min(fits[1:] if choice.smooth and proposals else fits, key=lambda fit: fit.noise or 0)
+    return replace(best, plain_ranges=fits[0].ranges)
 
 
 def _cast(format: Format | None, values: Array, scaling: Scaling | None = None) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.quantization.assignment import Choice
 from octavo.quantization.bases import BASES
-from octavo.quantization.encoding import Correction
-from octavo.quantization.fitting import Fit, fit_group
+from octavo.quantization.encoding import Gptq
+from octavo.quantization.fitting import InputFit, fit_group
 from octavo.quantization.observe import Observations
 from octavo.quantization.parameters import Parameter, Parameters
 from octavo.quantization.ranges import no_real_tokens
@@ -21,33 +21,16 @@ from octavo.quantization.smoothing import Smoothing
 _UNEVEN_COLUMNS = 30
 
 
-def rounded_layers(graph: Graph, choices: Mapping[str, Choice]) -> list[Node]:
-    """The linear layers with stored weights whose product has a cast operand."""
-    return [
-        node
-        for node in graph.nodes_of("linear")
-        if node.name in choices
-        and choices[node.name].casts.keys() & {"input", "weight"}
-        and all(name in graph.constants for name in node.operands[1:])
-    ]
-
-
 def sharing_groups(layers: Sequence[Node], choices: Mapping[str, Choice]) -> list[list[Node]]:
-    """Alike layers that share an input or a weight share their smoothing. Q, K and V then stay one product."""
+    """Groups the alike layers that share an input or a weight, and so their smoothing. Q, K and V stay one GEMM."""
 
     def kind(layer: Node) -> object:
         choice = choices[layer.name]
-        return (
-            choice.format("input"),
-            choice.format("weight"),
-            choice.mask,
-            choice.rounding,
-            choice.tentative,
-            choice.smooth,
-        )
+        formats = choice.format("input"), choice.format("weight")
+        return formats, choice.mask, choice.rounding, choice.tentative, choice.smooth
 
     def shares(layer: Node, other: Node) -> bool:
-        return bool(set(other.operands[:2]) & set(layer.operands[:2])) and kind(layer) == kind(other)
+        return bool({other.input, other.weight} & {layer.input, layer.weight}) and kind(layer) == kind(other)
 
     groups: list[list[Node]] = []
     for layer in layers:
@@ -65,34 +48,34 @@ class LinearFiller:
     observed: Observations
     parameters: Parameters
 
-    def fill(self, layers: Sequence[Node]) -> tuple[list[Node], Fit] | None:
-        """For one sharing group. None if it had better stay in float."""
+    def fill(self, layers: Sequence[Node]) -> tuple[list[Node], InputFit] | None:
+        """Quantizes one sharing group, or returns None if it had better stay in float."""
         choice, integers = self.choices[layers[0].name], BASES[self.recipe.base].integers
-        masked = {layer.operands[1]: self.parameters.masked(layer, layer.operands[1], choice.mask) for layer in layers}
+        masked = {layer.weight: self.parameters.masked(layer, layer.weight, choice.mask) for layer in layers}
         weights = {name: values for name, (values, _) in masked.items()}
-        inputs = {layer.operands[0]: self.observed.channels[layer.operands[0]] for layer in layers}
+        inputs = {layer.input: self.observed.channels[layer.input] for layer in layers}
         smooths = integers is not None if choice.smooth is None else choice.smooth
         fit = fit_group(layers, choice, weights, inputs, smooths, self.recipe.ranges)
         if choice.tentative and integers is not None:
             is_blind = not self.observed.had_data and any(map(self._may_read_unscaled_features, layers))
-            if is_blind or not (fit.noise or 0) <= 10 ** (-integers.least_decibels / 10):
+            if is_blind or not integers.accepts(fit.noise or 0):
                 return None
 
         smoothing, input_casts = fit.smoothing, self._input_casts(layers, choice.casts.get("input"), fit)
         gain = next((cast.multiplier for cast in input_casts.values()), None)
         stored = {}
         for name, (values, kept) in masked.items():
-            readers = dict.fromkeys(layer.operands[0] for layer in layers if layer.operands[1] == name)
-            correction = self._correction(name, readers, smoothing, kept) if choice.rounding == "gptq" else None
+            readers = dict.fromkeys(layer.input for layer in layers if layer.weight == name)
+            gptq = self._gptq(name, readers, smoothing, kept) if choice.rounding == "gptq" else None
             values = values if smoothing is None else smoothing.weight(values)
-            stored[name] = self.parameters.store(name, values, choice.format("weight"), correction)._replace(gain=gain)
+            stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(gain=gain)
             self.parameters.offer(name, choice, stored[name])
 
         biases: dict[object, Parameter | None] = {}
         filled = []
         for layer in layers:
-            x, weight = layer.operands[:2]
-            key = layer.inputs[1:], self.choices[layer.name].format("bias")
+            x, weight = layer.input, layer.weight
+            key = weight, layer.bias, self.choices[layer.name].format("bias")
             bias = biases[key] = biases.get(key) or self._bias(layer, weights[weight], smoothing)
             casts = {"input": input_casts.get(x), "weight": stored[weight].cast, "bias": bias.cast if bias else None}
             operands = x, stored[weight].name, bias.name if bias else None
@@ -100,14 +83,14 @@ class LinearFiller:
         return filled, fit
 
     def _bias(self, layer: Node, weight: Array, smoothing: Smoothing | None) -> Parameter | None:
-        name = layer.inputs[2]
+        name = layer.bias
         values = None if name is None else self.graph.constants[name]
         values = values if smoothing is None else smoothing.bias(weight, values)
         format = self.choices[layer.name].format("bias")
-        return None if values is None else self.parameters.store(name or f"{layer.operands[1]}:bias", values, format)
+        return None if values is None else self.parameters.store(name or f"{layer.weight}:bias", values, format)
 
-    def _input_casts(self, layers: Sequence[Node], cast: Cast | None, fit: Fit) -> dict[str, Cast]:
-        builder, stem = self.parameters.builder, layers[0].operands[1]
+    def _input_casts(self, layers: Sequence[Node], cast: Cast | None, fit: InputFit) -> dict[str, Cast]:
+        builder, stem = self.parameters.builder, layers[0].weight
         if cast is None:
             return {}
         if fit.smoothing is not None:
@@ -115,29 +98,28 @@ class LinearFiller:
             multiplier = builder.constant(fit.smoothing.multiplier, f"{stem}:input_multiplier")
             cast = replace(cast, offset=offset, multiplier=multiplier)
         for layer in layers:
-            if cast.format.is_static and layer.operands[0] not in fit.ranges:
+            if cast.format.is_static and layer.input not in fit.ranges:
                 raise no_real_tokens(layer)
         static = {value: found.stored_in(cast, builder, value) for value, found in fit.ranges.items()}
-        return {layer.operands[0]: cast for layer in layers} | static
+        return {layer.input: cast for layer in layers} | static
 
-    def _correction(
-        self, weight: str, inputs: Iterable[str], smoothing: Smoothing | None, kept: Array | None
-    ) -> Correction:
-        """A weight that is also a table is not corrected, since that moves its rows further from their own values."""
+    def _gptq(self, weight: str, inputs: Iterable[str], smoothing: Smoothing | None, kept: Array | None) -> Gptq:
+        """What GPTQ needs for a weight. One that is also a table gets no Hessian, which would move its rows."""
         seen = [self.observed.channels[name] for name in inputs]
-        parts = [part for own in seen if (part := own.products_about(smoothing.offset if smoothing else 0)) is not None]
+        centre = smoothing.offset if smoothing else 0
+        parts = [part for channels in seen if (part := channels.hessian_about(centre)) is not None]
         if not parts or any(user.op == "embedding" for user in self.graph.users[weight]):
-            return Correction()
-        products = np.sum(parts, axis=0) * (np.outer(smoothing.multiplier, smoothing.multiplier) if smoothing else 1)
-        return Correction(products, sum(own.count for own in seen), kept)
+            return Gptq()
+        hessian = np.sum(parts, axis=0) * (np.outer(smoothing.multiplier, smoothing.multiplier) if smoothing else 1)
+        return Gptq(hessian, sum(channels.count for channels in seen), kept)
 
     def _may_read_unscaled_features(self, layer: Node) -> bool:
-        """A first layer with some far smaller weight columns is a sign of raw features that are far larger.
+        """Whether it is a first layer with some far smaller weight columns, a sign of far larger raw features.
 
         Int8 would lose the others, and an example that is only a placeholder cannot show it.
         """
         graph = self.graph
-        before = [graph.producers[name].op for name in graph.ancestors(layer.operands[:1]) if name in graph.producers]
-        columns = np.abs(graph.constants[layer.operands[1]]).max(axis=0)
+        before = [graph.producers[name].op for name in graph.ancestors([layer.input]) if name in graph.producers]
+        columns = np.abs(graph.constants[layer.weight]).max(axis=0)
         uneven = ((columns > 0) & (columns * _UNEVEN_COLUMNS < np.median(columns))).any()
         return bool(uneven) and not {"linear", "norm", "embedding"}.intersection(before)

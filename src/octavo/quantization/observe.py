@@ -1,4 +1,4 @@
-"""Streams samples through the float graph, in constant memory, and keeps what the recipe decides by."""
+"""Calibration: streams samples through the float graph in constant memory, and keeps statistics of its values."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from octavo.errors import OctavoError, blaming
 from octavo.graph.builder import Builder
-from octavo.graph.ir import Array, Cast, Graph
-from octavo.graph.ops.attention import BIAS, HIDDEN, INT8_CASTS, real_tokens
+from octavo.graph.ir import Array, Cast, Graph, Trait
+from octavo.graph.ops.attention import HIDDEN, INT8_CASTS, real_tokens
 from octavo.quantization.statistics import Channels, Needs
 from octavo.support.noise import without_padding
 
@@ -23,20 +23,17 @@ _FLAT_SAMPLE = 1 << 16
 
 @dataclass(frozen=True)
 class Sample:
-    """Inputs as `run` takes them. One that is not `representative` only serves to measure error.
-
-    One that is not even `lifelike` may be noise or zeros, on which a small error proves nothing.
-    """
+    """One calibration batch, with inputs as `run` takes them."""
 
     label: str
     inputs: Any
-    representative: bool = True
-    lifelike: bool = True
+    representative: bool = True  # if not, it only serves to measure error
+    lifelike: bool = True  # if not, it may be noise or zeros, on which a small error proves nothing
 
 
 @dataclass
 class Observations:
-    """`attention_noise` is the worst share of an attention's output power that int8 turned to error, in any sample."""
+    """What calibration saw. `attention_noise` is the worst share of output power that int8 turned to error."""
 
     channels: dict[str, Channels]
     attention_noise: dict[str, float] = field(default_factory=dict)
@@ -57,15 +54,13 @@ def is_flat(graph: Graph, value: str) -> bool:
     """Whether a value has no channels, or may hold an additive mask. Its elements are then observed one by one."""
     users = graph.users[value]
     later = [*users, *(last for user in users if user.kind in ("add", "where") for last in graph.users[user.name])]
-    feeds_softmax = any(user.op == "softmax" for user in later) and not any(
-        user.op in ("linear", "conv") for user in users
-    )
+    feeds_softmax = any(user.op == "softmax" for user in later) and not any(user.has(Trait.GEMM) for user in users)
     return feeds_softmax or not isinstance(graph.types[value].shape[-1], int)
 
 
 def _padding_marker(graph: Graph, value: str) -> str | None:
     """A key mask, or else an attention's additive bias, that shows which of a value's tokens are padding."""
-    biases = filter(None, (node.inputs[BIAS] for node in graph.nodes_of("attention")))
+    biases = filter(None, (node.bias for node in graph.nodes_of("attention")))
     fitting = (bias for bias in biases if graph.types[bias].shape[::3] == graph.types[value].shape[:2])
     return real_tokens(graph, value) or next(fitting, None)
 
@@ -80,7 +75,7 @@ def _real_rows(values: Array, marker: Array | None, flat: bool) -> Array:
 def observe(
     graph: Graph, needs: Mapping[str, Needs], attentions: Iterable[str], samples: Iterable[Sample], prepare: Prepare
 ) -> Observations:
-    """Also tries int8 in each of the `attentions`."""
+    """Gathers the statistics that `needs` asks for, and tries int8 in each of the `attentions`."""
     probed, twins = _with_int8_twins(graph, attentions, INT8_CASTS)
     flat = {value for value, need in needs.items() if need.rare_rows and is_flat(graph, value)}
     observations = Observations(

@@ -12,12 +12,12 @@ from octavo.graph.builder import Builder
 from octavo.graph.casts import value_in
 from octavo.graph.ir import Array, Cast, Node
 from octavo.quantization.assignment import Choice
-from octavo.quantization.encoding import Correction, check_finite, encode
+from octavo.quantization.encoding import Gptq, check_finite, encode
 from octavo.quantization.sparsity import DENSE, Mask
 
 
 class Parameter(NamedTuple):
-    """`gain` names what undoes its smoothing."""
+    """A stored weight or bias, with its cast. `gain` names the constant that undoes its smoothing."""
 
     name: str
     cast: Cast | None
@@ -39,9 +39,9 @@ class Parameters:
             raise OctavoError(f"{node}: {error}") from None
         return values if kept is None else np.where(kept, values, np.float32(0)), kept
 
-    def store(self, name: str, values: Array, format: Format | None, correction: Correction | None = None) -> Parameter:
+    def store(self, name: str, values: Array, format: Format | None, gptq: Gptq | None = None) -> Parameter:
         if format is not None:
-            return Parameter(*encode(self.builder, name, values, format, correction))
+            return Parameter(*encode(self.builder, name, values, format, gptq))
         unchanged = values is self.builder.constants.get(name)
         return Parameter(name if unchanged else self.builder.constant(values, f"{name}:changed"), None)
 
@@ -50,13 +50,13 @@ class Parameters:
         self._made[name, choice.format("weight"), choice.mask, weight.gain is not None] = weight
 
     def for_slot(self, node: Node, slot: str, choice: Choice) -> Parameter:
-        """A table that is tied to a linear layer shares even smoothed codes, and undoes the smoothing."""
+        """The stored form of a slot's constant. A table tied to a linear layer shares even its smoothed codes."""
         name = value_in(node, slot) or ""
         key = name, choice.format(slot), choice.mask if slot == "weight" else DENSE
         is_table = node.op == "embedding"
-        if is_table and not node.inputs[2] and (*key, True) in self._made:
+        if is_table and not node.optional("gain") and (*key, True) in self._made:
             return self._made[(*key, True)]
         if (*key, False) not in self._made:
-            correction = Correction() if is_table and choice.rounding == "gptq" else None
-            self._made[(*key, False)] = self.store(name, self.masked(node, name, key[2])[0], key[1], correction)
+            gptq = Gptq() if is_table and choice.rounding == "gptq" else None
+            self._made[(*key, False)] = self.store(name, self.masked(node, name, key[2])[0], key[1], gptq)
         return self._made[(*key, False)]

@@ -13,16 +13,15 @@ from octavo.formats import Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Array, Cast, Graph, Node
-from octavo.graph.ops.attention import VALUE
-from octavo.quantization.assignment import Choice, assign
+from octavo.quantization.assignment import Choice, assign, rounded_gemms
 from octavo.quantization.bases import BASES
-from octavo.quantization.convolutions import corrected_bias, estimated_noise, rounded_convolutions
-from octavo.quantization.linears import LinearFiller, rounded_layers, sharing_groups
+from octavo.quantization.convolutions import corrected_bias, estimated_noise
+from octavo.quantization.linears import LinearFiller, sharing_groups
 from octavo.quantization.observe import Observations, Prepare, Sample, is_flat, observe
 from octavo.quantization.parameters import Parameters
 from octavo.quantization.ranges import Range, choose_range, no_real_tokens
 from octavo.quantization.recipe import Recipe
-from octavo.quantization.rounding import DEEPEST_CORRECTED
+from octavo.quantization.rounding import DEEPEST_FOR_GPTQ
 from octavo.quantization.sparsity import DENSE
 from octavo.quantization.statistics import Needs
 
@@ -33,11 +32,11 @@ _FOR_ERROR, _FOR_RANGE = Needs(256), Needs(512, rare_rows=True)
 
 @dataclass(frozen=True)
 class Quantized:
-    """By node: the share of its own output's power that is error, and of calibration values that it clips."""
+    """A quantized graph, and what was measured of each node."""
 
     graph: Graph
-    noise: dict[str, float]
-    clipped: dict[str, float]
+    noise: dict[str, float]  # the share of its output's power that is error
+    clipped: dict[str, float]  # the share of calibration values that it clips
 
 
 def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: Prepare) -> Quantized:
@@ -47,7 +46,7 @@ def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: P
     choices = assign(graph, recipe, has_images=takes_floats and any(sample.representative for sample in first))
     samples = itertools.chain(first, samples)
     ranged = _values_that_exporters_scale(graph) if BASES[recipe.base].keeps_ranges else []
-    ranged += [node.name for node in rounded_convolutions(graph, choices) if _has_static_input(choices[node.name])]
+    ranged += [node.name for node in rounded_gemms(graph, choices, "conv") if _has_static_input(choices[node.name])]
     needs = dict.fromkeys(ranged, Needs())
     for value, need in _needs(graph, choices):
         needs[value] = needs.get(value, Needs()).joined(need)
@@ -76,14 +75,14 @@ def _for_exporters(
     graph: Graph, ranged: Iterable[str], plain_ranges: Mapping[str, tuple[float, float]], observed: Observations
 ) -> tuple[dict[str, tuple[float, float]], dict[str, dict[str, float]]]:
     seen = {value: observed.channels[value] for value in ranged if observed.channels[value].count}
-    ranges = {value: (float(own.lowest.min()), float(own.highest.max())) for value, own in seen.items()}
+    ranges = {value: (float(stats.lowest.min()), float(stats.highest.max())) for value, stats in seen.items()}
     peaks = {}
     for value in plain_ranges:
         if value in graph.producers and family_of(graph.producers[value]) == "activation":
             peaks[value] = _highest(observed.channels[value].highest)
-    for value, own in seen.items():
+    for value, stats in seen.items():
         if value in graph.producers and graph.producers[value].op == "linear":
-            peaks[value] = _highest(np.maximum(own.highest, -own.lowest))
+            peaks[value] = _highest(np.maximum(stats.highest, -stats.lowest))
     return ranges | dict(plain_ranges), peaks
 
 
@@ -92,7 +91,11 @@ def _highest(channels: Array) -> dict[str, float]:
 
 
 def _values_that_exporters_scale(graph: Graph) -> list[str]:
-    attention = [name for node in graph.nodes_of("attention") for name in (*node.operands[: VALUE + 1], node.name)]
+    attention = [
+        name
+        for node in graph.nodes_of("attention")
+        for name in (*map(node.operand, ("query", "key", "value")), node.name)
+    ]
     return [*(node.name for node in graph.nodes_of("linear")), *attention]
 
 
@@ -106,12 +109,12 @@ def _needs(graph: Graph, choices: Mapping[str, Choice]) -> Iterable[tuple[str, N
                         f"the {slot} of {node} has no channels for {cast.format}. Scale it by the tensor."
                     )
                 yield value, _FOR_RANGE
-    for node in rounded_convolutions(graph, choices):
-        yield node.operands[0], _FOR_ERROR
-    for layer in rounded_layers(graph, choices):
-        choice, depth = choices[layer.name], graph.constants[layer.operands[1]].shape[1]
-        corrects = choice.rounding == "gptq" and "weight" in choice.casts and depth <= DEEPEST_CORRECTED
-        yield layer.operands[0], _FOR_ERROR._replace(products=corrects)
+    for node in rounded_gemms(graph, choices, "conv"):
+        yield node.input, _FOR_ERROR
+    for layer in rounded_gemms(graph, choices, "linear"):
+        choice, depth = choices[layer.name], graph.constants[layer.weight].shape[1]
+        uses_gptq = choice.rounding == "gptq" and "weight" in choice.casts and depth <= DEEPEST_FOR_GPTQ
+        yield layer.input, _FOR_ERROR._replace(hessian=uses_gptq)
 
 
 class _Filler:
@@ -123,13 +126,13 @@ class _Filler:
         self.plain_ranges: dict[str, tuple[float, float]] = {}  # for a target that cannot smooth
         self._parameters = Parameters(self.builder)
         self._linears: dict[str, Node] = {}  # done but for their output
-        self._convolutions = {node.name for node in rounded_convolutions(graph, choices)}
+        self._convolutions = {node.name for node in rounded_gemms(graph, choices, "conv")}
         self._static: dict[object, tuple[Cast, float]] = {}
 
     def fill_linears(self) -> None:
-        """They go first, so that a table can share their weights."""
+        """Quantizes the linear layers. They go first, so that a table can share their weights."""
         filler = LinearFiller(self.graph, self.recipe, self.choices, self.observed, self._parameters)
-        for group in sharing_groups(rounded_layers(self.graph, self.choices), self.choices):
+        for group in sharing_groups(rounded_gemms(self.graph, self.choices, "linear"), self.choices):
             result = filler.fill(group)
             if result is None:
                 for layer in group:
@@ -138,7 +141,7 @@ class _Filler:
             layers, fit = result
             self._linears |= {layer.name: layer for layer in layers}
             self.noise |= {layer.name: fit.noise for layer in layers if fit.noise is not None}
-            self.clipped |= {own.name: fit.ranges[own.operands[0]].clipped for own in layers if fit.ranges}
+            self.clipped |= {layer.name: fit.ranges[layer.input].clipped for layer in layers if fit.ranges}
             if (format := self.choices[layers[0].name].format("input")) and format.whole_tensor:
                 self.plain_ranges |= {value: found.bounds(format) for value, found in fit.plain_ranges.items()}
 
@@ -168,13 +171,10 @@ class _Filler:
         return self._checked_convolution(node, filled) if node.name in self._convolutions else filled
 
     def _checked_convolution(self, plain: Node, filled: Node) -> Node:
-        choice, seen, integers = (
-            self.choices[plain.name],
-            self.observed.channels[plain.operands[0]],
-            BASES[self.recipe.base].integers,
-        )
+        choice, seen = self.choices[plain.name], self.observed.channels[plain.input]
+        integers = BASES[self.recipe.base].integers
         noise = estimated_noise(self.builder, plain, filled, seen)
-        if choice.tentative and integers and not noise <= 10 ** (-integers.least_decibels / 10):
+        if choice.tentative and integers and not integers.accepts(noise):
             choice.withdraw()
             self._convolutions.remove(plain.name)
             self.clipped.pop(plain.name, None)
@@ -182,8 +182,8 @@ class _Filler:
         self.noise[plain.name] = noise
         if not (integers and seen.count) or "bias" in filled.casts:
             return filled
-        bias = self.builder.constant(corrected_bias(self.builder, plain, filled, seen), f"{plain.operands[1]}:bias")
-        return replace(filled, inputs=(*filled.inputs[:2], bias))
+        bias = self.builder.constant(corrected_bias(self.builder, plain, filled, seen), f"{plain.weight}:bias")
+        return filled.with_operands(bias=bias)
 
     def _activation_cast(self, node: Node, value: str | None, cast: Cast) -> Cast:
         format = cast.format

@@ -28,11 +28,13 @@ Shares = tuple[float, float]
 
 @dataclass(frozen=True)
 class Range:
+    """A static cast's scale and zero point, and the share of calibration values that they clip."""
+
     scaling: Scaling
     clipped: float
 
     def bounds(self, format: Format) -> tuple[float, float]:
-        """For one scale over a whole tensor."""
+        """The lowest and highest values that it holds, for one scale over a whole tensor."""
         lowest, highest = format.dequantize(
             np.array([format.grid.lowest, format.grid.highest], np.float32), self.scaling
         )
@@ -55,7 +57,7 @@ def choose_range(
     effect: Callable[[Array], Array] = np.asarray,
     importance: Array | None = None,
 ) -> Range:
-    """With "auto", measures each method by the `effect` of its error, such as a layer's output.
+    """Calibrates a static range. With "auto", each method is judged by its error's `effect`, such as a layer's output.
 
     `importance` is the same in short: what a squared error costs in each channel.
     """
@@ -63,12 +65,11 @@ def choose_range(
     measured = seen.with_extremes()
 
     def relative(rows: Array) -> Array:
-        """From -1 at the lowest to 1 at the highest."""
+        """Each value's place in the range, from -1 at the lowest to 1 at the highest."""
         blocks = format.blocks(rows)
-        reach = np.where(blocks < 0, -lowest[:, None], highest[:, None])
-        return np.divide(blocks, reach, np.zeros_like(blocks), where=reach > 0).reshape(len(rows), -1)[
-            :, : rows.shape[1]
-        ]
+        extent = np.where(blocks < 0, -lowest[:, None], highest[:, None])
+        places = np.divide(blocks, extent, np.zeros_like(blocks), where=extent > 0)
+        return places.reshape(len(rows), -1)[:, : rows.shape[1]]
 
     def scaling(shares: Shares) -> Scaling:
         return format.scaling_for(lowest * np.float32(shares[0]), highest * np.float32(shares[1]))
@@ -81,7 +82,7 @@ def choose_range(
     points, counts = _histogram(places[: len(seen.rows)], seen.counts[:, None])
     candidates: list[Shares] = [(1, 1)] if method in ("auto", "minmax") else []
     if method in ("auto", "percentile"):
-        candidates.append((_reach_without_tail(-points[::-1], counts[::-1]), _reach_without_tail(points, counts)))
+        candidates.append((_percentile_share(-points[::-1], counts[::-1]), _percentile_share(points, counts)))
     if method in ("auto", "mse"):
         costs = measured.counts[:, None] * (1 if importance is None else importance)
         candidates.append(_least_squares(format, *_histogram(places, costs), lowest.mean(), highest.mean()))
@@ -98,8 +99,8 @@ def _histogram(places: Array, weights: Array) -> tuple[Array, Array]:
     return np.clip(moments[totals > 0] / totals[totals > 0], -1, 1), totals[totals > 0]
 
 
-def _reach_without_tail(points: Array, counts: Array) -> float:
-    """A side that is all tail keeps its whole reach."""
+def _percentile_share(points: Array, counts: Array) -> float:
+    """The share of one side's extent that leaves out only the tail. A side that is all tail is kept whole."""
     edge = points[np.searchsorted(np.cumsum(counts), (1 - _TAIL) * counts.sum()).clip(max=len(points) - 1)]
     return float(edge) if edge > 0 else 1
 

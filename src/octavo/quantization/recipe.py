@@ -51,7 +51,7 @@ class Recipe:
             object.__setattr__(self, name, value)
 
     def __str__(self) -> str:
-        return self.base + (f" with {len(self.rules)} rule{'s' * (len(self.rules) > 1)}" if self.rules else "")
+        return self.base + (f" with {len(self.rules)} rule{'s' if self.rules[1:] else ''}" if self.rules else "")
 
     @property
     def needs_calibration(self) -> bool:
@@ -76,13 +76,14 @@ class Recipe:
             raise OctavoError(
                 f"the recipe has version {fields['version']!r:.20}, and this Octavo reads {RECIPE_VERSION}"
             )
-        for key in fields.keys() - {"version", "base", "rules", "ranges"}:
-            raise unknown("key in a recipe", key, ("base", "rules", "ranges", "version"))
+        known = "base", "rules", "ranges", "version"
+        if strays := fields.keys() - known:
+            raise unknown("key in a recipe", strays.pop(), known)
         return cls(**given)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Recipe:
-        """From a YAML file."""
+        """Reads a recipe from a YAML file."""
         from octavo.support.yaml_text import read_yaml  # here, so that running a model does not import it
 
         try:

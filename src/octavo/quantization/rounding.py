@@ -1,4 +1,4 @@
-"""Rounds weights better than one at a time: it fits each scale, and corrects for its own error as GPTQ does."""
+"""Better than round-to-nearest: a search for each block's scale, and GPTQ's error correction."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from octavo.formats import Floats, Format, Scaled, Scaling
 from octavo.graph.ir import Array
 
-DEEPEST_CORRECTED = 16384  # the products of its inputs take a gigabyte
+DEEPEST_FOR_GPTQ = 16384  # its Hessian takes a gigabyte
 
 _SHRINKS = (1, 0.94, 0.88, 0.82, 0.76)
 _DAMPING = 0.01  # of the mean channel's power
@@ -15,7 +15,7 @@ _COLUMNS_AT_ONCE = 64
 
 
 def fitted_scaling(format: Format, weight: Floats, importance: Array | None) -> Scaling | None:
-    """Below 8 bits, clipping a block's largest weight a little often pays for the finer steps."""
+    """The scales with the least squared error. Below 8 bits, clipping a little often pays for the finer steps."""
     if not isinstance(format, Scaled) or format.grid.bits >= 8:
         return format.as_kept(format.choose_scaling(weight))
     lowest, highest = format.extremes(weight)
@@ -28,21 +28,21 @@ def fitted_scaling(format: Format, weight: Floats, importance: Array | None) -> 
     return format.scaling_for(lowest * best, highest * best)
 
 
-def round_with_correction(
-    format: Format, weight: Floats, scaling: Scaling | None, products: Array, tokens: int, kept: Array | None
+def round_by_gptq(
+    format: Format, weight: Floats, scaling: Scaling | None, hessian: Array, tokens: int, kept: Array | None
 ) -> Floats:
-    """The elements. Each input's weights make up for the error that those before them left in the layer's output.
+    """Rounds by GPTQ: each column makes up for the error that those before it left in the layer's output.
 
-    `products` is XᵀX over `tokens` rows of the layer's input. With it written as (I + A) D (I + A)ᵀ, A strictly upper,
+    `hessian` is XᵀX over `tokens` rows of the layer's input. With it written as (I + A) D (I + A)ᵀ, A strictly upper,
     column k aims at its own weights plus the earlier columns' errors times A's column k. That is GPTQ (Frantar and
     others, 2022) in the form that QuIP (Chee and others, 2023) gives it. Weights that are not `kept` stay zero.
     """
-    grid, depth, power = format.grid, weight.shape[1], np.diag(products)
+    grid, depth, power = format.grid, weight.shape[1], np.diag(hessian)
     order = np.argsort(-power, kind="stable")  # the inputs that matter most get the most columns to correct them
     # Few tokens show chance correlations, and making up for those does harm.
     damping = power * min(1, depth / tokens) / 4 + _DAMPING * power.mean() + np.finfo(np.float32).tiny
     backwards = order[::-1]
-    upper = np.linalg.cholesky((products + np.diag(damping))[np.ix_(backwards, backwards)])[::-1, ::-1]
+    upper = np.linalg.cholesky((hessian + np.diag(damping))[np.ix_(backwards, backwards)])[::-1, ::-1]
     feedback = np.ascontiguousarray((upper / np.diag(upper)).T, np.float32)
 
     columns, errors = np.ascontiguousarray(weight.T[order]), np.zeros((depth, len(weight)), np.float32)

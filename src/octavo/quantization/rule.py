@@ -9,35 +9,24 @@ from typing import Any
 
 from octavo.errors import OctavoError, unknown
 from octavo.formats import Format, parse_format
+from octavo.graph.casts import OUTPUT
+from octavo.graph.ir import OPS
 from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.quantization.sparsity import Mask, parse_mask
 
 SLOTS = ("input", "residual", "multiplier", "weight", "bias", "output")
 ROUNDINGS = ("nearest", "gptq")
-FAMILIES = (
-    *(
-        "linear",
-        "conv",
-        "embedding",
-        "recurrent",
-        "pool",
-        "matmul",
-        "attention",
-        "softmax",
-        "norm",
-        "add",
-        "mul",
-        "reduce",
-        "activation",
-    ),
-    *(name for name, function in FUNCTIONS.items() if function.family == "activation"),
-)
+# Every operator whose output can be cast is of a family that rules may name. Messages list these first.
+_USUAL_FAMILIES = "linear conv embedding recurrent pool matmul attention softmax norm add mul reduce activation"
+_OP_FAMILIES = [op.family for op in OPS.values() if OUTPUT in op.slots]
+_ACTIVATIONS = [name for name, function in FUNCTIONS.items() if function.family == "activation"]
+FAMILIES = tuple(dict.fromkeys([*_USUAL_FAMILIES.split(), *_OP_FAMILIES, *_ACTIVATIONS]))
 _KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth")
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Rule:
-    """For the nodes that are in a `module` and of a `family`, fills cast slots with formats.
+    """One rule of a recipe: it fills cast slots with formats, in the nodes that are in a `module` and of a `family`.
 
     Both take one name or several, and a module's may have `*`. The slots are `input`, `residual`, `multiplier`,
     `weight`, `bias` and `output`. docs/recipes.md has examples.
@@ -63,8 +52,8 @@ class Rule:
         smooth: bool | None = None,
         **slots: str | Format | None,
     ) -> None:
-        for key in slots.keys() - SLOTS:
-            raise unknown("key in a rule", key, _KEYS)
+        if strays := slots.keys() - SLOTS:
+            raise unknown("key in a rule", strays.pop(), _KEYS)
         if not isinstance(keep_float, bool):
             raise OctavoError(f"keep_float must be true or false, not {keep_float!r:.60}")
         if not isinstance(smooth, bool | None):
@@ -82,8 +71,8 @@ class Rule:
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
-        for name in set(self.family) - set(FAMILIES):
-            raise unknown("family", name, FAMILIES)
+        if strays := set(self.family) - set(FAMILIES):
+            raise unknown("family", strays.pop(), FAMILIES)
         if not (self.slots or keep_float or self.mask or rounding or smooth is not None):
             raise OctavoError(f"{self} does nothing. Give it one of: {', '.join(_KEYS[2:])}.")
 
@@ -93,9 +82,8 @@ class Rule:
         fields = {key: value[0] if len(value) == 1 else list(value) for key, value in names.items()}
         fields |= {"keep_float": self.keep_float, **{slot: str(format) for slot, format in self.slots}}
         fields |= {"mask": self.mask and str(self.mask), "rounding": self.rounding}
-        return {key: value for key, value in fields.items() if value} | (
-            {} if self.smooth is None else {"smooth": self.smooth}
-        )
+        given = {key: value for key, value in fields.items() if value}
+        return given if self.smooth is None else given | {"smooth": self.smooth}
 
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"

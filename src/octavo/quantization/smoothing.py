@@ -1,4 +1,4 @@
-"""Moves range from a layer's input channels into its weights."""
+"""SmoothQuant-style smoothing: moves range from a layer's input channels into its weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _STATIC_STRENGTHS = (0.5, 0.75)
 
 @dataclass(frozen=True)
 class Smoothing:
-    """The input becomes `(x - offset) * multiplier`."""
+    """A shift and a scale for each channel: the input becomes `(x - offset) * multiplier`."""
 
     offset: Array
     multiplier: Array
@@ -30,16 +30,15 @@ class Smoothing:
         return weight / self.multiplier
 
     def bias(self, weight: Array, bias: Array | None) -> Array:
-        """Takes the offset back with the float weights, so that its share of the output has no rounding error."""
-        return (np.einsum("ij,j->i", weight, self.offset, dtype=np.float64) + (0 if bias is None else bias)).astype(
-            np.float32
-        )
+        """The bias that takes the offset back. It uses the float weight, so that this adds no rounding error."""
+        shift = np.einsum("ij,j->i", weight, self.offset, dtype=np.float64)
+        return (shift + (0 if bias is None else bias)).astype(np.float32)
 
 
 def propose_smoothings(inputs: Sequence[Channels], weights: Sequence[Array], static: bool) -> list[Smoothing]:
-    """Each centres the channels. The first divides them by sqrt(their rms / their weights' rms).
+    """Candidate smoothings. Each centres the channels, and the first divides them by sqrt(rms / their weights' rms).
 
-    A static scale is set by the largest value ever seen, so for that some go by each channel's reach instead.
+    A static scale is set by the largest value ever seen, so for that some go by each channel's absmax instead.
     """
     inputs = [channels for channels in inputs if channels.count]
     if not inputs:
@@ -47,18 +46,17 @@ def propose_smoothings(inputs: Sequence[Channels], weights: Sequence[Array], sta
     count = sum(channels.count for channels in inputs)
     mean = np.asarray(sum(channels.sums for channels in inputs)) / count
     squares = np.asarray(sum(channels.squares for channels in inputs)) / count
-    reach = np.max([np.maximum(channels.highest - mean, mean - channels.lowest) for channels in inputs], axis=0)
+    absmax = np.max([np.maximum(channels.highest - mean, mean - channels.lowest) for channels in inputs], axis=0)
     weight_spread = np.sqrt(sum(np.einsum("ij,ij->j", weight, weight, dtype=np.float64) for weight in weights))
     weight_spread = np.maximum(weight_spread, 1e-4 * weight_spread.max())
 
     proposals = []
-    by_reach = [(reach, strength) for strength in _STATIC_STRENGTHS if static]
-    for spread, strength in [(np.sqrt(np.maximum(squares - mean**2, 0)), 0.5), *by_reach]:
+    by_absmax = [(absmax, strength) for strength in _STATIC_STRENGTHS if static]
+    for spread, strength in [(np.sqrt(np.maximum(squares - mean**2, 0)), 0.5), *by_absmax]:
         # A channel that was quiet in the samples may not stay so, and must not be amplified on their word.
         spread = np.maximum(spread, np.median(spread))
         if np.all(spread > 0) and np.all(weight_spread > 0):
             multiplier = weight_spread ** (1 - strength) / spread**strength
-            proposals.append(
-                Smoothing(mean.astype(np.float32), (multiplier / np.median(multiplier)).astype(np.float32))
-            )
+            multiplier /= np.median(multiplier)
+            proposals.append(Smoothing(mean.astype(np.float32), multiplier.astype(np.float32)))
     return proposals

@@ -15,7 +15,7 @@ _DMX_ALIASES = {f"BTK8_{kept}_{end}": f"{kept}:8" for kept in (2, 4) for end in 
 
 @dataclass(frozen=True)
 class Runs:
-    """Keeps the largest `kept` of each `run` along an axis of a matrix, where 1 is its inputs."""
+    """N:M sparsity: keeps the largest `kept` of each `run` along an axis of a matrix, where 1 is its inputs."""
 
     kept: int
     run: int
@@ -34,7 +34,7 @@ class Runs:
 
 @dataclass(frozen=True)
 class Share:
-    """Keeps the largest of the whole matrix."""
+    """Unstructured sparsity: keeps the largest `density` of the whole matrix."""
 
     density: float
 
@@ -50,7 +50,7 @@ DENSE = Share(1.0)
 
 
 def _largest(scores: Array, count: int) -> Array:
-    """In each row. Of equal scores, the earlier go."""
+    """Marks the `count` highest scores in each row. Of equal ones, the later are kept."""
     kept = np.ones(scores.shape, bool)
     np.put_along_axis(kept, np.argsort(scores, axis=1, kind="stable")[:, : scores.shape[1] - count], False, axis=1)
     return kept

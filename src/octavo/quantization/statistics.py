@@ -1,7 +1,8 @@
-"""What is kept of a value as its rows stream past. None of it grows with their number."""
+"""Calibration statistics of a value, gathered as its rows stream past. None grows with their number."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,34 +10,34 @@ import numpy as np
 
 from octavo.graph.ir import Array
 
-_ROWS_A_PRODUCT = 512  # a product of fewer spends its time on adding itself to the total
+_ROWS_AN_UPDATE = 512  # with fewer, a Hessian's update spends its time on the addition
 
 
 class Needs(NamedTuple):
-    """`rows` are to be sampled; `rare_rows` favours large ones, for a range that must not miss them."""
+    """Which statistics to gather for a value, beyond its channels' extremes."""
 
-    rows: int = 0
-    rare_rows: bool = False
-    products: bool = False
+    rows: int = 0  # how many to sample
+    rare_rows: bool = False  # favours large ones, for a range that must not miss them
+    hessian: bool = False
 
     def joined(self, other: Needs) -> Needs:
-        return Needs(max(self.rows, other.rows), self.rare_rows or other.rare_rows, self.products or other.products)
+        return Needs(max(self.rows, other.rows), self.rare_rows or other.rare_rows, self.hessian or other.hessian)
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """Each of `rows` stands for `counts` of all that were seen. `lowest` and `highest` are each channel's, exactly."""
+    """A weighted sample of rows: each stands for `counts` of them. Each channel's extremes are exact."""
 
     rows: Array
     counts: Array
     lowest: Array
     highest: Array
 
-    def map(self, increasing: Any) -> Sampled:
+    def map(self, increasing: Callable[[Array], Array]) -> Sampled:
         return Sampled(increasing(self.rows), self.counts, increasing(self.lowest), increasing(self.highest))
 
     def with_extremes(self) -> Sampled:
-        """Each extreme did occur once, so a range that clips it must pay for that even if its row was not drawn."""
+        """Adds the extremes as rows. Each did occur, so a range that clips it must pay even if it was not drawn."""
         rows = np.concatenate([self.rows, [self.lowest, self.highest]])
         return Sampled(rows, np.append(self.counts, [1, 1]), self.lowest, self.highest)
 
@@ -48,8 +49,8 @@ class Sampled:
 class _PrioritySample:
     """Duffield, Lund and Thorup's priority sampling: large rows are likelier to be kept, and count for fewer."""
 
-    def __init__(self, size: int, by_peak: bool) -> None:
-        self.size, self.by_peak = size, by_peak
+    def __init__(self, size: int, by_absmax: bool) -> None:
+        self.size, self.by_absmax = size, by_absmax
         self.rows: Array | None = None
         self.importance, self.priority = np.zeros(0), np.zeros(0)
         self.threshold = 0.0
@@ -58,7 +59,7 @@ class _PrioritySample:
     def add(self, rows: Array) -> None:
         if self.rows is None:
             self.rows = np.empty((self.size, rows.shape[1]), np.float32)
-        peaks = np.square(np.abs(rows).max(axis=1), dtype=np.float64) + 1e-100 if self.by_peak else np.ones(len(rows))
+        peaks = np.square(np.abs(rows).max(axis=1), dtype=np.float64) + 1e-100 if self.by_absmax else np.ones(len(rows))
         held = len(self.priority)
         importance = np.concatenate([self.importance, peaks])
         priority = np.concatenate([self.priority, peaks / (1 - self._random.random(len(rows)))])
@@ -72,14 +73,14 @@ class _PrioritySample:
         self.importance, self.priority = importance[places], priority[places]
 
     def drawn(self) -> tuple[Array, Array]:
-        """In an order that does not depend on how the rows were batched."""
+        """The rows and their counts, in an order that does not depend on how they were batched."""
         assert self.rows is not None
         order = np.argsort(self.priority)
         return self.rows[order], np.maximum(1, self.threshold / self.importance[order])
 
 
 class Channels:
-    """Over the real tokens of one value. `count` is of representative rows; others only fill an empty sample."""
+    """Statistics by channel of a value's real tokens. Rows that are not representative only fill an empty sample."""
 
     def __init__(self, needs: Needs) -> None:
         self.count = 0
@@ -88,9 +89,9 @@ class Channels:
         self.lowest: Any = np.float32(np.inf)
         self.highest: Any = np.float32(-np.inf)
         self._sample = _PrioritySample(needs.rows, needs.rare_rows) if needs.rows else None
-        self._waiting: list[Array] | None = [] if needs.products else None
+        self._waiting: list[Array] | None = [] if needs.hessian else None
         self._origin: Any = None
-        self._products: Any = 0.0
+        self._hessian: Any = 0.0
 
     def add(self, rows: Array, representative: bool) -> None:
         if not rows.size or (self.count and not representative):
@@ -107,25 +108,25 @@ class Channels:
             self.squares = self.squares + np.einsum("ij,ij->j", wide, wide)
         if self._waiting is not None:
             self._waiting.append(rows)
-            if sum(map(len, self._waiting)) >= _ROWS_A_PRODUCT:
-                self._multiply_waiting()
+            if sum(map(len, self._waiting)) >= _ROWS_AN_UPDATE:
+                self._update_hessian()
 
-    def _multiply_waiting(self) -> None:
+    def _update_hessian(self) -> None:
         if self._waiting:
             rows, self._waiting = np.concatenate(self._waiting), []
             if self._origin is None:  # about a point near the mean, so that float32 does not lose the spread
                 self._origin = rows.mean(axis=0)
             rows -= self._origin
-            self._products += rows.T @ rows
+            self._hessian += rows.T @ rows
 
-    def products_about(self, centre: Array | float) -> Array | None:
-        """The sum of each pair of channels' products, with `centre` taken off first."""
-        self._multiply_waiting()
+    def hessian_about(self, centre: Array | float) -> Array | None:
+        """GPTQ's Hessian XᵀX, with `centre` taken off X first."""
+        self._update_hessian()
         if self._origin is None:
             return None
         mean = self.sums / self.count
         old, new = mean - self._origin, mean - centre
-        return self._products + self.count * (np.outer(new, new) - np.outer(old, old))
+        return self._hessian + self.count * (np.outer(new, new) - np.outer(old, old))
 
     @property
     def sampled(self) -> Sampled | None:

@@ -20,7 +20,7 @@ from octavo.support.quiet import quiet
 
 @dataclass(frozen=True)
 class ExecuTorch:
-    """Memory is planned for the largest input, so a batch has a limit."""
+    """The ExecuTorch target. Its memory is planned for the largest input, so a batch has a limit."""
 
     max_batch: int = 8
     runtime = "ExecuTorch"
@@ -44,19 +44,16 @@ class ExecuTorch:
         with replacing(export.path) as program, replacing(handles) as listing:
             program.write_bytes(lowered.program)
             listing.write_text(json.dumps(lowered.modules, indent=0), "utf-8")
-        shares = []
+        notes = []
         for noun, (delegated, left) in lowered.layers.items():
             if delegated or left:
                 others = f", and not: {', '.join(left)}" if left else ""
-                shares.append(f"XNNPACK has {delegated} of its {counted(delegated + len(left), noun)}{others}.")
-        return [
-            *shares,
-            f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.",
-            *[f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}."]
-            * bool(lowered.limits),
-            f"{handles.name} gives each debug handle's module.",
-            *write_beside(export.path.parent, export.graph, export.settings),
-        ]
+                notes.append(f"XNNPACK has {delegated} of its {counted(delegated + len(left), noun)}{others}.")
+        notes.append(f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.")
+        if lowered.limits:
+            notes.append(f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}.")
+        notes.append(f"{handles.name} gives each debug handle's module.")
+        return [*notes, *write_beside(export.path.parent, export.graph, export.settings)]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
         with quiet():

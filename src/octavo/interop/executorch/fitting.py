@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from octavo.formats import BFLOAT16, FLOAT16, SAME, UINT8_TOKEN, Integer, Scaled
+from octavo.formats import BFLOAT16, FLOAT16, SAME, UINT8_TOKEN, Format, Integer, Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import byte_scaling, stored_scaling, value_in
 from octavo.graph.ir import Cast, Graph, Node, Trait
@@ -20,18 +20,18 @@ GROUP_STEP = 32
 _RECIPES = '"int8", "int8-static", "int4", "int8-float16" or "float16"'
 
 
+def fits_int8(format: Format) -> bool:
+    """Whether its elements can be written as int8 with no zero point."""
+    return isinstance(format.grid, Integer) and format.grid.bits <= 8 and not format.has_zero_point
+
+
 def scale_by_token(graph: Graph) -> Fitted | None:
     def change(_: Builder, node: Node) -> Node | None:
         cast = node.casts["input"] if node.op == "linear" and is_integer_layer(node) else None
-        if (
-            cast is None
-            or cast.scale
-            or cast.format == UINT8_TOKEN
-            or cast.format.grid.bits != 8
-            or not isinstance(cast.format, Scaled)
-        ):
+        if cast is None or cast.scale or cast.format == UINT8_TOKEN:
             return None
-        return with_casts(node, input=replace(cast, format=UINT8_TOKEN))
+        is_scaled_byte = isinstance(cast.format, Scaled) and cast.format.grid.bits == 8
+        return with_casts(node, input=replace(cast, format=UINT8_TOKEN)) if is_scaled_byte else None
 
     return change_nodes(graph, change, "layer", "The input's dynamic scale becomes asymmetric and by token, in {}")
 
@@ -40,44 +40,26 @@ def refuse_other_casts(graph: Graph) -> None:
     for node in graph.nodes:
         for slot, cast in node.casts.items():
             is_by_token = (node.op, slot, cast.format) == ("linear", "input", UINT8_TOKEN)
-            if not (
-                is_by_token
-                or value_in(node, slot) in graph.stored
-                or cast.format == FLOAT16
-                or byte_scaling(cast, graph.stored)
-            ):
-                raise cannot_hold(
-                    "ExecuTorch", node, f"its {slot} is {cast.format}, for which it has no kernel", _RECIPES
-                )
+            is_constant = value_in(node, slot) in graph.stored
+            if not (is_by_token or is_constant or cast.format == FLOAT16 or byte_scaling(cast, graph.stored)):
+                reason = f"its {slot} is {cast.format}, for which it has no kernel"
+                raise cannot_hold("ExecuTorch", node, reason, _RECIPES)
         if is_integer_layer(node):
             format = node.casts["weight"].format if "weight" in node.casts else SAME
-            is_dynamic, is_signed = (
-                not node.casts["input"].scale,
-                isinstance(format.grid, Integer) and not format.has_zero_point,
-            )
+            is_dynamic, has_codes = not node.casts["input"].scale, format.scale_grid and node.weight in graph.codes
             in_groups = is_dynamic and format.grid.bits == 4 and (format.block or 0) % GROUP_STEP == 0
-            if not (
-                is_signed
-                and format.scale_grid
-                and node.operands[1] in graph.codes
-                and format.grid.bits <= 8
-                and (format.block is None or in_groups)
-            ):
+            if not (has_codes and fits_int8(format) and (format.block is None or in_groups)):
                 reason = f"its weight is {format}, not int8 by channel or, for a dynamic input, int4 in groups of 32"
                 raise cannot_hold("ExecuTorch", node, reason, _RECIPES)
 
 
 def decode_lone_weights(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
-        if (
-            not node.has(Trait.GEMM)
-            or is_integer_layer(node)
-            or node.operands[1] not in graph.codes
-            or node.casts["weight"].format == FLOAT16
-        ):
+        reads_floats = node.has(Trait.GEMM) and not is_integer_layer(node)
+        if not reads_floats or node.weight not in graph.codes or node.casts["weight"].format == FLOAT16:
             return None
-        weight = builder.constant(stored_values(graph.stored, node, 1), f"{node.operands[1]}:values")
-        return with_casts(replace(node, inputs=(node.inputs[0], weight, node.inputs[2])), weight=None)
+        weight = builder.constant(stored_values(graph.stored, node, "weight"), f"{node.weight}:values")
+        return with_casts(node.with_operands(weight=weight), weight=None)
 
     return change_nodes(graph, change, "layer", "A quantized weight with a float input is stored in float32, in {}")
 

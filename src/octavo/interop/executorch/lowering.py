@@ -23,22 +23,22 @@ _LAYERS = {"linear layer": ("linear", "addmm", "mm"), "convolution": ("convoluti
 
 @dataclass(frozen=True)
 class Lowered:
-    """`modules` are by debug handle. For each kind of layer: how many XNNPACK took, and the modules of the rest."""
+    """A serialized program, and what became of the graph in it."""
 
     program: bytes
     limits: dict[str, int]
-    modules: dict[int, str]
-    layers: dict[str, tuple[int, list[str]]]
+    modules: dict[int, str]  # by debug handle
+    layers: dict[str, tuple[int, list[str]]]  # by kind: how many XNNPACK took, and the modules of the rest
     portable: list[str]
 
 
 def size_limits(graph: Graph, max_batch: int) -> dict[str, int]:
-    """The batch is the size of that name, or else the first input's first."""
+    """The most that each named size may be. The batch is the size of that name, or else the first input's first."""
     first = next((str(size) for spec in graph.inputs.values() for size in spec.type.shape[:1]), None)
     batch = "batch" if "batch" in graph.limits else first
     return {
-        name: own.nearest(max_batch) if name == batch else own.most or own.nearest(_LONGEST_WITHOUT_LIMIT)
-        for name, own in graph.limits.items()
+        name: span.nearest(max_batch) if name == batch else span.most or span.nearest(_LONGEST_WITHOUT_LIMIT)
+        for name, span in graph.limits.items()
     }
 
 
@@ -46,7 +46,7 @@ def lower(graph: Graph, max_batch: int) -> Lowered:
     limits = size_limits(graph, max_batch)
     # Export fixes a size that is 1 in its example.
     example = {
-        name: min(limits[name], own.nearest(2 + place)) for place, (name, own) in enumerate(graph.limits.items())
+        name: min(limits[name], span.nearest(2 + place)) for place, (name, span) in enumerate(graph.limits.items())
     }
     dims = {
         name: torch.export.Dim(name, min=graph.limits[name].least, max=most)

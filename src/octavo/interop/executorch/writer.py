@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from octavo.formats import FLOAT16, Integer
+from octavo.formats import FLOAT16
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
-from octavo.graph.ir import Array, Graph, Node, Trait
+from octavo.graph.ir import Array, Graph, Node, Trait, op_of
 from octavo.graph.ops.windows import as_filters
 from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
+from octavo.interop.executorch.fitting import fits_int8
 from octavo.interop.output_casts import bounded, is_integer_layer
 from octavo.interop.pytorch.fx.calls import CALLS, F
 from octavo.interop.pytorch.fx.graph import Writer
@@ -37,11 +38,8 @@ def _shaped(layer: Node, weight: Array) -> Array:
 class _Writer(Writer):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, as_dmx=False)
-        chains = [
-            bounded(graph, layer)
-            for layer in graph.nodes
-            if layer.has(Trait.GEMM) and graph.stored.keys() >= {*layer.operands[1:]}
-        ]
+        gemms = (layer for layer in graph.nodes if layer.has(Trait.GEMM))
+        chains = [bounded(graph, layer) for layer in gemms if graph.stored.keys() >= {*layer.parameters}]
         self._chains = {node.name: chain for chain in chains for node in chain}
 
     def _tensor(self, array: Array) -> Ref:
@@ -55,29 +53,23 @@ class _Writer(Writer):
 
     def _node(self, node: Node) -> Ref:
         if chain := self._chains.get(node.name):
-            return self._product(chain) if node is chain[0] else self.values[chain[0].name]
-        codes, cast = self.graph.codes.get(node.operands[1] if node.op == "embedding" else ""), node.casts.get("weight")
-        if (
-            codes
-            and cast
-            and isinstance(cast.format.grid, Integer)
-            and codes.bits <= 8
-            and not cast.format.has_zero_point
-        ):
+            return self._gemm(chain) if node is chain[0] else self.values[chain[0].name]
+        if node.op == "embedding" and node.weight in self.graph.codes and fits_int8(node.casts["weight"].format):
             return self._cast(node, OUTPUT, self._lookup(node), node.name)
         operands = [name and self._operand(node, index) for index, name in enumerate(node.inputs)]
         attrs = {key: self._attribute(value) for key, value in node.attrs.items()}
         attrs |= {"shape": self.graph.types[node.name].shape[-1:]} if node.op == "norm" else {}
         return self._cast(node, OUTPUT, CALLS[node.op](self.table, *operands, **attrs), node.name)
 
-    def _operand(self, node: Node, index: int) -> Ref:
+    def _operand(self, node: Node, operand: str | int) -> Ref:
+        index = op_of(node).places[operand] if isinstance(operand, str) else operand
         name = node.inputs[index] or ""
         if name in self.graph.stored:
             return self._tensor(stored_values(self.graph.stored, node, index))
         return self._cast(node, slot_at(node, index) or "", self._value(name), name)
 
     def _cast(self, node: Node, slot: str, x: Ref, value: str) -> Ref:
-        """Away from a linear layer it is plain arithmetic, which needs no library of quantized kernels."""
+        """Writes a cast as plain arithmetic, which needs no library of quantized kernels away from a GEMM."""
         if slot not in node.casts:
             return x
         call, scaling = self.table.call, byte_scaling(node.casts[slot], self.graph.stored)
@@ -92,47 +84,44 @@ class _Writer(Writer):
         return self._quantized("dequantize_per_tensor", self._quantized("quantize_per_tensor", x, *numbers), *numbers)
 
     def _codes(self, node: Node) -> tuple[Array, Array]:
-        """As int8, with scales for [rows, blocks]."""
-        cast, codes = node.casts["weight"], self.graph.codes[node.operands[1]]
+        """The weight's elements as int8, and its scales as [rows, blocks]."""
+        cast, codes = node.casts["weight"], self.graph.codes[node.weight]
         scaling = stored_scaling(cast, self.graph.stored)
         scale = np.ones(1, np.float32) if scaling is None else scaling.scale
         elements = cast.format.grid.from_bits(codes.unpack()).astype(np.int8)
         return elements, np.broadcast_to(scale, (len(elements), scale.shape[-1]))
 
     def _lookup(self, node: Node) -> Ref:
-        call, ids, (codes, scales) = self.table.call, self._value(node.operands[0]), self._codes(node)
+        call, ids, (codes, scales) = self.table.call, self._value(node.operand("ids")), self._codes(node)
         rows = self._to(call("operator.getitem", self._tensor(codes), ids), _FLOAT)
         scale = call("operator.getitem", self._tensor(scales), ids)
         if scales.shape[1] > 1:
             blocks = np.arange(codes.shape[1]) // (node.casts["weight"].format.block or 1)
             scale = call("torch.index_select", scale, self.graph.types[node.name].rank - 1, self._tensor(blocks))
         rows = call("torch.mul", rows, scale)
-        return rows if node.inputs[2] is None else call("torch.mul", rows, self._operand(node, 2))
+        return rows if node.optional("gain") is None else call("torch.mul", rows, self._operand(node, "gain"))
 
-    def _product(self, chain: list[Node]) -> Ref:
+    def _gemm(self, chain: list[Node]) -> Ref:
         layer, last, call, stored = chain[0], chain[-1], self.table.call, self.graph.stored
         last = next((node for node in reversed(chain) if OUTPUT in node.casts), last)
         source, result = layer.casts.get("input"), last.casts.get(OUTPUT)
         is_integer = is_integer_layer(layer)
         is_static = is_integer and source is not None and source.scale is not None
         in_half = bool(source and not is_static and result and result.format == FLOAT16)
-        dtype, x = np.float16 if in_half else np.float32, self._value(layer.operands[0])
-        x = x if is_integer or in_half else self._operand(layer, 0)
+        dtype, x = np.float16 if in_half else np.float32, self._value(layer.input)
+        x = x if is_integer or in_half else self._operand(layer, "input")
         rank = self.graph.types[layer.name].rank
         x = channels_first(self.table, x, rank) if layer.op == "conv" else x
+        x = self._to(x, _HALF) if in_half else x
         if is_integer:
-            x, weight = self._integer_operands(
-                layer, self._to(x, _HALF) if in_half else x, _HALF if in_half else _FLOAT
-            )
+            x, weight = self._integer_operands(layer, x, _HALF if in_half else _FLOAT)
         else:
-            x = self._to(x, _HALF) if in_half else x
-            weight = self._tensor(_shaped(layer, stored_values(stored, layer, 1)).astype(dtype))
-        bias = layer.inputs[2] and self._tensor(stored_values(stored, layer, 2).astype(dtype))
-        y = (
-            convolve(self.table, x, weight, bias, **layer.attrs)
-            if layer.op == "conv"
-            else call(f"{F}.linear", x, weight, bias)
-        )
+            weight = self._tensor(_shaped(layer, stored_values(stored, layer, "weight")).astype(dtype))
+        bias = layer.bias and self._tensor(stored_values(stored, layer, "bias").astype(dtype))
+        if layer.op == "conv":
+            y = convolve(self.table, x, weight, bias, **layer.attrs)
+        else:
+            y = call(f"{F}.linear", x, weight, bias)
         if len(chain) > 1:
             bounds = {node.kind: number_in(self.graph, node.operands[-1]) for node in chain[1:]}
             lowest, highest = 0.0 if "relu" in bounds else bounds.get("maximum", -np.inf), bounds.get("minimum", np.inf)
@@ -152,14 +141,12 @@ class _Writer(Writer):
         else:
             found = self._quantized("choose_qparams_per_token_asymmetric", x, _INT8)
             numbers = *(self.table.call("operator.getitem", found, place) for place in (0, 1)), *_BYTE
-            x = self._quantized(
-                "dequantize_per_token", self._quantized("quantize_per_token", x, *numbers), *numbers, dtype
-            )
+            quantized = self._quantized("quantize_per_token", x, *numbers)
+            x = self._quantized("dequantize_per_token", quantized, *numbers, dtype)
         scales = scales if format.block else scales[:, 0]
         parts = [self._tensor(part) for part in (_shaped(layer, codes), scales, np.zeros(scales.shape, np.int64))]
         if format.block:
             return x, self._quantized("dequantize_per_channel_group", *parts, -8, 7, _INT8, format.block, dtype)
-        name = f"{_QUANTIZED}.dequantize_per_channel.default"
-        return x, self.table.call(
-            name, *parts, 0, *_BYTE, name="weight", **({"out_dtype": dtype} if dtype == _HALF else {})
-        )
+        options: dict[str, Any] = {"out_dtype": dtype} if dtype == _HALF else {}
+        function = f"{_QUANTIZED}.dequantize_per_channel.default"
+        return x, self.table.call(function, *parts, 0, *_BYTE, name="weight", **options)

@@ -1,4 +1,6 @@
-"""The keys under which an ONNX file says where its parts came from. All but the last two are PyTorch's."""
+"""What the importer and the exporter agree on: metadata keys (PyTorch's, but for two) and the order of gates."""
+
+from pathlib import Path
 
 NAMESPACE = "namespace"
 CLASS_HIERARCHY = "pkg.torch.onnx.class_hierarchy"
@@ -17,3 +19,7 @@ LIMITS = "octavo.limits"
 
 # For each of ONNX's gates, its place in PyTorch's order.
 GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,)}
+
+
+def serialization_of(path: Path) -> str:
+    return "textproto" if path.suffix == ".textproto" else "protobuf"

@@ -12,5 +12,5 @@ _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 def source_line(stack_trace: str) -> str:
     """The innermost frame outside PyTorch itself, with its file by name only."""
     frames = _FRAME.findall(stack_trace)
-    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
-    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
+    outside = [frame for frame in frames if "/torch/" not in frame[0]] or frames
+    return f"{PurePath(outside[-1][0]).name}:{outside[-1][1]}" if outside else ""

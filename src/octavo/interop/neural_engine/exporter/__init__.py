@@ -23,16 +23,15 @@ class NeuralEngine:
         document.save(export.path)
         layers = list(graph.nodes_of("linear"))
         sparse = sum(is_sparse(graph, layer) for layer in layers)
-        return [
-            f"It takes {', '.join(document.inputs)} as int32, in that order, padded on the right only.",
-            *["Its one output is [batch, tokens, 2]: the start and the end logits."] * bool(joined_outputs(graph)),
-            *[
+        notes = [f"It takes {', '.join(document.inputs)} as int32, in that order, padded on the right only."]
+        if joined_outputs(graph):
+            notes.append("Its one output is [batch, tokens, 2]: the start and the end logits.")
+        if sparse:
+            notes.append(
                 f"{sparse} of its {counted(len(layers), 'linear layer')} are in the sparse form, so the engine needs "
                 f"AVX-512 VNNI, and a length that is a multiple of {running.SPARSE_LENGTH}."
-            ]
-            * bool(sparse),
-            *write_beside(export.path, graph, export.settings),
-        ]
+            )
+        return [*notes, *write_beside(export.path, graph, export.settings)]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
         return running.run_export(export, inputs)

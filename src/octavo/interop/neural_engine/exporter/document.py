@@ -10,11 +10,11 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
+from octavo.interop.neural_engine.dialect import CONF_FILE, DTYPES, WEIGHTS_FILE
 from octavo.interop.target import claim_name
 from octavo.support.atomic import replacing
 from octavo.support.yaml_text import write_yaml
 
-_DTYPES = {"float32": "fp32", "int8": "s8", "int32": "s32"}
 _ALIGNMENT = 64
 
 
@@ -30,22 +30,19 @@ class Document:
 
     def constant(self, name: str, array: Array) -> str:
         name, offset = f"{claim_name(self._taken, name)}:0", -(-self._size // _ALIGNMENT) * _ALIGNMENT
-        self._tensors[name] = {
-            "dtype": _DTYPES[array.dtype.name],
-            "shape": list(array.shape),
-            "location": [offset, array.nbytes],
-        }
+        dtype = next(spelled for spelled, code in DTYPES.items() if array.dtype == code)
+        self._tensors[name] = {"dtype": dtype, "shape": list(array.shape), "location": [offset, array.nbytes]}
         self._arrays.append((offset, array))
         self._size = offset + array.nbytes
         return name
 
     def bounds(self, stem: str, lowest: Any, highest: Any) -> list[str]:
-        """New names each time, since an operator cannot list one tensor twice."""
+        """Adds a range's min and max, under new names each time, since an operator cannot list one tensor twice."""
         pair = {"min": lowest, "max": highest}
         return [self.constant(f"{stem}_{end}", np.asarray(bound, np.float32).ravel()) for end, bound in pair.items()]
 
     def operator(self, name: str, kind: str, inputs: Sequence[str], **attrs: Any) -> str:
-        """Returns its output. Attributes that are None are left out, and lists become text."""
+        """Adds an operator and returns its output. Attributes that are None are left out, and tuples become text."""
         name = claim_name(self._taken, name)
         given = {
             key: ",".join(map(str, value)) if isinstance(value, tuple) else value
@@ -63,7 +60,7 @@ class Document:
             **self._operators,
             "output_data": {"type": "Output", "input": {name: {} for name in self.outputs}},
         }
-        if (folder / "model.bin").exists() != (folder / "conf.yaml").exists():
+        if (folder / WEIGHTS_FILE).exists() != (folder / CONF_FILE).exists():
             raise OctavoError(
                 f"{folder} has a model.bin or a conf.yaml that is not a Neural Engine model's. Name another."
             )
@@ -71,7 +68,7 @@ class Document:
             folder.mkdir(exist_ok=True)
         except OSError as error:
             raise OctavoError(f"cannot make the folder {folder}: {error.strerror or error}") from error
-        with replacing(folder / "conf.yaml") as conf, replacing(folder / "model.bin") as weights:
+        with replacing(folder / CONF_FILE) as conf, replacing(folder / WEIGHTS_FILE) as weights:
             conf.write_text(write_yaml({"model": {"name": "model", "operator": operators}}), "utf-8")
             with weights.open("wb") as file:
                 for offset, array in self._arrays:

@@ -11,10 +11,11 @@ from octavo.graph.builder import Builder
 from octavo.graph.casts import byte_scaling
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Graph, Node
-from octavo.graph.ops.attention import INT8_CASTS, VALUE
+from octavo.graph.ops.attention import INT8_CASTS
 from octavo.graph.patterns import producer
+from octavo.interop.neural_engine.dialect import TRANSPOSED_EPSILON
 from octavo.interop.neural_engine.exporter import smoothing
-from octavo.interop.neural_engine.exporter.layers import STATIC_RECIPE, TARGET, TRANSPOSED_EPSILON, is_sparse
+from octavo.interop.neural_engine.exporter.layers import STATIC_RECIPE, TARGET, is_sparse
 from octavo.interop.shared_fits import change_nodes, static_cast
 from octavo.interop.target import Fit, Fitted, cannot_hold
 
@@ -28,21 +29,19 @@ def refuse_other_casts(graph: Graph) -> None:
         if node.op != "linear" or node.casts.keys() != {"input", "weight"}:
             raise cannot_hold(TARGET, node, f"the format has no cast for its {' and '.join(node.casts)}", STATIC_RECIPE)
         source, weight = node.casts["input"], node.casts["weight"].format
-        if weight.grid != Integer(8) or weight.block or weight.has_zero_point or node.operands[1] not in graph.codes:
-            raise cannot_hold(
-                TARGET, node, f"its weight is {weight}, and the engine takes {INT8_CHANNEL}", STATIC_RECIPE
-            )
+        if weight.grid != Integer(8) or weight.block or weight.has_zero_point or node.weight not in graph.codes:
+            reason = f"its weight is {weight}, and the engine takes {INT8_CHANNEL}"
+            raise cannot_hold(TARGET, node, reason, STATIC_RECIPE)
         if byte_scaling(source, graph.stored) is None:
-            raise cannot_hold(
-                TARGET, node, f"its input is {source.format}, and the engine needs a static scale", STATIC_RECIPE
-            )
+            reason = f"its input is {source.format}, and the engine needs a static scale"
+            raise cannot_hold(TARGET, node, reason, STATIC_RECIPE)
 
 
 def count_positions(graph: Graph) -> Fitted | None:
-    """RoBERTa counts the ids that are not padding. With padding on the right only, that is the column."""
+    """Makes position ids a plain range. RoBERTa counts the real tokens, which is the same if padded on the right."""
 
     def change(builder: Builder, node: Node) -> Node | None:
-        ids = node.operands[0] if node.op == "embedding" else ""
+        ids = node.operand("ids") if node.op == "embedding" else ""
         if ids not in graph.producers or not graph.ancestors([ids]) & graph.inputs.keys():
             return None
         shape = graph.types[ids].shape
@@ -51,7 +50,7 @@ def count_positions(graph: Graph) -> Fitted | None:
         if step not in (0, 1) or not (first == second).all() or (np.diff(first) != step).any():
             raise cannot_hold(TARGET, node, "its ids are neither an input nor a count of positions")
         counted = builder.reshape(builder.range(shape[1], int(first[0]), step), (1, shape[1]))
-        return replace(node, inputs=(builder.broadcast(counted, shape), *node.inputs[1:]))
+        return node.with_operands(ids=builder.broadcast(counted, shape))
 
     return change_nodes(graph, change, "table", "Positions follow the column and not the ids, in {}")
 
@@ -76,7 +75,7 @@ def fix_attention_ranges(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         if node.op != "attention" or not node.casts:
             return None
-        values = node.operands[VALUE]
+        values = node.operand("value")
         if values not in graph.ranges:
             raise cannot_hold(TARGET, node, "the file has no range for its values", STATIC_RECIPE)
         casts = {
@@ -91,7 +90,7 @@ def fix_attention_ranges(graph: Graph) -> Fitted | None:
 
 def use_transposed_epsilon(graph: Graph) -> Fitted | None:
     def change(_: Builder, node: Node) -> Node | None:
-        total = producer(graph, node.operands[0], "add") if node.op == "norm" else None
+        total = producer(graph, node.input, "add") if node.op == "norm" else None
         layers = [layer for name in (total.operands if total else ()) if (layer := producer(graph, name, "linear"))]
         if not any(is_sparse(graph, layer) for layer in layers) or node.attrs["epsilon"] == TRANSPOSED_EPSILON:
             return None

@@ -5,23 +5,23 @@ from __future__ import annotations
 from octavo.formats.codes import BLOCK_ROWS
 from octavo.graph.ir import Graph, Node
 from octavo.graph.patterns import producer
+from octavo.interop.neural_engine.dialect import ACTIVATIONS
 
 TARGET = "Neural Engine"
 STATIC_RECIPE = '"int8-static", which needs calibration data, or "float"'
-TRANSPOSED_EPSILON = 1e-5  # the norm that follows a sparse layer has no other
-ACTIVATIONS = {"gelu_tanh": "gelu_tanh", "relu": "relu", "tanh": "tanh", "sigmoid": "sigmoid", "silu": "swish"}
+APPENDED = {function: name for name, function in ACTIVATIONS.items() if function != "gelu"}  # it becomes the tanh form
 
 _LEAST_SPARSITY = 0.53  # the engine aborts on less
 
 
 def activation_after(graph: Graph, layer: Node) -> Node | None:
     user = graph.sole_user(layer.name)
-    return user if user is not None and user.kind in ACTIVATIONS else None
+    return user if user is not None and user.kind in APPENDED else None
 
 
 def is_sparse(graph: Graph, layer: Node) -> bool:
     """Whether the engine's sparse kernel can take a linear layer. It would ignore any other activation than GELU."""
-    codes, activation = graph.codes.get(layer.operands[1]), activation_after(graph, layer)
+    codes, activation = graph.codes.get(layer.weight), activation_after(graph, layer)
     return (
         codes is not None
         and "input" in layer.casts
@@ -35,8 +35,8 @@ def is_sparse(graph: Graph, layer: Node) -> bool:
 def joined_outputs(graph: Graph) -> str | None:
     """The [batch, tokens, 2] value whose two halves are the outputs, as with start and end logits."""
     reshapes = [producer(graph, value, "reshape") for value in graph.outputs.values()]
-    slices = [node and producer(graph, node.operands[0], "slice") for node in reshapes]
-    halves = [(node.operands[0], node.attrs["axis"], node.attrs["start"]) for node in slices if node]
+    slices = [node and producer(graph, node.input, "slice") for node in reshapes]
+    halves = [(node.input, node.attrs["axis"], node.attrs["start"]) for node in slices if node]
     whole = halves[0][0] if halves else ""
     is_split = len(slices) == 2 and halves == [(whole, 2, 0), (whole, 2, 1)] and graph.types[whole].shape[2:] == (2,)
     return whole if is_split else None

@@ -16,7 +16,8 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.interop.neural_engine.exporter.layers import is_sparse, joined_outputs
-from octavo.interop.target import Arrays, Export, NoRuntimeError, integer_instructions
+from octavo.interop.target import Arrays, Export, NoRuntimeError
+from octavo.runtime.cpu import usable_isas
 
 PYTHON_VARIABLE = "NEURAL_ENGINE_PYTHON"
 SPARSE_LENGTH = 32
@@ -25,15 +26,13 @@ _OLD_DIALECT = ("1.0", "1.0.0", "1.0.1", "1.1", "1.1.0")
 
 
 class EngineProcess:
-    """A call is repeated for `least_seconds`, and `seconds` then has each repeat's time in the engine itself."""
+    """Intel's engine in a subprocess. A call repeats for `least_seconds`, and `seconds` has each repeat's time."""
 
     def __init__(self, folder: Path, threads: int | None = None) -> None:
         python = os.environ.get(PYTHON_VARIABLE)
         if not python:
             raise NoRuntimeError(f"{PYTHON_VARIABLE} does not name a Python that has it")
-        if (
-            "avx512vnni" not in integer_instructions()
-        ):  # its sparse kernels would crash, and its dense int8 ones may saturate
+        if "avx512vnni" not in usable_isas():  # its sparse kernels would crash, and its dense int8 ones may saturate
             raise NoRuntimeError("this CPU lacks AVX-512 VNNI")
         settings = {"GLOG_minloglevel": "2"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -51,9 +50,8 @@ class EngineProcess:
         version = self._reply()
         if version is None or version in _OLD_DIALECT:
             self.close()
-            raise NoRuntimeError(
-                f"{python} has {'no engine' if version is None else 'a release for the older dialect'}"
-            )
+            found = "no engine" if version is None else "a release for the older dialect"
+            raise NoRuntimeError(f"{python} has {found}")
 
     def _reply(self) -> Any:
         assert self.process.stdout is not None

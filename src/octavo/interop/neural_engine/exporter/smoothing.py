@@ -1,4 +1,4 @@
-"""The format has no arithmetic before a layer. These fits fold smoothing away, make up for it, or drop it."""
+"""Folds smoothing away, makes up for it, or drops it, since the format has no arithmetic before a layer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.casts import byte_scaling
 from octavo.graph.ir import Array, Cast, Graph, Node
-from octavo.graph.ops.attention import VALUE
 from octavo.graph.patterns import Values, producer
 from octavo.graph.uncasting import unsmoothed
 from octavo.interop.neural_engine.exporter.layers import STATIC_RECIPE, TARGET
@@ -21,7 +20,7 @@ from octavo.interop.target import Fitted, cannot_hold
 
 
 def _uneven_smoothing(values: Values, node: Node) -> Cast | None:
-    """One offset for all the channels only moves the range, which the format can say."""
+    """A layer's input cast, if its smoothing differs by channel. Otherwise it only moves the range."""
     cast = node.casts.get("input") if node.op == "linear" else None
     if cast is None or cast.offset is None or cast.multiplier is None:
         return None
@@ -30,32 +29,24 @@ def _uneven_smoothing(values: Values, node: Node) -> Cast | None:
 
 
 def centre_values(graph: Graph) -> Fitted | None:
-    """Most of a long row's probabilities round to zero. With centred values, those tokens count as the mean.
+    """Centres attention's values, so that the tokens whose probabilities round to zero count as the mean.
 
     A smoothed layer's input has a mean of zero, so its bias is the mean of its result. The next layer adds it back.
     """
     means: dict[str, Array] = {}  # by the layer that loses it, and by the attention that then lacks it
     for attention in graph.nodes_of("attention"):
-        maker, reader = producer(graph, attention.operands[VALUE], "linear"), graph.sole_user(attention.name)
-        if not (
-            attention.casts and maker and reader and graph.sole_user(maker.name) and _uneven_smoothing(graph, maker)
-        ):
+        maker, reader = producer(graph, attention.operand("value"), "linear"), graph.sole_user(attention.name)
+        if not (attention.casts and maker and maker.bias and reader and reader.op == "linear" and reader.casts):
             continue
         is_ranged = graph.ranges.keys() >= {maker.name, attention.name}
-        if (
-            is_ranged
-            and reader.op == "linear"
-            and reader.casts
-            and maker.inputs[2]
-            and graph.types[maker.name] == graph.types[attention.name]
-        ):
-            means |= dict.fromkeys((maker.name, attention.name), graph.constants[maker.inputs[2]])
+        is_alike = graph.types[maker.name] == graph.types[attention.name]
+        if is_ranged and is_alike and graph.sole_user(maker.name) and _uneven_smoothing(graph, maker):
+            means |= dict.fromkeys((maker.name, attention.name), graph.constants[maker.bias])
 
     def change(builder: Builder, node: Node) -> Node | None:
         if node.op == "linear" and node.name in means:
-            zeros = builder.shared_constant(np.zeros_like(means[node.name]), "no_bias")
-            return replace(node, inputs=(*node.inputs[:2], zeros))
-        if node.op != "linear" or (mean := means.get(node.operands[0])) is None:
+            return node.with_operands(bias=builder.shared_constant(np.zeros_like(means[node.name]), "no_bias"))
+        if node.op != "linear" or (mean := means.get(node.input)) is None:
             return None
         cast = node.casts["input"]
         offset = builder.constant(builder.constants.get(cast.offset or "", 0) - mean, f"{node.name}:offset")
@@ -71,11 +62,11 @@ def centre_values(graph: Graph) -> Fitted | None:
 
 
 def fold_smoothing_into_norms(graph: Graph) -> Fitted | None:
-    """The residual still needs the norm's own result, so the layer gets a second norm."""
+    """Folds a layer's smoothing into a copy of the norm before it. The residual still needs the original."""
 
     def change(builder: Builder, node: Node) -> Node | None:
         cast = _uneven_smoothing(builder, node)
-        norm = cast and producer(builder, node.operands[0], "norm")
+        norm = cast and producer(builder, node.input, "norm")
         if not (cast and norm):
             return None
         x, gain, shift = norm.operands
@@ -85,13 +76,13 @@ def fold_smoothing_into_norms(graph: Graph) -> Fitted | None:
         shift = builder.shared_constant((builder.constants[shift] - offset) * multiplier, f"{shift}:smoothed")
         smoothed = builder.emit("norm", x, gain, shift, **norm.attrs)
         plain = replace(cast, offset=None, multiplier=None)
-        return with_casts(replace(node, inputs=(smoothed, *node.inputs[1:])), input=plain)
+        return with_casts(node.with_operands(input=smoothed), input=plain)
 
     return change_nodes(graph, change, "layer", "Smoothing is folded into a norm, for {}")
 
 
 def _requantized(builder: Builder, node: Node, source: str, cast: Cast, weight: Array, bias: Array) -> Node:
-    stem, scaling = node.operands[1], INT8_CHANNEL.choose_scaling(weight)
+    stem, scaling = node.weight, INT8_CHANNEL.choose_scaling(weight)
     codes = Codes.pack(INT8_CHANNEL.grid.to_bits(INT8_CHANNEL.quantize(weight, scaling)), 8)
     inputs = source, builder.quantized_constant(codes, stem), builder.constant(bias, f"{stem}:bias")
     weight_cast = Cast(INT8_CHANNEL, builder.constant(scaling.scale, f"{stem}:scale"))
@@ -100,15 +91,15 @@ def _requantized(builder: Builder, node: Node, source: str, cast: Cast, weight: 
 
 def split_outliers(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
-        source = node.operands[0] if _uneven_smoothing(builder, node) else ""
+        source = node.input if _uneven_smoothing(builder, node) else ""
         split = plan_split(graph, source) if source in graph.ranges else None
         if split is None:
             return None
-        cast = static_cast(builder, source, UINT8_STATIC, graph.ranges[source][0], split.reach)
+        cast = static_cast(builder, source, UINT8_STATIC, graph.ranges[source][0], split.limit)
         scale, zero_point = byte_scaling(cast, builder.stored) or (0, 0)
-        reach = (255 - zero_point) * scale
-        copies = split.copies(reach)
-        wider, (weight, bias) = widen(builder, source, copies, reach), unsmoothed(builder.stored, node)
+        limit = (255 - zero_point) * scale
+        copies = split.copies(limit)
+        wider, (weight, bias) = widen(builder, source, copies, limit), unsmoothed(builder.stored, node)
         weight = np.concatenate([weight, weight[:, [channel for channel, _ in copies]]], axis=1)
         spare = sizes.evaluate(builder.shape(wider)[-1], {}) - weight.shape[1]
         return _requantized(builder, node, wider, cast, np.pad(weight, ((0, 0), (0, spare))), bias)
@@ -120,7 +111,7 @@ def drop_smoothing(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         if _uneven_smoothing(builder, node) is None:
             return None
-        source = node.operands[0]
+        source = node.input
         if source not in graph.ranges:
             raise cannot_hold(TARGET, node, "the file has no range for its input without smoothing", STATIC_RECIPE)
         cast = static_cast(builder, source, UINT8_STATIC, *graph.ranges[source])

@@ -7,7 +7,7 @@ The engine flattens the batch. A dense layer takes *rows*, [tokens, features], a
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,28 +15,15 @@ from octavo.errors import OctavoError
 from octavo.graph.casts import byte_scaling, stored_scaling
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Cast, Graph, Node
-from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY_MASK, VALUE
 from octavo.graph.patterns import producer
 from octavo.graph.uncasting import bias_of, stored_values
+from octavo.interop.neural_engine.dialect import TRANSPOSED_EPSILON, Coding
 from octavo.interop.neural_engine.exporter.document import Document
-from octavo.interop.neural_engine.exporter.layers import (
-    ACTIVATIONS,
-    TARGET,
-    TRANSPOSED_EPSILON,
-    activation_after,
-    is_sparse,
-    joined_outputs,
-)
+from octavo.interop.neural_engine.exporter.layers import APPENDED, TARGET, activation_after, is_sparse, joined_outputs
 from octavo.interop.target import cannot_hold
 
 _SPARSE_HEAD_STEP = 8
 _LARGEST_BIAS = 2**30  # in units of a sum, to which the sparse kernel rounds it
-
-
-class Coding(NamedTuple):
-    dtype: str
-    lowest: float
-    highest: float
 
 
 @dataclass(frozen=True)
@@ -77,8 +64,8 @@ class _Writer:
         return self.document.constant(f"{node.origin.module or node.name}.{kind}", values)
 
     def bounds(self, node: Node, coding: Coding | None) -> list[str]:
-        """A float output's range is not used, but the engine expects one."""
-        lowest, highest = coding[1:] if coding else self.graph.ranges.get(node.name, (0, 1))
+        """Adds a tensor's min and max. The engine expects them even for a float output, where it ignores them."""
+        lowest, highest = (coding.lowest, coding.highest) if coding else self.graph.ranges.get(node.name, (0, 1))
         return self.document.bounds(node.name, lowest, highest)
 
     def width(self, value: str) -> Any:
@@ -132,24 +119,23 @@ class _Writer:
             layer for name in node.operands if (layer := producer(graph, name, "linear")) and graph.sole_user(name)
         ]
         if node.op == "dropout":
-            return _Form(), self.tensor(node.operands[0])
+            return _Form(), self.tensor(node.input)
         if node.op == "linear":
             return self._linear(node, wanted)
         if layers and activation_after(graph, layers[0]) is node:
             return self._linear(layers[0], wanted, activation=node)
         if node.kind == "add" and layers and len({graph.types[name] for name in node.operands}) == 1:
-            return self._linear(
-                layers[0], wanted, addend=next(name for name in node.operands if name != layers[0].name)
-            )
+            addend = next(name for name in node.operands if name != layers[0].name)
+            return self._linear(layers[0], wanted, addend=addend)
         if node.op == "attention":
             return self._attention(node, wanted)
         if node.op == "norm" and node.attrs["centre"]:
             return self._norm(node)
         if node.kind == "add":
             return _Form(), self._sum(node)
-        if node.op == "embedding" and node.operands[0] in graph.inputs:
+        if node.op == "embedding" and node.operand("ids") in graph.inputs:
             return _Form(), self._lookup(node)
-        if node.op == "reshape" and (first := producer(graph, node.operands[0], "slice")):
+        if node.op == "reshape" and (first := producer(graph, node.input, "slice")):
             return _Form(), self._first_token(node, first)
         raise cannot_hold(TARGET, node, f"its {node.kind} is not part of a BERT-family encoder")
 
@@ -162,93 +148,83 @@ class _Writer:
         self, layer: Node, wanted: _Form, activation: Node | None = None, addend: str | None = None
     ) -> tuple[_Form, str]:
         graph, sparse = self.graph, is_sparse(self.graph, layer)
-        if not all(name in graph.stored for name in layer.operands[1:]):
+        if not all(name in graph.stored for name in layer.parameters):
             raise cannot_hold(TARGET, layer, "its weight is not a constant")
         reads = self.coding_of(layer.casts["input"]) if layer.casts else None
         # The engine's kernels get the other pairs of activation and 8-bit output wrong.
-        writes = (
-            wanted.coding
-            if reads and not addend and wanted.coding and (wanted.coding.dtype == "u8") == bool(activation)
-            else None
-        )
+        is_right = wanted.coding and (wanted.coding.dtype == "u8") == bool(activation)
+        writes = wanted.coding if reads and not addend and is_right else None
         form = _Form(sparse, writes, wanted.heads if (wanted.in_columns, wanted.coding) == (sparse, writes) else None)
-        source = self.tensor(layer.operands[0], _Form(sparse, reads))
+        source = self.tensor(layer.input, _Form(sparse, reads))
         addends = [self.tensor(addend, _Form(sparse))] if addend else []
 
-        weight, bias, reach = (
-            self._codes(layer)
-            if reads
-            else (stored_values(graph.stored, layer, 1), bias_of(self.graph.stored, layer), None)
-        )
+        if reads:
+            weight, bias, absmax = self._codes(layer)
+        else:
+            weight, bias, absmax = stored_values(graph.stored, layer, "weight"), bias_of(graph.stored, layer), None
         operands = [source, self.parameter(layer, "weight", weight if sparse else weight.T)]
         ranges = []
-        if reach is not None:
-            pairs = [self.bounds(layer, reads), self.document.bounds(f"{layer.name}.weight", -reach, reach)]
+        if absmax is not None:
+            pairs = [self.bounds(layer, reads), self.document.bounds(f"{layer.name}.weight", -absmax, absmax)]
             ranges = [*pairs[sparse], *pairs[not sparse], *self.bounds(layer, writes)]
         inputs = [*operands[:: -1 if sparse else 1], self.parameter(layer, "bias", bias), *addends, *ranges]
         return form, self.emit(
             layer,
             "InnerProduct",
-            inputs + [self.sizes] * bool(form.heads),
+            [*inputs, self.sizes] if form.heads else inputs,
             src1_perm=None if sparse else (1, 0),
-            append_op="sum" if addend else activation and ACTIVATIONS[activation.kind],
+            append_op="sum" if addend else activation and APPENDED[activation.kind],
             output_dtype=writes and writes.dtype,
             reshape=form.heads and self.by_head(layer.name, form),
             reshape_dims=form.heads and "0",
         )
 
     def _codes(self, layer: Node) -> tuple[Array, Array, Array]:
-        """The weight, the bias with the zero point folded in, and each channel's largest weight."""
-        stored = self.graph.stored
-        codes = self.graph.codes[layer.operands[1]].data.view(np.int8)
-        scaling, (step, zero_point) = (
-            stored_scaling(layer.casts["weight"], stored),
-            byte_scaling(layer.casts["input"], stored) or (0, 0),
-        )
+        """The int8 weight, the bias with the input's zero point folded in, and each channel's absmax."""
+        stored, bias = self.graph.stored, bias_of(self.graph.stored, layer)
+        codes = self.graph.codes[layer.weight].data.view(np.int8)
+        scaling = stored_scaling(layer.casts["weight"], stored)
+        step, zero_point = byte_scaling(layer.casts["input"], stored) or (0, 0)
         assert scaling is not None
-        own = np.broadcast_to(scaling.scale.ravel(), len(codes)).astype(np.float64)
+        given = np.broadcast_to(scaling.scale.ravel(), len(codes)).astype(np.float64)
         # A channel with next to no weights gets a coarser scale, in whose units its bias fits 32 bits.
-        scales = np.maximum(
-            own, np.maximum(np.abs(bias_of(self.graph.stored, layer)) / step / _LARGEST_BIAS * 2, 1e-10)
-        )
-        if (scales > own).any():
-            codes = np.rint(codes * (own / scales)[:, None]).astype(np.int8)
-        bias = bias_of(self.graph.stored, layer) - zero_point * step * codes.sum(axis=1, dtype=np.int64) * scales
+        scales = np.maximum(given, np.maximum(np.abs(bias) / step / _LARGEST_BIAS * 2, 1e-10))
+        if (scales > given).any():
+            codes = np.rint(codes * (given / scales)[:, None]).astype(np.int8)
+        bias = bias - zero_point * step * codes.sum(axis=1, dtype=np.int64) * scales
         return codes, bias.astype(np.float32), 127 * scales
 
     def _norm(self, node: Node) -> tuple[_Form, str]:
         graph, epsilon = self.graph, node.attrs["epsilon"]
-        if not all(name in graph.constants for name in node.operands[1:]):
+        if not all(name in graph.constants for name in node.parameters):
             raise cannot_hold(TARGET, node, "its gain is not a constant")
-        form = _Form(self.made(node.operands[0]).in_columns and epsilon == TRANSPOSED_EPSILON)
-        source = self.tensor(node.operands[0], form)
-        gain, shift = (
-            self.parameter(node, kind, graph.constants[name])
-            for kind, name in zip(("weight", "bias"), node.operands[1:], strict=True)
-        )
+        form = _Form(self.made(node.input).in_columns and epsilon == TRANSPOSED_EPSILON)
+        source = self.tensor(node.input, form)
+        gain, shift = (self.parameter(node, name, graph.constants[node.operand(name)]) for name in ("weight", "bias"))
         mode = "1, 0" if form.in_columns else None
         return form, self.emit(node, "LayerNorm", [source, gain, shift], epsilon=epsilon, transpose_mode=mode)
 
     def _attention(self, node: Node, wanted: _Form) -> tuple[_Form, str]:
         graph, attrs, heads = self.graph, node.attrs, node.attrs["heads"]
+        operands = [node.operand(name) for name in ("query", "key", "value")]
         extras = {
-            "a bias on its scores": node.inputs[BIAS] or node.inputs[DISTANCE_BIAS],
+            "a bias on its scores": node.bias or node.optional("distance_bias"),
             "a causal mask or a window": attrs["causal"] or attrs["window"] is not None,
             "grouped heads": attrs["key_heads"] != heads,
-            "operands of different shapes": len({graph.types[name] for name in node.operands[: VALUE + 1]}) != 1,
+            "operands of different shapes": len({graph.types[name] for name in operands}) != 1,
         }
-        for extra in (extra for extra, is_there in extras.items() if is_there):
+        if extra := next((extra for extra, is_there in extras.items() if is_there), None):
             raise cannot_hold(TARGET, node, f"its attention has {extra}")
-        reach = 127 * graph.constants[node.casts["value"].scale or ""].item() if node.casts else None
-        coded, writes = None if reach is None else Coding("s8", -reach, reach), wanted.coding if node.casts else None
-        masks = [self._mask(node, mask)] if (mask := node.inputs[KEY_MASK]) else []
-        makers = [producer(graph, name, "linear") for name in node.operands[:VALUE]]
+        absmax = 127 * graph.constants[node.casts["value"].scale or ""].item() if node.casts else None
+        coded, writes = None if absmax is None else Coding("s8", -absmax, absmax), wanted.coding if node.casts else None
+        masks = [self._mask(node, mask)] if (mask := node.optional("key_mask")) else []
+        makers = [producer(graph, name, "linear") for name in map(node.operand, ("query", "key"))]
         # The engine's fast attention takes columns, and only this one form of them.
         in_columns = bool(writes and masks) and self.width(node.name) // heads % _SPARSE_HEAD_STEP == 0
         in_columns = in_columns and all(layer and is_sparse(graph, layer) for layer in makers)
         query, key, value = (
             self.tensor(name, _Form(in_columns, coding, heads))
-            for name, coding in zip(node.operands, (None, None, coded), strict=False)
+            for name, coding in zip(operands, (None, None, coded), strict=True)
         )
         by_head, keys_last = ((2, 0, 3, 1), (2, 0, 1, 3)) if in_columns else ((0, 2, 1, 3), (0, 2, 3, 1))
         scores = self.emit(
@@ -278,9 +254,9 @@ class _Writer:
 
     def _mask(self, node: Node, mask: str) -> str:
         made = producer(self.graph, mask, "convert")
-        if made is None or made.operands[0] not in self.graph.inputs:
+        if made is None or made.input not in self.graph.inputs:
             raise cannot_hold(TARGET, node, "its mask is not the attention_mask input")
-        key = made.operands[0], node.attrs["heads"]
+        key = made.input, node.attrs["heads"]
         if key not in self.masks:
             self.masks[key] = self.document.operator(
                 "padding_sequence", "PaddingSequence", [f"{key[0]}:0"], dst_shape=(-1, key[1], 0, -1), dims=1
@@ -288,11 +264,11 @@ class _Writer:
         return self.masks[key]
 
     def _table(self, node: Node) -> Array:
-        table = stored_values(self.graph.stored, node, 1)
-        return table if node.inputs[2] is None else table * self.graph.constants[node.inputs[2]]
+        table, gain = stored_values(self.graph.stored, node, "weight"), node.optional("gain")
+        return table if gain is None else table * self.graph.constants[gain]
 
     def _lookup(self, node: Node) -> str:
-        ids = self.emit(node, "Reshape", [f"{node.operands[0]}:0"], dst_shape=-1)
+        ids = self.emit(node, "Reshape", [f"{node.operand('ids')}:0"], dst_shape=-1)
         return self.emit(node, "Gather", [ids, self.parameter(node, "weight", self._table(node))], axis=0, batch_dims=0)
 
     def _sum(self, node: Node) -> str:
@@ -322,12 +298,11 @@ class _Writer:
         return self.emit(node, "Reshape", [self.emit(node, "BinaryAdd", [tokens, positions])], dst_shape=(-1, width))
 
     def _first_token(self, node: Node, taken: Node) -> str:
-        source, width = taken.operands[0], self.width(node.name)
+        source, width = taken.input, self.width(node.name)
         is_first = [taken.attrs[key] for key in ("axis", "start", "length")] == [1, 0, 1]
         if not is_first or self.graph.types[source].shape[::2] != self.graph.types[node.name].shape:
             raise cannot_hold(TARGET, node, "its slice is not each sequence's first token")
         tokens = self.emit(node, "Reshape", [self.tensor(source), self.sizes], dst_shape=(-1, -1, width), dims=(0, 1))
         first = self.document.constant(f"{node.name}.column", np.zeros(1, np.int32))
-        return self.emit(
-            node, "Reshape", [self.emit(node, "Gather", [first, tokens], axis=0, batch_dims=1)], dst_shape=(-1, width)
-        )
+        picked = self.emit(node, "Gather", [first, tokens], axis=0, batch_dims=1)
+        return self.emit(node, "Reshape", [picked], dst_shape=(-1, width))

@@ -13,15 +13,14 @@ import numpy as np
 from octavo.errors import OctavoError, unknown
 from octavo.graph.ir import Array
 from octavo.graph.ops.record import expect
+from octavo.interop.neural_engine.dialect import DTYPES
 from octavo.support import limits
 from octavo.support.yaml_text import read_yaml
-
-_DTYPES = {"fp32": "<f4", "s8": "i1", "u8": "u1", "s32": "<i4", "int32": "<i4"}
 
 
 @dataclass(frozen=True)
 class Operator:
-    """Attributes are text, as the engine reads them."""
+    """One entry of conf.yaml. Its attributes are text, as the engine reads them."""
 
     name: str
     kind: str
@@ -31,6 +30,14 @@ class Operator:
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name!r}"
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+    @property
+    def output_dtype(self) -> str:
+        return self.attrs.get("output_dtype", "fp32")
 
     def ints(self, key: str) -> list[int]:
         return _whole_numbers([part for part in self.attrs.get(key, "").split(",") if part.strip()], f"its {key}")
@@ -51,7 +58,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Files:
-    """`inputs` are each run-time input's dtype and shape, with -1 for a size that varies."""
+    """A model as parsed. `inputs` has each run-time input's dtype and shape, with -1 for a size that varies."""
 
     inputs: dict[str, tuple[np.dtype[Any], list[int]]]
     constants: dict[str, Array]
@@ -123,10 +130,10 @@ def _operator(name: str, entry: Any) -> Operator:
 
 def _add_tensor(files: Files, name: str, record: dict[str, Any], data: Array) -> None:
     spelled = record.get("dtype", "fp32")
-    if not isinstance(spelled, str) or spelled not in _DTYPES:
-        raise unknown("dtype", spelled if isinstance(spelled, str) else "...", _DTYPES)
+    if not isinstance(spelled, str) or spelled not in DTYPES:
+        raise unknown("dtype", spelled if isinstance(spelled, str) else "...", DTYPES)
     expect(not record.get("strides"), "it has strides, which Octavo does not read")
-    dtype, shape = np.dtype(_DTYPES[spelled]), _whole_numbers(record.get("shape"), "its shape")
+    dtype, shape = np.dtype(DTYPES[spelled]), _whole_numbers(record.get("shape"), "its shape")
     is_constant = "location" in record
     limits.check(len(shape), limits.RANK, "it", "axes")
     expect(all(size > 0 or (size == -1 and not is_constant) for size in shape), f"its shape {shape} is not valid")

@@ -13,17 +13,10 @@ from octavo.graph import sizes
 from octavo.graph.ir import Array, Cast
 from octavo.graph.ops.attention import INT8_CASTS
 from octavo.graph.ops.record import expect
+from octavo.interop.neural_engine.dialect import ACTIVATIONS, Coding, codes_per_unit
 from octavo.interop.neural_engine.importer.files import Operator
-from octavo.interop.neural_engine.importer.tensors import Coding, Tensors, codes_per_unit, without_shape_source
+from octavo.interop.neural_engine.importer.tensors import Tensors, without_shape_source
 
-ACTIVATIONS = {
-    "gelu_tanh": "gelu_tanh",
-    "gelu_erf": "gelu",
-    "relu": "relu",
-    "tanh": "tanh",
-    "sigmoid": "sigmoid",
-    "swish": "silu",
-}
 _ADDITIONS = ("sum", "binary_add")
 _STATIC = {"u8": UINT8_STATIC, "s8": INT8_STATIC}
 _NEGLIGIBLE_CODES = 1e-3
@@ -51,7 +44,7 @@ class Operands:
 
 
 def _cast(tensors: Tensors, name: str, coding: Coding) -> tuple[Cast, float]:
-    """With a whole zero point, and the shift of the values that then gives exactly the engine's codes."""
+    """A static cast with a whole zero point, and the shift of the values that then gives the engine's exact codes."""
     zero_point = float(np.clip(np.rint(-coding.origin * coding.per_unit), 0, 255))
     shift = coding.origin + zero_point / coding.per_unit
 
@@ -71,7 +64,7 @@ def _shifted(tensors: Tensors, name: str, cast: Cast, shift: float, width: int) 
 
 
 def _bias(tensors: Tensors, name: str | None, count: int, sums_per_unit: Array | float, factor: float) -> Array:
-    """In real units, and still compensated. Its dtype tells the two dialects apart."""
+    """The bias in real units, with the zero point's term still in it. Its dtype tells the two dialects apart."""
     stored = np.zeros(count, np.float32) if name is None else tensors.constant(name).ravel()
     expect(stored.size == count and stored.itemsize == 4, f"the bias {name!r} does not fit {count} outputs")
     return stored * factor / sums_per_unit if stored.dtype.kind == "i" else stored.astype(np.float64)
@@ -117,7 +110,7 @@ def inner_product(tensors: Tensors, operator: Operator) -> None:
     addend = operands.addend and tensors.plain(operands.addend)
     if addend is not None:
         shape = (count, b.shape(rows)[0]) if is_sparse else (b.shape(rows)[0], count)
-        is_whole = b.shape(addend) != shape and _size(tensors, addend) == _size(tensors, result)
+        is_whole = b.shape(addend) != shape and sizes.product(b.shape(addend)) == sizes.product(b.shape(result))
         addend = b.with_rank(b.reshape(addend, shape) if is_whole else addend, 2)
         addend = tensors.by_token(b.swap_axes(addend, 0, 1) if is_sparse else addend)
     result = _appended(tensors, operator, result, addend)
@@ -127,14 +120,9 @@ def inner_product(tensors: Tensors, operator: Operator) -> None:
     _finish(tensors, operator, b.swap_axes(result, 0, 1) if is_sparse else result, operands.ranges[2])
 
 
-def _size(tensors: Tensors, value: str) -> object:
-    return sizes.product(tensors.builder.shape(value))
-
-
 def _matrix(tensors: Tensors, value: str) -> str:
-    expect(
-        tensors.builder.types[value].rank == 2, f"its input is {tensors.builder.types[value]}, which is not a matrix"
-    )
+    kind = tensors.builder.types[value]
+    expect(kind.rank == 2, f"its input is {kind}, which is not a matrix")
     return value
 
 
@@ -146,10 +134,8 @@ def _appended(tensors: Tensors, operator: Operator, result: str, addend: str | N
 
 
 def _finish(tensors: Tensors, operator: Operator, result: str, output_range: list[str]) -> None:
-    coding = tensors.coding(operator.attrs.get("output_dtype", "fp32"), output_range)
-    tensors.define(
-        operator.outputs[0], tensors.reshaped(tensors.permuted(result, operator, "dst_perm"), operator), coding
-    )
+    coding = tensors.coding(operator.output_dtype, output_range)
+    tensors.define(operator.output, tensors.reshaped(tensors.permuted(result, operator, "dst_perm"), operator), coding)
 
 
 def matmul(tensors: Tensors, operator: Operator) -> None:
@@ -159,11 +145,8 @@ def matmul(tensors: Tensors, operator: Operator) -> None:
     for place, (name, slot) in enumerate(zip(operands.sources, ("input", "multiplier"), strict=True)):
         value = tensors.permuted(tensors.value(name), operator, f"src{place}_perm")
         if coding := tensors.coding_read(name, operands.ranges[place]):
-            casts[slot], _ = _cast(
-                tensors,
-                name,
-                replace(coding, lowest=0, highest=coding.highest - coding.origin) if coding.origin else coding,
-            )
+            from_zero = replace(coding, lowest=0, highest=coding.highest - coding.origin) if coding.origin else coding
+            casts[slot], _ = _cast(tensors, name, from_zero)
             value = b.apply("sub", value, coding.origin) if coding.origin else value  # nothing compensates for it here
         values.append(value)
     result = b.emit("matmul", *values, casts=casts)
@@ -173,7 +156,7 @@ def matmul(tensors: Tensors, operator: Operator) -> None:
 
 
 def attention(tensors: Tensors, operator: Operator) -> None:
-    """Inputs are Q, K, V and perhaps a mask, and then the ranges of Q, K, V, the softmax and the output.
+    """MultiHeadAttention: it takes Q, K, V, perhaps a mask, and the ranges of Q, K, V, the softmax and the output.
 
     The engine's fixed scales in here round most of a long row's probabilities to zero. Octavo's int8 attention takes
     their place: it is as fast as they would be, and nearer to the float model.
@@ -222,12 +205,7 @@ def _as_attention(first: Operator, softmax: Operator, last: Operator) -> Operato
     except OctavoError:
         return None  # translating them one by one will name the fault
     extras = scores.bias or mixing.bias or {"dst_perm", "reshape"} & first.attrs.keys() or "append_op" in last.attrs
-    if (
-        not is_plain
-        or extras
-        or first.attrs.get("output_dtype", "fp32") != "fp32"
-        or first.attrs.get("append_op") in ACTIVATIONS
-    ):
+    if not is_plain or extras or first.output_dtype != "fp32" or first.attrs.get("append_op") in ACTIVATIONS:
         return None
     renamed = {"Q_perm": (first, "src0_perm"), "K_perm": (first, "src1_perm"), "V_perm": (last, "src1_perm")}
     attrs = {new: operator.attrs.get(old, "") for new, (operator, old) in renamed.items()}

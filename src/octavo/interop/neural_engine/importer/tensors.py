@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,34 +12,10 @@ from octavo.graph.builder import Builder
 from octavo.graph.ir import Array
 from octavo.graph.ops.record import expect
 from octavo.graph.sizes import Shape, Size
+from octavo.interop.neural_engine.dialect import Coding
 from octavo.interop.neural_engine.importer.files import Files, Operator
 
 BATCH, TOKENS = sizes.symbol("batch"), sizes.symbol("tokens")
-_LEAST_SPAN = np.float32(1e-10)
-
-
-def codes_per_unit(dtype: str, lowest: Array, highest: Array) -> Array:
-    if dtype == "u8":
-        return np.float32(255) / np.maximum(highest - lowest, _LEAST_SPAN)
-    return np.float32(127) / np.maximum(np.maximum(abs(lowest), abs(highest)), _LEAST_SPAN)
-
-
-@dataclass(frozen=True)
-class Coding:
-    """How the engine holds a tensor in 8 bits. Our value stays real, and its reader's slot gets the cast."""
-
-    dtype: str
-    lowest: float
-    highest: float
-
-    @property
-    def per_unit(self) -> float:
-        return float(codes_per_unit(self.dtype, np.float32(self.lowest), np.float32(self.highest)))  # type: ignore[arg-type]
-
-    @property
-    def origin(self) -> float:
-        """What the code 0 stands for."""
-        return self.lowest if self.dtype == "u8" else 0.0
 
 
 class Tensors:
@@ -55,7 +30,7 @@ class Tensors:
         self.ranges[value] = float(lowest.min()), float(highest.max())
 
     def value(self, name: str) -> str:
-        """Whether or not the engine holds it as codes."""
+        """A tensor's value in our graph. It is real even where the engine has codes: its reader gets the cast."""
         if name not in self.values:
             array = self.files.constants[name]
             expect(array.itemsize == 4, f"it cannot take the 8-bit constant {name!r} there")
@@ -105,16 +80,13 @@ class Tensors:
             self.codings[name] = coding
 
     def by_token(self, value: str) -> str:
-        """With a batch axis, if its rows are all the tokens of the batch."""
+        """Gives a value a batch axis, if its rows are all the tokens of the batch."""
         shape = self.builder.shape(value)
         return self.builder.reshape(value, (BATCH, TOKENS, *shape[1:])) if shape[:1] == (BATCH * TOKENS,) else value
 
     def permuted(self, value: str, operator: Operator, key: str) -> str:
-        order = operator.ints(key)
-        expect(
-            not order or len(order) == self.builder.types[value].rank,
-            f"its {key} does not fit {self.builder.types[value]}",
-        )
+        order, kind = operator.ints(key), self.builder.types[value]
+        expect(not order or len(order) == kind.rank, f"its {key} does not fit {kind}")
         return self.builder.emit("transpose", value, order=tuple(order)) if order != list(range(len(order))) else value
 
     def pattern(self, operator: Operator, keys: tuple[str, str], value: str, first_axis: int = 0) -> Shape:

@@ -13,11 +13,11 @@ from octavo.graph.ir import INPUT_DEFAULTS, Graph, Input, Limits, Origin, Type
 from octavo.graph.ops.attention import HIDDEN
 from octavo.graph.ops.record import broadcast_shapes, expect, resized
 from octavo.graph.sizes import Size
+from octavo.interop.neural_engine.dialect import ACTIVATIONS, TRANSPOSED_EPSILON
 from octavo.interop.neural_engine.importer import products
 from octavo.interop.neural_engine.importer.files import Files, Operator
 from octavo.interop.neural_engine.importer.tensors import BATCH, TOKENS, Tensors, without_shape_source
 
-_TRANSPOSED_EPSILON = 1e-5  # whatever the attribute says
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "div": "div"}
 _PARAMETER = re.compile(r"(.+)\.(?:weight|bias)(?::0)?")
 
@@ -51,7 +51,7 @@ def _plain_name(name: str, taken: Container[str]) -> str:
 
 
 def _module_of(operator: Operator) -> str:
-    """The converter keeps PyTorch's names for parameters, and paths like /encoder/layer.0/Add for operators."""
+    """An operator's PyTorch module, from its parameters' names or else its own, such as /encoder/layer.0/Add."""
     named = (found[1] for name in operator.inputs if (found := _PARAMETER.fullmatch(name)))
     return next(named, None) or operator.name.rpartition("/")[0].strip("/").replace("/", ".") or operator.name
 
@@ -68,9 +68,8 @@ def _text_roles(files: Files) -> dict[str, str]:
         elif source and operator.kind == "Gather" and operator.inputs[1:] and operator.inputs[1] in files.constants:
             tables[source] = files.constants[operator.inputs[1]].size
     if len(tables) <= 2 and all(len(shape) == 2 for _, shape in files.inputs.values()):
-        roles |= dict(
-            zip(("input_ids", "token_type_ids"), sorted(tables, key=tables.__getitem__, reverse=True), strict=False)
-        )
+        by_size = sorted(tables, key=tables.__getitem__, reverse=True)
+        roles |= dict(zip(("input_ids", "token_type_ids"), by_size, strict=False))
     return {name: role for role, name in roles.items()}
 
 
@@ -84,13 +83,13 @@ def _declare_inputs(tensors: Tensors) -> None:
         varying = iter([BATCH, TOKENS, *(sizes.symbol(f"size{axis}") for axis in range(2, len(declared)))])
         shape = tuple(next(varying) if size == -1 else size for size in declared)
         builder.limits |= {symbol: Limits() for symbol in sorted(sizes.symbols_in(shape))}
-        own = builder.fresh_name(roles.get(name) or name.removesuffix(":0"))
+        plain = builder.fresh_name(roles.get(name) or name.removesuffix(":0"))
         kind = Type("int64" if dtype.kind == "i" else "float32", shape)
-        tensors.define(name, builder.input(own, Input(kind, INPUT_DEFAULTS.get(own), own == "attention_mask")))
+        tensors.define(name, builder.input(plain, Input(kind, INPUT_DEFAULTS.get(plain), plain == "attention_mask")))
 
 
 def _padding_sequence(tensors: Tensors, operator: Operator) -> None:
-    """Every zero of the mask hides its key. The engine hides only those at the end of a row."""
+    """An additive mask in which every zero hides its key. The engine hides only those at the end of a row."""
     b, mask = tensors.builder, tensors.plain(operator.inputs[0])
     pattern, dims = operator.ints("dst_shape"), operator.ints("dims")
     fits = b.types[mask].rank == 2 and pattern.count(-1) == 2 and pattern[0] == pattern[-1] == -1 <= min(pattern)
@@ -98,7 +97,7 @@ def _padding_sequence(tensors: Tensors, operator: Operator) -> None:
     batch, length = b.shape(mask)
     real = b.reshape(b.convert(mask, "bool"), (batch, *[1] * (len(pattern) - 2), length))
     bias = b.apply("where", real, 0.0, operator.number("padding_value", HIDDEN))
-    tensors.define(operator.outputs[0], b.broadcast(bias, (batch, *(size or length for size in pattern[1:-1]), length)))
+    tensors.define(operator.output, b.broadcast(bias, (batch, *(size or length for size in pattern[1:-1]), length)))
 
 
 def _reshape(tensors: Tensors, operator: Operator) -> None:
@@ -110,7 +109,7 @@ def _reshape(tensors: Tensors, operator: Operator) -> None:
         if not sizes.is_polynomial(rows) or sizes.product((rows, *before[1:])) != sizes.product(shape):
             value, rows = b.reshape(value, (sizes.product(before),)), sizes.product(shape)
         value = _leading_rows(tensors, value, rows)
-    tensors.define(operator.outputs[0], b.reshape(value, shape), tensors.codings.get(name))
+    tensors.define(operator.output, b.reshape(value, shape), tensors.codings.get(name))
 
 
 def _leading_rows(tensors: Tensors, value: str, rows: Size) -> str:
@@ -138,45 +137,45 @@ def _gather(tensors: Tensors, operator: Operator) -> None:
     shape = (*b.shape(table)[:axis], *b.shape(indices), *b.shape(table)[axis + 1 :])
     if after := operator.attrs.get("append_op"):
         expect(after == "binary_add" and len(inputs) == 3, f"it cannot take the append_op {after!r} with these inputs")
-        addend, own = tensors.plain(inputs[2]), b.shape(result)
+        addend, gathered = tensors.plain(inputs[2]), b.shape(result)
         size = sizes.product(b.shape(addend))
-        tail = next((own[first:] for first in range(len(own)) if sizes.product(own[first:]) == size), None)
+        tail = next(
+            (gathered[first:] for first in range(len(gathered)) if sizes.product(gathered[first:]) == size), None
+        )
         if tail is None:
-            result, tail = b.reshape(result, (sizes.divide_exactly(sizes.product(own), size), size)), (size,)
+            result, tail = b.reshape(result, (sizes.divide_exactly(sizes.product(gathered), size), size)), (size,)
         result = b.apply("add", result, b.with_rank(b.reshape(addend, tail), b.types[result].rank))
-    tensors.define(operator.outputs[0], tensors.reshaped(b.reshape(result, shape), operator, first_axis=1))
+    tensors.define(operator.output, tensors.reshaped(b.reshape(result, shape), operator, first_axis=1))
 
 
 def _unflattened(tensors: Tensors, ids: str) -> str:
     """The input itself where the ids are one, so that their bounds are known."""
     flattening = tensors.builder.producers.get(ids)
-    return flattening.operands[0] if flattening is not None and flattening.op == "reshape" else ids
+    return flattening.input if flattening is not None and flattening.op == "reshape" else ids
 
 
 def _reorder(tensors: Tensors, operator: Operator) -> None:
     name, order = operator.inputs[0], operator.ints("src_perm")
     expect(order == sorted(order) and len(operator.inputs) == 1, "Octavo reads it only with one input, in plain order")
     tensors.define(
-        operator.outputs[0], tensors.permuted(tensors.value(name), operator, "dst_perm"), tensors.codings.get(name)
+        operator.output, tensors.permuted(tensors.value(name), operator, "dst_perm"), tensors.codings.get(name)
     )
 
 
 def _quantize(tensors: Tensors, operator: Operator) -> None:
-    coding = tensors.coding(operator.attrs.get("output_dtype", "fp32"), operator.inputs[1:])
-    tensors.define(operator.outputs[0], tensors.plain(operator.inputs[0]), coding)
+    coding = tensors.coding(operator.output_dtype, operator.inputs[1:])
+    tensors.define(operator.output, tensors.plain(operator.inputs[0]), coding)
 
 
 def _layer_norm(tensors: Tensors, operator: Operator) -> None:
     b, is_transposed = tensors.builder, "transpose_mode" in operator.attrs
     x, gain, shift = map(tensors.plain, operator.inputs[:3])
-    expect(operator.attrs.get("output_dtype", "fp32") == "fp32", "Octavo reads it only with an fp32 output")
+    expect(operator.output_dtype == "fp32", "Octavo reads it only with an fp32 output")
     expect(not is_transposed or b.types[x].rank == 2, "its transposed input must be a matrix")
     rows = b.swap_axes(x, 0, 1) if is_transposed else x
-    epsilon = _TRANSPOSED_EPSILON if is_transposed else operator.number("epsilon", _TRANSPOSED_EPSILON)
+    epsilon = TRANSPOSED_EPSILON if is_transposed else operator.number("epsilon", TRANSPOSED_EPSILON)
     result = b.reshape(b.emit("norm", tensors.by_token(rows), gain, shift, epsilon=epsilon, centre=True), b.shape(rows))
-    tensors.define(
-        operator.outputs[0], tensors.reshaped(b.swap_axes(result, 0, 1) if is_transposed else result, operator)
-    )
+    tensors.define(operator.output, tensors.reshaped(b.swap_axes(result, 0, 1) if is_transposed else result, operator))
 
 
 def _axis(tensors: Tensors, operator: Operator, value: str, default: int) -> int:
@@ -187,10 +186,10 @@ def _axis(tensors: Tensors, operator: Operator, value: str, default: int) -> int
 
 def _softmax(tensors: Tensors, operator: Operator) -> None:
     b, x = tensors.builder, tensors.plain(operator.inputs[0])
-    coding = tensors.coding(operator.attrs.get("output_dtype", "fp32"), operator.inputs[1:])
+    coding = tensors.coding(operator.output_dtype, operator.inputs[1:])
     expect(not coding or coding.origin == 0, "the min of its output must be 0")
     axis = -1 if coding else _axis(tensors, operator, x, -1)
-    tensors.define(operator.outputs[0], b.swap_axes(b.emit("softmax", b.swap_axes(x, axis, -1)), axis, -1), coding)
+    tensors.define(operator.output, b.swap_axes(b.emit("softmax", b.swap_axes(x, axis, -1)), axis, -1), coding)
 
 
 def _elementwise(tensors: Tensors, operator: Operator, function: str) -> None:
@@ -200,16 +199,13 @@ def _elementwise(tensors: Tensors, operator: Operator, function: str) -> None:
     operands = [_with_token_axis(tensors, tensors.by_token(b.with_rank(value, len(shape)))) for value in values]
     if len({b.types[value].rank for value in operands}) > 1 and shape[:1] != (BATCH * TOKENS,):
         operands = values
-    result = (
-        b.apply(function, *operands)
-        if len(values) < 3
-        else functools.reduce(functools.partial(b.apply, function), operands)
-    )
-    tensors.define(operator.outputs[0], b.reshape(result, shape))
+    combine = functools.partial(b.apply, function)
+    result = combine(*operands) if len(values) < 3 else functools.reduce(combine, operands)
+    tensors.define(operator.output, b.reshape(result, shape))
 
 
 def _with_token_axis(tensors: Tensors, value: str) -> str:
-    """The converter sums embeddings as [batch or 1, tokens * features]."""
+    """Unflattens [batch or 1, tokens * features], in which the converter sums embeddings."""
     shape = tensors.builder.shape(value)
     width = sizes.divide_exactly(shape[1], TOKENS) if len(shape) == 2 and shape[0] in (1, BATCH) else None
     return tensors.builder.reshape(value, (shape[0], TOKENS, width)) if isinstance(width, int) and width > 1 else value
@@ -250,15 +246,15 @@ def _strided_slice(tensors: Tensors, operator: Operator) -> None:
         last: Size = size if operator.int("end_mask", 0) >> axis & 1 else size + end if end < 0 else end
         last = min(last, size) if isinstance(last, int) and isinstance(size, int) else last
         value = b.slice(value, axis, first, sizes.apply("floordiv", last - first + step - 1, step), step)
-    tensors.define(operator.outputs[0], value, tensors.codings.get(name))
+    tensors.define(operator.output, value, tensors.codings.get(name))
 
 
-# With the fewest inputs that each takes.
+# Each operator's fewest inputs, and its translator.
 _OPERATORS: dict[str, tuple[int, Callable[[Tensors, Operator], None]]] = {
     "BinaryAdd": (2, functools.partial(_elementwise, function="add")),
     "BinaryOp": (2, _by_algorithm(_BINARY, "")),
     "Gather": (2, _gather),
-    "Gelu": (1, _by_algorithm({name: products.ACTIVATIONS[name] for name in ("gelu_tanh", "gelu_erf")}, "gelu_tanh")),
+    "Gelu": (1, _by_algorithm({name: ACTIVATIONS[name] for name in ("gelu_tanh", "gelu_erf")}, "gelu_tanh")),
     "InnerProduct": (2, products.inner_product),
     "LayerNorm": (3, _layer_norm),
     "Matmul": (2, products.matmul),

@@ -12,7 +12,8 @@ from octavo.interop.onnx.exporter import fitting
 from octavo.interop.onnx.exporter.running import kernel_notes, open_session
 from octavo.interop.onnx.exporter.saving import save
 from octavo.interop.onnx.exporter.writer import translate
-from octavo.interop.target import Arrays, Export, Fit, NoRuntimeError, integer_instructions
+from octavo.interop.target import Arrays, Export, Fit, NoRuntimeError
+from octavo.runtime.cpu import usable_isas
 
 _FORMS = {
     False: "Its 8-bit weights are unsigned, which is right on every CPU. With VNNI, signed ones are faster.",
@@ -25,7 +26,7 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class Onnx:
-    """By default, the weights take the faster form that is right on this CPU."""
+    """The ONNX target. By default, its 8-bit weights take the faster form that is right on this CPU."""
 
     signed_weights: bool | None = None
     runtime = "ONNX Runtime"
@@ -42,16 +43,13 @@ class Onnx:
         )
 
     def write(self, export: Export) -> list[str]:
-        adds_exactly = bool(integer_instructions() - {"avx2", "portable"})
+        adds_exactly = bool(set(usable_isas()) - {"avx2", "portable"})
         signed = adds_exactly if self.signed_weights is None else bool(self.signed_weights)
         document = translate(export, signed)
         data_file = save(document.model(), export.path)
-        return [
-            *[_FORMS[signed]] * document.has_integer_products,
-            *[f"Its weights are in {data_file}, which must stay beside it."] * bool(data_file),
-            *([] if data_file else kernel_notes(export)),
-            *write_beside(export.path.parent, export.graph, export.settings),
-        ]
+        notes = [_FORMS[signed]] if document.has_integer_products else []
+        notes += [f"Its weights are in {data_file}, which must stay beside it."] if data_file else kernel_notes(export)
+        return [*notes, *write_beside(export.path.parent, export.graph, export.settings)]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
         session = open_session(export.path)

@@ -12,14 +12,14 @@ from octavo.formats.scaled import SMALLEST_SCALE
 from octavo.graph.casts import byte_scaling, stored_scaling
 from octavo.graph.ir import Array, Cast, Graph, Type
 from octavo.graph.ops.windows import as_filters
-from octavo.interop.onnx.exporter.document import Document, element_type
+from octavo.interop.onnx.exporter.document import Document, element_type, is_half
 
 UINT8 = ir.DataType.UINT8
 _LAST_AXIS = [-1]
 
 
 class TokenCodes(NamedTuple):
-    """A row is `(codes - zero_point) * scale`, where the codes are floats that came through a DequantizeLinear."""
+    """Rows quantized by token: each is `(codes - zero_point) * scale`, with codes that were dequantized to floats."""
 
     codes: Any
     scale: Any
@@ -35,11 +35,19 @@ class Matrix(NamedTuple):
     dtype: Any
     block: int | None
 
+    def unsigned(self) -> Matrix:
+        """The same values, with signed bytes moved up by 128."""
+        if self.dtype != ir.DataType.INT8:
+            return self
+        return self._replace(
+            elements=self.elements.astype(np.int16) + 128, zero_point=self.zero_point + 128, dtype=UINT8
+        )
+
 
 def stored_matrix(graph: Graph, name: str, cast: Cast) -> Matrix | None:
-    """None for a weight that no ONNX type holds. Its rounded values are then written as floats."""
+    """A quantized weight in an ONNX type. If none holds it, None, and its rounded values are written as floats."""
     grid, scaling, dtype = cast.format.grid, stored_scaling(cast, graph.stored), element_type(cast.format.grid)
-    if name not in graph.codes or dtype is None or (dtype.bitwidth == 16 and dtype.is_floating_point() and scaling):
+    if name not in graph.codes or dtype is None or (is_half(dtype) and scaling):
         return None
     bits = graph.codes[name].unpack()
     # Bytes stay bytes: a large table would not fit in memory as floats.
@@ -54,53 +62,45 @@ class CastWriter:
         self._document, self._graph, self.emit = document, graph, document.emit
 
     def weight(self, name: str, matrix: Matrix, bits: int, unsigned: bool) -> Any:
-        """Dequantized, as [inputs, outputs]. `unsigned` moves signed bytes up by 128."""
+        """A linear layer's weight, dequantized, as [inputs, outputs]."""
         elements, scale, zero_point, dtype, block = matrix
-        if dtype.bitwidth == 16 and dtype.is_floating_point():
+        if is_half(dtype):
             return self.emit("Cast", self._document.constant(elements.T, name, dtype), to=ir.DataType.FLOAT)
         if bits <= 4 and block and dtype.is_integer():
             dtype = ir.DataType.INT4 if dtype.is_signed() else ir.DataType.UINT4
-        elif unsigned and dtype == ir.DataType.INT8:
-            elements, zero_point, dtype = elements.astype(np.int16) + 128, zero_point + 128, UINT8
+        elif unsigned:
+            elements, scale, zero_point, dtype, block = matrix.unsigned()
         layout: dict[str, int] = {} if scale.ndim == 1 else {"axis": 0, "block_size": block} if block else {"axis": 1}
         scale, zero_point = (part.T if block else part.reshape(-1 if layout else ()) for part in (scale, zero_point))
-        constant = self._document.constant
-        parts = (
-            constant(elements.T, name, dtype),
-            constant(scale, f"{name}:scale"),
-            constant(zero_point, f"{name}:zero_point", dtype),
-        )
+        parts = self._document.constant(elements.T, name, dtype), *self._scaling(name, scale, zero_point, dtype)
         return self.emit("DequantizeLinear", *parts, **layout)
 
+    def _scaling(self, name: str, scale: Array, zero_point: Array, dtype: Any) -> tuple[Any, Any]:
+        constant = self._document.constant
+        return constant(scale, f"{name}:scale"), constant(zero_point, f"{name}:zero_point", dtype)
+
     def filters(self, name: str, matrix: Matrix, kernel: tuple[int, ...], unsigned: bool) -> Any:
-        """Dequantized, for scales by tensor or by output."""
-        elements, scale, zero_point, dtype, _ = matrix
-        if unsigned and dtype == ir.DataType.INT8:
-            elements, zero_point, dtype = elements.astype(np.int16) + 128, zero_point + 128, UINT8
-        constant, shape = self._document.constant, -1 if scale.ndim > 1 else ()
-        parts = (
-            constant(scale.reshape(shape), f"{name}:scale"),
-            constant(zero_point.reshape(shape), f"{name}:zero_point", dtype),
-        )
-        return self.emit("DequantizeLinear", constant(as_filters(elements, kernel), name, dtype), *parts, axis=0)
+        """A convolution's weight, dequantized, for scales by tensor or by output."""
+        elements, scale, zero_point, dtype, _ = matrix.unsigned() if unsigned else matrix
+        shape = -1 if scale.ndim > 1 else ()
+        parts = self._scaling(name, scale.reshape(shape), zero_point.reshape(shape), dtype)
+        codes = self._document.constant(as_filters(elements, kernel), name, dtype)
+        return self.emit("DequantizeLinear", codes, *parts, axis=0)
 
     def lookup(self, name: str, matrix: Matrix, ids: Any) -> Any:
-        """Gathers first, so that only the rows that are used are dequantized. Gather has no 4-bit type."""
+        """A table's rows, gathered first so that only they are dequantized. Gather has no 4-bit type."""
         elements, scale, zero_point, dtype, block = matrix
         rows = self.emit("Gather", self._document.constant(elements, name, dtype), ids, axis=0)
-        if dtype.bitwidth == 16 and dtype.is_floating_point():
+        if is_half(dtype):
             return self.emit("Cast", rows, to=ir.DataType.FLOAT)
-        parts = [
-            self._document.constant(part if scale.ndim > 1 else part.reshape(()), f"{name}:{label}", own)
-            for part, label, own in ((scale, "scale", None), (zero_point, "zero_point", dtype))
-        ]
         if scale.ndim == 1:
+            parts = self._scaling(name, scale.reshape(()), zero_point.reshape(()), dtype)
             return self.emit("DequantizeLinear", rows, *parts)
-        gathered = [self.emit("Gather", part, ids, axis=0) for part in parts]
+        gathered = [self.emit("Gather", part, ids, axis=0) for part in self._scaling(name, scale, zero_point, dtype)]
         return self.emit("DequantizeLinear", rows, *gathered, axis=-1, block_size=block or elements.shape[1])
 
     def activation(self, x: Any, cast: Cast, kind: Type) -> Any:
-        """Blocks run along the last axis."""
+        """Fake-quantizes a value, in blocks along its last axis."""
         format = cast.format
         if scaling := byte_scaling(cast, self._graph.stored):  # a signed one would not be fused where it is shared
             return self._round_trip(x, np.float32(scaling[0]), np.float32(scaling[1]), UINT8_TOKEN)
@@ -109,7 +109,7 @@ class CastWriter:
             channels = np.arange(kind.shape[-1]) // format.block if format.block else 0  # type: ignore[arg-type]
             return self._round_trip(x, parts[0][channels], parts[1][channels], format)
         if not isinstance(format, Scaled):
-            if str(format) in ("float16", "bfloat16"):
+            if is_half(element_type(format.grid)):
                 return self.emit("Cast", self.emit("Cast", x, to=element_type(format.grid)), to=ir.DataType.FLOAT)
             return self._round_trip(x, np.float32(1), np.float32(0), format)
         if format.whole_tensor and not format.symmetric and format.grid.bits == 8:
@@ -124,18 +124,17 @@ class CastWriter:
         grid, dtype = format.grid, element_type(format.grid)
         if isinstance(grid, Integer) and grid.bits != dtype.bitwidth:  # QuantizeLinear saturates only to its type
             lowest, highest = (np.float32(end - zero_point) * scale for end in (grid.lowest, grid.highest))
-            x = (
-                self.emit("Min", self.emit("Max", x, lowest), highest)
-                if scale.ndim
-                else self.emit("Clip", x, lowest, highest)
-            )
+            if scale.ndim:
+                x = self.emit("Min", self.emit("Max", x, lowest), highest)
+            else:
+                x = self.emit("Clip", x, lowest, highest)
         elif not isinstance(grid, Integer):  # without this, ONNX Runtime drops a Relu before an FP8 cast
             x = self.emit("Max", x, np.float32(grid.lowest) * scale)
         parts, axis = (scale, self._document.constant(zero_point, dtype=dtype)), {"axis": -1} if scale.ndim else {}
         return self.emit("DequantizeLinear", self.emit("QuantizeLinear", x, *parts, **axis), *parts, **axis)
 
     def token_codes(self, x: Any, format: Scaled) -> TokenCodes:
-        """With ordinary operators. A blocked QuantizeLinear would say the same, but is not fused."""
+        """Quantizes by token with ordinary operators. A blocked QuantizeLinear would say the same, but is not fused."""
         emit, grid, axes = self.emit, format.grid, [] if format.whole_tensor else [_LAST_AXIS]
         below = emit("Relu", emit("Neg", emit("ReduceMin", x, *axes, keepdims=1)))
         above = emit("Relu", emit("ReduceMax", x, *axes, keepdims=1))
@@ -148,6 +147,5 @@ class CastWriter:
             return TokenCodes(self._round_trip(scaled, np.float32(1), np.float32(middle), format), scale, None)
         zero_point = emit("Round", emit("Mul", below, inverse))
         unsigned = Integer(grid.bits, signed=False)
-        return TokenCodes(
-            self._round_trip(emit("Add", scaled, zero_point), np.float32(1), np.float32(0), unsigned), scale, zero_point
-        )
+        codes = self._round_trip(emit("Add", scaled, zero_point), np.float32(1), np.float32(0), unsigned)
+        return TokenCodes(codes, scale, zero_point)

@@ -40,6 +40,11 @@ def element_type(grid: Grid) -> Any:
     return ELEMENT_TYPES.get(str(grid))
 
 
+def is_half(dtype: Any) -> bool:
+    """Whether it is a 16-bit float, which Cast converts and QuantizeLinear does not."""
+    return dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
 class Document:
     def __init__(self, graph: Graph) -> None:
         self._source = graph
@@ -57,9 +62,7 @@ class Document:
 
     def _input(self, name: str, kind: Type) -> Any:
         value = typed(ir.Value(name=name), kind)
-        value.metadata_props.update(
-            {keys.INPUT_KIND: "USER_INPUT", keys.INPUT_PERSISTENT: "None", keys.ORIGINAL_NAME: name}
-        )
+        value.metadata_props.update(_input_metadata("USER_INPUT", name))
         self.graph.inputs.append(value)
         return value
 
@@ -70,23 +73,20 @@ class Document:
         self.graph.outputs.append(result)
 
     def constant(self, values: Any, name: str | None = None, dtype: Any = None) -> Any:
-        """Equal arrays are stored once. One with a name is a parameter of the model."""
+        """Adds an initializer, once for equal arrays. One with a name is a parameter of the model."""
         array = np.asarray(values, dtype and dtype.numpy(), order="C")
         key = array.dtype.name, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
         if key not in self._constants:
-            value = self._constants[key] = ir.val(
-                claim_name(self._taken, name or "constant"), const_value=ir.tensor(array)
-            )
+            unique = claim_name(self._taken, name or "constant")
+            value = self._constants[key] = ir.val(unique, const_value=ir.tensor(array))
             value.dtype, value.shape = value.const_value.dtype, ir.Shape(array.shape)
             if name:
-                value.metadata_props.update(
-                    {keys.INPUT_KIND: "PARAMETER", keys.INPUT_PERSISTENT: "None", keys.ORIGINAL_NAME: name}
-                )
+                value.metadata_props.update(_input_metadata("PARAMETER", name))
             self.graph.register_initializer(value)
         return self._constants[key]
 
     def emit(self, op: str, *inputs: Any, **attributes: Any) -> Any:
-        """An input that is a number is a float32, and a list int64s."""
+        """Adds a node and returns its output. An input that is a number becomes a float32, and a list int64s."""
         return self.emit_several(op, inputs, 1, **attributes)[0]
 
     def emit_several(self, op: str, inputs: Sequence[Any], count: int, **attributes: Any) -> Sequence[Any]:
@@ -116,7 +116,7 @@ class Document:
             keys.NAMESPACE: "/".join(f"{path}: {kind}" for path, kind in scopes),
             keys.CLASS_HIERARCHY: repr([kind for _, kind in scopes]),
             keys.NAME_SCOPES: repr([path for path, _ in scopes]),
-            keys.FX_NODE: f"%{name} = call_function[target={'torch.ops.' * bool(origin.operator)}{target}]",
+            keys.FX_NODE: f"%{name} = call_function[target={'torch.ops.' if origin.operator else ''}{target}]",
             keys.STACK_TRACE: f'File "{file}", line {line}' if file else "",
         }
 
@@ -139,7 +139,7 @@ class Document:
         return self.emit("Shape", self.inputs[name], start=shape.index(symbol), end=shape.index(symbol) + 1)
 
     def floor_divide(self, left: Any, right: Any) -> Any:
-        """Div truncates, and Mod takes the divisor's sign."""
+        """Integer division that rounds down. Div truncates, and Mod takes the divisor's sign."""
         return self.emit("Div", self.emit("Sub", left, self.emit("Mod", left, right)), right)
 
     def shape(self, shape: sizes.Shape) -> Any:
@@ -155,6 +155,10 @@ class Document:
             producer_version=__version__,
             metadata_props=self.metadata,
         )
+
+
+def _input_metadata(kind: str, name: str) -> dict[str, str]:
+    return {keys.INPUT_KIND: kind, keys.INPUT_PERSISTENT: "None", keys.ORIGINAL_NAME: name}
 
 
 def typed(value: Any, kind: Type) -> Any:

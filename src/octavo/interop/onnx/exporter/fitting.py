@@ -9,7 +9,7 @@ from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, byte_scaling, value_in
 from octavo.graph.ir import Graph, Node, Trait
 from octavo.graph.patterns import number_in
-from octavo.interop.onnx.exporter.document import ELEMENT_TYPES, element_type
+from octavo.interop.onnx.exporter.document import ELEMENT_TYPES, element_type, is_half
 from octavo.interop.output_casts import bounded, with_output_casts
 from octavo.interop.shared_fits import change_nodes, with_casts
 from octavo.interop.target import Fitted, cannot_hold
@@ -20,36 +20,33 @@ def _can_say(format: Format, length: object) -> bool:
         if format.by_sample:
             return False
         is_whole = format.static or format.block is None or (isinstance(length, int) and length % format.block == 0)
-        is_wide_float = str(format.grid) in ("float16", "bfloat16")
-        return element_type(format.grid) is not None and not is_wide_float and is_whole and format.scales == SAME
+        dtype = element_type(format.grid)
+        return dtype is not None and not is_half(dtype) and is_whole and format.scales == SAME
     return isinstance(format, Grid) and element_type(format) is not None
 
 
 def refuse_other_formats(graph: Graph) -> None:
-    """Constants can be in any format, since their rounded values are all that matters."""
+    """Raises if ONNX lacks an activation's format. Constants may have any, as only their rounded values matter."""
     for node in graph.nodes:
         for slot, cast in node.casts.items():
             value = value_in(node, slot)
             is_dropped = node.op == "attention" and slot != "output"
-            if (
-                value
-                and value not in graph.stored
-                and not is_dropped
-                and not _can_say(cast.format, graph.types[value].shape[-1])
-            ):
+            if not value or value in graph.stored or is_dropped:
+                continue
+            if not _can_say(cast.format, graph.types[value].shape[-1]):
                 types = ", ".join(name for name in ELEMENT_TYPES if "float" in name)
                 reason = f"its {slot} is {cast.format}, and ONNX has only integers, {types}, with float32 scales"
                 raise cannot_hold("ONNX", node, reason, '"int8", "int8-static", "int4" or "float16"')
 
 
 def add_output_casts(graph: Graph) -> Fitted | None:
-    """Without one, ONNX Runtime runs a convolution in float."""
+    """Casts each static convolution's output, without which ONNX Runtime runs it in float."""
     return with_output_casts(graph, "ONNX", Trait.WINDOWED)
 
 
 def drop_implied_bounds(graph: Graph) -> Fitted | None:
-    """The runtime fuses a ReLU into an integer convolution, but not a Max or a Min."""
-    chains = {own[-1].name: own for own in (bounded(graph, node) for node in graph.nodes_of("conv")) if own[1:]}
+    """Drops a Max or a Min that the output's cast implies. The runtime would fuse only a ReLU into a convolution."""
+    chains = {chain[-1].name: chain for chain in (bounded(graph, node) for node in graph.nodes_of("conv")) if chain[1:]}
 
     def change(builder: Builder, node: Node) -> Node | None:
         cast = node.casts.get(OUTPUT) if node.name in chains and node.kind != "relu" else None
@@ -69,13 +66,8 @@ def drop_implied_bounds(graph: Graph) -> Fitted | None:
 def leave_rounding_to_4_bit_kernel(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         source, weight = (node.casts.get(slot) if node.op == "linear" else None for slot in ("input", "weight"))
-        if not (
-            source
-            and weight
-            and source.format == UINT8_TOKEN
-            and weight.format.grid == Integer(4)
-            and weight.format.block
-        ):
+        in_4_bit_blocks = weight and weight.format.grid == Integer(4) and weight.format.block
+        if not (source and source.format == UINT8_TOKEN and in_4_bit_blocks):
             return None
         return with_casts(node, input=replace(source, format=SAME) if source.offset else None)
 

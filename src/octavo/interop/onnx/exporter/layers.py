@@ -47,15 +47,17 @@ def pool(d: Document, out: Type, x: Any, *, reduction: str, **window: Any) -> An
 def recurrent(
     d: Document, out: Type, gates: Any, weight: Any, bias: Any, start: Any, *, cell: str, reverse: bool
 ) -> Any:
-    """The input's weight has been applied already, so here it only puts the gates in ONNX's order."""
+    """ONNX's recurrent layer. The input's weight was applied already, so here it only puts the gates in order."""
     width = sizes.evaluate(out.shape[-1], {})
     order = np.arange(len(GATE_ORDERS[cell]) * width).reshape(-1, width)[list(GATE_ORDERS[cell])].ravel()
-    own, shift = (d.emit("Unsqueeze", d.emit("Gather", part, order.tolist(), axis=0), [0]) for part in (weight, bias))
+    state_weight, shift = (
+        d.emit("Unsqueeze", d.emit("Gather", part, order.tolist(), axis=0), [0]) for part in (weight, bias)
+    )
     biases = d.emit("Concat", d.constant(np.zeros((1, len(order)), np.float32)), shift, axis=1)
-    states = [d.emit("Slice", start, [at], [at + width], [1]) for at in range(0, width * (1 + (cell == "lstm")), width)]
+    states = [d.emit("Slice", start, [at], [at + width], [1]) for at in ((0, width) if cell == "lstm" else (0,))]
     operands = [
         *(d.emit("Transpose", gates, perm=[1, 0, 2]), d.constant(np.eye(len(order), dtype=np.float32)[order][None])),
-        *(own, biases, None, *(d.emit("Unsqueeze", state, [0]) for state in states)),
+        *(state_weight, biases, None, *(d.emit("Unsqueeze", state, [0]) for state in states)),
     ]
     options: dict[str, Any] = {"lstm": {}, "gru": {"linear_before_reset": 1}}.get(cell, {"activations": [cell.title()]})
     options |= {"hidden_size": width, "direction": "reverse" if reverse else "forward"}

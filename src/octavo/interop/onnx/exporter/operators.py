@@ -60,7 +60,7 @@ def _gather(d: Document, out: Type, x: Any, *indices: Any, axis: int) -> Any:
     parts = [d.emit("Unsqueeze", d.emit("Expand", index, d.shape(picked)), [-1]) for index in indices]
     first = d.emit("Transpose", x, perm=[*range(axis, axis + count), *before, *range(axis + count, rank)])
     found = d.emit("GatherND", first, d.emit("Concat", *parts, axis=-1))
-    order = [*(len(picked) + own for own in before), *range(len(picked)), *range(len(picked) + axis, out.rank)]
+    order = [*(len(picked) + place for place in before), *range(len(picked)), *range(len(picked) + axis, out.rank)]
     return d.emit("Transpose", found, perm=order)
 
 

@@ -36,9 +36,9 @@ def open_session(path: Path, optimized: Path | None = None) -> Any:
 
 
 def kernel_notes(export: Export) -> list[str]:
-    """The runtime itself is silent both when it misses a fusion and when it rounds an input that the file does not."""
+    """Says which integer kernels the runtime chose. It is silent when it misses a fusion or rounds by itself."""
     graph = export.graph.extract(export.outputs)
-    layers = sum(node.has(Trait.GEMM) and node.operands[1] in graph.codes for node in graph.nodes)
+    layers = sum(node.has(Trait.GEMM) and node.weight in graph.codes for node in graph.nodes)
     if not layers:
         return []
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +50,5 @@ def kernel_notes(export: Export) -> list[str]:
 
         found = Counter(node.op_type for node in onnx.load(optimized).graph.node if node.op_type in _INTEGER_KERNELS)
     listed = f" ({', '.join(f'{count} {kernel}' for kernel, count in found.items())})" if found else ""
-    return [
-        f"ONNX Runtime has integer kernels for {found.total()} of its {counted(layers, 'quantized layer')}{listed}.",
-        *["MatMulNBits rounds its input to 8 bits by itself."] * ("MatMulNBits" in found),
-    ]
+    note = f"ONNX Runtime has integer kernels for {found.total()} of its {counted(layers, 'quantized layer')}{listed}."
+    return [note, "MatMulNBits rounds its input to 8 bits by itself."] if "MatMulNBits" in found else [note]

@@ -11,7 +11,7 @@ import numpy as np
 from octavo.formats import UINT8_TOKEN, Integer, Scaled
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, block_axis, slot_at
-from octavo.graph.ir import Cast, Graph, Node, Type
+from octavo.graph.ir import Cast, Graph, Node, Trait, Type, op_of
 from octavo.graph.ops.windows import as_filters
 from octavo.graph.uncasting import bias_of, stored_values
 from octavo.interop.onnx import metadata as keys
@@ -36,7 +36,7 @@ def translate(export: Export, signed_weights: bool) -> Document:
         writer.write(node, (node.origin, node.op) in lost)
     for name, value in writer.graph.outputs.items():
         writer.document.add_output(name, writer.value(value), writer.graph.types[value])
-    writer.document.metadata[keys.LIMITS] = json.dumps({name: own.most for name, own in graph.limits.items()})
+    writer.document.metadata[keys.LIMITS] = json.dumps({name: span.most for name, span in graph.limits.items()})
     return writer.document
 
 
@@ -61,13 +61,11 @@ class _Writer:
     def write(self, node: Node, has_lost_casts: bool) -> None:
         document, self._has_lost_casts = self.document, has_lost_casts
         document.stand_for(node.origin.module or node.name, node.origin)
-        if node.op == "linear" and node.operands[1] in self.graph.stored:
-            result = self._linear(node)
-        elif node.op == "conv" and node.operands[1] in self.graph.stored:
-            result = self._convolution(node)
+        if node.has(Trait.GEMM) and node.weight in self.graph.stored:
+            result = self._convolution(node) if node.has(Trait.WINDOWED) else self._linear(node)
         elif node.op == "embedding" and (table := self._matrix(node)):
-            result = self._casts.lookup(node.operands[1], table, self.value(node.operands[0]))
-            result = result if node.inputs[2] is None else document.emit("Mul", result, self._operand(node, 2))
+            result = self._casts.lookup(node.weight, table, self.value(node.operand("ids")))
+            result = document.emit("Mul", result, self._operand(node, "gain")) if node.optional("gain") else result
         else:
             operands = [self._operand(node, index) for index in range(len(node.inputs))]
             result = OPERATORS[node.op](document, self.graph.types[node.name], *operands, **node.attrs)
@@ -82,11 +80,11 @@ class _Writer:
         return value
 
     def _matrix(self, node: Node) -> Matrix | None:
-        return stored_matrix(self.graph, node.operands[1], node.casts["weight"]) if "weight" in node.casts else None
+        return stored_matrix(self.graph, node.weight, node.casts["weight"]) if "weight" in node.casts else None
 
-    def _operand(self, node: Node, index: int) -> Any:
-        name = node.inputs[index]
-        slot = slot_at(node, index)
+    def _operand(self, node: Node, operand: str | int) -> Any:
+        index = op_of(node).places[operand] if isinstance(operand, str) else operand
+        name, slot = node.inputs[index], slot_at(node, index)
         if name is None or slot is None or slot not in node.casts:
             return name and self.value(name)
         if name in self.graph.stored:
@@ -105,43 +103,44 @@ class _Writer:
         return self.document.emit("Transpose", cast_rows, perm=order)
 
     def _with_three_axes(self, name: str) -> Any:
-        """ONNX Runtime would make a matrix's product and its bias one Gemm, which it then runs in float."""
+        """Adds leading axes. On a matrix, ONNX Runtime would fuse the product and bias into a Gemm, in float."""
         added = list(range(3 - self.graph.types[name].rank))
         return self.document.emit("Unsqueeze", self.value(name), added) if added else self.value(name)
 
     def _convolution(self, node: Node) -> Any:
-        graph, document, name, kernel = self.graph, self.document, node.operands[1], node.attrs["kernel"]
+        graph, document, name, kernel = self.graph, self.document, node.weight, node.attrs["kernel"]
         matrix, is_integer = self._matrix(node), is_integer_layer(node)
         if matrix is None or matrix.block or not matrix.dtype.is_integer():
-            weight = document.constant(as_filters(stored_values(graph.stored, node, 1), kernel), name)
+            weight = document.constant(as_filters(stored_values(graph.stored, node, "weight"), kernel), name)
         else:
             document.has_integer_products |= is_integer
             weight = self._casts.filters(name, matrix, kernel, is_integer and not self._signed_weights)
-        return layers.convolve(document, self._operand(node, 0), weight, self._operand(node, 2), **node.attrs)
+        return layers.convolve(
+            document, self._operand(node, "input"), weight, self._operand(node, "bias"), **node.attrs
+        )
 
     def _linear(self, node: Node) -> Any:
-        graph, document, (source, name) = self.graph, self.document, node.operands[:2]
+        graph, document, source, name = self.graph, self.document, node.input, node.weight
         cast, matrix = node.casts.get("input"), self._matrix(node)
         is_integer = bool(cast and matrix and matrix.dtype.is_integer() and isinstance(cast.format.grid, Integer))
         is_integer = is_integer and source not in graph.stored
         document.has_integer_products |= is_integer
         if matrix is None:
-            weight = document.constant(stored_values(graph.stored, node, 1).T, name)
+            weight = document.constant(stored_values(graph.stored, node, "weight").T, name)
         else:
-            weight = self._casts.weight(
-                name, matrix, node.casts["weight"].format.grid.bits, is_integer and not self._signed_weights
-            )
+            bits = node.casts["weight"].format.grid.bits
+            weight = self._casts.weight(name, matrix, bits, is_integer and not self._signed_weights)
         if matrix is None or source in graph.stored:
-            product = self._mark(document.emit("MatMul", self._operand(node, 0), weight))
-            return product if node.inputs[2] is None else document.emit("Add", product, self._operand(node, 2))
+            product = self._mark(document.emit("MatMul", self._operand(node, "input"), weight))
+            return product if node.bias is None else document.emit("Add", product, self._operand(node, "bias"))
         if is_integer and cast and isinstance(cast.format, Scaled) and cast.format.per == "token":
             product, bias = self._product_by_token(node, weight, cast.format)
         else:
             rows = self._rows(source) if cast is None else self._cast(source, cast, False, True)
             product, bias = self._mark(document.emit("MatMul", rows, weight)), None
-            if node.inputs[2] in graph.stored:  # as a vector, it would also make a Gemm of any product of fixed shape
-                bias = document.constant(stored_values(graph.stored, node, 2)[None, None], node.inputs[2])
-            bias = self._operand(node, 2) if bias is None else bias
+            if node.bias in graph.stored:  # as a vector, it would also make a Gemm of any product of fixed shape
+                bias = document.constant(stored_values(graph.stored, node, "bias")[None, None], node.bias)
+            bias = self._operand(node, "bias") if bias is None else bias
         result = product if bias is None else document.emit("Add", product, bias)
         added = list(range(3 - graph.types[source].rank))
         return document.emit("Squeeze", result, added) if added else result
@@ -151,11 +150,11 @@ class _Writer:
 
         The runtime's integer product has one zero point for all rows. So theirs go with the bias, in a small product.
         """
-        emit, (codes, scale, zero_point) = self.document.emit, self._token_codes(node.operands[0], format)
+        emit, (codes, scale, zero_point) = self.document.emit, self._token_codes(node.input, format)
         product = emit("Mul", emit("MatMul", codes, weight), scale)
         if zero_point is None:
-            return product, self._operand(node, 2)
-        sums = stored_values(self.graph.stored, node, 1).sum(axis=1, dtype=np.float64)
+            return product, self._operand(node, "bias")
+        sums = stored_values(self.graph.stored, node, "weight").sum(axis=1, dtype=np.float64)
         bias = bias_of(self.graph.stored, node)
-        terms = self.document.constant(np.array([-sums, bias], np.float32), f"{node.operands[1]}:sums_and_bias")
+        terms = self.document.constant(np.array([-sums, bias], np.float32), f"{node.weight}:sums_and_bias")
         return product, emit("MatMul", emit("Pad", emit("Mul", zero_point, scale), [0, 1], 1, [-1]), terms)

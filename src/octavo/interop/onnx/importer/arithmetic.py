@@ -15,10 +15,9 @@ from octavo.graph.ir import Type
 from octavo.graph.ops.record import broadcast_shapes, expect, resized
 from octavo.graph.sizes import Size
 from octavo.interop.onnx.importer.shapes import axes_of
-from octavo.interop.onnx.importer.values import Call, Values, is_known, size_array
+from octavo.interop.onnx.importer.values import Call, Translator, Values, is_known, size_array
 from octavo.interop.pytorch.importer.aten import HANDLERS
-
-Translator = Callable[[Values, Call], Any]
+from octavo.interop.pytorch.importer.aten.activations import leaky
 
 _ATEN = {
     **{name: name.lower() for name in ("Abs", "Add", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Mul", "Neg")},
@@ -44,7 +43,7 @@ _COMPARISONS = {
 
 
 def _is_same_size(left: Size, right: Size) -> bool:
-    """Exports compare sizes with -1, and with themselves. Anything else is left to run time."""
+    """Compares sizes as exports do: with -1, and with themselves. Anything else is left to run time."""
     if left != right and not (isinstance(left, int) and isinstance(right, int)) and -1 not in (left, right):
         raise ArithmeticError
     return left == right
@@ -83,7 +82,7 @@ def on_sizes(op: str, c: Call) -> Any:
 
 
 def _aten(name: str, v: Values, *operands: Any, dtype: str | None = None, **options: Any) -> str:
-    """Numbers stay numbers."""
+    """Calls an ATen handler whose result has its operands' broadcast shape. Numbers stay numbers."""
     values = [x if x is None or isinstance(x, int | float) else v.tensor(x) for x in operands]
     named = [x for x in values if isinstance(x, str)]
     out = Type(dtype or v.builder.dtype(named[-1]), broadcast_shapes(*map(v.shape, named)))
@@ -107,12 +106,11 @@ def _mod(v: Values, c: Call) -> str:
 
 
 def _pow(v: Values, c: Call) -> str:
-    exponent = v.known(c.inputs[1]) if not v.rank(c.inputs[1]) or is_known(c.inputs[1]) else None
-    is_number = exponent is not None and exponent.size == 1 and exponent.ndim <= v.rank(c.inputs[0])
-    dtype = v.builder.dtype(v.tensor(c.inputs[0]))
-    return _aten(
-        "pow", v, c.inputs[0], exponent.item() if exponent is not None and is_number else c.inputs[1], dtype=dtype
-    )
+    x, exponent = c.inputs
+    known = v.known(exponent) if not v.rank(exponent) or is_known(exponent) else None
+    if known is not None and known.size == 1 and known.ndim <= v.rank(x):
+        exponent = known.item()
+    return _aten("pow", v, x, exponent, dtype=v.builder.dtype(v.tensor(x)))
 
 
 def _cast(v: Values, c: Call) -> Any:
@@ -136,12 +134,12 @@ def _reduce(name: str, v: Values, c: Call) -> Any:
         for axis, size in enumerate(v.shape(x))
         if axis not in gone or c.attrs.get("keepdims", 1)
     )
-    order = (2,) * (name == "linalg_vector_norm")
+    order = (2,) if name == "linalg_vector_norm" else ()
     return HANDLERS[name](v.builder, Type(v.builder.dtype(x), shape), x, *order, sorted(gone))
 
 
 def _softmax(name: str, v: Values, c: Call) -> str:
-    """Before opset 13 it works on all the axes from `axis` on."""
+    """Softmax or its logarithm. Before opset 13 it works on all the axes from `axis` on."""
     x, b = v.tensor(c.inputs[0]), v.builder
     shape, axis = b.shape(x), c.attrs.get("axis", -1 if c.opset >= 13 else 1) % v.rank(x)
     rows = x if c.opset >= 13 else b.reshape(x, (*shape[:axis], sizes.product(shape[axis:])))
@@ -161,26 +159,20 @@ def _gemm(v: Values, c: Call) -> str:
         b.swap_axes(v.tensor(x), 0, c.attrs.get(key, 0)) for x, key in zip(c.inputs, ("transA", "transB"), strict=False)
     )
     product = b.apply("mul", matmul(v, left, right), c.attrs.get("alpha", 1))
-    return (
-        product
-        if c.optional(2) is None
-        else b.apply("add", product, b.apply("mul", v.tensor(c.inputs[2]), c.attrs.get("beta", 1)))
-    )
+    if c.optional(2) is None:
+        return product
+    return b.apply("add", product, b.apply("mul", v.tensor(c.inputs[2]), c.attrs.get("beta", 1)))
 
 
 def _norm(name: str, v: Values, c: Call) -> str:
-    x, gain, shift = (None if part is None else v.tensor(part) for part in map(c.optional, range(3)))
-    shape = list(v.shape(x)[c.attrs.get("axis", -1) :])
-    return HANDLERS[name](
-        v.builder, None, x, shape, gain, *[shift] * (name == "layer_norm"), c.attrs.get("epsilon", 1e-5)
-    )
+    x, gain, shift = v.operands(c, 3)
+    shape, parameters = list(v.shape(x)[c.attrs.get("axis", -1) :]), (gain, shift) if name == "layer_norm" else (gain,)
+    return HANDLERS[name](v.builder, None, x, shape, *parameters, c.attrs.get("epsilon", 1e-5))
 
 
 def _batch_norm(v: Values, c: Call) -> str:
-    is_training = c.attrs.get("training_mode", 0)
-    return HANDLERS["batch_norm"](
-        v.builder, None, *map(v.tensor, c.inputs), is_training, 0, c.attrs.get("epsilon", 1e-5)
-    )
+    is_training, epsilon = c.attrs.get("training_mode", 0), c.attrs.get("epsilon", 1e-5)
+    return HANDLERS["batch_norm"](v.builder, None, *map(v.tensor, c.inputs), is_training, 0, epsilon)
 
 
 def _cumsum(v: Values, c: Call) -> str:
@@ -201,11 +193,6 @@ def _hard_sigmoid(v: Values, c: Call) -> str:
     return _aten("clamp", v, line, 0, 1)
 
 
-def _parametric_relu(v: Values, c: Call) -> str:
-    b, (x, slope) = v.builder, map(v.tensor, c.inputs)
-    return b.apply("where", b.apply("less", x, 0), b.apply("mul", x, slope), x)
-
-
 def _top_k(v: Values, c: Call) -> list[str]:
     x, count = v.tensor(c.inputs[0]), v.listed(c.inputs[1], "count")[0]
     axis = c.attrs.get("axis", -1) % v.rank(x)
@@ -214,7 +201,7 @@ def _top_k(v: Values, c: Call) -> list[str]:
 
 
 def _einsum(v: Values, c: Call) -> str:
-    """NumPy works out where each of the result's axes comes from, with a number of its own for each size."""
+    """Einsum. NumPy works out where each of the result's axes comes from, given a distinct number for each size."""
     operands = list(map(v.tensor, c.inputs))
     numbered = list(dict.fromkeys([0, 1, *(size for x in operands for size in v.shape(x))]))
     shape = np.einsum(c.attrs["equation"], *(np.zeros(list(map(numbered.index, v.shape(x)))) for x in operands)).shape
@@ -242,7 +229,7 @@ ARITHMETIC: dict[str, Translator] = {
     "Einsum": _einsum,
     "Elu": lambda v, c: _aten("elu", v, c.inputs[0], c.attrs.get("alpha", 1.0)),
     "HardSigmoid": _hard_sigmoid,
-    "PRelu": _parametric_relu,
+    "PRelu": lambda v, c: leaky(v.builder, *v.operands(c, 2)),
     "TopK": _top_k,
     "Gelu": lambda v, c: _aten("gelu", v, c.inputs[0], approximate=c.attrs.get("approximate", "none")),
     "Gemm": _gemm,

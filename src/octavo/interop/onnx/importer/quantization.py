@@ -18,7 +18,7 @@ from octavo.graph.patterns import Pattern, call
 from octavo.interop.onnx.importer.arithmetic import matmul
 from octavo.interop.onnx.importer.layers import LAYERS
 from octavo.interop.onnx.importer.shapes import MOVEMENT
-from octavo.interop.onnx.importer.values import Call, Values, is_known
+from octavo.interop.onnx.importer.values import Call, Translator, Values, is_known
 from octavo.interop.quantized import Coded, cast_dynamically, cast_statically
 
 _KEEP_CODES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "MaxPool")
@@ -51,23 +51,15 @@ def _grid(dtype: Any) -> Grid:
 def _coded(elements: Any, grid: Grid, scale: Any, zero_point: Any, axis: int, block: int) -> Coded:
     if not block:
         return Coded.along(elements, grid, scale, zero_point, axis)
-    return Coded.of(
-        elements,
-        grid,
-        scale,
-        zero_point,
-        tuple(block if own == axis % elements.ndim else 1 for own in range(elements.ndim)),
-    )
+    steps = tuple(block if place == axis % elements.ndim else 1 for place in range(elements.ndim))
+    return Coded.of(elements, grid, scale, zero_point, steps)
 
 
 def _quantize(v: Values, c: Call) -> Any:
     x, scale, zero_point = c.inputs[0], c.inputs[1], c.optional(2)
     expect(zero_point is None or is_known(zero_point), "its zero point is computed at run time")
-    dtype = (
-        ir.DataType(c.attrs.get("output_dtype") or ir.DataType.UINT8).numpy()
-        if zero_point is None
-        else zero_point.dtype
-    )
+    declared = c.attrs.get("output_dtype") or ir.DataType.UINT8
+    dtype = ir.DataType(declared).numpy() if zero_point is None else zero_point.dtype
     grid, axis, block = _grid(dtype), c.attrs.get("axis", 1), c.attrs.get("block_size", 0)
     if is_known(x) and is_known(scale):
         layout = _coded(x, grid, scale, zero_point, axis, block)
@@ -86,8 +78,8 @@ def _dequantize(v: Values, c: Call) -> Any:
         expect(scale == zero_point == Chosen(codes.source), "it has another scale than its input was quantized with")
         return cast_dynamically(v.builder, codes.source, "tensor", symmetric=False)
     made, read = (
-        [v.known(part) for part in (own, np.zeros(()) if point is None else point)]
-        for own, point in ((codes.scale, codes.zero_point), (scale, zero_point))
+        [v.known(part) for part in (step, np.zeros(()) if point is None else point)]
+        for step, point in ((codes.scale, codes.zero_point), (scale, zero_point))
     )
     expect(made[0] is not None and not block, "its scales are computed at run time, or in blocks of an activation")
     same = all(
@@ -125,18 +117,18 @@ def on_codes(op: str, v: Values, c: Call) -> Any:
     if not isinstance(codes, Quantized) or op != "Clip":
         return None
     given = (c.optional(1), codes.grid.lowest), (c.optional(2), codes.grid.highest)
-    lowest, highest = (int(own if end is None else v.listed(end, "bounds")[0]) for end, own in given)
+    lowest, highest = (int(default if end is None else v.listed(end, "bounds")[0]) for end, default in given)
     return replace(codes, ends=(lowest, highest))
 
 
 def to_half(v: Values, c: Call) -> str:
-    """Values stay in float32, and keep the rounding."""
+    """A Cast to 16-bit floats. The values stay in float32, and keep the rounding."""
     format = FLOAT16 if c.attrs["to"] == ir.DataType.FLOAT16 else parse_format("bfloat16")
     x = v.builder.convert(v.tensor(c.inputs[0]), "float32")
     return v.builder.emit("identity", x, casts={"input": Cast(format)}) if v.rank(x) else x
 
 
-QUANTIZATION: dict[str, Callable[[Values, Call], Any]] = {
+QUANTIZATION: dict[str, Translator] = {
     "DequantizeLinear": _dequantize,
     "DynamicQuantizeLinear": _dynamic_quantize,
     "QLinearConv": _linear_convolution,
@@ -151,9 +143,8 @@ QUANTIZATION: dict[str, Callable[[Values, Call], Any]] = {
 def _dynamic_product(v: Values, found: dict[str, Any], attrs: Any) -> str:
     weight = found["weight"]
     expect(is_known(weight) and weight.ndim == 2, "its MatMulInteger does not have a constant matrix")
-    coded = Coded.along(
-        weight, _grid(weight.dtype), np.array(v.listed(found["scale"], "scale")), found.get("zero_point"), 1
-    )
+    scale = np.array(v.listed(found["scale"], "scale"))
+    coded = Coded.along(weight, _grid(weight.dtype), scale, found.get("zero_point"), 1)
     return matmul(v, cast_dynamically(v.builder, v.tensor(found["x"]), "tensor", symmetric=False), coded)
 
 
@@ -191,15 +182,13 @@ def _by_token(v: Values, found: dict[str, Any], attrs: Any) -> str:
 
 
 def _product_by_token(v: Values, found: dict[str, Any], attrs: Any) -> str | None:
-    """As Octavo writes it, with the rows' zero points beside the bias in a small product."""
+    """A GEMM quantized by token as Octavo exports it, with the zero points beside the bias in a small product."""
     weight, terms = found["weight"], found["terms"]
     if not (isinstance(weight, Coded) and is_known(terms) and np.array_equal(found["pads"], [0, 1])):
         return None
     values = weight.values()
-    if (
-        terms.shape != (2, values.shape[1])
-        or (np.abs(terms[0] + values.sum(axis=0)) > 1e-4 * np.abs(values).sum(axis=0)).any()
-    ):
+    sums, slack = values.sum(axis=0), 1e-4 * np.abs(values).sum(axis=0)
+    if terms.shape != (2, values.shape[1]) or (np.abs(terms[0] + sums) > slack).any():
         raise OctavoError("its zero points' term does not suit its weight")
     return v.builder.apply("add", matmul(v, _by_token(v, found, attrs), weight), v.tensor(terms[1]))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,9 @@ from octavo.graph.ir import Limits, Type
 from octavo.graph.ops.record import broadcast_shapes, expect
 from octavo.graph.patterns import producer
 from octavo.graph.sizes import Size
-from octavo.interop.onnx.importer.values import Call, Values, is_known, size_array
+from octavo.interop.onnx.importer.values import Call, Translator, Values, is_known, size_array
 from octavo.interop.pytorch.importer.aten import HANDLERS
+from octavo.interop.pytorch.importer.aten.movement import counts_from_end
 
 _ENDLESS = 2**31 - 1
 _PAD_MODES = {"edge": "replicate", "wrap": "circular"}
@@ -22,16 +23,13 @@ _MOST_KNOWN = 1024  # elements of a filled tensor that may still be part of a sh
 
 
 def axes_of(v: Values, c: Call, index: int = 1) -> list[int] | None:
-    """They moved from an attribute to an input between opsets."""
+    """An operator's axes, which moved from an attribute to an input between opsets."""
     return c.attrs.get("axes") if c.optional(index) is None else v.listed(c.inputs[index], "axes")
 
 
 def _reshaped(v: Values, x: Any, shape: Sequence[Size]) -> Any:
-    return (
-        x.reshape(shape)
-        if is_known(x) and not sizes.symbols_in(tuple(shape))
-        else v.builder.reshape(v.tensor(x), shape)
-    )
+    is_fixed = is_known(x) and not sizes.symbols_in(tuple(shape))
+    return x.reshape(shape) if is_fixed else v.builder.reshape(v.tensor(x), shape)
 
 
 def _reshape(v: Values, c: Call) -> Any:
@@ -85,10 +83,8 @@ def _concat(v: Values, c: Call) -> Any:
 def _split(v: Values, c: Call) -> list[str]:
     x = v.tensor(c.inputs[0])
     axis = c.attrs.get("axis", 0) % v.rank(x)
-    lengths, size = (
-        c.attrs.get("split") or (c.optional(1) is not None and v.listed(c.inputs[1], "split")),
-        v.shape(x)[axis],
-    )
+    lengths = c.attrs.get("split") or (c.optional(1) is not None and v.listed(c.inputs[1], "split"))
+    size = v.shape(x)[axis]
     if not lengths:
         step = sizes.apply("floordiv", size + c.output_count - 1, c.output_count)
         lengths = [*[step] * (c.output_count - 1), size - step * (c.output_count - 1)]
@@ -98,17 +94,17 @@ def _split(v: Values, c: Call) -> list[str]:
 def _bound(v: Values, index: Size, size: Size) -> Size:
     """An index from the start, held within the axis."""
     if isinstance(index, int) and isinstance(size, int):
-        return min(max(index + size * (index < 0), 0), size)
+        return min(max(index + size if index < 0 else index, 0), size)
     if isinstance(index, int) and abs(index) >= _ENDLESS:
         return size if index > 0 else 0
     if index in (0, 1, -1) or index == size:  # every size is at least 1
         return size - 1 if index == -1 else index
     if isinstance(size, int) and (name := sizes.symbol_name(index)):
         # The first rows of a table of positions. A longer input would fail in the operator after.
-        v.builder.limits[name] = replace(own := v.builder.limits.get(name, Limits()), most=min(size, own.most or size))
+        known = v.builder.limits.get(name, Limits())
+        v.builder.limits[name] = replace(known, most=min(size, known.most or size))
         return index
-    is_negative = index < 0 if isinstance(index, int) else all(times < 0 for _, times in index.terms)
-    return sizes.apply("max", size + index, 0) if is_negative else sizes.apply("min", index, size)
+    return sizes.apply("max", size + index, 0) if counts_from_end(index) else sizes.apply("min", index, size)
 
 
 def _slice(v: Values, c: Call) -> Any:
@@ -147,12 +143,10 @@ def _gather_nd(v: Values, c: Call) -> str:
     b, (x, indices) = v.builder, map(v.tensor, c.inputs)
     *shape, count = b.shape(indices)
     joined = producer(b, indices, "concat")
-    is_listed = joined is not None and joined.attrs["axis"] == len(shape) and len(joined.operands) == count
-    parts = (
-        joined.operands
-        if joined and is_listed
-        else [b.slice(indices, len(shape), place, 1) for place in range(sizes.evaluate(count, {}))]
-    )
+    if joined is not None and joined.attrs["axis"] == len(shape) and len(joined.operands) == count:
+        parts = joined.operands
+    else:
+        parts = [b.slice(indices, len(shape), place, 1) for place in range(sizes.evaluate(count, {}))]
     return b.emit("gather", x, *(b.reshape(part, shape) for part in parts), axis=0)
 
 
@@ -190,7 +184,7 @@ def _tile(v: Values, c: Call) -> str:
     return HANDLERS["repeat"](v.builder, v.builder.types[x], x, v.listed(c.inputs[1], "repeats"))
 
 
-MOVEMENT: dict[str, Callable[[Values, Call], Any]] = {
+MOVEMENT: dict[str, Translator] = {
     "Concat": _concat,
     "ConstantOfShape": lambda v, c: _expanded(
         v, np.reshape(c.attrs.get("value", np.float32(0)), ()), v.listed(c.inputs[0], "shape")

@@ -32,7 +32,7 @@ _OPERATORS = {**MOVEMENT, **ARITHMETIC, **LAYERS, **quantization.QUANTIZATION}
 
 
 @dataclass
-class _Source:
+class _Matchable:
     """The file's graph in the form that the pattern matcher reads."""
 
     producers: dict[str, Node] = field(default_factory=dict)
@@ -59,13 +59,13 @@ def _array(tensor: Any) -> Array:
 
 def _attributes(node: Any) -> dict[str, Any]:
     return {
-        name: _array(own.value) if own.type == ir.AttributeType.TENSOR else own.value
-        for name, own in node.attributes.items()
+        name: _array(attribute.value) if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        for name, attribute in node.attributes.items()
     }
 
 
 def _origin(node: Any) -> Origin:
-    """From PyTorch's metadata, or else from a name like /encoder/layer.0/dense/MatMul."""
+    """A node's origin, from PyTorch's metadata or else from a name like /encoder/layer.0/dense/MatMul."""
     notes, name = node.metadata_props, node.name or node.op_type
     line = source_line(notes.get(keys.STACK_TRACE, ""))
     with contextlib.suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -79,21 +79,20 @@ def _origin(node: Any) -> Origin:
 class _Translator:
     def __init__(self, model: Any, opset: int, joins_batches: bool) -> None:
         self._joins_batches = joins_batches
-        self._model, self._opset, self._source = model, opset, _Source()
+        self._model, self._opset, self._source = model, opset, _Matchable()
         self._done: dict[str, Any] = {}
         self._nodes: dict[str, Any] = {}
         self._symbols: dict[object, str] = {}
         for name, value in model.graph.initializers.items():
             self._remember(name, _array(value.const_value))
+        input_names = {value.name for value in model.graph.inputs}
         for node in model.graph:
             inputs, attrs = tuple(value and value.name for value in node.inputs), _attributes(node)
             if node.op_type == "Constant" and attrs and "sparse_value" not in attrs:
                 self._remember(node.outputs[0].name, np.asarray(next(iter(attrs.values()))))
                 continue
             for name in filter(None, inputs):
-                is_defined = (
-                    name in self._done or name in self._nodes or any(name == own.name for own in model.graph.inputs)
-                )
+                is_defined = name in self._done or name in self._nodes or name in input_names
                 expect(is_defined, f"the {node.op_type} {node.name!r} reads {name!r}, which nothing before it defines")
             for place, output in enumerate(node.outputs):
                 op = f"{node.domain}{node.op_type.lower()}{place or ''}"
@@ -130,29 +129,28 @@ class _Translator:
             size if isinstance(size, int) and size >= 0 else sizes.symbol(self._symbol(name, axis, size))
             for axis, size in enumerate(value.shape)
         ]
-        self._values.builder.limits |= {own: Limits() for own in sorted(sizes.symbols_in(tuple(shape)))}
+        self._values.builder.limits |= {symbol: Limits() for symbol in sorted(sizes.symbols_in(tuple(shape)))}
         is_mask = name == "attention_mask" and len(shape) == 2
         return Input(Type(kind, tuple(shape)), INPUT_DEFAULTS.get(name) if len(shape) == 2 else None, is_mask)
 
     def _symbol(self, name: str, axis: int, size: Any) -> str:
-        """Sizes of different labels differ, but a text model's inputs share their batch and their tokens."""
+        """Names an input's dynamic axis. Different labels differ, but a text model's inputs share batch and tokens."""
         label = None if isinstance(size, int) else size.value
         key = label or (name, axis)
         if key not in self._symbols:
-            is_text = (
-                name in TOKEN_INPUTS and axis < 2 and not any("past" in own.name for own in self._model.graph.inputs)
-            )
+            inputs = self._model.graph.inputs
+            is_text = name in TOKEN_INPUTS and axis < 2 and not any("past" in value.name for value in inputs)
             is_shared = is_text or (axis == 0 and self._joins_batches)
-            labels = {getattr(own, "value", None) for value in self._model.graph.inputs for own in value.shape or ()}
-            own = re.sub(r"\W|^(?=\d)", "_", label or f"{name}_{axis}", flags=re.ASCII)
-            wanted = ("batch", "tokens")[axis] if is_shared or (axis == 0 and "batch" not in labels) else own
+            labels = {getattr(length, "value", None) for value in inputs for length in value.shape or ()}
+            plain = re.sub(r"\W|^(?=\d)", "_", label or f"{name}_{axis}", flags=re.ASCII)
+            wanted = ("batch", "tokens")[axis] if is_shared or (axis == 0 and "batch" not in labels) else plain
             while not is_shared and wanted in self._symbols.values():
-                wanted = own if wanted == "batch" != own else f"{wanted}_"
+                wanted = plain if wanted == "batch" != plain else f"{wanted}_"
             self._symbols[key] = wanted
         return self._symbols[key]
 
     def _needed(self, outputs: list[str]) -> list[tuple[str, Any]]:
-        """In order, each with the spelling that ends in it, if there is one. A spelling's inner nodes are skipped."""
+        """The values to translate, in order, each with any spelling that ends in it and stands for its inner nodes."""
         needed, found = set(outputs), []
         for name in outputs:
             expect(name in self._done or name in self._nodes, f"nothing defines the output {name!r}")
@@ -183,40 +181,27 @@ class _Translator:
         expect(name in self._done, f"Octavo gives only the first output of the {node.op_type} {node.name!r}")
 
     def _result(self, name: str, node: Any, spelling: Any) -> Any:
-        values, op, own = self._values, node.op_type, self._source.producers[name]
+        values, op, read = self._values, node.op_type, self._source.producers[name]
         if spelling is not None:
-            result = spelling[1](values, {key: self._done[value] for key, value in spelling[0].items()}, own.attrs)
+            result = spelling[1](values, {key: self._done[value] for key, value in spelling[0].items()}, read.attrs)
             expect(result is not None, "its quantized operands are not constants")
             return result
         if node.domain or op not in _OPERATORS:
-            advice = (
-                " Give the model as it was before ONNX Runtime's optimizer fused it."
-                if node.domain == "com.microsoft"
-                else ""
-            )
+            is_fused = node.domain == "com.microsoft"
+            advice = " Give the model as it was before ONNX Runtime's optimizer fused it." if is_fused else ""
             raise OctavoError(f"Octavo does not support the operator {f'{node.domain}.'.lstrip('.')}{op}.{advice}")
-        call = Call([value and self._done[value] for value in own.inputs], own.attrs, self._opset, len(node.outputs))
-        if (
-            op == "Cast"
-            and call.attrs["to"] in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-            and not is_known(call.inputs[0])
-        ):
+        call = Call([value and self._done[value] for value in read.inputs], read.attrs, self._opset, len(node.outputs))
+        to_half = op == "Cast" and call.attrs["to"] in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        if to_half and not is_known(call.inputs[0]):
             return quantization.to_half(values, call)
         has_dropped_casts = keys.DROPPED_CASTS in node.metadata_props
         if has_dropped_casts and op == "MatMul":
-            call = replace(
-                call,
-                inputs=[
-                    cast_dynamically(values.builder, values.tensor(call.inputs[0]), "token", False),
-                    call.inputs[1],
-                ],
-            )
+            rows = cast_dynamically(values.builder, values.tensor(call.inputs[0]), "token", False)
+            call = replace(call, inputs=[rows, call.inputs[1]])
         for result in (on_sizes(op, call), quantization.on_codes(op, values, call)):
             if result is not None:
                 return result
         result = _OPERATORS[op](values, call)
-        return (
-            cast_dynamically(values.builder, result, "token", False)
-            if has_dropped_casts and op == "Softmax"
-            else result
-        )
+        if has_dropped_casts and op == "Softmax":
+            return cast_dynamically(values.builder, result, "token", False)
+        return result

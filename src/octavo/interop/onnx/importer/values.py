@@ -6,7 +6,7 @@ from Shape. Only what an operator really reads at run time becomes a node or a c
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,8 @@ def size_array(values: Any) -> Array:
 
 
 class Values:
+    """The builder, and the conversions from each kind of value."""
+
     def __init__(self, stored_elements: int) -> None:
         self.builder = Builder()
         self._computed, self._most_computed = 0, limits.COMPUTED_ELEMENTS + _COPIES_OF_STORED * stored_elements
@@ -55,7 +57,7 @@ class Values:
         self._added: dict[int, tuple[object, str]] = {}
 
     def spend(self, elements: int) -> None:
-        """Called before an array is worked out, since a few nodes can describe one of any size."""
+        """Counts elements against the limit before they are computed, since a few nodes can describe any number."""
         self._computed += elements
         limits.check(self._computed, self._most_computed, "the graph", "elements in constants that it computes")
 
@@ -65,6 +67,10 @@ class Values:
         if id(value) not in self._added:
             self._added[id(value)] = value, self._add(value)
         return self._added[id(value)][1]
+
+    def operands(self, call: Call, count: int) -> list[Any]:
+        """A node's first inputs as values of our graph, with None for those that are absent."""
+        return [None if x is None else self.tensor(x) for x in map(call.optional, range(count))]
 
     def _add(self, value: Any) -> str:
         b, name = self.builder, self.names.get(id(getattr(value, "elements", value)), (None, None))[1]
@@ -79,9 +85,8 @@ class Values:
             parts = [b.reshape(b.size_value(size), (1,)) for size in value.ravel().tolist()]
             return b.reshape(parts[0] if len(parts) == 1 else b.emit("concat", *parts, axis=0), value.shape)
         with np.errstate(over="ignore"):
-            return b.constant(
-                value.astype({"b": bool, "i": np.int64, "u": np.int64}.get(value.dtype.kind, np.float32)), name
-            )
+            dtype = {"b": bool, "i": np.int64, "u": np.int64}.get(value.dtype.kind, np.float32)
+            return b.constant(value.astype(dtype), name)
 
     def shape(self, value: Any) -> Shape:
         return value.shape if is_known(value) else self.builder.shape(self.tensor(getattr(value, "source", value)))
@@ -108,3 +113,6 @@ class Values:
             raise OctavoError(f"its {what} depends on the values of the inputs")
         limits.check(array.size, limits.NODES, f"its {what}", "entries")
         return array.ravel().tolist()
+
+
+Translator = Callable[[Values, Call], Any]

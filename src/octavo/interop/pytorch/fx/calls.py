@@ -64,9 +64,9 @@ def _reduce(table: Table, x: Ref, *, axis: int, reduction: str) -> Ref:
 
 def _recurrent(table: Table, gates: Ref, weight: Ref, bias: Ref, start: Ref, *, cell: str, reverse: bool) -> Ref:
     """PyTorch's layer, with an identity for the input's weight, which has been applied already."""
-    call = table.call
-    parts = call("torch.chunk", call("torch.unsqueeze", start, 0), 1 + (cell == "lstm"), 2)
-    state = [call("torch.clone", call("operator.getitem", parts, place)) for place in range(1 + (cell == "lstm"))]
+    call, count = table.call, 2 if cell == "lstm" else 1
+    parts = call("torch.chunk", call("torch.unsqueeze", start, 0), count, 2)
+    state = [call("torch.clone", call("operator.getitem", parts, place)) for place in range(count)]
     parameters = [call("torch.diag", call("torch.ones_like", bias)), weight, call("torch.zeros_like", bias), bias]
     function = f"torch.{cell}" if cell in ("lstm", "gru") else f"torch.rnn_{cell}"
     gates = call("torch.flip", gates, [1]) if reverse else gates

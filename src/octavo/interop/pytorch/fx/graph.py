@@ -49,7 +49,7 @@ def to_fx_table(graph: Graph) -> Table:
 
 
 def _layer_paths(graph: Graph) -> dict[str, str]:
-    """The attribute under which each node keeps its own: its module's path if it stands for that module."""
+    """The attribute path that holds each node's tensors: its module's path, if it stands for that module."""
     attributes = _as_attributes(node.origin.module for node in graph.nodes)
     modules = set(attributes.values())
     around = {module.rsplit(".", cut)[0] for module in modules for cut in range(1, module.count(".") + 1)} | {""}
@@ -71,7 +71,8 @@ def _as_attributes(modules: Iterable[str]) -> dict[str, str]:
         if module not in paths:
             parent, _, name = module.rpartition(".")
             name = re.sub(r"\W", "_", name)
-            name += "_" * (keyword.iskeyword(name) or (not parent and name.lstrip("_") in _GRAPH_MODULE_NAMES))
+            if keyword.iskeyword(name) or (not parent and name.lstrip("_") in _GRAPH_MODULE_NAMES):
+                name += "_"
             path = f"{attribute(parent)}.{name}".lstrip(".")
             while path in paths.values():
                 path += "_"
@@ -85,11 +86,8 @@ class Writer:
     def __init__(self, graph: Graph, as_dmx: bool = True) -> None:
         self.graph, self.table = graph, Table()
         layers = [node for node in graph.nodes if family_of(node) != "shape"]
-        self.lone = (
-            layers[0]
-            if as_dmx and len(layers) == 1 and all(spec.default is None for spec in graph.inputs.values())
-            else None
-        )
+        is_lone = as_dmx and len(layers) == 1 and all(spec.default is None for spec in graph.inputs.values())
+        self.lone = layers[0] if is_lone else None
         self.paths = {self.lone.name: ""} if self.lone else _layer_paths(graph)
         self.values: dict[str, Ref] = {}
         self.waiting_inputs = list(graph.inputs)
@@ -108,19 +106,16 @@ class Writer:
             self._value(name)
         results = {name: self._value(value) for name, value in graph.outputs.items()}
         is_tuple = list(results) == [f"output_{index}" for index in range(len(results))]
-        table.add(
-            "output",
-            "output",
-            results.get("output") if list(results) == ["output"] else (*results.values(),) if is_tuple else results,
-        )
+        returned = results["output"] if list(results) == ["output"] else (*results.values(),) if is_tuple else results
+        table.add("output", "output", returned)
         return table
 
     def _declare_inputs(self) -> None:
         graph, table, self.waiting_inputs = self.graph, self.table, []
         specs = list(graph.inputs.items())
         for index, (name, _) in enumerate(specs):
-            optional = all(spec.default is not None for _, spec in specs[index:])
-            self.values[name] = table.add("placeholder", re.sub(r"\W", "_", name), *[None] * optional)
+            default = [None] if all(spec.default is not None for _, spec in specs[index:]) else []
+            self.values[name] = table.add("placeholder", re.sub(r"\W", "_", name), *default)
         for name in graph.ignored_inputs:
             table.add("placeholder", name, None)
         for name, spec in specs:
@@ -171,10 +166,9 @@ class Writer:
         return self.size(value) if isinstance(value, sizes.Expression) else value
 
     def _decoded(self, name: str, cast: Cast | None) -> Array:
-        graph = self.graph
-        return (
-            apply_cast(graph.codes[name], cast, graph.stored) if cast and name in graph.codes else graph.constants[name]
-        )
+        if cast and name in self.graph.codes:
+            return apply_cast(self.graph.codes[name], cast, self.graph.stored)
+        return self.graph.constants[name]
 
     def _node(self, node: Node) -> Ref:
         table, path = self.table, self.paths.get(node.name, "")
@@ -203,9 +197,8 @@ class Writer:
         path, stem = self.paths[node.name], "weight_" if slot == "weight" else f"{slot}_cast."
         for field, function in (("offset", "torch.sub"), ("multiplier", "torch.mul")):
             if name := getattr(cast, field):
-                x = table.call(
-                    function, x, table.attribute(path, stem + field, functools.partial(self.decoded, name, None))
-                )
+                vector = table.attribute(path, stem + field, functools.partial(self.decoded, name, None))
+                x = table.call(function, x, vector)
         scale, zero_point = (
             table.attribute(path, stem + field, functools.partial(self._scaling, cast, index, kind.shape, axis))
             for index, field in enumerate(("scale", "zero_point"))

@@ -17,13 +17,13 @@ _NAMESPACES = {"torch": torch, "operator": operator, "octavo": torch.ops.octavo}
 
 
 def _for_each_value(part: Any, x: Any) -> Any:
-    """A scale or zero point may have one entry for each equal block along the last axis."""
+    """Repeats a scale or zero point that has one entry for each equal block along the last axis."""
     in_blocks = part.ndim and 1 < part.shape[-1] < x.shape[-1]
     return part.repeat_interleave(x.shape[-1] // part.shape[-1], dim=-1) if in_blocks else part
 
 
 def _quantize(x: Any, scale: Any, zero_point: Any, format: str, axis: int = -1) -> Any:
-    """The format's elements. If it finds its scales at each call, they come multiplied by those."""
+    """Rounds to the format's elements. If it finds its scales at each call, they come multiplied by those."""
     parsed, values = parse_format(format), x.detach().float().numpy()
     scales, zero_points = (_for_each_value(part, x).detach().float().numpy() for part in (scale, zero_point))
     with np.errstate(all="ignore"):
@@ -80,6 +80,5 @@ def to_graph_module(table: Table) -> Any:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not reference an nn.Module")  # a norm's shape and epsilon
-        return torch.fx.GraphModule(
-            {target: attribute(read()) for target, read in table.attributes.items()}, graph
-        ).eval()
+        attributes = {target: attribute(read()) for target, read in table.attributes.items()}
+        return torch.fx.GraphModule(attributes, graph).eval()

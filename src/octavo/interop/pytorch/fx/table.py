@@ -25,8 +25,8 @@ class Global(Ref):
 
 
 @dataclass(frozen=True)
-class Row:
-    """A function's `target` is its dotted name. `module` is the path in the source model."""
+class FxRow:
+    """One FX node. A function's `target` is its dotted name, and `module` is the path in the source model."""
 
     opcode: str
     name: str
@@ -38,9 +38,9 @@ class Row:
 
 @dataclass
 class Table:
-    """`attributes` gives what each get_attr reads, on demand, since printing needs none of them."""
+    """An FX graph as rows. `attributes` gives what each get_attr reads on demand, since printing needs none."""
 
-    rows: list[Row] = field(default_factory=list)
+    rows: list[FxRow] = field(default_factory=list)
     attributes: dict[str, Callable[[], Any]] = field(default_factory=dict)
     module: str = ""
     _names: set[str] = field(default_factory=lambda: set(_TAKEN))
@@ -52,13 +52,13 @@ class Table:
             self._counts[stem] = self._counts.get(stem, 0) + 1
             name = f"{stem}_{self._counts[stem]}"
         self._names.add(name)
-        self.rows.append(Row(opcode, name, target, args, kwargs, self.module))
+        self.rows.append(FxRow(opcode, name, target, args, kwargs, self.module))
         return Ref(name)
 
     def call(self, function: str, *args: Any, name: str | None = None, **kwargs: Any) -> Ref:
         return self.add("call_function", function, *args, name=name or function.rpartition(".")[2], **kwargs)
 
     def attribute(self, path: str, name: str, value: Callable[[], Any]) -> Ref:
-        """The path is empty, or ends in a dot."""
+        """Adds a get_attr row. The path is empty, or ends in a dot."""
         self.attributes[path + name] = value
         return self.add("get_attr", path + name, name=name)

@@ -21,14 +21,14 @@ def channels_last(table: Table, x: Ref, rank: int) -> Ref:
 def _padded(table: Table, x: Ref, fill: float, window: dict[str, Any], most: float) -> tuple[Ref, tuple[int, ...]]:
     """The operand, and the padding that is left to the operator, which takes at `most` that share of its kernel."""
     before, after = window["before"], window["after"]
-    if before == after and all(own <= size * most for own, size in zip(before, window["kernel"], strict=True)):
+    if before == after and all(amount <= size * most for amount, size in zip(before, window["kernel"], strict=True)):
         return x, before
     amounts = [amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair]
     return table.call(f"{_F}.pad", x, amounts, value=fill), (0,) * len(before)
 
 
 def convolve(table: Table, x: Ref, filters: Ref, bias: Any, *, groups: int, **window: Any) -> Ref:
-    """In PyTorch's layout."""
+    """A convolution of operands that are in PyTorch's layout already."""
     x, padding = _padded(table, x, 0.0, window, math.inf)
     settings = window["stride"], padding, window["dilation"], groups
     return table.call(f"{_F}.conv{len(padding)}d", x, filters, bias, *settings, name="_output")
@@ -42,9 +42,8 @@ def conv(table: Table, x: Ref, weight: Ref, bias: Ref | None, **attrs: Any) -> R
 
 def pool(table: Table, x: Ref, *, reduction: str, **window: Any) -> Ref:
     kernel, stride, axes = window["kernel"], window["stride"], len(window["kernel"])
-    x, padding = _padded(
-        table, channels_first(table, x, axes + 2), -math.inf if reduction == "max" else 0.0, window, 0.5
-    )
+    fill = -math.inf if reduction == "max" else 0.0
+    x, padding = _padded(table, channels_first(table, x, axes + 2), fill, window, 0.5)
     if reduction == "max":
         x = table.call(f"{_F}.max_pool{axes}d", x, kernel, stride, padding, window["dilation"])
     else:

@@ -22,7 +22,7 @@ from octavo.support.quiet import quiet
 
 
 def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -> Graph:
-    """Without `dynamic_shapes`, first axes are dynamic, and for a `text` model, token axes too."""
+    """Traces a module into a graph. By default first axes are dynamic, and for a `text` model token axes too."""
     example = model.example
     axes = _default_axes(example, text) if dynamic_shapes is None else _declared_axes(model, dynamic_shapes)
     # Export fixes any size that is 1 in the example. It grows to a size that no unrelated axis has.
@@ -66,7 +66,7 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
 def graph_of(
     program: Any, example: Mapping[str, Array], outputs: list[str], chosen: Mapping[tuple[int, int], str]
 ) -> tuple[Graph, Symbols]:
-    """`chosen` are the names that the caller gave to axes."""
+    """Translates a program, and gives its symbols too. `chosen` are the names that the caller gave to axes."""
     symbols = name_symbols(program, list(example), chosen)
     inputs = {
         name: _describe_input(name, array, symbols.shape(node.meta["val"]))

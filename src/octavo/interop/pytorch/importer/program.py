@@ -73,16 +73,11 @@ def import_program(program: Any, example: Any) -> tuple[Graph, TorchModel]:
     placeholders = user_placeholders(program)
     given = pytree.tree_leaves(program.example_inputs if example is None else example)
     tensors = [leaf for leaf in given if hasattr(leaf, "shape")]
-    if len(tensors) != len(placeholders):
-        raise OctavoError(
-            f"the program needs an example of its inputs: {', '.join(node.name for node in placeholders)}"
-        )
     names = [node.name for node in placeholders]
-    by_name = (
-        example
-        if isinstance(example, dict) and example.keys() == set(names)
-        else dict(zip(names, tensors, strict=True))
-    )
+    if len(tensors) != len(names):
+        raise OctavoError(f"the program needs an example of its inputs: {', '.join(names)}")
+    is_named = isinstance(example, dict) and example.keys() == set(names)
+    by_name = example if is_named else dict(zip(names, tensors, strict=True))
     model = TorchModel(_Runner(program), {name: by_name[name] for name in names})
     try:
         outputs = model(model.example)
@@ -90,6 +85,6 @@ def import_program(program: Any, example: Any) -> tuple[Graph, TorchModel]:
         raise OctavoError(f"the program fails on its example: {first_line(error)}") from error
     graph, _ = graph_of(program, model.example, list(outputs), {})
     limits = {
-        name: Limits(1 if own.least <= _LEAST_TRACED else own.least, own.most) for name, own in graph.limits.items()
+        name: Limits(1 if span.least <= _LEAST_TRACED else span.least, span.most) for name, span in graph.limits.items()
     }
     return replace(graph, limits=limits), model

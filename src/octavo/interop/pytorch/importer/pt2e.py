@@ -49,7 +49,7 @@ def _quantizer_of(node: Any) -> Any:
 
 
 class Dequantizer:
-    """`stored` has the tensor of each placeholder that is not an input."""
+    """Turns each dequantize into a cast or a constant. `stored` has each placeholder's tensor, but for inputs."""
 
     def __init__(self, builder: Builder, stored: Mapping[Any, Any]) -> None:
         self._builder, self._stored = builder, stored
@@ -63,7 +63,7 @@ class Dequantizer:
         return self._is_constant[node]
 
     def _known(self, argument: Any) -> Any:
-        """PyTorch itself works out what depends on no input, such as the codes of a weight that was not folded."""
+        """Has PyTorch compute what depends on no input, such as the codes of a weight that was not folded."""
 
         def compute(node: Any) -> Any:
             expect(self._is_known(node), "its scale is neither a constant nor chosen from its own input")
@@ -91,14 +91,18 @@ class Dequantizer:
         expect(self._blocks(node, x) == self._blocks(source, x), "it has other blocks than its input was quantized in")
         if chooser is not None and "choose_qparams" in _name(chooser) and chooser.args[0] is source.args[0]:
             expect(given["scale"] is scale, "it has another scale than its input was quantized with")
-            is_chosen = [chooser in getattr(own.get("zero_point"), "args", ()) for own in (made, given)]
-            others = [own.get("zero_point") for own, chosen in zip((made, given), is_chosen, strict=True) if not chosen]
+            is_chosen = [chooser in getattr(args.get("zero_point"), "args", ()) for args in (made, given)]
+            others = [
+                args.get("zero_point") for args, chosen in zip((made, given), is_chosen, strict=True) if not chosen
+            ]
             are_zero = all(other is None or not _array(self._known(other)).any() for other in others)
             expect(not others or (are_zero and _is_symmetric(chooser) and ends[0] < 0), _OTHER_ZERO_POINT)
             return self._dynamic(x, chooser, ends)
         scaling, read = (
-            Scaling(*(_array(self._known(0 if own.get(key) is None else own[key])) for key in ("scale", "zero_point")))
-            for own in (made, given)
+            Scaling(
+                *(_array(self._known(0 if args.get(key) is None else args[key])) for key in ("scale", "zero_point"))
+            )
+            for args in (made, given)
         )
         expect(_are_equal(scaling.scale, read.scale), "it has another scale than its input was quantized with")
         expect(_are_equal(scaling.zero_point, read.zero_point), _OTHER_ZERO_POINT)
@@ -126,13 +130,9 @@ class Dequantizer:
         per: str | int = "token" if "token" in name else "tensor"
         if block := given.get("block_size"):
             by_row = all(step == 1 for step in block[:-1])
-            expect(
-                by_row
-                or all(
-                    isinstance(step, torch.fx.Node) or step == size for step, size in zip(block, shape, strict=True)
-                ),
-                "its blocks span tokens",
-            )
+            steps = zip(block, shape, strict=True)
+            is_whole = (isinstance(step, torch.fx.Node) or step == size for step, size in steps)
+            expect(by_row or all(is_whole), "its blocks span tokens")
             per = "tensor" if not by_row else "token" if block[-1] == shape[-1] else block[-1]
         return cast_dynamically(self._builder, x, per, _is_symmetric(chooser), ends[1] - ends[0] + 1)
 
@@ -142,11 +142,8 @@ class Dequantizer:
             return self._builder.constant(_array(self._known(node)), source.name)
         codes, scale, zero_point = (self._known(given.get(key)) for key in ("input", "scale", "zero_point"))
         grid, (lowest, highest) = _grid(given | {"dtype": codes.dtype})
-        grid = (
-            Integer(4, lowest < 0)
-            if highest - lowest < 16 and lowest >= -8 and highest < (8 if lowest < 0 else 16)
-            else grid
-        )
+        if highest - lowest < 16 and lowest >= -8 and highest < (8 if lowest < 0 else 16):
+            grid = Integer(4, lowest < 0)
         parts = codes.numpy(), grid, _array(scale), _array(zero_point)
         last = given.get("group_size") or (codes.shape[-1] if "token" in name else None)
         if block := given.get("block_size") or (last and (*[1] * (codes.ndim - 1), last)):

@@ -22,27 +22,19 @@ from torch.utils._sympy import functions as size_functions
 _PLAIN_FILE = re.compile(r"archive_\w+|byteorder|\.data/\w+|extra/.*|data/(weights/weight|constants/tensor)_\d+")
 _NAME = re.compile(r"[\w.\-/ ]*")  # nothing that could call, assign, or end a string or a line
 _FREE_TEXT = ("metadata", "as_string", "as_strings", "guards_code", "torch_version")
+_KEYED_BY_NAMES = ("tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values")
 _ON_SIZES = re.compile(
     r"_operator\.(getitem|add|sub|mul|floordiv|truediv|mod|pow|neg|pos|and_|or_|eq|ne|lt|le|gt|ge)"
     r"|torch\._?sym_(int|float|not|min|max|ite|sum|sqrt)|math\.(ceil|floor|trunc)"
 )
 _OPERATOR = re.compile(r"torch\.ops\.(aten|prims|quantized_decomposed|torchao|higher_order)(\.\w+){1,2}", re.ASCII)
 _TOUCHES_FILES = ("from_file", "save")
-_SIZE_SYNTAX = (
-    ast.BinOp,
-    ast.UnaryOp,
-    ast.Compare,
-    ast.operator,
-    ast.unaryop,
-    ast.cmpop,
-    ast.keyword,
-    ast.Name,
-    ast.Load,
-)
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop)
+_SIZE_SYNTAX = (*_ARITHMETIC, ast.Constant, ast.keyword, ast.Name, ast.Load)
 
 
 class NotOnlyDataError(Exception):
-    """What the file has that could run code."""
+    """The file has something that could run code, which the message names."""
 
 
 def screen(path: Path) -> None:
@@ -76,15 +68,10 @@ def _holds_only_tensors(pickled: bytes) -> bool:
 
 def _check_graph(value: Any, key: str) -> None:
     if isinstance(value, dict):
-        for own, item in value.items():
-            _require(_is_size(own) if key == "range_constraints" else _NAME.fullmatch(own), "the name", own)
-            if own not in _FREE_TEXT or key in (
-                "tensor_values",
-                "sym_int_values",
-                "sym_bool_values",
-                "sym_float_values",
-            ):
-                _check_graph(item, own)
+        for name, item in value.items():
+            _require(_is_size(name) if key == "range_constraints" else _NAME.fullmatch(name), "the name", name)
+            if name not in _FREE_TEXT or key in _KEYED_BY_NAMES:
+                _check_graph(item, name)
     elif isinstance(value, list):
         for item in value:
             _check_graph(item, key)
@@ -127,6 +114,6 @@ def _is_size(text: str) -> bool:
             case ast.Call(ast.Name(name)):
                 kind = getattr(size_functions, name, None) or getattr(sympy, name, None)
                 return isinstance(kind, type) and issubclass(kind, sympy.Basic)
-        return isinstance(node, (ast.Constant, *_SIZE_SYNTAX))
+        return isinstance(node, _SIZE_SYNTAX)
 
     return all(map(is_plain, ast.walk(ast.parse(text, mode="eval").body)))

@@ -40,7 +40,7 @@ def with_checked_limits(
     symbols: Symbols,
     declared: Mapping[str, DeclaredAxis],
 ) -> Graph:
-    """Runs the module wherever the trace may not hold. Its own limits are kept; a different path is refused."""
+    """Sets the graph's size limits by running the module wherever the trace may not hold. A branch is refused."""
     limits = {
         name: Limits(declared.get(name, DeclaredAxis()).least, traced.most) for name, traced in symbols.limits.items()
     }
@@ -66,11 +66,12 @@ def with_checked_limits(
             if size < traced.least:
                 limits[name] = replace(limits[name], least=size + 1)
             continue
-        if _agrees(graph, inputs, expected):
+        found = _try_running(graph, inputs)
+        if found is not None and all(_agrees(found.get(output), array) for output, array in expected.items()):
             continue
         if size > (traced.most or size) >= _LONG:
             continue  # such as a table of positions that grows. The limit keeps these sizes out
-        if size < traced.least and not _runs(graph, inputs) and size <= 2:
+        if size < traced.least and found is None and size <= 2:
             limits[name] = replace(limits[name], least=size + 1)  # such as x[:, 1:], which is empty there
             continue
         raise OctavoError(
@@ -81,26 +82,16 @@ def with_checked_limits(
     return replace(graph, limits=limits)
 
 
-def _runs(graph: Graph, inputs: Mapping[str, Array]) -> bool:
+def _try_running(graph: Graph, inputs: Mapping[str, Array]) -> Mapping[str, Array] | None:
     try:
-        interpret(graph, inputs)
+        return interpret(graph, inputs)
     except OctavoError:
-        return False
-    return True
+        return None
 
 
-def _agrees(graph: Graph, inputs: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
-    """Shapes may differ by axes of 1, which a module's `squeeze()` drops and we keep."""
-    try:
-        found = interpret(graph, inputs)
-    except OctavoError:
+def _agrees(ours: Array | None, theirs: Array) -> bool:
+    """Whether two results are close. Shapes may differ by axes of 1, which a module's `squeeze()` drops and we keep."""
+    if ours is None or ours.size != theirs.size:
         return False
-    for name, theirs in expected.items():
-        ours, scale = found.get(name), np.abs(theirs[np.isfinite(theirs)].astype(np.float64)).max(initial=0)
-        if (
-            ours is None
-            or ours.size != theirs.size
-            or not np.allclose(ours.ravel(), theirs.ravel(), 0, 1e-3 * scale + 1e-6, True)
-        ):
-            return False
-    return True
+    scale = np.abs(theirs[np.isfinite(theirs)].astype(np.float64)).max(initial=0)
+    return np.allclose(ours.ravel(), theirs.ravel(), 0, 1e-3 * scale + 1e-6, True)

@@ -19,7 +19,7 @@ _MULTIHEAD = functional.multi_head_attention_forward
 
 @contextlib.contextmanager
 def plain_attention() -> Iterator[None]:
-    """PyTorch's merges heads into the batch, where no pass can tell them apart, and branches on its mask's values."""
+    """Replaces PyTorch's multi-head attention, which merges heads into the batch and branches on its mask's values."""
     with (
         mock.patch.object(functional, "multi_head_attention_forward", _multihead_attention),
         mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
@@ -52,7 +52,9 @@ def _multihead_attention(*arguments: Any, **options: Any) -> Any:
     mask = None if is_causal else _joint_mask(call, query.shape[0])
 
     added = [] if call.bias_k is None else [(call.bias_k, call.bias_v)]
-    for pair in added + [(key.new_zeros(1, 1, key.shape[2]),) * 2] * call.add_zero_attn:
+    if call.add_zero_attn:
+        added.append((key.new_zeros(1, 1, key.shape[2]),) * 2)
+    for pair in added:
         key, value = (
             torch.cat([x, row.expand(x.shape[0], 1, -1)], 1) for x, row in zip((key, value), pair, strict=True)
         )
@@ -72,7 +74,7 @@ def _multihead_attention(*arguments: Any, **options: Any) -> Any:
 
 
 def _joint_mask(call: SimpleNamespace, batch: Any) -> Any:
-    """Additive, and broadcasting to [batch, heads, queries, keys]."""
+    """The attention and padding masks as one additive mask, which broadcasts to [batch, heads, queries, keys]."""
     pairs, keys = (
         mask if mask is None or mask.is_floating_point() else torch.where(mask, -math.inf, 0.0)
         for mask in (call.attn_mask, call.key_padding_mask)
@@ -87,7 +89,7 @@ def _joint_mask(call: SimpleNamespace, batch: Any) -> Any:
 
 @contextlib.contextmanager
 def without_unrolling() -> Iterator[None]:
-    """Tracing keeps a recurrent layer as one node, but finds its shapes by unrolling it, which fixes the length."""
+    """Finds a recurrent layer's shapes directly. Tracing would unroll it for that, which fixes the length."""
     aten, composite = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
     operators = [layer.input for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
     with contextlib.ExitStack() as patches:
@@ -114,12 +116,12 @@ class NoBagsError(Exception):
 
 @contextlib.contextmanager
 def checked_bags() -> Iterator[None]:
-    """PyTorch's embedding bag trusts its offsets, and bad ones crash the process."""
+    """Checks an embedding bag's offsets. PyTorch trusts them, and bad ones crash the process."""
     unchecked = torch.embedding_bag
 
     def embedding_bag(table: Any, ids: Any, offsets: Any, *options: Any) -> Any:
         includes_last = len(options) > 4 and options[4]
-        bounds = offsets.tolist() + [len(ids)] * (not includes_last)
+        bounds = offsets.tolist() if includes_last else [*offsets.tolist(), len(ids)]
         if len(bounds) < 2 or bounds != sorted(bounds) or (bounds[0], bounds[-1]) != (0, len(ids)):
             raise NoBagsError
         return unchecked(table, ids, offsets, *options)

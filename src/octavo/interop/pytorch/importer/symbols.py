@@ -53,11 +53,11 @@ _OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
 
 @dataclass(frozen=True)
 class Symbols:
-    """`axes` names the dynamic axes of the inputs, by input and axis. `example` holds each name's traced size."""
+    """A program's symbolic sizes under our names, with their limits and the guards of its trace."""
 
-    axes: Mapping[tuple[int, int], str]
-    names: Mapping[Any, str]
-    example: Mapping[str, int]
+    axes: Mapping[tuple[int, int], str]  # each dynamic axis's name, by input and axis
+    names: Mapping[Any, str]  # by SymPy's symbol
+    example: Mapping[str, int]  # each name's traced size
     limits: dict[str, Limits]
     guards: Sequence[Any]
 
@@ -94,7 +94,7 @@ class Symbols:
         raise OctavoError(f"with a size ({expression}) that does not follow from the sizes of the inputs")
 
     def _extreme(self, function: str, left: Size, right: Size) -> Size:
-        """The one that wins at every allowed size, where that is plain, so that equal sizes are spelled alike."""
+        """A min or max, simplified if one side wins at every allowed size, so that equal sizes are spelled alike."""
         names = sizes.symbols_in(gap := left - right)
         if len(names) == 1 and sizes.is_polynomial(gap):
             (name,) = names
@@ -149,10 +149,10 @@ class Symbols:
 
 
 def name_symbols(program: Any, input_names: Sequence[str], chosen: Mapping[tuple[int, int], str]) -> Symbols:
-    """`chosen` are the names that the caller gave to axes.
+    """Names a program's symbolic sizes. `chosen` are the names that the caller gave to axes.
 
-    Export leaves sizes apart unless the model compares them, so first axes of equal length are joined here,
-    as are the token axes of a text model's inputs.
+    Export leaves sizes apart unless the model compares them, so first axes of equal length are joined here, as are the
+    token axes of a text model's inputs.
     """
     names: dict[Any, str] = {}
     axes: dict[tuple[int, int], str] = {}

@@ -50,9 +50,8 @@ class TorchModel:
         if group.idx == 1:
             return _join([first, *rest])
         positional = _parameters(self.module)
-        return "_".join(
-            filter(None, [positional[first.idx] if first.idx < len(positional) else f"input_{first.idx}", _join(rest)])
-        )
+        name = positional[first.idx] if first.idx < len(positional) else f"input_{first.idx}"
+        return "_".join(filter(None, [name, _join(rest)]))
 
     @functools.cached_property
     def example(self) -> dict[str, Array]:
@@ -60,9 +59,8 @@ class TorchModel:
 
     def with_inputs(self, added: Mapping[str, Array]) -> TorchModel:
         arguments, options = self.arguments(self.example)
-        return TorchModel(
-            self.module, {**dict(zip(_parameters(self.module), arguments, strict=False)), **options, **added}
-        )
+        by_name = dict(zip(_parameters(self.module), arguments, strict=False))
+        return TorchModel(self.module, {**by_name, **options, **added})
 
     def arguments(self, inputs: Mapping[str, Array]) -> Any:
         leaves = list(self._leaves)
@@ -72,7 +70,7 @@ class TorchModel:
 
     @contextlib.contextmanager
     def evaluating(self, restores: bool = True) -> Iterator[None]:
-        """The caller's module gets its training flags back, and if this `restores`, its buffers' values."""
+        """Puts the module in eval mode, and then gives back its flags and, if this `restores`, its buffers' values."""
         renormed = [part.weight for part in self.module.modules() if getattr(part, "max_norm", None) is not None]
         buffers = [
             (buffer, buffer._version, buffer.detach().clone())

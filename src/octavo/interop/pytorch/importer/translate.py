@@ -35,7 +35,7 @@ _ON_NUMBERS = {
 
 
 def dtype_name(dtype: Any) -> str:
-    """Integers widen to 64 bits, and doubles narrow to floats."""
+    """The graph's dtype for PyTorch's. Integers widen to 64 bits, and doubles narrow to floats."""
     if dtype in (torch.float32, torch.float64):
         return "float32"
     if dtype in (torch.int64, torch.int32, torch.bool):
@@ -58,19 +58,14 @@ def _handler(target: Any) -> Handler | None:
 
 
 def _in_known_operators(program: Any) -> Any:
-    """Without in-place operators or `no_grad` blocks, and with PyTorch's own decomposition of those that we lack."""
+    """The program without in-place operators or `no_grad` blocks, and with the operators that we lack decomposed."""
     available = None
     for _ in range(_DECOMPOSITION_ROUNDS):
-        lacking = {
-            node.target
-            for node in program.graph.nodes
-            if isinstance(node.target, torch._ops.OpOverload) and _handler(node.target) is None
-        }
-        mutates = any(
-            getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in program.graph.nodes
-        )
-        has_no_grad_block = any(str(node.target) == "wrap_with_set_grad_enabled" for node in program.graph.nodes)
-        lacking = {op for op in lacking if re.match(r"aten\.(?!sym_|_assert)|prims", str(op))}
+        targets = [node.target for node in program.graph.nodes]
+        unhandled = {op for op in targets if isinstance(op, torch._ops.OpOverload) and _handler(op) is None}
+        lacking = {op for op in unhandled if re.match(r"aten\.(?!sym_|_assert)|prims", str(op))}
+        mutates = any(getattr(getattr(op, "_schema", None), "is_mutable", False) for op in targets)
+        has_no_grad_block = "wrap_with_set_grad_enabled" in map(str, targets)
         if lacking and available is None:
             available = torch.export.default_decompositions()
         table = {op: available[op] for op in lacking if available is not None and op in available}
@@ -99,7 +94,7 @@ def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:
 
 
 def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], output_names: Sequence[str]) -> Graph:
-    """`inputs` and `output_names` are the program's tensor inputs and outputs, in order."""
+    """Builds the graph. `inputs` and `output_names` are the program's tensor inputs and outputs, in order."""
     program = _in_known_operators(program)
     symbols = symbols.for_program(program)
     builder = Builder()

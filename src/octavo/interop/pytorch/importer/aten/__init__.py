@@ -1,40 +1,11 @@
-"""What each ATen operator means in our primitives. Importing a module here registers its handlers."""
+"""What each ATen operator means in our primitives. Every module here is imported, which registers its handlers."""
 
-from octavo.interop.pytorch.importer.aten import (
-    activations,
-    creation,
-    division,
-    einsum,
-    elementwise,
-    layers,
-    lookups,
-    movement,
-    norms,
-    padding,
-    recurrent,
-    reductions,
-    resampling,
-    sorting,
-    windows,
-)
+import importlib
+import pkgutil
+
 from octavo.interop.pytorch.importer.aten.registry import HANDLERS, Handler
 
-__all__ = [
-    "HANDLERS",
-    "Handler",
-    "activations",
-    "creation",
-    "division",
-    "einsum",
-    "elementwise",
-    "layers",
-    "lookups",
-    "movement",
-    "norms",
-    "padding",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "sorting",
-    "windows",
-]
+__all__ = ["HANDLERS", "Handler"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

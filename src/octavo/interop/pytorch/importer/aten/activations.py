@@ -6,14 +6,15 @@ from typing import Any
 
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
+from octavo.graph.ops.record import expect
 from octavo.interop.pytorch.importer.aten.elementwise import clamp, log1p
-from octavo.interop.pytorch.importer.aten.registry import along, axis_of, handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import along, axis_of, handles
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _MISH_IS_IDENTITY = 20.0  # from here on, in float32
 
 
-def _leaky(b: Builder, x: str, slope: str | float) -> str:
+def leaky(b: Builder, x: str, slope: str | float) -> str:
     return b.apply("where", b.apply("less", x, 0), b.apply("mul", x, slope), x)
 
 
@@ -23,8 +24,8 @@ handles("hardtanh")(lambda b, out, x, min_val=-1, max_val=1: clamp(b, out, x, mi
 handles("hardswish")(lambda b, out, x: b.apply("hardswish", x))
 handles("hardsigmoid")(lambda b, out, x: b.apply("div", clamp(b, out, b.apply("add", x, 3), 0, 6), 6))
 handles("gelu")(lambda b, out, x, approximate="none": b.apply("gelu" if approximate == "none" else "gelu_tanh", x))
-handles("leaky_relu")(lambda b, out, x, slope=0.01: _leaky(b, x, slope))
-handles("prelu")(lambda b, out, x, slope: _leaky(b, x, along(b, slope, 1, out.rank) if out.rank > 1 else slope))
+handles("leaky_relu")(lambda b, out, x, slope=0.01: leaky(b, x, slope))
+handles("prelu")(lambda b, out, x, slope: leaky(b, x, along(b, slope, 1, out.rank) if out.rank > 1 else slope))
 
 
 @handles("elu")
@@ -49,7 +50,7 @@ handles("log_sigmoid")(lambda b, out, x: _softplus(b, out, x, -1))
 
 @handles("mish")
 def _mish(b: Builder, out: Type, x: str) -> str:
-    """`tanh(log(1 + e))` is `n / (n + 2)`, where `n = e * (e + 2)`."""
+    """Mish, in which `tanh(log(1 + e))` is `n / (n + 2)`, where `n = e * (e + 2)`."""
     e = b.apply("exp", b.apply("minimum", x, _MISH_IS_IDENTITY))
     n = b.apply("mul", e, b.apply("add", e, 2))
     return b.apply("mul", x, b.apply("div", n, b.apply("add", n, 2)))
@@ -75,5 +76,5 @@ def _log_softmax(b: Builder, out: Type, x: str, dim: int, *_: Any, **__: Any) ->
 
 @handles("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def _dropout(b: Builder, out: Type, x: str, p: float, train: bool) -> str:
-    refuse_unless(not train or p == 0, "in training mode, which is random")
+    expect(not train or p == 0, "in training mode, which is random")
     return b.emit("dropout", x, p=float(p))

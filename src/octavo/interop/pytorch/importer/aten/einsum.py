@@ -30,7 +30,7 @@ def _einsum(b: Builder, out: Type, equation: str, operands: Sequence[str], path:
         _Term(b.convert(x, out.dtype), _spelled(labels, b.types[x].rank))
         for x, labels in zip(operands, given.split(","), strict=True)
     ]
-    lengths = {label: size for x, own in terms for label, size in zip(own, b.shape(x), strict=True) if size != 1}
+    lengths = {label: size for x, labels in terms for label, size in zip(labels, b.shape(x), strict=True) if size != 1}
     done, *waiting = (_diagonal(b, _without_ones(b, term)) for term in terms)
     while waiting:
         term = waiting.pop(0)
@@ -44,7 +44,7 @@ def _spelled(labels: str, rank: int) -> str:
 
 
 def _without_ones(b: Builder, term: _Term) -> _Term:
-    """An axis of 1 broadcasts, as one that is absent does."""
+    """Drops the axes of 1, which broadcast as absent ones do."""
     kept = [(label, size) for label, size in zip(term.labels, b.shape(term.value), strict=True) if size != 1]
     return _Term(b.reshape(term.value, [size for _, size in kept]), "".join(label for label, _ in kept))
 
@@ -52,8 +52,8 @@ def _without_ones(b: Builder, term: _Term) -> _Term:
 def _diagonal(b: Builder, term: _Term) -> _Term:
     for label, count in Counter(term.labels).items():
         if count > 1:
-            others = [axis for axis, own in enumerate(term.labels) if own != label]
-            x = b.transpose(term.value, others + [axis for axis, own in enumerate(term.labels) if own == label])
+            others = [axis for axis, other in enumerate(term.labels) if other != label]
+            x = b.transpose(term.value, others + [axis for axis, other in enumerate(term.labels) if other == label])
             picked = b.emit("gather", x, *[b.range(b.shape(x)[-1])] * count, axis=len(others))
             term = _Term(picked, term.labels.replace(label, "") + label)
     return term
@@ -72,7 +72,7 @@ def _arranged(b: Builder, term: _Term, order: str) -> str:
 
 def _is_constant(b: Builder, x: str) -> bool:
     node = b.producers.get(x)
-    return x in b.constants or (node is not None and len(node.operands) == 1 and _is_constant(b, node.operands[0]))
+    return x in b.constants or (node is not None and len(node.operands) == 1 and _is_constant(b, node.input))
 
 
 def _contract(b: Builder, left: _Term, right: _Term, needed: str, lengths: Mapping[str, Size]) -> _Term:

@@ -9,7 +9,8 @@ from typing import Any
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
 from octavo.graph.ops.elementwise import FUNCTIONS
-from octavo.interop.pytorch.importer.aten.registry import WIDTH, as_value, common_dtype, handles, refuse_unless
+from octavo.graph.ops.record import expect
+from octavo.interop.pytorch.importer.aten.registry import WIDTH, as_value, common_dtype, handles
 
 
 def call_function(name: str, b: Builder, out: Type, *operands: Any) -> str:
@@ -52,7 +53,7 @@ handles("masked_fill")(lambda b, out, x, mask, value: b.apply("where", mask, as_
 
 
 def _bitwise(name: str, b: Builder, out: Type, *operands: Any) -> str:
-    refuse_unless(out.dtype == "bool", "on integers")
+    expect(out.dtype == "bool", "on integers")
     return call_function(name, b, out, *operands)
 
 
@@ -67,7 +68,7 @@ def _xor(b: Builder, out: Type, x: Any, y: Any) -> str:
 
 @handles("mul")
 def _mul(b: Builder, out: Type, x: Any, y: Any) -> str:
-    """On booleans it is spelled as `and`, in which masks are read."""
+    """Multiplication. On booleans it is spelled as `and`, in which masks are read."""
     return call_function("and" if out.dtype == "bool" else "mul", b, out, x, y)
 
 
@@ -92,7 +93,7 @@ def truncate(b: Builder, out: Type, x: str) -> str:
 
 @handles("log1p")
 def log1p(b: Builder, out: Type, x: str) -> str:
-    """Near zero, the last term puts back what rounding took from `1 + x`."""
+    """`log(1 + x)`. Near zero, the last term puts back what rounding took from the sum."""
     x = b.convert(x, "float32")
     total = b.apply("add", x, 1)
     lost = b.apply("div", b.apply("sub", x, b.apply("sub", total, 1)), total)
@@ -101,7 +102,7 @@ def log1p(b: Builder, out: Type, x: str) -> str:
 
 @handles("expm1")
 def _expm1(b: Builder, out: Type, x: str) -> str:
-    """Through tanh, so that nothing cancels near zero."""
+    """`exp(x) - 1`, through tanh so that nothing cancels near zero."""
     x = b.convert(x, "float32")
     return b.apply("mul", b.apply("tanh", b.apply("mul", x, 0.5)), b.apply("add", b.apply("exp", x), 1))
 
@@ -120,7 +121,7 @@ def _pow(b: Builder, out: Type, x: Any, exponent: Any) -> str:
         return functools.reduce(functools.partial(b.apply, "mul"), [base] * int(exponent))
     if exponent in (0.5, -0.5):
         return b.apply("sqrt", base) if exponent > 0 else b.apply("div", 1, b.apply("sqrt", base))
-    refuse_unless(out.dtype == "float32", "on integers")
+    expect(out.dtype == "float32", "on integers")
     return b.apply("pow", base, as_value(b, exponent, "float32"))
 
 

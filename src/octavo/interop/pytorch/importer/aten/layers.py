@@ -7,12 +7,13 @@ import math
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
-from octavo.interop.pytorch.importer.aten.registry import handles, refuse_unless
+from octavo.graph.ops.record import expect
+from octavo.interop.pytorch.importer.aten.registry import handles
 
 
 @handles("matmul mm bmm mv dot")
 def _matmul(b: Builder, out: Type, left: str, right: str) -> str:
-    refuse_unless(out.dtype == "float32", "on integers")
+    expect(out.dtype == "float32", "on integers")
     right = b.reshape(right, (*b.shape(right), 1)) if b.types[right].rank == 1 else right
     return b.reshape(b.emit("matmul", b.with_rank(left, max(2, b.types[left].rank)), right), out.shape)
 
@@ -54,11 +55,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> str:
-    refuse_unless(dropout_p == 0, "with dropout, which is random")
+    expect(dropout_p == 0, "with dropout, which is random")
     if attn_mask is not None and b.dtype(attn_mask) == "bool":
         attn_mask = b.apply("where", attn_mask, 0.0, -math.inf)
     depth = b.shape(query)[-1]
-    refuse_unless(isinstance(depth, int), "with heads of varying size")
+    expect(isinstance(depth, int), "with heads of varying size")
     return b.attend(
         query, key, value, attn_mask, sizes.evaluate(depth, {}) ** -0.5 if scale is None else scale, is_causal
     )

@@ -9,10 +9,11 @@ import numpy as np
 
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
+from octavo.graph.ops.record import expect
 from octavo.graph.patterns import call, match, producer
 from octavo.graph.sizes import Size
 from octavo.interop.pytorch.importer.aten.movement import take_along
-from octavo.interop.pytorch.importer.aten.registry import handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import handles
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -22,7 +23,7 @@ handles("embedding")(lambda b, out, table, ids, *_, **__: b.emit("embedding", id
 @handles("embedding_renorm")
 def _renorm(b: Builder, out: Type, table: str, ids: str, max_norm: float, norm_type: float) -> str:
     """PyTorch shortens each row just before it is looked up, so shortening them all gives the same lookups."""
-    refuse_unless(table in b.constants, "on a table that is not a constant")
+    expect(table in b.constants, "on a table that is not a constant")
     lengths = np.linalg.norm(b.constants[table], norm_type, axis=1, keepdims=True)
     factors = np.where(lengths > max_norm, max_norm / (lengths + 1e-7), 1).astype(np.float32)
     return b.shared_constant(b.constants[table] * factors, f"{table}.renormed")
@@ -42,11 +43,11 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> list[str]:
-    bags: _Rows | _Runs
+    bags: _RowBags | _RaggedBags
     if _are_rows(b, ids, offsets) and not include_last_offset:
-        bags, ids = _Rows(b), b.producers[ids].operands[0]
+        bags, ids = _RowBags(b), b.producers[ids].input
     else:
-        bags = _Runs(b, ids, offsets, out[0].shape[0])
+        bags = _RaggedBags(b, ids, offsets, out[0].shape[0])
     column = (*b.shape(ids), 1)
     rows, counted = b.emit("embedding", ids, table, None), b.broadcast(b.scalar(True, "bool"), column)
     if per_sample_weights is not None:
@@ -65,16 +66,16 @@ def _embedding_bag(
 def _are_rows(b: Builder, ids: str, offsets: str) -> bool:
     """Whether these are a flattened matrix and the starts of its rows, which is how PyTorch passes one."""
     flat = producer(b, ids, "reshape")
-    if flat is None or b.types[flat.operands[0]].rank != 2:
+    if flat is None or b.types[flat.input].rank != 2:
         return False
-    count, length = b.shape(flat.operands[0])
+    count, length = b.shape(flat.input)
     if isinstance(length, int):
         return offsets == b.range(count, 0, length)
     found = match(b, offsets, call("add", call("mul", "counter", "step"), 0))
     return found == {"counter": b.range(count), "step": b.size_value(length)}
 
 
-class _Rows:
+class _RowBags:
     """Bags that lie along the second axis."""
 
     def __init__(self, b: Builder) -> None:
@@ -87,7 +88,7 @@ class _Rows:
         return self.b.reduce("max", rows, 1)
 
 
-class _Runs:
+class _RaggedBags:
     """Bags that follow each other along the first axis. Memory stays linear, however many there are."""
 
     def __init__(self, b: Builder, ids: str, offsets: str, count: Size) -> None:
@@ -96,7 +97,7 @@ class _Runs:
         self.starts, self.ends = b.slice(bounds, 0, 0, count), b.slice(bounds, 0, 1, count)
 
     def sums(self, rows: str) -> str:
-        """Differences of running sums. A second sum, of what the first lost to rounding, keeps them accurate."""
+        """Each bag's sum, as a difference of running sums. A second pass adds what the first lost to rounding."""
         b, parts = self.b, []
         zero = b.broadcast(b.scalar(0, b.dtype(rows)), (1, b.shape(rows)[1]))
         for _ in range(2 if b.dtype(rows) == "float32" else 1):
@@ -107,7 +108,7 @@ class _Runs:
         return b.apply("add", *parts) if len(parts) == 2 else parts[0]
 
     def maxima(self, rows: str) -> str:
-        """Sorted by value and then, stably, by bag, each bag ends in its largest."""
+        """Each bag's maximum, which is its last entry once sorted by value and then, stably, by bag."""
         b, places = self.b, self.b.range(self.length)
 
         def order(x: Any) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
-from octavo.graph.ops.record import resized
+from octavo.graph.ops.record import expect, resized
 from octavo.graph.sizes import Size
-from octavo.interop.pytorch.importer.aten.registry import along, axis_of, count_from, handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import along, axis_of, count_from, handles
 
 handles("view.default _unsafe_view reshape squeeze unsqueeze flatten unflatten view_as reshape_as")(
     lambda b, out, x, *_, **__: b.reshape(x, out.shape)
@@ -23,10 +23,13 @@ handles("mT")(lambda b, out, x: b.swap_axes(x, -1, -2))
 handles("t")(lambda b, out, x: b.swap_axes(x, 0, -1))
 
 
+def counts_from_end(index: Size) -> bool:
+    """Whether an index is negative, as an expression is if all its terms are."""
+    return index < 0 if isinstance(index, int) else all(times < 0 for _, times in index.terms)
+
+
 def _place(b: Builder, x: str, axis: int, index: Size) -> Size:
-    """An index from the start. An expression counts from the end if all its terms are negative."""
-    negative = index < 0 if isinstance(index, int) else all(times < 0 for _, times in index.terms)
-    return b.shape(x)[axis] + index if negative else index
+    return b.shape(x)[axis] + index if counts_from_end(index) else index
 
 
 @handles("slice")
@@ -92,7 +95,7 @@ def _repeat_each(b: Builder, out: Type, x: str, repeats: Size, dim: int | None =
 
 @handles("repeat_interleave.Tensor")
 def _repeat_places(b: Builder, out: Type, repeats: str, **_: Any) -> str:
-    """Each place of the result counts the runs that have ended before it."""
+    """The source of each place in the result, which is the number of runs that have ended before it."""
     ended = b.apply("less_equal", b.emit("cumsum", repeats, axis=0), along(b, count_from(b, 0, out.shape[0]), 0, 2))
     return b.reshape(b.reduce("sum", b.convert(ended, "int64"), 1), out.shape)
 
@@ -126,7 +129,7 @@ def _roll(b: Builder, out: Type, x: str, shifts: list[Size], dims: Sequence[int]
 def _unfold(b: Builder, out: Type, x: str, dim: int, size: int, step: int) -> str:
     axis = axis_of(b, x, dim)
     places = b.apply("add", along(b, count_from(b, 0, out.shape[axis], step), 0, 2), count_from(b, 0, size))
-    return b.transpose(b.emit("gather", x, places, axis=axis), sorted(range(out.rank), key=lambda own: own == axis + 1))
+    return b.transpose(b.emit("gather", x, places, axis=axis), sorted(range(out.rank), key=lambda at: at == axis + 1))
 
 
 @handles("slice_scatter")
@@ -154,7 +157,7 @@ def _select_scatter(b: Builder, out: Type, x: str, part: str, dim: int, index: S
 def _index(b: Builder, out: Type, x: str, indices: list[str | None]) -> str:
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
-    refuse_unless(all(b.dtype(index) == "int64" for index in given), "with a boolean index")
+    expect(all(b.dtype(index) == "int64" for index in given), "with a boolean index")
     if axes == list(range(axes[0], axes[-1] + 1)):
         return b.emit("gather", x, *given, axis=axes[0])
     # Indices that are apart put their axes first.
@@ -169,7 +172,7 @@ handles("index_select")(
 
 def take_along(b: Builder, x: str, axis: int, index: str) -> str:
     shape = b.shape(index)
-    counts = [b.reshape(b.range(size), resized((1,) * len(shape), own, size)) for own, size in enumerate(shape)]
+    counts = [b.reshape(b.range(size), resized((1,) * len(shape), at, size)) for at, size in enumerate(shape)]
     counts[axis] = index
     return b.emit("gather", x, *counts, axis=0)
 

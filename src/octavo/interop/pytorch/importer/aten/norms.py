@@ -9,10 +9,11 @@ from typing import Any
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
+from octavo.graph.ops.record import expect
 from octavo.graph.sizes import Size
 from octavo.interop.pytorch.importer.aten.creation import filled
 from octavo.interop.pytorch.importer.aten.reductions import mean_over
-from octavo.interop.pytorch.importer.aten.registry import along, handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import along, handles
 
 
 def norm(
@@ -53,7 +54,7 @@ def _standardised(
 
 
 def _channel_norm(
-    own_axes: Sequence[int],
+    other_axes: Sequence[int],
     b: Builder,
     out: Type,
     x: str,
@@ -66,11 +67,11 @@ def _channel_norm(
     eps: float,
     *_: Any,
 ) -> str:
-    """If it `measures`, the statistics are the input's own, over its places and `own_axes`."""
+    """Batch or instance norm. If it `measures`, statistics come from the input, over its places and `other_axes`."""
     rank = b.types[x].rank
     if measures or mean is None or variance is None:
-        refuse_unless(mean is None, "in training mode, which updates its statistics")
-        return _standardised(b, x, lambda of: mean_over(b, of, [*own_axes, *range(2, rank)]), weight, bias, eps)
+        expect(mean is None, "in training mode, which updates its statistics")
+        return _standardised(b, x, lambda of: mean_over(b, of, [*other_axes, *range(2, rank)]), weight, bias, eps)
     return _scaled(b, b.apply("sub", x, along(b, mean, 1, rank)), along(b, variance, 1, rank), weight, bias, eps)
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
-from octavo.graph.ops.record import resized
+from octavo.graph.ops.record import expect, resized
 from octavo.graph.sizes import Size
 from octavo.interop.pytorch.importer.aten.creation import filled
-from octavo.interop.pytorch.importer.aten.registry import count_from, handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import count_from, handles
 
 
 @handles("pad")
 def _pad(b: Builder, out: Type, x: str, pad: Sequence[Size], mode: str = "constant", value: float | None = None) -> str:
-    refuse_unless(mode in ("constant", "reflect", "replicate", "circular"), f"in mode {mode!r}")
+    expect(mode in ("constant", "reflect", "replicate", "circular"), f"in mode {mode!r}")
     for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         axis = out.rank - 1 - index
         if mode in ("constant", "circular"):
@@ -33,7 +33,7 @@ def _pad(b: Builder, out: Type, x: str, pad: Sequence[Size], mode: str = "consta
 
 
 def _cropped(b: Builder, x: str, axis: int, before: Size, after: Size) -> tuple[str, Size, Size]:
-    """Without what negative amounts take off, and the amounts that are left to add."""
+    """Crops by the negative amounts, and returns that with the amounts that are left to add."""
     first, last = (min(amount, 0) if isinstance(amount, int) else 0 for amount in (before, after))
     return b.slice(x, axis, -first, b.shape(x)[axis] + first + last), before - first, after - last
 

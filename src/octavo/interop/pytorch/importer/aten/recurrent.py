@@ -11,18 +11,19 @@ import numpy as np
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
+from octavo.graph.ops.record import expect
 from octavo.graph.sizes import Size
-from octavo.interop.pytorch.importer.aten.registry import handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import handles
 
 
 def run_direction(
     b: Builder, cell: str, x: str, parameters: Sequence[str | None], start: Sequence[str], reverse: bool
 ) -> list[str]:
-    """For x [batch, steps, features]: all the hidden values, and then each part of the last state, [batch, width].
+    """Runs one direction on x [batch, steps, features]. Gives the hidden values, then each part of the last state.
 
     The parameters are the input's and the state's weights, their biases, and an LSTM's projection.
     """
-    refuse_unless(all(name is None or name in b.constants for name in parameters), "with weights that are computed")
+    expect(all(name is None or name in b.constants for name in parameters), "with weights that are computed")
     input_weight, state_weight, input_bias, state_bias, projection = parameters
     assert state_weight is not None
     gates = b.emit("linear", x, input_weight, input_bias)
@@ -48,19 +49,19 @@ def run_direction(
 
 def _layers(cell: str, b: Builder, out: list[Type], x: str, start: Any, flat: list[str], *settings: Any) -> list[str]:
     has_biases, layers, dropout, train, bidirectional, batch_first = settings
-    refuse_unless(not (train and dropout), "in training mode, which is random")
+    expect(not (train and dropout), "in training mode, which is random")
     starts, directions = start if isinstance(start, list | tuple) else [start], 1 + bidirectional
     each = len(flat) // (layers * directions)
     x, ends = x if batch_first else b.swap_axes(x, 0, 1), []
     for layer in range(layers):
         found = []
         for place in range(layer * directions, (layer + 1) * directions):
-            own: list[str | None] = list(flat[place * each : (place + 1) * each])
-            own[2:2] = [] if has_biases else [None, None]
+            parameters: list[str | None] = list(flat[place * each : (place + 1) * each])
+            parameters[2:2] = [] if has_biases else [None, None]
             begun = [b.reshape(b.slice(part, 0, place, 1), b.shape(part)[1:]) for part in starts]
-            found.append(run_direction(b, cell, x, [*own, None][:5], begun, reverse=bool(place % directions)))
-        x = b.emit("concat", *(own[0] for own in found), axis=2) if bidirectional else found[0][0]
-        ends += [own[1:] for own in found]
+            found.append(run_direction(b, cell, x, [*parameters, None][:5], begun, reverse=bool(place % directions)))
+        x = b.emit("concat", *(results[0] for results in found), axis=2) if bidirectional else found[0][0]
+        ends += [results[1:] for results in found]
     stacked = [b.emit("concat", *(b.with_rank(part, 3) for part in parts), axis=0) for parts in zip(*ends, strict=True)]
     return [x if batch_first else b.swap_axes(x, 0, 1), *stacked]
 

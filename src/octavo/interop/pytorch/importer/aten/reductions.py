@@ -10,12 +10,12 @@ from typing import Any
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
-from octavo.graph.ops.record import resized
-from octavo.interop.pytorch.importer.aten.registry import as_value, axis_of, common_dtype, handles, refuse_unless
+from octavo.graph.ops.record import expect, resized
+from octavo.interop.pytorch.importer.aten.registry import as_value, axis_of, common_dtype, handles
 
 
 def _axes(b: Builder, x: str, dim: Any) -> list[int]:
-    """Last first. Naming none means all."""
+    """The axes that `dim` names, last first. Naming none means all."""
     dims = [dim] if isinstance(dim, int) else dim or range(b.types[x].rank)
     return sorted((axis_of(b, x, dim) for dim in dims), reverse=True) if b.types[x].rank else []
 
@@ -25,7 +25,7 @@ def _over(b: Builder, reduction: str, x: str, axes: Iterable[int]) -> str:
 
 
 def mean_over(b: Builder, x: str, axes: Iterable[int], correction: float = 0) -> str:
-    """The axes stay, with a size of 1."""
+    """The mean over some axes, which stay with a size of 1."""
     axes = sorted(axes, reverse=True)
     count = as_value(b, sizes.product(b.shape(x)[axis] for axis in axes), "float32")
     count = b.apply("maximum", b.apply("sub", count, correction), 0) if correction else count
@@ -35,7 +35,7 @@ def mean_over(b: Builder, x: str, axes: Iterable[int], correction: float = 0) ->
 def reduce(
     reduction: str, b: Builder, out: Type, x: str, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> str:
-    """`any` and `all` are the max and the min of zeros and ones."""
+    """A sum, mean, max or min. `any` and `all` are the max and the min of zeros and ones."""
     x = b.convert(b.convert(x, out.dtype), "int64" if out.dtype == "bool" else out.dtype)
     x = mean_over(b, x, _axes(b, x, dim)) if reduction == "mean" else _over(b, reduction, x, _axes(b, x, dim))
     return b.reshape(b.convert(x, out.dtype), out.shape)
@@ -115,10 +115,10 @@ for _name in ("var", "std"):
 
 @handles("prod")
 def _prod(b: Builder, out: Type, x: str, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> str:
-    """Multiplies one half by the other, until one place is left."""
+    """The product along axes: one half is multiplied by the other, until one place is left."""
     x = b.convert(x, out.dtype)
     for axis in _axes(b, x, dim):
-        refuse_unless(isinstance(b.shape(x)[axis], int) and b.shape(x)[axis], "along an empty axis or one that varies")
+        expect(isinstance(b.shape(x)[axis], int) and b.shape(x)[axis], "along an empty axis or one that varies")
         while (length := sizes.evaluate(b.shape(x)[axis], {})) > 1:
             half = length // 2
             pairs = b.apply("mul", b.slice(x, axis, 0, half), b.slice(x, axis, half, half))

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import OPS, Op, Type
 from octavo.graph.sizes import Expression, Size
@@ -24,18 +23,13 @@ WIDTH = {"bool": 0, "int64": 1, "float32": 2}
 
 
 def handles(names: str) -> Callable[[Handler], Handler]:
-    """A name covers all of an operator's overloads, unless it names one."""
+    """Registers a handler for ATen operators. A name covers all of an operator's overloads, unless it names one."""
 
     def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(names.split(), handler))
         return handler
 
     return register
-
-
-def refuse_unless(holds: object, what: str) -> None:
-    if not holds:
-        raise OctavoError(what)
 
 
 def as_value(b: Builder, x: Any, dtype: str) -> str:

@@ -15,8 +15,9 @@ import numpy as np
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Type
+from octavo.graph.ops.record import expect
 from octavo.graph.sizes import Size
-from octavo.interop.pytorch.importer.aten.registry import along, as_value, count_from, handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import along, as_value, count_from, handles
 
 _CUBIC, _ANTIALIASED_CUBIC = -0.75, -0.5  # PyTorch's choices of Keys' parameter
 
@@ -91,21 +92,21 @@ def _taps(
     if not mode.endswith("_aa"):
         taps: Sequence[tuple[str, str | None]] = getattr(_Axis(b, before, after, factor, corners), mode)()
         return taps
-    refuse_unless(isinstance(before, int) and isinstance(after, int), "along an axis of varying size")
+    expect(isinstance(before, int) and isinstance(after, int), "along an axis of varying size")
     assert isinstance(before, int) and isinstance(after, int)
     stride = (before - 1) / (after - 1) if corners and after > 1 else 0 if corners else 1 / (factor or after / before)
     centres, width = stride * (np.arange(after) + 0.5), max(stride, 1)
     # The kernel widens with the stride, and is cut off at the edges.
-    reach, kernel = (width, _triangle) if mode == "linear_aa" else (2 * width, _cubic)
-    indices = np.floor(centres - reach + 0.5).astype(np.int64) + np.arange(int(2 * reach) + 1)[:, None]
+    radius, kernel = (width, _triangle) if mode == "linear_aa" else (2 * width, _cubic)
+    indices = np.floor(centres - radius + 0.5).astype(np.int64) + np.arange(int(2 * radius) + 1)[:, None]
     weights = kernel(np.abs(indices + 0.5 - centres) / width) * ((indices >= 0) & (indices < before))
     weights = (weights / weights.sum(axis=0)).astype(np.float32)
     return list(zip(map(b.constant, indices.clip(0, before - 1)), map(b.constant, weights), strict=True))
 
 
 def _interpolate(mode: str, b: Builder, out: Type, x: str, _size: Any, *options: Any) -> str:
-    """`options` are whether to align corners, where the mode asks, and the factors, in a list or one by one."""
-    refuse_unless(out.dtype == "float32" or mode.startswith("nearest"), "on integers")
+    """Upsampling. `options` are align_corners, where the mode has it, and the factors, in a list or one by one."""
+    expect(out.dtype == "float32" or mode.startswith("nearest"), "on integers")
     corners, *factors = (False, *options) if mode.startswith("nearest") else options
     factors = [*(factors[0] if factors and isinstance(factors[0], Sequence) else factors), *[None] * out.rank]
     for axis in reversed(range(2, out.rank)):

@@ -13,16 +13,16 @@ from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Type
-from octavo.graph.ops.record import resized
+from octavo.graph.ops.record import expect, resized
 from octavo.graph.sizes import Shape, Size
-from octavo.interop.pytorch.importer.aten.registry import as_value, handles, refuse_unless
+from octavo.interop.pytorch.importer.aten.registry import as_value, handles
 
 Ints = tuple[int, ...]
 
 
 def _each(given: Any, axes: int) -> Ints:
     values = tuple(given) if isinstance(given, Sequence) else (given,)
-    refuse_unless(all(isinstance(value, int) for value in values), "with a window that depends on the input's size")
+    expect(all(isinstance(value, int) for value in values), "with a window that depends on the input's size")
     return values * axes if len(values) == 1 else values
 
 
@@ -41,40 +41,10 @@ def _as_matrix(b: Builder, weight: str) -> str:
     return b.reshape(_channels_last(b, weight, len(rest) - 1), (outputs, sizes.product(rest)))
 
 
+@handles("conv1d conv2d conv3d")
 def convolve(
     b: Builder,
     out: Type | None,
-    x: str,
-    weight: str,
-    bias: str | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
-) -> str:
-    """`padding` is "same", "valid", each axis's amount, or the amounts before and then those after."""
-    refuse_unless(b.dtype(x) == "float32", "on integers")
-    axes = b.types[weight].rank - 2
-    kernel, stride, dilation = _each(b.shape(weight)[2:], axes), _each(stride, axes), _each(dilation, axes)
-    if isinstance(padding, str):
-        totals = [gap * (size - 1) * (padding == "same") for gap, size in zip(dilation, kernel, strict=True)]
-        padding = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
-    padding = _each(padding, axes)
-    window = {
-        "kernel": kernel,
-        "stride": stride,
-        "dilation": dilation,
-        "before": padding[:axes],
-        "after": padding[-axes:],
-    }
-    result = b.emit("conv", _channels_last(b, x, axes), _as_matrix(b, weight), bias, groups=groups, **window)
-    return _channels_first(b, result, out)
-
-
-@handles("conv1d conv2d conv3d")
-def _conv(
-    b: Builder,
-    out: Type,
     x: str,
     weight: str,
     bias: str | None = None,
@@ -83,7 +53,16 @@ def _conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> str:
-    return convolve(b, out, x, weight, bias, stride, padding, dilation, groups)
+    """A convolution. `padding` is "same", "valid", each axis's amount, or the amounts before and then after."""
+    expect(b.dtype(x) == "float32", "on integers")
+    axes = b.types[weight].rank - 2
+    kernel, stride, dilation = _each(b.shape(weight)[2:], axes), _each(stride, axes), _each(dilation, axes)
+    if isinstance(padding, str):
+        totals = [gap * (size - 1) if padding == "same" else 0 for gap, size in zip(dilation, kernel, strict=True)]
+        padding = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
+    window = _window(axes, kernel, stride, padding, dilation, ceil_mode=False)
+    result = b.emit("conv", _channels_last(b, x, axes), _as_matrix(b, weight), bias, groups=groups, **window)
+    return _channels_first(b, result, out)
 
 
 def _phase_filters(weight: Array, stride: Ints, dilation: Ints, groups: int) -> Array:
@@ -116,10 +95,10 @@ def convolve_transposed(
     groups: int = 1,
     dilation: Any = 1,
 ) -> str:
-    """One convolution gives every place within a stride as channels, which are then spread out."""
+    """A transposed convolution: an ordinary one gives each place within a stride as channels, which are spread out."""
     values = _known(b, weight)
     axes, channels = values.ndim - 2, values.shape[1] * groups
-    stride, padding, extra, dilation = (_each(own, axes) for own in (stride, padding, output_padding, dilation))
+    stride, padding, extra, dilation = (_each(given, axes) for given in (stride, padding, output_padding, dilation))
     filters = _phase_filters(values, stride, dilation, groups)
     lengths = [
         (size - 1) * step + gap * (kernel - 1) + 1 - first - last + more
@@ -128,7 +107,7 @@ def convolve_transposed(
         )
     ]
     before = [taps - 1 for taps in filters.shape[2:]]
-    after = [own + -(-more // step) for own, more, step in zip(before, extra, stride, strict=True)]
+    after = [first + -(-more // step) for first, more, step in zip(before, extra, stride, strict=True)]
     bias = bias and b.constant(np.repeat(_known(b, bias), math.prod(stride)), f"{bias}:phases")
     x = convolve(b, None, x, b.constant(filters, f"{weight}:phases"), bias, 1, before + after, 1, groups)
     batch, _, *places = b.shape(x)
@@ -142,7 +121,7 @@ def convolve_transposed(
 
 def _known(b: Builder, value: str) -> Any:
     graph = b.graph({"value": value})
-    refuse_unless(graph.ancestors([value]).isdisjoint(graph.inputs), "with weights that depend on the input")
+    expect(graph.ancestors([value]).isdisjoint(graph.inputs), "with weights that depend on the input")
     return evaluate(graph, [value], {}, {})[0]
 
 
@@ -155,11 +134,11 @@ def _convolution(b: Builder, out: Type, x: str, weight: str, bias: Any, *setting
 
 
 def _window(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> dict[str, Any]:
-    kernel, padding, dilation = (_each(own, axes) for own in (kernel, padding, dilation))
+    kernel, padding, dilation = (_each(given, axes) for given in (kernel, padding, dilation))
     stride, after = _each(stride or kernel, axes), padding[-axes:]
     if ceil_mode:  # a last window may hang over the end, if it starts inside
         along = zip(after, stride, kernel, dilation, strict=True)
-        after = tuple(min(own + step - 1, gap * (size - 1)) for own, step, size, gap in along)
+        after = tuple(min(pad + step - 1, gap * (size - 1)) for pad, step, size, gap in along)
     return {"kernel": kernel, "stride": stride, "dilation": dilation, "before": padding[:axes], "after": after}
 
 
@@ -176,7 +155,7 @@ def _max_pool(
 ) -> Any:
     if isinstance(out, list):  # the places of the largest are not given
         return [_max_pool(axes, b, out[0], x, kernel, stride, padding, dilation, ceil_mode)]
-    refuse_unless(b.dtype(x) == "float32", "on integers")
+    expect(b.dtype(x) == "float32", "on integers")
     window = _window(axes, kernel, stride, padding, dilation, ceil_mode)
     return _channels_first(b, b.emit("pool", _channels_last(b, x, axes), reduction="max", **window), out)
 
@@ -193,12 +172,12 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> str:
-    refuse_unless(b.dtype(x) == "float32", "on integers")
+    expect(b.dtype(x) == "float32", "on integers")
     window, x = _window(axes, kernel, stride, padding, 1, ceil_mode), _channels_last(b, x, axes)
     counted, places, given = dict(window), b.shape(x)[1:-1], _each(padding, axes)
     if count_include_pad:  # but not what hangs over the padding
         places = tuple(size + first + last for size, first, last in zip(places, given, given[-axes:], strict=False))
-        overhang = tuple(own - last for own, last in zip(window["after"], given[-axes:], strict=True))
+        overhang = tuple(pad - last for pad, last in zip(window["after"], given[-axes:], strict=True))
         counted |= {"before": (0,) * axes, "after": overhang}
     count: Any = divisor_override or math.prod(window["kernel"])
     if not divisor_override and any(counted["before"] + counted["after"]):
@@ -207,7 +186,7 @@ def _avg_pool(
 
 
 def _adaptive_along(b: Builder, x: str, axis: int, count: Size, reduction: str) -> str:
-    """Place i takes from floor(i * length / count) up to ceil((i + 1) * length / count)."""
+    """Adaptive pooling on one axis: place i takes from floor(i * length / count) to ceil((i + 1) * length / count)."""
     length, rank = b.shape(x)[axis], b.types[x].rank
     if count == 1:
         total = b.reduce(reduction, x, axis)
@@ -230,7 +209,7 @@ def _adaptive_along(b: Builder, x: str, axis: int, count: Size, reduction: str) 
 def _adaptive_pool(axes: int, reduction: str, b: Builder, out: Any, x: str, *_: Any) -> Any:
     if isinstance(out, list):
         return [_adaptive_pool(axes, reduction, b, out[0], x)]
-    refuse_unless(b.dtype(x) == "float32", "on integers")
+    expect(b.dtype(x) == "float32", "on integers")
     x = _channels_last(b, x, axes)
     for axis, count in enumerate(out.shape[-axes:], 1):
         x = x if count == b.shape(x)[axis] else _adaptive_along(b, x, axis, count, reduction)
