@@ -110,6 +110,18 @@ def test_a_clipped_range_is_ranked_first(make, path):
     assert worst.module == path and worst.clipped > 0.02 and "clips" in worst.cause
 
 
+@pytest.mark.skipif(torch.backends.quantized.engine == "qnnpack", reason="its kernels take all 8 bits on every CPU")
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="compare quantizes the reference's values to 8 bits")
+def test_a_layer_that_was_calibrated_for_7_bits_is_never_given_8():
+    """Without VNNI, PyTorch adds pairs of products in 16 bits. Only inputs up to 127 are sure not to saturate."""
+    net = Net().eval()
+    quantized, highest = eager(copy.deepcopy(net), "static"), []
+    quantized.skip.scale *= 1.1  # so that the model's own values stay well within 7 bits
+    quantized.fc.register_forward_pre_hook(lambda _, inputs: highest.append(int(inputs[0].int_repr().max())))
+    octavo.compare(net, quantized, IMAGES)
+    assert 100 < max(highest) <= 127
+
+
 def test_a_dynamically_quantized_bert_on_text_and_against_a_compiled_model(folders):
     quantized = ao.quantize_dynamic(tiny.model())
     for reference, data in (
