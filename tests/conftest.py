@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import sys
@@ -5,9 +6,6 @@ import warnings
 
 import hypothesis
 import pytest
-import tiny
-import torch
-import transformers
 
 import octavo
 from octavo import _core
@@ -16,8 +14,41 @@ from octavo.cli import main
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.register_profile("long", deadline=None, database=None, max_examples=1500)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
-transformers.utils.logging.disable_progress_bar()
-torch.set_num_threads(1)  # its spinning workers would only slow tiny models down
+
+# Importing PyTorch and tracing with it make millions of objects, which the default threshold of 700 scans many times.
+gc.set_threshold(100_000)
+
+# The folders that run first and last. Long tests go early so that no worker is left with one while the other idles.
+FIRST = ("real_models", "jobs", "fuzz", "interchange", "compiling", "debugging")
+LAST = ("runtime", "releases", "kernels", "formats", "graph")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put the files with the fewest tests last, however long
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate((*FIRST, None, *LAST))}
+    items.sort(key=lambda item: places.get(item.path.parent.name, places[None]))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _libraries():
+    """Sets up PyTorch and transformers. They are imported here so that xdist's controller starts without them."""
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # its spinning workers would only slow tiny models down
+    gc.freeze()  # what is imported stays, so later collections need not scan it
+
+
+@pytest.fixture(autouse=True)
+def _real_models_are_freed(request):
+    """Collects after each test of a real model, whose weights are too large to wait for the threshold."""
+    yield
+    if request.node.get_closest_marker("hub"):
+        gc.collect()
 
 
 @pytest.fixture(scope="session", params=_core.instruction_sets(), ids=lambda entry: entry[0])
@@ -30,6 +61,8 @@ def isa(request):
 
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
+    import tiny
+
     return tiny.Folders(tmp_path_factory.mktemp("models"))
 
 
