@@ -81,10 +81,14 @@ def test_convolutions_are_delegated_with_their_bounds(tmp_path, delegated_layers
     assert (biases[0] == schema.XNNDatatype.xnn_datatype_qcint32) == calibrates
 
 
-def test_a_residual_net_and_inputs_past_the_planned_memory(tmp_path):
+@pytest.mark.slow
+def test_a_residual_net_is_delegated(tmp_path):
     model = octavo.compile(ResNet().eval(), (images(2),), calibration=[images(16)])
     report = model.export(tmp_path / "m.pte", to="executorch", quiet=True, data=[images(2)])
     assert "6 of its 6 convolutions" in str(report) and report.sqnr > 30
+
+
+def test_inputs_past_the_planned_memory_are_not_run(tmp_path):
     sizes = {0: torch.export.Dim("rows"), 1: torch.export.Dim("steps")}
     model = octavo.compile(torch.nn.Linear(8, 8), (torch.ones(2, 3, 8),), dynamic_shapes=(sizes,))
     report = model.export(tmp_path / "new" / "m.pte", to="executorch", quiet=True, data=[torch.ones(1, 600, 8)])
