@@ -9,7 +9,7 @@ import transformers
 from checks import as_lines, decibels, padded_tokens, plan_of
 
 import octavo
-from octavo.compression.pruning import training
+from octavo.compression.pruning import job, training
 
 RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(RANDOM.choice(tiny.VOCABULARY[-20:], RANDOM.integers(3, 20))) for _ in range(200)]
@@ -64,7 +64,9 @@ def test_a_layer_that_matters_less_loses_more(stack):
     assert zero_share([pruned.loud.weight]) + 0.15 < zero_share([pruned.quiet.weight]) < 1
 
 
-def test_a_pruned_embedder_compiles_with_its_pooling(folders):
+def test_a_pruned_embedder_compiles_with_its_pooling(folders, monkeypatch):
+    # Each instruction set has its own threshold for the sparse kernel, and on some no layer this narrow meets it.
+    monkeypatch.setenv("OCTAVO_ISA", "portable")
     pruned = octavo.prune(folders.folder("embedder"), data=TEXTS, sparsity=0.85, minutes=0)
     model = octavo.compile(pruned)
     assert any(step.kind.startswith("sparse") for step in plan_of(model).steps)
@@ -83,6 +85,8 @@ def test_the_command_resumes_and_writes_an_ordinary_folder(folders, cli, tmp_pat
     (tmp_path / "rows.jsonl").write_text(as_lines({"text": text, "label": len(text) % 3} for text in TEXTS))
     command = ["prune", folders.folder("classifier"), tmp_path / "rows.jsonl", "-o", tmp_path / "out", "--json"]
     command += ["--threads", 1, "--sparsity"]
+    monkeypatch.setattr(job, "_LEAST_DEFAULT_STEPS", 40)  # a short run resumes as a long one does
+    monkeypatch.setattr(job, "_DEFAULT_PASSES", 1)
     step = training.Training._step
 
     def interrupted(self, batch):
