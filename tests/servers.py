@@ -26,8 +26,8 @@ class Server(httpx.Client):
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    command = [sys.executable, "-m", "octavo", "serve", "--port", "0", *map(str, arguments)]
+def serving(*arguments, python=sys.executable):
+    command = [python, "-m", "octavo", "serve", "--port", "0", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             announced = process.stderr.readline()
