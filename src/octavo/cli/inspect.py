@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +18,7 @@ def command(
     file: options.ModelFile,
     graph: Annotated[bool, typer.Option("--graph", help="Print the compiler graph, with every cast.")] = False,
     layers: Annotated[bool, typer.Option("--layers", help="List each layer's formats, and how it runs.")] = False,
-    plan: Annotated[bool, typer.Option("--plan", help="List the steps that run on this CPU.")] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="List the steps that run, and why not fewer.")] = False,
     module: Annotated[str, typer.Option(metavar="PATH", help="Only what came from this module of the source.")] = "",
     as_json: options.AsJson = False,
 ) -> None:
@@ -74,7 +75,8 @@ def _print_layers(report: dict[str, Any]) -> None:
             layer["runs_as"] + (f", {layer['sparsity']:.0%} sparse" if layer["sparsity"] else ""),
             "" if layer["clipped"] is None else f"{layer['clipped']:.4%}",
             ", ".join(
-                f"{slot}={cast}{' (emulated)' * (slot in layer['emulated'])}" for slot, cast in layer["casts"].items()
+                f"{slot}={cast}{' (emulated)' if slot in layer['emulated'] else ''}"
+                for slot, cast in layer["casts"].items()
             ),
         )
         for layer in report["layers"]
@@ -87,7 +89,7 @@ def _print_plan(report: dict[str, Any]) -> None:
         (
             step["step"],
             step["kind"],
-            "packed" * step["packed"],
+            "packed" if step["packed"] else "",
             report["isa"] if step["native"] else "NumPy",
             step["module"],
         )
@@ -99,7 +101,10 @@ def _print_plan(report: dict[str, Any]) -> None:
         print("Padding is skipped: the packed steps compute only real tokens.")
     for reason in report["padded_because"]:
         print(f"Runs padded, because {reason}.")
-    if not report["independent_rows"]:
-        print("A batch runs whole: the graph does not show that its rows are independent.")
+    for row in report["declined"]:
+        print(f"{row['what']}, because {row['why']}.")
+        if modules := row["modules"]:
+            numbered = list(dict.fromkeys(re.sub(r"\b\d+\b", "*", path) for path in modules))
+            print(f"  In {modules[0]}" if len(modules) == 1 else f"  In {len(modules)} modules: {_spell(numbered)}")
     if not all(step["native"] for step in report["steps"]):
         print("NumPy steps are slower, and their last bits may differ between machines.")

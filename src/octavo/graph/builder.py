@@ -6,7 +6,7 @@ import functools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -237,14 +237,20 @@ def _node_key(node: Node) -> Hashable:
 
 @dataclass(frozen=True)
 class Declined:
-    """Why an optimization that nearly applied did not. It is false, like the None of one that came nowhere near."""
+    """Why a rewrite that nearly matched did not apply. It is false, like the None of one that came nowhere near."""
 
-    node: Node | None  # None for the graph as a whole
-    what: str  # the outcome, such as "attention is spelled out"
     why: str  # names no value, so that equal layers give equal reasons
 
     def __bool__(self) -> Literal[False]:
         return False
+
+
+class Missed(NamedTuple):
+    """An optimization that a node, or with None the whole graph, goes without. It reads "`what`, because `why`"."""
+
+    node: Node | None
+    what: str
+    why: str
 
 
 # Given a node whose inputs are already rewritten: the value that replaces it, or else the node is kept.

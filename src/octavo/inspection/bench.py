@@ -26,7 +26,7 @@ def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
     """
     limits = model.graph.limits
     if shape is None:
-        return {name: own.nearest(1 if name == "batch" else _USUAL_LENGTH) for name, own in limits.items()}
+        return {name: allowed.nearest(1 if name == "batch" else _USUAL_LENGTH) for name, allowed in limits.items()}
     parts = shape.lower().split("x")
     whole = list(map(str, next(iter(model.graph.inputs.values())).type.shape))
     if len(limits) != len(parts) == len(whole) and set(limits) <= set(whole):
@@ -42,7 +42,7 @@ def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
 
 
 def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
-    """Of each step, for an input with no padding."""
+    """The multiply-adds of each step, for an input with no padding."""
     lowered = entry_of(model).plan.lowered
     tokens = sizes.product(lowered.graph.types[lowered.packing.mask].shape) if lowered.packing.mask else 0
     known = {**symbols, str(PACKED_TOKENS): sizes.evaluate(tokens, symbols)}
@@ -50,7 +50,7 @@ def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
 
 
 def measure(model: Model, symbols: Mapping[str, int], limit: float, seconds: float, profile: bool) -> dict[str, Any]:
-    """`limit` is the machine's int8 multiply-adds a second."""
+    """Times one shape, and compares it with `limit`, the machine's int8 multiply-adds a second."""
     inputs, work = made_up_inputs(entry_of(model).plan.lowered.graph, symbols), multiply_adds(model, symbols)
     taken = time_in_turns({"run": lambda: model.run(inputs)}, rounds=3, turn_seconds=seconds / 3)["run"]
     report: dict[str, Any] = {

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from octavo.compiler.passes.declines import missed_rewrites
 from octavo.errors import unknown
 from octavo.graph.casts import family_of
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.interop.pytorch.fx.graph import to_fx_table
 from octavo.model import Model, contents_of, entry_of
 from octavo.runtime import Plan
-from octavo.runtime.lowering.emulation import emulated_slots
+from octavo.runtime.lowering.emulation import emulated_slots, missed_casts
 from octavo.runtime.lowering.support import native_casts, weight_kernel
 
 _ALWAYS_LISTED = ("linear", "embedding", "attention")
 
 
 def _main_plan(model: Model) -> Plan:
-    """The one behind `predict`, if there is one."""
+    """The plan behind `predict`, or behind `run` for a model with no task."""
     return entry_of(model).predictor.plan if model.task else entry_of(model).plan
 
 
@@ -27,25 +28,20 @@ def _runs_as(graph: Graph, node: Node) -> str:
     native = native_casts(graph, node)
     if not native:
         return "emulated" if node.casts else "float"
-    kernel = (
-        weight_kernel(graph, node)
-        if node.op == "linear"
-        else native["weight"].format.grid
-        if node.op == "embedding"
-        else "int8"
-    )
-    return str(kernel)
+    if node.has(Trait.GEMM):
+        return str(weight_kernel(graph, node))
+    return str(native["weight"].format.grid) if "weight" in native else "int8"
 
 
 def _sparsity(graph: Graph, layers: list[Node]) -> float | None:
     """The share of the integer weights' 4x1 blocks that are zero, if that is more than chance."""
-    weights = [graph.codes[name] for name in {layer.operands[1] for layer in layers} if name in graph.codes]
+    weights = [graph.codes[name] for name in {layer.weight for layer in layers} if name in graph.codes]
     share = sum(codes.sparsity * codes.nbytes for codes in weights) / max(1, sum(codes.nbytes for codes in weights))
     return share if share >= 0.01 else None
 
 
 def emulated_layers(model: Model) -> list[str]:
-    """Those with a cast that no integer kernel applies."""
+    """The layers with a cast that no integer kernel applies."""
     return [node.origin.module or node.name for node in model.graph.nodes if emulated_slots(model.graph, node)]
 
 
@@ -79,15 +75,19 @@ def summarize(model: Model) -> dict[str, Any]:
     }
 
 
+def _is_within(path: str, module: str) -> bool:
+    return not module or f"{path}.".startswith(f"{module}.")
+
+
 def _within(module: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    kept = [row for row in rows if not module or f"{row['module']}.".startswith(f"{module}.")]
+    kept = [row for row in rows if _is_within(row["module"], module)]
     if not kept and module:
         raise unknown("module", module, sorted({row["module"] for row in rows if row["module"]}, key=len)[:12])
     return kept
 
 
 def spell_cast(cast: Cast) -> str:
-    return str(cast.format) + " smoothed" * (cast.offset is not None) + " centred" * cast.centred
+    return f"{cast.format}{' smoothed' if cast.offset else ''}{' centred' if cast.centred else ''}"
 
 
 def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
@@ -118,6 +118,18 @@ def graph_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
     return _within(module, rows)
 
 
+def _declined(model: Model, module: str) -> list[dict[str, Any]]:
+    """The optimizations that nearly applied: one row for each reason, with the modules that it holds for."""
+    lowered = _main_plan(model).lowered
+    groups: dict[tuple[str, str], dict[str, None]] = {}
+    for node, what, why in (*missed_rewrites(model.graph), *missed_casts(model.graph), *lowered.missed()):
+        if node is None:
+            groups[what, why] = {}
+        elif _is_within(node.origin.module, module):
+            groups.setdefault((what, why), {})[node.origin.module or node.name] = None
+    return [{"what": what, "why": why, "modules": list(modules)} for (what, why), modules in groups.items()]
+
+
 def describe_plan(model: Model, module: str = "") -> dict[str, Any]:
     lowered = _main_plan(model).lowered
     steps = [
@@ -130,4 +142,5 @@ def describe_plan(model: Model, module: str = "") -> dict[str, Any]:
         "padded_because": list(lowered.packing.reasons),
         "independent_rows": lowered.batch is not None,
         "steps": _within(module, steps),
+        "declined": _declined(model, module),
     }

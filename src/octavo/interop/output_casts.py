@@ -9,6 +9,7 @@ import numpy as np
 from octavo.formats import FLOAT16, UINT8_STATIC, Integer, Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
+from octavo.graph.epilogues import Epilogue
 from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
@@ -22,14 +23,14 @@ def is_integer_layer(node: Node) -> bool:
 
 def bounded(graph: Graph, layer: Node) -> list[Node]:
     """The layer, and the ReLU or the two halves of a hardtanh after it, which become bounds on its output."""
-    chain = [layer]
-    for kinds in (("relu", "maximum"), ("minimum",)):
-        user, cast = graph.sole_user(chain[-1].name), chain[-1].casts.get(OUTPUT)
-        if cast and cast.format != FLOAT16:  # rounding to float16 keeps the order of values, so it can wait
-            break
-        if user and user.kind in kinds and all(number_in(graph, name) is not None for name in user.operands[1:]):
-            chain.append(user)
-    return chain
+
+    def accepts(last: Node, bound: Node) -> bool:
+        cast = last.casts.get(OUTPUT)  # rounding to float16 keeps the order of values, so it can wait
+        return bound.input == last.name and (cast is None or cast.format == FLOAT16)
+
+    epilogue = Epilogue(graph, layer, accepts)
+    epilogue.take_bounds(finite=False)
+    return epilogue.chain
 
 
 def with_output_casts(graph: Graph, target: str, trait: Trait) -> Fitted | None:

@@ -9,7 +9,7 @@ from octavo.errors import OctavoError, unknown
 
 
 def usable_isas() -> list[str]:
-    """Fastest first."""
+    """The instruction sets that this CPU can run, fastest first."""
     return [name for name, usable in _core.instruction_sets() if usable]
 
 

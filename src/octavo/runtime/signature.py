@@ -18,30 +18,27 @@ _REMEMBERED_SHAPES = 256
 
 
 class Shapes(NamedTuple):
-    """`bytes` are the outputs' together."""
+    """The concrete sizes of one call."""
 
     symbols: list[int]
     inputs: list[tuple[int, ...]]
     outputs: list[tuple[int, ...]]
-    bytes: int
+    bytes: int  # of all the outputs
 
 
 def value_bounds(graph: Graph) -> dict[str, tuple[int, int]]:
-    """For integer inputs that are masks or index a table: the lowest value allowed, and one past the highest."""
+    """The lowest value allowed, and one past the highest, in each integer input that is a mask or indexes a table."""
     bounds = {}
     for name, spec in graph.inputs.items():
-        ends = [
-            sizes.evaluate(graph.types[user.operands[1]].shape[0], {})
-            for user in graph.users[name]
-            if user.op == "embedding"
-        ]
+        tables = [user.weight for user in graph.users[name] if user.op == "embedding"]
+        ends = [sizes.evaluate(graph.types[table].shape[0], {}) for table in tables]
         if spec.type.dtype == "int64" and (spec.is_mask or ends):
             bounds[name] = (0, 2 if spec.is_mask else min(ends))
     return bounds
 
 
 def made_up_inputs(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Array]:
-    """Random values with no padding."""
+    """Random inputs of these sizes, with no padding."""
     random = np.random.default_rng(0)
     bounds, inputs = value_bounds(graph), {}
     for name, spec in graph.inputs.items():
@@ -49,12 +46,10 @@ def made_up_inputs(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Array]
         try:
             if spec.default is not None or spec.is_mask or spec.type.dtype == "bool":
                 values: Any = np.full(shape, "pad" not in name if spec.default is None else spec.default)
+            elif spec.type.dtype == "float32":
+                values = random.standard_normal(shape)
             else:
-                values = (
-                    random.standard_normal(shape)
-                    if spec.type.dtype == "float32"
-                    else random.integers(*bounds.get(name, (0, 1)), shape)
-                )
+                values = random.integers(*bounds.get(name, (0, 1)), shape)
         except (MemoryError, ValueError):
             raise OctavoError(f"an input of shape {shape} does not fit in memory") from None
         inputs[name] = np.asarray(values, spec.type.dtype)
@@ -62,6 +57,8 @@ def made_up_inputs(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Array]
 
 
 class Signature:
+    """Checks and converts a graph's inputs, and finds the sizes that they imply."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._names = list(graph.inputs)
@@ -108,7 +105,8 @@ class Signature:
             array = arrays[self._names.index(name)]
             if self._graph.inputs[name].is_mask:
                 _check_zeros_and_ones(name, array)
-            for place in np.argwhere((array < lowest) | (array >= end))[:1].tolist():
+            if (outside := np.argwhere((array < lowest) | (array >= end))).size:
+                place = outside[0].tolist()
                 raise OctavoError(
                     f"the input {name!r} has the id {array[tuple(place)]} at {place}, outside the model's "
                     f"vocabulary of {end} (0 to {end - 1}). Are the ids from this model's tokenizer?"
@@ -162,13 +160,13 @@ class Signature:
         for name in graph.inputs.keys() - {name for name, _, _ in present}:
             limits.check(
                 math.prod(concrete(name)),
-                max(limits.COMPUTED_ELEMENTS, *(math.prod(own) for _, _, own in present), 0),
+                max(limits.COMPUTED_ELEMENTS, *(math.prod(shape) for _, _, shape in present), 0),
                 f"the default for {name!r}",
                 "elements",
             )
         outputs = [concrete(value) for value in graph.outputs.values()]
         return Shapes(
-            [symbols.get(name, own.least) for name, own in graph.limits.items()],
+            [symbols.get(name, allowed.least) for name, allowed in graph.limits.items()],
             [concrete(name) for name in graph.inputs],
             outputs,
             sum(
@@ -187,8 +185,8 @@ class Signature:
 
 
 def _check_zeros_and_ones(name: str, array: Array) -> None:
-    for value in array[(array != 0) & (array != 1)][:1]:
-        raise OctavoError(f"the input {name!r} is a mask and must hold only 0 and 1, but it has {value}")
+    if (others := array[(array != 0) & (array != 1)]).size:
+        raise OctavoError(f"the input {name!r} is a mask and must hold only 0 and 1, but it has {others[0]}")
 
 
 def _convert(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
@@ -202,10 +200,9 @@ def _convert(name: str, given: Any, dtype: np.dtype[Any]) -> Array:
         raise OctavoError(f"the input {name!r} has dtype {array.dtype}, but the model takes {dtype}")
     with np.errstate(all="ignore"):
         converted = np.array(array, dtype, order="C")
-    if dtype.kind != "f" and not np.can_cast(array.dtype, dtype):
-        for value in array[converted != array][:1]:
-            wanted = "only 0 and 1" if dtype.kind == "b" else "whole numbers"
-            raise OctavoError(
-                f"the input {name!r} must hold {wanted} ({dtype}), but it is {array.dtype} and has {value}"
-            )
+    if dtype.kind != "f" and not np.can_cast(array.dtype, dtype) and (changed := array[converted != array]).size:
+        wanted = "only 0 and 1" if dtype.kind == "b" else "whole numbers"
+        raise OctavoError(
+            f"the input {name!r} must hold {wanted} ({dtype}), but it is {array.dtype} and has {changed[0]}"
+        )
     return converted

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from octavo.compiler.passes.heads import part_heads_from_batch
-from octavo.graph.builder import Builder, rewrite
-from octavo.graph.ir import Graph, Node
+from octavo.graph.builder import Builder, Declined, rewrite
+from octavo.graph.ir import Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
 from octavo.graph.patterns import call, match, number_in, producer
 
@@ -18,6 +18,8 @@ _LOWEST = -3e38  # about the least float32
 
 @dataclass
 class _Scores:
+    """What softmax takes, as `query @ transposed_key * scale + sum(biases)`."""
+
     query: str
     transposed_key: str
     scale: float = 1.0
@@ -28,82 +30,87 @@ def recognise_attention(graph: Graph) -> Graph:
     return rewrite(part_heads_from_batch(graph), as_attention)
 
 
-def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | None:
+def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | Declined:
     node = builder.producers.get(value)
     if node is None or depth > _DEEPEST:
-        return None
+        return Declined("its scores do not come straight from a product of queries and keys")
     if node.op == "matmul":
-        return _Scores(node.operands[0], node.operands[1])
-    if node.kind in ("add", "mul", "div"):
-        for inner, other in (node.operands, node.operands[::-1])[: 1 if node.kind == "div" else 2]:
-            number = number_in(builder, other)
-            if builder.shape(inner) != builder.shape(value) or not (number or node.kind == "add"):
-                continue
-            if scores := _read_scores(builder, inner, depth + 1):
-                if node.kind == "add":
-                    scores.biases.append(other)
-                else:
-                    assert number
-                    scores.scale *= number if node.kind == "mul" else 1 / number
-                    scores.biases = [builder.apply(node.kind, bias, other) for bias in scores.biases]
-                return scores
+        return _Scores(node.input, node.operand("multiplier"))
     if node.kind == "maximum" and (floor := number_in(builder, node.operands[1])) and floor <= _LOWEST:
-        return _read_scores(builder, node.operands[0], depth + 1)  # it only keeps a sum of masks finite
-    if node.kind == "where":
-        condition, *choices = node.operands
-        for kept in (0, 1):
-            fill = number_in(builder, choices[1 - kept])
-            hides = fill is not None and fill <= HIDDEN and builder.shape(choices[kept]) == builder.shape(value)
-            if hides and (scores := _read_scores(builder, choices[kept], depth + 1)):
-                assert fill is not None
-                scores.biases.append(builder.apply("where", condition, *((fill, 0.0) if kept else (0.0, fill))))
-                return scores
-    return None
+        return _read_scores(builder, node.input, depth + 1)  # it only keeps a sum of masks finite
+    refusals = []
+    for inner, other in _ways_through(builder, node):
+        scores, number = _read_scores(builder, inner, depth + 1), number_in(builder, other)
+        if isinstance(scores, Declined):
+            refusals.append(scores)
+            continue
+        if node.kind == "add":
+            scores.biases.append(other)
+        elif node.kind == "where":
+            condition, *choices = node.operands
+            scores.biases.append(builder.apply("where", condition, *(number_in(builder, c) or 0.0 for c in choices)))
+        elif number:
+            scores.scale *= number if node.kind == "mul" else 1 / number
+            scores.biases = [builder.apply(node.kind, bias, other) for bias in scores.biases]
+        return scores
+    return refusals[0] if refusals else Declined(f"its scores go through {node.kind}, which is no scale, bias or mask")
+
+
+def _ways_through(builder: Builder, node: Node) -> Iterator[tuple[str, str]]:
+    """Each operand that may hold the scores, with the bias, scale or fill that the node applies to it."""
+    if node.kind not in ("add", "mul", "div", "where"):
+        return
+    pair = node.operands[-2:]
+    for inner, other in [pair] if node.kind == "div" else [pair, pair[::-1]]:
+        number = number_in(builder, other)
+        applies = node.kind == "add" or (number and (node.kind != "where" or number <= HIDDEN))
+        if applies and builder.shape(inner) == builder.shape(node.name):
+            yield inner, other
 
 
 def _unscaled(builder: Builder, value: str) -> tuple[str, float]:
     """Queries or keys without a factor that was put on them, which would keep their three products apart."""
-    node = producer(builder, value, "mul", "div", "reshape", "transpose")
-    if node is not None and node.op != "elementwise":
-        inner, factor = _unscaled(builder, node.operands[0])
-        return (value, 1) if factor == 1 else (builder.emit(node.op, inner, **node.attrs), factor)
+    if view := producer(builder, value, Trait.REARRANGES):
+        inner, factor = _unscaled(builder, view.input)
+        return (value, 1) if factor == 1 else (builder.emit_like(view.with_operands(input=inner)), factor)
+    node = producer(builder, value, "mul", "div")
     number = number_in(builder, node.operands[1]) if node else None
-    if node is None or not number or builder.shape(node.operands[0]) != builder.shape(value):
+    if node is None or not number or builder.shape(node.input) != builder.shape(value):
         return value, 1
-    return node.operands[0], number if node.kind == "mul" else 1 / number
+    return node.input, number if node.kind == "mul" else 1 / number
 
 
-def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] = lambda value: value) -> str | None:
-    """`with_casts` gives a value as it is after any casts that the matcher was not shown."""
+def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] = lambda x: x) -> str | Declined | None:
+    """Rewrites the product with the values. `with_casts` puts back any casts that the matcher was not shown."""
     weights = call("softmax", "scores")
     # ONNX's export spells out that a query which sees no key gives zeros.
     guarded = call("where", call("not", call("equal", weights, weights)), 0, weights)
     found = match(builder, node, call("matmul", weights, "value")) or match(
         builder, node, call("matmul", guarded, "value")
     )
-    scores = _read_scores(builder, found["scores"]) if found else None
-    if found is None or scores is None:
-        return None
+    if found is None:
+        between = producer(builder, node.input, Trait.POINTWISE) if node.op == "matmul" else None
+        is_near = between and any(producer(builder, name, "softmax") for name in between.operands)
+        return Declined(f"its probabilities go through {between.kind}") if between and is_near else None
+    if isinstance(scores := _read_scores(builder, found["scores"]), Declined):
+        return scores
     (query, query_factor), (key, key_factor) = (
         _unscaled(builder, name) for name in (scores.query, scores.transposed_key)
     )
     query, key, value = (_cast_at_source(builder, name, with_casts) for name in (query, key, found["value"]))
-    key, is_rounded = builder.swap_axes(key, -1, -2), producer(builder, with_casts(node.operands[0]), "identity")
+    key, is_rounded = builder.swap_axes(key, -1, -2), producer(builder, with_casts(node.input), "identity")
     shapes = [builder.shape(name) for name in (query, key, value)]
-    fixed = [shapes[0][-1], shapes[2][-1], *shapes[0][1:-2]]
-    if (
-        len({shape[:-2] for shape in shapes}) != 1
-        or len(shapes[0]) > 4
-        or not all(isinstance(size, int) for size in fixed)
-    ):
-        return None
+    if len({shape[:-2] for shape in shapes}) != 1 or len(shapes[0]) > 4:
+        return Declined("its queries, keys and values are not all [batch, heads, tokens, depth] with the same heads")
+    if not all(isinstance(size, int) for size in (shapes[0][-1], shapes[2][-1], *shapes[0][1:-2])):
+        return Declined("the number or the depth of its heads varies with the input")
     bias = functools.reduce(functools.partial(builder.apply, "add"), scores.biases) if scores.biases else None
     scale = scores.scale * query_factor * key_factor
     return builder.attend(query, key, value, bias, scale, casts=INT8_CASTS if is_rounded else None)
 
 
 def _cast_at_source(builder: Builder, value: str, with_casts: Callable[[str], str]) -> str:
-    view = producer(builder, value, "reshape", "transpose")
+    view = producer(builder, value, Trait.REARRANGES)
     if view is None:
         return with_casts(value)
-    return builder.emit(view.op, _cast_at_source(builder, view.operands[0], with_casts), **view.attrs)
+    return builder.emit_like(view.with_operands(input=_cast_at_source(builder, view.input, with_casts)))

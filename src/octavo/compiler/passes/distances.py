@@ -12,7 +12,7 @@ from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.interpreter import evaluate, run_node
-from octavo.graph.ir import Array, Graph, Node
+from octavo.graph.ir import Array, Graph, Node, Trait
 from octavo.graph.meanings import only_moves_ones
 from octavo.graph.ops.record import following
 from octavo.graph.patterns import number_in
@@ -87,7 +87,7 @@ class _Shifter:
     def _drift(self, node: Node, drifts: list[int]) -> int | None:
         if not any(drifts):
             return 0
-        if node.op in ("reshape", "transpose", "broadcast"):
+        if node.has(Trait.VIEW):
             return drifts[0]
         if node.kind in ("less", "less_equal", "equal"):
             return 0 if drifts[0] == drifts[1] else None
@@ -99,7 +99,7 @@ class _Shifter:
 
 
 def _read_off_whole(builder: Builder, value: str, length: str | None, longest: int) -> Array | None:
-    """For a value that is cut from a stored matrix, or computed in floats."""
+    """Tabulates by evaluating at the longest length, for a value cut from a stored matrix or computed in floats."""
     graph = builder.graph({"bias": value})
     if graph.ancestors([value]) & graph.inputs.keys():
         return None
@@ -116,7 +116,7 @@ def _only_counts_to(graph: Graph, node: Node, length: str | None) -> bool:
     whole_axes = all(
         isinstance(size, int) or sizes.symbol_name(size) == length for size in graph.types[node.name].shape
     )
-    if node.op in ("range", "slice"):
+    if "start" in node.attrs:
         return whole_axes and isinstance(node.attrs["start"], int)
-    local = node.op in ("elementwise", "convert", "embedding", "transpose", "broadcast") or only_moves_ones(graph, node)
-    return whole_axes and local
+    local = node.has(Trait.POINTWISE | Trait.VIEW) or node.op == "embedding"
+    return whole_axes and local and (node.op != "reshape" or only_moves_ones(graph, node))

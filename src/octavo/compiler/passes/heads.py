@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from octavo.compiler.passes.simplify import simplify
 from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
-from octavo.graph.ir import Graph, Node
-from octavo.graph.ops.attention import KEY, QUERY, VALUE
+from octavo.graph.ir import Graph, Node, Trait
+from octavo.graph.ops.attention import QUERY_KEY_VALUE
 from octavo.graph.patterns import producer
 from octavo.graph.sizes import Shape, Size
 
@@ -23,7 +23,7 @@ Order = tuple[int, ...]
 
 
 def part_heads_from_batch(graph: Graph) -> Graph:
-    """Attention that is written with `bmm` works on [batch * heads, ...]. This gives the heads their axis back."""
+    """Gives the heads their axis back in attention that is written with `bmm`, on [batch * heads, ...]."""
     merged = {graph.types[node.name].shape[0] for node in graph.nodes_of("matmul") if graph.types[node.name].rank == 3}
     parted = {size: parts for size in merged if (parts := _batch_and_heads(size))}
 
@@ -36,8 +36,8 @@ def part_heads_from_batch(graph: Graph) -> Graph:
         elif node.op not in ("matmul", "softmax", "elementwise"):
             return None
         operands = [
-            builder.reshape(name, (*parted[shape[0]], *own[1:])) if len(own) == 3 and own[0] == shape[0] else name
-            for name, own in zip(node.operands, map(builder.shape, node.operands), strict=True)
+            builder.reshape(name, (*parted[shape[0]], *given[1:])) if len(given) == 3 and given[0] == shape[0] else name
+            for name, given in zip(node.operands, map(builder.shape, node.operands), strict=True)
         ]
         return builder.reshape(builder.emit(node.op, *operands, **attrs), shape)
 
@@ -59,17 +59,17 @@ def keep_heads_by_token(graph: Graph) -> Graph:
 def _turn_operands(builder: Builder, node: Node) -> str | None:
     if node.op != "attention":
         return None
-    turner, operands = _Turner(builder), []
-    for index in (QUERY, KEY, VALUE):
-        value = node.operands[index]
+    turner, operands = _Turner(builder), {}
+    for operand in QUERY_KEY_VALUE:
+        value = node.operand(operand)
         batch, tokens, width = builder.shape(value)
         view = producer(builder, value, "reshape")
-        inner = view.operands[0] if view else value
+        inner = view.input if view else value
         is_one_head = builder.shape(inner) == (batch, 1, tokens, width)
         turned = turner.turned(inner, (0, 2, 1, 3) if is_one_head else tuple(range(builder.types[inner].rank)))
-        operands.append(builder.reshape(turned, builder.shape(value)) if turned else value)
+        operands[operand] = builder.reshape(turned, builder.shape(value)) if turned else value
     builder.stand_for(node.name, node.origin)
-    return builder.emit("attention", *operands, *node.inputs[VALUE + 1 :], casts=node.casts, **node.attrs)
+    return builder.emit_like(node.with_operands(**operands))
 
 
 class _Turner:
@@ -105,25 +105,25 @@ class _Turner:
     def _through(self, node: Node, order: Order, shape: Shape, depth: int) -> str | None:
         b, attrs = self.builder, dict(node.attrs)
         if node.op == "transpose":
-            return self.turned(node.operands[0], tuple(attrs["order"][axis] for axis in order), depth)
+            return self.turned(node.input, tuple(attrs["order"][axis] for axis in order), depth)
         if node.op == "reshape":
-            inner = _order_before_reshape(b.shape(node.operands[0]), b.shape(node.name), order)
-            source = inner and self.turned(node.operands[0], inner, depth)
+            inner = _order_before_reshape(b.shape(node.input), b.shape(node.name), order)
+            source = inner and self.turned(node.input, inner, depth)
             return b.reshape(source, shape) if source else None
-        if node.op == "norm" and order[-1] == len(order) - 1:
-            turning, kept = node.operands[:1], node.operands[1:]
-        elif node.op in ("elementwise", "convert", "broadcast", "slice", "concat", "reduce"):
+        is_plain_gather = node.op == "gather" and [b.types[index].rank for index in node.operands[1:]] == [1]
+        if is_plain_gather or (node.op == "norm" and order[-1] == len(order) - 1):
+            turning, kept = [node.input], node.operands[1:]
+        elif node.has(Trait.POINTWISE) or node.op in ("broadcast", "slice", "concat", "reduce"):
             turning, kept = node.operands, []
-        elif node.op == "gather" and [b.types[index].rank for index in node.operands[1:]] == [1]:
-            turning, kept = node.operands[:1], node.operands[1:]
         else:
             return None
         operands = [name if not b.types[name].rank else self.turned(name, order, depth) for name in turning]
         if None in operands:
             return None
-        attrs |= (
-            {"axis": order.index(attrs["axis"])} if "axis" in attrs else {"shape": shape} if "shape" in attrs else {}
-        )
+        if "axis" in attrs:
+            attrs["axis"] = order.index(attrs["axis"])
+        if "shape" in attrs:
+            attrs["shape"] = shape
         b.stand_for(node.name, node.origin)
         return b.emit(node.op, *operands, *kept, **attrs)
 
@@ -135,9 +135,9 @@ def _order_before_reshape(before: Shape, after: Shape, order: Order) -> Order | 
         return None
     moved = [axis for axis in order if after[axis] != 1]
     groups.sort(key=lambda group: moved.index(group[1][0]))
-    if [axis for _, own in groups for axis in own] != moved:
+    if [axis for _, new in groups for axis in new] != moved:
         return None
-    result = [axis for own, _ in groups for axis in own]
+    result = [axis for old, _ in groups for axis in old]
     for axis in (axis for axis, size in enumerate(before) if size == 1):
         # An axis of 1 can go anywhere. Before the last one, it keeps clear of batch and tokens.
         last = result.index(len(before) - 1) if len(before) - 1 in result else len(result)
@@ -147,18 +147,15 @@ def _order_before_reshape(before: Shape, after: Shape, order: Order) -> Order | 
 
 def _joined_axes(before: Shape, after: Shape) -> list[tuple[Sequence[int], Sequence[int]]] | None:
     """Pairs of the shortest runs of axes that hold the same elements. Axes of 1 are in none."""
+
+    def elements(shape: Shape, axes: Sequence[int]) -> Size:
+        return sizes.product(shape[axis] for axis in axes)
+
     old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
     groups: list[tuple[Sequence[int], Sequence[int]]] = []
     while old or new:
         runs = ((old[:i], new[:j]) for i in range(1, len(old) + 1) for j in range(1, len(new) + 1))
-        group = next(
-            (
-                run
-                for run in runs
-                if sizes.product(before[a] for a in run[0]) == sizes.product(after[a] for a in run[1])
-            ),
-            None,
-        )
+        group = next((run for run in runs if elements(before, run[0]) == elements(after, run[1])), None)
         if group is None:
             return None
         groups.append(group)
@@ -170,21 +167,20 @@ def _share_key_heads(builder: Builder, node: Node) -> str | None:
     """Keys and values whose heads are each repeated alike are grouped attention."""
     if node.op != "attention":
         return None
-    key, value = (_unrepeated(builder, node.operands[index], node.attrs["key_heads"]) for index in (KEY, VALUE))
+    key, value = (_unrepeated(builder, node.operand(name), node.attrs["key_heads"]) for name in ("key", "value"))
     if key is None or value is None or key[1] != value[1]:
         return None
-    attrs = {**node.attrs, "key_heads": key[1]}
-    return builder.emit(node.op, node.operands[QUERY], key[0], value[0], *node.inputs[3:], casts=node.casts, **attrs)
+    return builder.emit_like(node.with_operands(key=key[0], value=value[0]), key_heads=key[1])
 
 
 def _unrepeated(builder: Builder, value: str, heads: int) -> tuple[str, int] | None:
     """The distinct heads, and how many they are."""
     view = producer(builder, value, "reshape")
-    copies = view and producer(builder, view.operands[0], "broadcast")
+    copies = view and producer(builder, view.input, "broadcast")
     if not copies:
         return None
     (batch, tokens, width), wide = builder.shape(value), builder.shape(copies.name)
-    source = builder.with_rank(copies.operands[0], len(wide))
+    source = builder.with_rank(copies.input, len(wide))
     repeated = [axis for axis, size in enumerate(builder.shape(source)) if size != wide[axis]]
     times = wide[repeated[0]] if len(repeated) == 1 else None
     if not isinstance(times, int) or heads % times or sizes.product(wide[repeated[0] + 1 :]) * heads != width:

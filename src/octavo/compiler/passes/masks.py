@@ -15,10 +15,10 @@ import numpy as np
 from octavo.compiler.passes.distances import by_distance
 from octavo.compiler.passes.heads import keep_heads_by_token
 from octavo.compiler.passes.simplify import counted_axis, reshape_alike
-from octavo.graph.builder import Builder, rewrite
+from octavo.graph.builder import Builder, Declined, rewrite
 from octavo.graph.ir import Array, Graph, Node
 from octavo.graph.meanings import as_function_of, chain_sources, only_moves_ones
-from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, HIDDEN, KEY, KEY_MASK, QUERY
+from octavo.graph.ops.attention import HIDDEN
 from octavo.graph.patterns import call, match, number_in, producer
 from octavo.graph.sizes import Size
 
@@ -27,20 +27,26 @@ _LONGEST_TABLE, _LONGEST_MASK = 1 << 14, 1 << 20
 
 
 def read_masks(graph: Graph) -> Graph:
-    @functools.cache  # layers usually share their masks and biases
-    def tabulated(builder: Builder, value: str, length: Size) -> Array | None:
-        return by_distance(builder, value, length, _LONGEST_MASK if builder.dtype(value) == "bool" else _LONGEST_TABLE)
+    tabulated = functools.cache(_tabulated)  # layers usually share their masks and biases
 
     def rule(builder: Builder, node: Node) -> str | None:
-        bias = node.inputs[BIAS] if node.op == "attention" else None
-        if bias is None or node.attrs["query_start"]:
-            return None
-        reader = _Reader(builder, node, functools.partial(tabulated, builder))
-        for term in _terms(builder, bias):
-            reader.read_term(term)
-        return reader.attention()
+        return _Reader(builder, node, tabulated).attention() if _has_bias(node) else None
 
     return rewrite(keep_heads_by_token(graph), rule)
+
+
+def unread_bias(builder: Builder, node: Node) -> Declined | None:
+    """Why `read_masks` leaves some of this node's bias as it is."""
+    unread = _Reader(builder, node, _tabulated).unread if _has_bias(node) else []
+    return Declined(" and ".join(dict.fromkeys(why for _, why in unread))) if unread else None
+
+
+def _has_bias(node: Node) -> bool:
+    return node.op == "attention" and node.bias is not None and not node.attrs["query_start"]
+
+
+def _tabulated(builder: Builder, value: str, length: Size) -> Array | None:
+    return by_distance(builder, value, length, _LONGEST_MASK if builder.dtype(value) == "bool" else _LONGEST_TABLE)
 
 
 def _terms(builder: Builder, bias: str) -> Iterator[str]:
@@ -65,11 +71,7 @@ def _split(builder: Builder, value: str, function: str) -> Iterator[str]:
     if node is not None and node.kind in (function, "broadcast"):
         for operand in node.operands:
             yield from _split(builder, builder.with_rank(operand, rank), function)
-    elif (
-        node is not None
-        and only_moves_ones(builder, node)
-        and (inner := producer(builder, node.operands[0], function, "broadcast"))
-    ):
+    elif node and only_moves_ones(builder, node) and (inner := producer(builder, node.input, function, "broadcast")):
         for part in _split(builder, inner.name, function):
             yield reshape_alike(builder, part, builder.shape(inner.name), builder.shape(value))
     else:
@@ -81,7 +83,7 @@ def _truth_table(builder: Builder, value: str) -> tuple[str, Array] | None:
     shape = builder.shape(value)
     node = builder.producers.get(value)
     if node is not None and only_moves_ones(builder, node):
-        found = _truth_table(builder, node.operands[0])
+        found = _truth_table(builder, node.input)
         return found and (builder.reshape(found[0], shape), found[1])
     if value in builder.inputs and builder.inputs[value].is_mask:
         return builder.convert(value, "bool"), np.array([0, 1], builder.dtype(value))
@@ -100,21 +102,25 @@ def _true_where(builder: Builder, flag: str, table: Array) -> str:
 
 
 class _Reader:
-    def __init__(self, builder: Builder, node: Node, tabulated: Callable[[str, Size], Array | None]) -> None:
+    """Moves each term of an attention node's bias that it understands into the node's other operands and attributes."""
+
+    def __init__(self, builder: Builder, node: Node, tabulated: Callable[[Builder, str, Size], Array | None]) -> None:
         self.builder, self.node, self.tabulated = builder, node, tabulated
-        self.inputs, self.attrs = list(node.inputs), dict(node.attrs)
-        self.batch, self.queries, _ = builder.shape(node.operands[QUERY])
-        self.keys = builder.shape(node.operands[KEY])[1]
-        self.unread: list[str] = []
+        self.attrs = dict(node.attrs)
+        self.batch, self.queries, _ = builder.shape(node.operand("query"))
+        self.keys = builder.shape(node.operand("key"))[1]
+        self.unread: list[tuple[str, str]] = []  # terms, each with the reason
         self.bands: dict[str, tuple[float, float]] = {}  # by term: the least and most that a visible key is behind
+        for term in _terms(builder, node.operand("bias")):
+            self._read_term(term)
+        self._read_bands()
 
     def attention(self) -> str:
-        self._read_bands()
-        add = functools.partial(self.builder.apply, "add")
-        self.inputs[BIAS] = functools.reduce(add, self.unread) if self.unread else None
-        return self.builder.emit("attention", *self.inputs, casts=self.node.casts, **self.attrs)
+        terms = [term for term, _ in self.unread]
+        bias = functools.reduce(functools.partial(self.builder.apply, "add"), terms) if terms else None
+        return self.builder.emit_like(self.node.with_operands(bias=bias), **self.attrs)
 
-    def read_term(self, term: str) -> None:
+    def _read_term(self, term: str) -> None:
         builder = self.builder
         if _is_all(builder, term, 0):
             return
@@ -123,11 +129,11 @@ class _Reader:
             flag, biases = found
             visible = builder.with_rank(_true_where(builder, flag, biases == 0), 4)
             for condition in _split(builder, visible, "and"):
-                own = builder.apply("where", condition, 0.0, float(biases.min()))
-                if not self._read_condition(condition, own):
-                    self.unread.append(own)
+                mask = builder.apply("where", condition, 0.0, float(biases.min()))
+                if not self._read_condition(condition, mask):
+                    self.unread.append((mask, "a mask in it is not one of padding, causality or a window"))
         elif not self._read_distances(term):
-            self.unread.append(term)
+            self.unread.append((term, "a term in it is neither a mask nor its one table of distances between tokens"))
 
     def _read_condition(self, condition: str, term: str) -> bool:
         builder = self.builder
@@ -141,18 +147,15 @@ class _Reader:
             mask = builder.broadcast(
                 _true_where(builder, _plainest(builder, found[0]), found[1]), (self.batch, self.keys)
             )
-            earlier = self.inputs[KEY_MASK]
-            self.inputs[KEY_MASK] = mask if earlier is None else builder.apply("and", earlier, mask)
+            earlier = self.node.optional("key_mask")
+            self.node = self.node.with_operands(key_mask=builder.apply("and", earlier, mask) if earlier else mask)
             return True
         if (queries, keys) != (self.queries, self.keys):
             return False
         if heads == batch == 1 and (visible := self._by_distance(condition)) is not None:
             return self._read_band(visible[0], term)
-        while (node := producer(builder, condition, "reshape")) and builder.shape(node.operands[0])[-2:] == (
-            queries,
-            keys,
-        ):
-            condition = node.operands[0]
+        while (node := producer(builder, condition, "reshape")) and builder.shape(node.input)[-2:] == (queries, keys):
+            condition = node.input
         # Queries and keys may differ in number, which leaves no square to tabulate.
         found_pair = match(builder, condition, call("less_equal", "key", "query"))
         if found_pair and [counted_axis(builder, found_pair[name]) for name in ("query", "key")] == [-2, -1]:
@@ -161,10 +164,10 @@ class _Reader:
         return False
 
     def _by_distance(self, value: str) -> Array | None:
-        return self.tabulated(value, self.keys) if self.queries == self.keys else None
+        return self.tabulated(self.builder, value, self.keys) if self.queries == self.keys else None
 
     def _read_band(self, visible: Array, term: str) -> bool:
-        """Whether the visible distances are one run that holds 0."""
+        """Notes the visible distances as a band, if they are one run that holds 0."""
         radius = len(visible) // 2
         behind = np.flatnonzero(visible) - radius
         if not visible[radius] or behind[-1] - behind[0] >= len(behind):
@@ -173,11 +176,11 @@ class _Reader:
         return True
 
     def _read_bands(self) -> None:
-        """A window reaches as far ahead as back, unless attention is causal."""
+        """Makes the bands causality and a window, which reaches as far ahead as back unless attention is causal."""
         least = max([0 if self.attrs["causal"] else -math.inf, *(least for least, _ in self.bands.values())])
         most = min([math.inf, *(most for _, most in self.bands.values())])
         if least not in (0, -most):
-            self.unread += self.bands
+            self.unread += [(term, "its window does not reach as far ahead as back") for term in self.bands]
             return
         self.attrs["causal"] = least == 0
         if most != math.inf:
@@ -190,15 +193,15 @@ class _Reader:
         is_mask = len(table) == 1 and ((table == 0) | (table <= HIDDEN)).all()
         if is_mask and len(table[0]) < 2 * _LONGEST_TABLE - 1 and self._read_band(table[0] == 0, term):
             return True
-        if self.inputs[DISTANCE_BIAS] is not None:
+        if self.node.optional("distance_bias"):
             return False
-        self.inputs[DISTANCE_BIAS] = self.builder.shared_constant(table, "distance_bias")
+        self.node = self.node.with_operands(distance_bias=self.builder.shared_constant(table, "distance_bias"))
         return True
 
 
 def _is_all(builder: Builder, value: str, number: float) -> bool:
     while node := producer(builder, value, "reshape", "broadcast"):
-        value = node.operands[0]
+        value = node.input
     return value in builder.constants and bool((builder.constants[value] == number).all())
 
 
@@ -206,5 +209,5 @@ def _plainest(builder: Builder, value: str) -> str:
     """The same value, without reshapes that cancel."""
     shape = builder.shape(value)
     while node := producer(builder, value, "reshape"):
-        value = node.operands[0]
+        value = node.input
     return builder.reshape(value, shape)

@@ -6,33 +6,39 @@ import math
 
 import numpy as np
 
-from octavo.compiler.passes.products import PRODUCT_RULES
+from octavo.compiler.passes.products import PRODUCT_REWRITES
 from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.interpreter import run_node
-from octavo.graph.ir import Graph, Node, Type
+from octavo.graph.ir import Graph, Node, Trait, Type
 from octavo.graph.meanings import only_moves_ones, without_ones
+from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.graph.patterns import Values, call, match, number_in, producer
 from octavo.graph.verify import infer_type
 
 _MOST_ROUNDS = 32
 _SMALL_CONSTANT = 4096
 _LONGEST_CHAIN, _MOST_TRIED, _PRIMES = 12, 1 << 22, (2, 3, 5, 7, 11, 13, 17, 19, 23)
-_IDENTITIES = {"add": 0, "mul": 1, "and": True, "or": False}
+_NO_OPS = (  # each is just x
+    *(call(name, "x", function.neutral) for name, function in FUNCTIONS.items() if function.neutral is not None),
+    call("not", call("not", "x")),
+    call("where", True, "x", "other"),
+    call("where", False, "other", "x"),
+)
 
 
 def simplify(graph: Graph) -> Graph:
     for _ in range(_MOST_ROUNDS):
-        before, graph = graph, rewrite(graph, *_RULES)
+        before, graph = graph, rewrite(graph, *_REWRITES)
         if graph.nodes == before.nodes:
             break
     return graph
 
 
 def drop_inner_dropout(graph: Graph) -> Graph:
-    """One that gives an output hides no pattern, and stays so that a lone Dropout still has a compiler graph."""
+    """Removes dropout. One that gives an output stays, so that a lone Dropout still has a compiler graph."""
     return rewrite(
-        graph, lambda _, node: node.operands[0] if node.op == "dropout" and node.name not in graph.results else None
+        graph, lambda _, node: node.input if node.op == "dropout" and node.name not in graph.results else None
     )
 
 
@@ -53,9 +59,9 @@ def _fold_constants(builder: Builder, node: Node) -> str | None:
 
 
 def _merge_views(builder: Builder, node: Node) -> str | None:
-    if node.op not in ("reshape", "transpose", "broadcast"):
+    if not node.has(Trait.VIEW):
         return None
-    x, shape = node.operands[0], _result(builder, node).shape
+    x, shape = node.input, _result(builder, node).shape
     inner = builder.producers.get(x)
     if node.op == "transpose":
         order = node.attrs["order"]
@@ -63,11 +69,11 @@ def _merge_views(builder: Builder, node: Node) -> str | None:
         if moved == sorted(moved):
             return builder.reshape(x, shape)
         if inner is not None and inner.op == "transpose":
-            return builder.transpose(inner.operands[0], [inner.attrs["order"][axis] for axis in order])
+            return builder.transpose(inner.input, [inner.attrs["order"][axis] for axis in order])
     elif shape == builder.shape(x):
         return x
     elif inner is not None and inner.op == node.op:
-        return builder.emit(node.op, inner.operands[0], shape=shape)
+        return builder.emit(node.op, inner.input, shape=shape)
     elif node.op == "broadcast" and sizes.product(shape) == sizes.product(builder.shape(x)):
         return builder.reshape(x, shape)
     return None
@@ -76,15 +82,13 @@ def _merge_views(builder: Builder, node: Node) -> str | None:
 def _cancel_transposes(builder: Builder, node: Node) -> str | None:
     """A chain of reshapes and transposes that leaves every element in its place is one reshape.
 
-    It is tried on numbered elements. Each named size is a prime of its own, so that no axes line up by chance.
+    It is tried on numbered elements. Each named size is a prime of its other, so that no axes line up by chance.
     """
-    chain = [node] if node.op in ("reshape", "transpose") else []
-    while 0 < len(chain) < _LONGEST_CHAIN and (
-        inner := producer(builder, chain[-1].operands[0], "reshape", "transpose")
-    ):
+    chain = [node] if node.has(Trait.REARRANGES) else []
+    while 0 < len(chain) < _LONGEST_CHAIN and (inner := producer(builder, chain[-1].input, Trait.REARRANGES)):
         chain.append(inner)
     turns = [place for place, link in enumerate(chain) if link.op == "transpose"]
-    shapes = tuple(size for link in chain for size in builder.shape(link.operands[0]))
+    shapes = tuple(size for link in chain for size in builder.shape(link.input))
     if len(turns) < 2 or not all(map(sizes.is_monomial, (*shapes, *_result(builder, node).shape))):
         return None
     names = sorted(sizes.symbols_in(shapes))
@@ -93,7 +97,7 @@ def _cancel_transposes(builder: Builder, node: Node) -> str | None:
     if len(symbols) < len(names) or sizes.evaluate(sizes.product(_result(builder, node).shape), symbols) > _MOST_TRIED:
         return None
     for last in reversed(turns[1:]):
-        source = chain[last].operands[0]
+        source = chain[last].input
         shape = [sizes.evaluate(size, symbols) for size in builder.shape(source)]
         moved = numbered = np.arange(math.prod(shape)).reshape(shape)
         for link in reversed(chain[: last + 1]):
@@ -104,14 +108,7 @@ def _cancel_transposes(builder: Builder, node: Node) -> str | None:
 
 
 def _drop_identities(builder: Builder, node: Node) -> str | None:
-    found = node.kind in _IDENTITIES and match(builder, node, call(node.kind, "x", _IDENTITIES[node.kind]))
-    found = found or match(builder, node, call("div", "x", 1)) or match(builder, node, call("sub", "x", 0))
-    found = found or match(builder, node, call("not", call("not", "x")))
-    found = (
-        found
-        or match(builder, node, call("where", True, "x", "other"))
-        or match(builder, node, call("where", False, "other", "x"))
-    )
+    found = next(filter(None, (match(builder, node, no_op) for no_op in _NO_OPS if no_op.kind == node.kind)), None)
     return builder.broadcast(found["x"], _result(builder, node).shape) if found else None
 
 
@@ -121,18 +118,18 @@ def _sink_broadcasts(builder: Builder, node: Node) -> str | None:
     if not any(inner):
         return None
     shape = _result(builder, node).shape
-    small = [name if wide is None else wide.operands[0] for name, wide in zip(node.operands, inner, strict=True)]
-    if node.op in ("elementwise", "convert"):
+    small = [name if wide is None else wide.input for name, wide in zip(node.operands, inner, strict=True)]
+    if node.has(Trait.POINTWISE):
         return builder.broadcast(builder.emit(node.op, *small, **node.attrs), shape)
     if only_moves_ones(builder, node):
-        return builder.broadcast(reshape_alike(builder, small[0], builder.shape(node.operands[0]), shape), shape)
+        return builder.broadcast(reshape_alike(builder, small[0], builder.shape(node.input), shape), shape)
     return None
 
 
 def reshape_alike(builder: Builder, part: str, before: sizes.Shape, after: sizes.Shape) -> str:
     """Adds or drops the axes of 1 that take `before` to `after`, in a value that broadcasts to `before`."""
     padded = (1,) * (len(before) - builder.types[part].rank) + builder.shape(part)
-    kept = iter(own for own, size in zip(padded, before, strict=True) if size != 1)
+    kept = iter(length for length, size in zip(padded, before, strict=True) if size != 1)
     return builder.reshape(part, [1 if size == 1 else next(kept) for size in after])
 
 
@@ -140,7 +137,7 @@ def counted_axis(values: Values, value: str) -> int | None:
     """The axis, from the end (-1 is the last), along which a value counts 0, 1, 2, ... while all others are 1."""
     shape = values.types[value].shape
     if reshaped := producer(values, value, "reshape"):
-        value = reshaped.operands[0]
+        value = reshaped.input
     counter = producer(values, value, "range")
     if counter is None or (counter.attrs["start"], counter.attrs["step"]) != (0, 1) or len(without_ones(shape)) != 1:
         return None
@@ -148,7 +145,7 @@ def counted_axis(values: Values, value: str) -> int | None:
 
 
 def _decide_position_tests(builder: Builder, node: Node) -> str | None:
-    """`position >= 0`, which is how transformers says that every query may attend."""
+    """Replaces `position >= 0`, which is how transformers says that every query may attend, with true."""
     found = match(builder, node, call("less_equal", "least", "position"))
     least = number_in(builder, found["least"]) if found else None
     if found is None or least is None or least > 0 or not _counts(builder, found["position"]):
@@ -161,9 +158,9 @@ def _counts(builder: Builder, value: str) -> bool:
 
 
 def _is_lone_zero(builder: Builder, value: str) -> bool:
-    """A count over an axis of fixed size 1."""
+    """Whether a value is a count over an axis of fixed size 1."""
     inner = producer(builder, value, "reshape")
-    counter = producer(builder, inner.operands[0] if inner else value, "range")
+    counter = producer(builder, inner.input if inner else value, "range")
     return counter is not None and (counter.attrs["start"], counter.attrs["length"]) == (0, 1)
 
 
@@ -172,7 +169,7 @@ def _drop_identity_gathers(builder: Builder, node: Node) -> str | None:
     if node.op != "gather":
         return None
     x, *indices = node.operands
-    small = [inner.operands[0] for index in indices if (inner := producer(builder, index, "broadcast"))]
+    small = [inner.input for index in indices if (inner := producer(builder, index, "broadcast"))]
     if len(small) == len(indices) == builder.types[x].rank:
         return builder.broadcast(builder.emit("gather", x, *small, axis=0), _result(builder, node).shape)
     axes = []
@@ -188,48 +185,37 @@ def _drop_identity_gathers(builder: Builder, node: Node) -> str | None:
 
 def _unflatten_gathers(builder: Builder, node: Node) -> str | None:
     """`x.flatten()[i * K + j]` is `x[i, j]`, which is how ONNX's older export indexes a mask."""
-    flat = producer(builder, node.operands[0], "reshape") if node.op == "gather" and len(node.operands) == 2 else None
-    if (
-        flat is None
-        or node.attrs["axis"]
-        or len(shape := builder.shape(flat.operands[0])) != 2
-        or flat.attrs["shape"][0] != shape[0] * shape[1]
-    ):
+    flat = producer(builder, node.input, "reshape") if node.op == "gather" and len(node.operands) == 2 else None
+    if flat is None or node.attrs["axis"] or len(shape := builder.shape(flat.input)) != 2:
         return None
-    found = match(builder, node.operands[1], call("add", call("mul", "row", "width"), "column"))
-    width = found and (
-        producer(builder, found["width"], "range") or match(builder, found["width"], call("reshape", "size"))
-    )
-    counter = builder.producers.get(width["size"]) if isinstance(width, dict) else width
-    is_width = counter and counter.op == "range" and (counter.attrs["start"], counter.attrs["length"]) == (shape[1], 1)
-    if not (
-        found
-        and is_width
-        and (axis := counted_axis(builder, found["column"]))
-        and builder.shape(found["column"])[axis] == shape[1]
-    ):
+    found = match(builder, node.operand("index"), call("add", call("mul", "row", "width"), "column"))
+    if found is None or flat.attrs["shape"][0] != shape[0] * shape[1]:
         return None
-    return builder.reshape(
-        builder.emit("gather", flat.operands[0], found["row"], found["column"], axis=0), _result(builder, node).shape
-    )
+    width = call("range", start=shape[1], length=1)
+    is_width = any(match(builder, found["width"], pattern) is not None for pattern in (width, call("reshape", width)))
+    axis = counted_axis(builder, found["column"])
+    if not (is_width and axis and builder.shape(found["column"])[axis] == shape[1]):
+        return None
+    gathered = builder.emit("gather", flat.input, found["row"], found["column"], axis=0)
+    return builder.reshape(gathered, _result(builder, node).shape)
 
 
 def _select_before_transposing(builder: Builder, node: Node) -> str | None:
-    """`x.permute(...)[i]` moves only its own part, which is how queries, keys and values leave a joint layer."""
-    part = producer(builder, node.operands[0], "slice") if node.op == "reshape" else None
-    turn = producer(builder, part.operands[0], "transpose") if part and part.attrs["length"] == 1 else None
+    """`x.permute(...)[i]` moves only its other part, which is how queries, keys and values leave a joint layer."""
+    part = producer(builder, node.input, "slice") if node.op == "reshape" else None
+    turn = producer(builder, part.input, "transpose") if part and part.attrs["length"] == 1 else None
     if part is None or turn is None:
         return None
-    order, shape = turn.attrs["order"], builder.shape(turn.operands[0])
+    order, shape = turn.attrs["order"], builder.shape(turn.input)
     axis = order[part.attrs["axis"]]
-    selected = builder.slice(turn.operands[0], axis, part.attrs["start"], 1)
+    selected = builder.slice(turn.input, axis, part.attrs["start"], 1)
     selected = builder.reshape(selected, shape[:axis] + shape[axis + 1 :])
     return builder.reshape(
-        builder.transpose(selected, [own - (own > axis) for own in order if own != axis]), node.attrs["shape"]
+        builder.transpose(selected, [other - (other > axis) for other in order if other != axis]), node.attrs["shape"]
     )
 
 
-_RULES = (
+_REWRITES = (
     _fold_constants,
     _merge_views,
     _cancel_transposes,
@@ -239,5 +225,5 @@ _RULES = (
     _unflatten_gathers,
     _drop_identity_gathers,
     _select_before_transposing,
-    *PRODUCT_RULES,
+    *PRODUCT_REWRITES,
 )

@@ -28,7 +28,7 @@ class InputReader:
     def __init__(self, graph: Graph, settings: TaskSettings | None, purpose: str) -> None:
         self._graph, self._purpose = graph.extract(graph.outputs), purpose
         self._signature = Signature(self._graph)
-        self.splits_batches = independent_batch(self._graph) is not None
+        self.splits_batches = bool(independent_batch(self._graph))
         self.image = settings.image if settings else None
         self.task = None if settings is None or self.image else make_task(graph, settings, choose_isa())
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from octavo import _core
 from octavo.errors import OctavoError
+from octavo.graph.builder import Declined, Missed
 from octavo.graph.ir import Graph
 from octavo.graph.sizes import Expression
 from octavo.runtime.lowering.assembler import StepInfo
+from octavo.runtime.lowering.fusion import find_products, missed_products
+from octavo.runtime.lowering.generic_steps import why_numpy
+from octavo.runtime.lowering.image_fusion import find_convolutions, missed_convolutions
 from octavo.runtime.lowering.independence import independent_batch
-from octavo.runtime.lowering.narrowing import compute_only_used_tokens
+from octavo.runtime.lowering.narrowing import compute_only_used_tokens, missed_slices
 from octavo.runtime.lowering.packing import Packing, plan_packing
 from octavo.runtime.lowering.schedule import emit_steps
 from octavo.runtime.lowering.weights import Weights
@@ -18,17 +23,35 @@ from octavo.runtime.lowering.weights import Weights
 
 @dataclass(frozen=True)
 class Lowered:
-    """`batch` is the size of the first axis, if the rows along it can be run apart."""
+    """A native program, and what lowering found out about its graph."""
 
-    graph: Graph
+    source: Graph  # as it was given
+    graph: Graph  # after narrowing
     program: _core.Program
     steps: list[StepInfo]
     packing: Packing
-    batch: Expression | None
+    batch: Expression | None  # the size of the first axis, if the rows along it can be run apart
+
+    def missed(self) -> Iterator[Missed]:
+        """Asks each stage again, for what it nearly did and why not. Packing has its own `reasons`."""
+        graph, products = self.graph, find_products(self.graph, self.packing)
+        fused = {node.name for product in products for node in product.nodes}
+        convolutions = find_convolutions(graph, fused)
+        fused |= {node.name for group in convolutions for node in group.nodes}
+        for epilogue in (*(product.epilogue for product in products), *convolutions):
+            yield from (missed for missed in epilogue.missed if missed.node and missed.node.name not in fused)
+        yield from missed_products(graph, self.packing, products)
+        yield from missed_convolutions(graph, convolutions)
+        yield from missed_slices(self.source)
+        for step in self.steps:
+            if not step.native:
+                yield Missed(node := graph.producers[step.nodes[0]], "A step runs in NumPy", why_numpy(graph, node))
+        if isinstance(batch := independent_batch(graph), Declined):
+            yield Missed(None, "A batch runs whole", batch.why)
 
 
-def lower(graph: Graph, weights: Weights) -> Lowered:
-    graph = compute_only_used_tokens(graph)
+def lower(source: Graph, weights: Weights) -> Lowered:
+    graph = compute_only_used_tokens(source)
     packing = plan_packing(graph)
     try:
         program, steps = emit_steps(graph, packing, weights)
@@ -36,4 +59,4 @@ def lower(graph: Graph, weights: Weights) -> Lowered:
         raise OctavoError(f"this model cannot run: {error}") from None
     except MemoryError:
         raise OctavoError("out of memory while preparing the model's weights") from None
-    return Lowered(graph, program, steps, packing, independent_batch(graph))
+    return Lowered(source, graph, program, steps, packing, independent_batch(graph) or None)

@@ -17,6 +17,8 @@ PACKED_TOKENS = sizes.symbol("<tokens>")
 
 @dataclass(frozen=True)
 class Tensor:
+    """A view of one of the program's buffers."""
+
     id: int
     buffer: int
     dtype: str
@@ -25,17 +27,17 @@ class Tensor:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """What `inspect` and `bench` show. `multiply_adds` may count in PACKED_TOKENS. `nodes` share its time."""
+    """What `inspect` and `bench` show of a step."""
 
     kind: str
     module: str = ""
     packed: bool = False
     native: bool = True
-    multiply_adds: Size = 0
-    nodes: tuple[str, ...] = ()
+    multiply_adds: Size = 0  # may count in PACKED_TOKENS
+    nodes: tuple[str, ...] = ()  # those that share its time
 
 
-class Part:
+class Deferred:
     """A call to make once the tensors among its arguments have been noted and replaced by their ids."""
 
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
@@ -103,11 +105,11 @@ class Assembler:
             if isinstance(argument, Tensor):
                 touched.append(argument)
                 return argument.id
-            if isinstance(argument, Part):
+            if isinstance(argument, Deferred):
                 return argument.make(*map(resolve, argument.arguments))
             return list(map(resolve, argument)) if isinstance(argument, list) else argument
 
-        step = resolve(Part(make, *arguments))
+        step = resolve(Deferred(make, *arguments))
         if step is None:
             return False
         fresh = [

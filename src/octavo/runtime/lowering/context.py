@@ -7,9 +7,9 @@ from typing import Any
 
 from octavo import _core
 from octavo.graph import sizes
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Cast, Graph, Node, Trait, op_of
 from octavo.graph.sizes import Shape, Size
-from octavo.runtime.lowering.assembler import PACKED_TOKENS, Assembler, Part, StepInfo, Tensor
+from octavo.runtime.lowering.assembler import PACKED_TOKENS, Assembler, Deferred, StepInfo, Tensor
 from octavo.runtime.lowering.packing import Packing
 from octavo.runtime.lowering.weights import Weights
 
@@ -29,14 +29,21 @@ class Context:
         self.quantized: dict[tuple[str, bool, Cast], Tensor] = {}
         self.side_by_side: dict[str, tuple[Tensor, int]] = {}  # value -> a wider tensor, and its first feature there
 
-    def step(self, node: Node, make: Any, *arguments: Any, kind: str | None = None, **details: Any) -> bool:
+    def step(
+        self,
+        node: Node,
+        make: Callable[..., _core.Step | None],
+        *arguments: Any,
+        kind: str | None = None,
+        **details: Any,
+    ) -> bool:
         info = StepInfo(
             kind or node.kind, node.origin.module, node.name in self.packing, **{"nodes": (node.name,), **details}
         )
         return self.assembler.add(info, make, *arguments)
 
     def shape(self, value: str) -> Shape:
-        """As computed: for a packed value, [1, tokens, ...]."""
+        """A value's shape as it is computed, which for a packed one is [1, tokens, ...]."""
         shape = self.graph.types[value].shape
         return (1, PACKED_TOKENS, *shape[2:]) if value in self.packing else shape
 
@@ -48,7 +55,7 @@ class Context:
         return self.define(node.name, self.assembler.tensor(self.graph.types[node.name].dtype, self.shape(node.name)))
 
     def tensor(self, value: str, packed: bool = False) -> Tensor:
-        """Packs or unpacks the value if it was computed in the other form."""
+        """The tensor that holds a value, after packing or unpacking it if it was computed in the other form."""
         if (value, packed) not in self._tensors:
             if packed:
                 tensor = self.pack(self.tensor(value))
@@ -64,14 +71,15 @@ class Context:
     def optional(self, value: str | None) -> Tensor | None:
         return None if value is None else self.tensor(value)
 
-    def operand(self, node: Node, index: int) -> Tensor:
-        """An operand in the form that the node computes in."""
+    def operand(self, node: Node, operand: str | int = "input") -> Tensor:
+        """An operand, by its name or its index, in the form that the node computes in."""
+        index = op_of(node).places[operand] if isinstance(operand, str) else operand
         value = node.inputs[index]
         assert value is not None
         if node.name not in self.packing or not self.packing.operands[node.name][index]:
             return self.tensor(value)
         missing = self.graph.types[node.name].rank - self.graph.types[value].rank
-        if node.op == "elementwise" and missing:
+        if node.has(Trait.POINTWISE) and missing:
             return self.pack(self.assembler.view(self.tensor(value), (1,) * missing + self.shape(value)))
         return self.tensor(value, packed=True)
 
@@ -91,23 +99,23 @@ class Context:
         )
         return padded
 
-    def strided(self, tensor: Tensor, strides: Sequence[Size] | None = None, offset: Size = 0) -> Part:
+    def strided(self, tensor: Tensor, strides: Sequence[Size] | None = None, offset: Size = 0) -> Deferred:
         size = self.assembler.size
-        return Part(
+        return Deferred(
             _core.Strided,
             tensor,
             size(offset),
             list(map(size, strides_of(tensor.shape) if strides is None else strides)),
         )
 
-    def copy(self, info: StepInfo, shape: Shape, source: Part, target: Part) -> None:
+    def copy(self, info: StepInfo, shape: Shape, source: Deferred, target: Deferred) -> None:
         self.assembler.add(info, _core.copy_step, list(map(self.assembler.size, shape)), source, target)
 
     def broadcast(self, tensor: Tensor, shape: Shape, module: str) -> Tensor:
-        own = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
-        if own == shape:
+        aligned = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
+        if aligned == shape:
             return self.assembler.view(tensor, shape)
-        strides = [0 if size == 1 else stride for size, stride in zip(own, strides_of(own), strict=True)]
+        strides = [0 if size == 1 else stride for size, stride in zip(aligned, strides_of(aligned), strict=True)]
         result = self.assembler.tensor(tensor.dtype, shape)
         self.copy(StepInfo("broadcast", module), shape, self.strided(tensor, strides), self.strided(result))
         return result

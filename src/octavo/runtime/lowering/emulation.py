@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
-from octavo.graph.builder import Builder
+from octavo.graph.builder import Builder, Missed
 from octavo.graph.casts import OUTPUT, apply_cast, block_axis, slots_of
 from octavo.graph.ir import Cast, Graph, Node, op_of
 from octavo.runtime.lowering.support import native_casts
@@ -16,8 +17,19 @@ def emulated_slots(graph: Graph, node: Node) -> list[str]:
     return [slot for slot in node.casts if slot not in native]
 
 
+def missed_casts(graph: Graph) -> Iterator[Missed]:
+    """The nodes with casts that `spell_out_casts` takes off."""
+    for node in graph.nodes:
+        if node.op != "identity" and (slots := emulated_slots(graph, node)):
+            casts = " and ".join(f"its {slot} in {node.casts[slot].format}" for slot in slots)
+            yield Missed(node, "A cast is emulated", f"no kernel runs {node.kind} with {casts}")
+
+
 def spell_out_casts(graph: Graph) -> Graph:
-    """Every value keeps its name. Casts inside attention stay there, and it then runs through NumPy."""
+    """Moves each cast that has no kernel into a constant or a node of its own. Every value keeps its name.
+
+    Casts inside attention stay there, and it then runs through NumPy.
+    """
     emulated = {
         node.name: slots for node in graph.nodes if node.op != "identity" and (slots := emulated_slots(graph, node))
     }
@@ -33,12 +45,7 @@ def spell_out_casts(graph: Graph) -> Graph:
         if value in graph.stored:
             return constant(value, cast, axis)
         source = graph.producers.get(value)
-        if (
-            source is not None
-            and cast.format.scale_grid is None
-            and source.casts.get(OUTPUT) == cast
-            and not cast.offset
-        ):
+        if source and source.casts.get(OUTPUT) == cast and cast.format.scale_grid is None and not cast.offset:
             return value  # it is on that grid already
         return builder.swap_axes(
             builder.emit("identity", builder.swap_axes(value, axis, -1), casts={"input": cast}), axis, -1

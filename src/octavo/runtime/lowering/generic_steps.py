@@ -10,7 +10,7 @@ from octavo.formats.standard import StandardFloat
 from octavo.graph import sizes
 from octavo.graph.casts import byte_scaling
 from octavo.graph.interpreter import run_node
-from octavo.graph.ir import Node, op_of
+from octavo.graph.ir import Graph, Node, Trait, op_of
 from octavo.graph.ops.record import broadcast_shapes, resized
 from octavo.runtime.lowering.assembler import StepInfo
 from octavo.runtime.lowering.context import EMITTERS, Context, emitter, strides_of
@@ -23,6 +23,16 @@ def _info(context: Context, node: Node) -> StepInfo:
 def _require(context: Context, node: Node, at_least_zero: sizes.Size, otherwise: str) -> None:
     if not isinstance(at_least_zero, int) or at_least_zero < 0:
         context.step(node, _core.require_step, context.assembler.size(at_least_zero), otherwise, kind="check size")
+
+
+def why_numpy(graph: Graph, node: Node) -> str:
+    if node.carried_cast:
+        return f"no kernel rounds to {node.carried_cast.format}"
+    if node.casts:
+        return f"no kernel applies the casts inside this {node.kind}"
+    if node.has(Trait.WEIGHTED):
+        return f"the weight or the bias of this {node.kind} is computed at run time"
+    return f"no kernel computes {node.kind} in {graph.types[node.name].dtype}"
 
 
 def numpy_step(context: Context, node: Node, kind: str | None = None) -> None:
@@ -64,15 +74,15 @@ def elementwise(context: Context, node: Node) -> None:
 def identity(context: Context, node: Node) -> None:
     cast = node.casts.get("input")
     if cast is None:
-        context.define(node.name, context.operand(node, 0))
+        context.define(node.name, context.operand(node))
     elif isinstance(cast.format, StandardFloat) and cast.is_pointwise:
         format, facts = cast.format, cast.format.facts
         grid = _core.FloatGrid(facts.nmant, float(facts.smallest_normal), format.highest, format.saturates)
         context.step(
-            node, _core.round_step, grid, context.operand(node, 0), context.result(node), kind=f"cast to {format}"
+            node, _core.round_step, grid, context.operand(node), context.result(node), kind=f"cast to {format}"
         )
     elif cast.is_pointwise and (scaling := byte_scaling(cast, context.graph.stored)):
-        tensors = context.operand(node, 0), context.result(node)
+        tensors = context.operand(node), context.result(node)
         context.step(node, _core.round_to_codes_step, _core.RowScale(*scaling), *tensors, kind=f"cast to {cast.format}")
     else:
         numpy_step(context, node, f"cast to {cast.format}")
@@ -83,12 +93,12 @@ EMITTERS["dropout"] = identity
 
 @emitter
 def convert(context: Context, node: Node) -> None:
-    context.step(node, _core.convert_step, context.operand(node, 0), context.result(node))
+    context.step(node, _core.convert_step, context.operand(node), context.result(node))
 
 
 @emitter
 def reshape(context: Context, node: Node) -> None:
-    source, shape = context.operand(node, 0), context.shape(node.name)
+    source, shape = context.operand(node), context.shape(node.name)
     surplus = sizes.product(source.shape) - sizes.product(shape)
     _require(context, node, -(surplus * surplus), f"{list(source.shape)} cannot be reshaped to {list(shape)}")
     context.define(node.name, context.assembler.view(source, shape))
@@ -96,30 +106,26 @@ def reshape(context: Context, node: Node) -> None:
 
 @emitter
 def transpose(context: Context, node: Node) -> None:
-    source, result = context.operand(node, 0), context.result(node)
+    source, result = context.operand(node), context.result(node)
     strides = [strides_of(source.shape)[axis] for axis in node.attrs["order"]]
     context.copy(_info(context, node), result.shape, context.strided(source, strides), context.strided(result))
 
 
 @emitter
 def broadcast(context: Context, node: Node) -> None:
-    context.define(node.name, context.broadcast(context.operand(node, 0), context.shape(node.name), node.origin.module))
+    context.define(node.name, context.broadcast(context.operand(node), context.shape(node.name), node.origin.module))
 
 
 @emitter
 def slice_(context: Context, node: Node) -> None:
     axis, start, length, step = (node.attrs[name] for name in ("axis", "start", "length", "step"))
-    if node.operands[0] in context.packing and (axis, step) == (1, 1):
-        context.define(node.name, context.unpack(node.operands[0], start, context.shape(node.name)))
+    if node.input in context.packing and (axis, step) == (1, 1):
+        context.define(node.name, context.unpack(node.input, start, context.shape(node.name)))
         return
-    source, result = context.operand(node, 0), context.result(node)
+    source, result = context.operand(node), context.result(node)
     room = source.shape[axis] - (start + (length - 1) * step + 1)
-    _require(
-        context,
-        node,
-        sizes.apply("min", start, room),
-        f"{length} places from {start} do not fit in {source.shape[axis]}",
-    )
+    otherwise = f"{length} places from {start} do not fit in {source.shape[axis]}"
+    _require(context, node, sizes.apply("min", start, room), otherwise)
     strides = strides_of(source.shape)
     view = context.strided(source, resized(tuple(strides), axis, strides[axis] * step), start * strides[axis])
     context.copy(_info(context, node), result.shape, view, context.strided(result))
@@ -159,14 +165,5 @@ def matmul(context: Context, node: Node) -> None:
 
 @emitter
 def reduce(context: Context, node: Node) -> None:
-    reduction = node.attrs["reduction"]
-    source = context.operand(node, 0)
-    context.step(
-        node,
-        _core.reduce_step,
-        _core.Reduction[reduction],
-        source,
-        node.attrs["axis"],
-        context.result(node),
-        kind=reduction,
-    )
+    kind, axis, source = node.attrs["reduction"], node.attrs["axis"], context.operand(node)
+    context.step(node, _core.reduce_step, _core.Reduction[kind], source, axis, context.result(node), kind=kind)

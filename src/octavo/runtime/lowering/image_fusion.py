@@ -2,83 +2,64 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
 
 from octavo import _core
+from octavo.graph.builder import Declined, Missed
 from octavo.graph.casts import byte_scaling
+from octavo.graph.epilogues import Epilogue
 from octavo.graph.ir import Cast, Graph, Node
-from octavo.graph.patterns import number_in, producer
+from octavo.graph.patterns import producer
+from octavo.runtime.lowering.fusion import STATIC_CAST_APART, cannot_write_codes
 from octavo.runtime.lowering.support import has_kernel
 
 Forms = set[Cast | None]  # None is floats
 
 
-@dataclass
-class Convolution:
-    """A layer, and after it any of: an activation, a residual, and bounds. The residual may be read through a cast."""
+class Convolution(Epilogue):
+    """A layer, and after it any of: an activation, a residual, and bounds."""
 
-    layer: Node
-    activation: Node | None = None
-    residual: str | None = None
-    residual_cast: Node | None = None
-    bounds: list[float] = field(default_factory=lambda: [-math.inf, math.inf])
-    followers: list[Node] = field(default_factory=list)
-
-    @property
-    def last(self) -> Node:
-        return [self.layer, *self.followers][-1]
+    def __init__(self, graph: Graph, layer: Node, taken: Collection[str]) -> None:
+        super().__init__(graph, layer, lambda _, follower: follower.name not in taken)
+        self.take_activation(_core.Activation.__members__)
+        self.take_residual()
+        self.take_bounds(finite=True)
+        self.residual_cast: Node | None = None  # through which the residual is read as codes
+        carrier = producer(graph, self.residual or "", "identity")
+        cast = carrier.carried_cast if carrier and graph.sole_user(carrier.name) and layer.casts else None
+        if carrier and cast and cast.is_pointwise and byte_scaling(cast, graph.stored):
+            self.residual, self.residual_cast = carrier.input, carrier
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.layer, *self.followers, *filter(None, [self.residual_cast])]
+        return [*self.chain, self.residual_cast] if self.residual_cast else self.chain
+
+    def static_cast(self, wanted: Forms) -> Cast | Declined | None:
+        """The static cast among the forms wanted of its result whose codes it writes itself."""
+        static = [cast for cast in wanted if cast and byte_scaling(cast, self._graph.stored)]
+        if not static:
+            return None
+        if self.residual and not self.residual_cast:
+            return Declined("the epilogue adds a residual in float")
+        declined = cannot_write_codes(self._graph, self)
+        return min(static, key=lambda cast: cast.constants) if declined is None else declined
 
 
 def find_convolutions(graph: Graph, taken: Collection[str]) -> list[Convolution]:
     taken, found = set(taken), []
     for layer in graph.nodes_of("conv"):
         if has_kernel(graph, layer):
-            found.append(_grown(graph, Convolution(layer), taken))
+            found.append(Convolution(graph, layer, taken))
             taken.update(node.name for node in found[-1].nodes)
     return found
 
 
-def _grown(graph: Graph, group: Convolution, taken: Collection[str]) -> Convolution:
-    def follower(*kinds: str) -> Node | None:
-        user = graph.sole_user(group.last.name)
-        fits = (
-            user
-            and user.kind in kinds
-            and user.name not in taken
-            and graph.types[user.name] == graph.types[group.layer.name]
-        )
-        return user if fits else None
-
-    def other_operand(node: Node) -> str:
-        return next((name for name in node.operands if name != group.last.name), "")
-
-    if activation := follower(*_core.Activation.__members__):
-        group.activation = activation
-        group.followers.append(activation)
-    if (addition := follower("add")) and graph.types[other_operand(addition)] == graph.types[addition.name]:
-        group.residual = other_operand(addition)
-        group.followers.append(addition)
-        carrier = producer(graph, group.residual, "identity")
-        cast = carrier.casts.get("input") if carrier and graph.sole_user(carrier.name) and group.layer.casts else None
-        if carrier and cast and cast.is_pointwise and byte_scaling(cast, graph.stored):
-            group.residual, group.residual_cast = carrier.operands[0], carrier
-    elif activation and activation.kind == "relu":  # which costs nothing as a bound
-        group.activation, group.bounds[0] = None, 0.0
-    for end, kinds in enumerate((("relu", "maximum"), ("minimum",))):
-        bound = follower(*kinds) if math.isinf(group.bounds[end]) else None
-        if bound is None:
-            continue
-        number = 0.0 if bound.kind == "relu" else number_in(graph, other_operand(bound))
-        if number is not None and math.isfinite(number):
-            group.bounds[end] = number
-            group.followers.append(bound)
-    return group
+def missed_convolutions(graph: Graph, convolutions: Collection[Convolution]) -> Iterator[Missed]:
+    """The static casts that these convolutions leave apart."""
+    forms = wanted_forms(graph, convolutions)
+    for group in convolutions:
+        if isinstance(cast := group.static_cast(forms[group.last.name]), Declined):
+            yield Missed(group.layer, STATIC_CAST_APART, cast.why)
 
 
 def wanted_forms(graph: Graph, convolutions: Collection[Convolution]) -> dict[str, Forms]:

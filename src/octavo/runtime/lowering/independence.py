@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from octavo.graph import sizes
+from octavo.graph.builder import Declined
 from octavo.graph.ir import Graph, Node
 from octavo.graph.ops.record import following
 from octavo.graph.sizes import Expression
 
 
-def independent_batch(graph: Graph) -> Expression | None:
+def independent_batch(graph: Graph) -> Expression | Declined:
+    """The size of the first axis, if the rows along it can be run apart."""
     batch = next((spec.type.shape[0] for spec in graph.inputs.values() if spec.type.rank), None)
     name = None if batch is None else sizes.symbol_name(batch)
     if name is None:
-        return None
+        return Declined("the first axis of the first input is not a size of its own that varies")
 
     batched = {value for value, kind in graph.types.items() if name in sizes.symbols_in(kind.shape)}
-    for value in batched:
-        first, *rest = graph.types[value].shape
-        if first != batch or name in sizes.symbols_in(tuple(rest)):
-            return None
+    for value, kind in graph.types.items():
+        if value in batched and (kind.shape[0] != batch or name in sizes.symbols_in(kind.shape[1:])):
+            return Declined(
+                f"{graph.producers.get(value, repr(value))} is {kind}, whose rows are not its first axis alone"
+            )
 
     def keeps_rows_apart(node: Node) -> bool:
         if name in sizes.symbols_in(tuple(value for key, value in node.attrs.items() if key != "shape")):
@@ -30,5 +33,6 @@ def independent_batch(graph: Graph) -> Expression | None:
             axis == 0 for value, axis in zip(node.inputs, axes, strict=True) if value in batched
         )
 
-    independent = batched.issuperset(graph.outputs.values()) and all(map(keeps_rows_apart, graph.nodes))
-    return sizes.symbol(name) if independent else None
+    if mixer := next((node for node in graph.nodes if not keeps_rows_apart(node)), None):
+        return Declined(f"{mixer} may let its rows affect each other")
+    return sizes.symbol(name) if batched.issuperset(graph.outputs.values()) else Declined("an output has no rows")

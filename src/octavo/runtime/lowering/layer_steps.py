@@ -9,28 +9,30 @@ from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.casts import byte_scaling
 from octavo.graph.ir import Cast, Node
-from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS, KEY, KEY_MASK, QUERY, VALUE
+from octavo.graph.ops.attention import QUERY_KEY_VALUE
 from octavo.graph.uncasting import bias_of
-from octavo.runtime.lowering.assembler import Part, Tensor
+from octavo.runtime.lowering.assembler import Deferred, Tensor
 from octavo.runtime.lowering.context import Context, emitter
 from octavo.runtime.lowering.fusion import Product
 from octavo.runtime.lowering.support import has_kernel, weight_kernel
 
 
-def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Part:
+def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Deferred:
     row_bytes = _core.quantized_row_bytes(sizes.evaluate(shape[-1], {}))
     codes = context.quantized[value, packed, cast] = context.assembler.tensor("bytes", (*shape[:-1], row_bytes))
     fixed = byte_scaling(cast, context.graph.stored)
     smoothing = context.optional(cast.offset), context.optional(cast.multiplier)
-    return Part(_core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes, not cast.format.has_zero_point)
+    return Deferred(
+        _core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes, not cast.format.has_zero_point
+    )
 
 
 def _product_input(context: Context, layer: Node) -> Tensor:
     if "input" not in layer.casts:
-        return context.operand(layer, 0)
-    key = (layer.operands[0], layer.name in context.packing, layer.casts["input"])
+        return context.operand(layer)
+    key = (layer.input, layer.name in context.packing, layer.casts["input"])
     if key not in context.quantized:
-        rows = context.operand(layer, 0)
+        rows = context.operand(layer)
         quantization = _quantization(context, key[0], key[1], rows.shape, key[2])
         if key[2].mixes_vectors:
             context.step(layer, _core.quantize_together_step, rows, context.quantized[key], kind="quantize together")
@@ -40,26 +42,23 @@ def _product_input(context: Context, layer: Node) -> Tensor:
 
 
 def product(context: Context, group: Product) -> None:
-    graph, first = context.graph, group.layers[0]
+    graph, first, epilogue = context.graph, group.layers[0], group.epilogue
     rows, packed = _product_input(context, first), first.name in context.packing
-    widths = [graph.stored[layer.operands[1]].shape[0] for layer in group.layers]
-    depth, shape = graph.stored[first.operands[1]].shape[1], (*rows.shape[:-1], sum(widths))
+    widths = [graph.stored[layer.weight].shape[0] for layer in group.layers]
+    depth, shape = graph.stored[first.weight].shape[1], (*rows.shape[:-1], sum(widths))
     biases = [bias_of(graph.stored, layer) for layer in group.layers]
-    residual = group.residual and context.tensor(group.residual, packed)
+    residual = epilogue.residual and context.tensor(epilogue.residual, packed)
 
-    result: Tensor | Part
+    result: Tensor | Deferred
     if group.cast:
-        result = _quantization(context, group.anchor.name, packed, shape, group.cast)
+        result = _quantization(context, epilogue.last.name, packed, shape, group.cast)
     elif len(group.layers) == 1:
-        result = context.define(group.anchor.name, context.assembler.tensor("float32", shape))
+        result = context.define(epilogue.last.name, context.assembler.tensor("float32", shape))
     else:
         result = context.assembler.tensor("float32", shape)
         context.side_by_side.update({layer.name: (result, sum(widths[:i])) for i, layer in enumerate(group.layers)})
-    after = [
-        group.activation.kind if group.activation else "",
-        "residual" * bool(residual),
-        "quantize" * bool(group.cast),
-    ]
+    activation = epilogue.activation.kind if epilogue.activation else "none"
+    after = {activation: epilogue.activation, "residual": residual, "quantize": group.cast}
     weights = context.weights.packed(group.layers)
     kernel = "sparse int8" if weights.sparse else weight_kernel(graph, first) or "float"
     kind = f"{kernel} linear {depth} -> {' | '.join(map(str, widths))}"
@@ -70,10 +69,10 @@ def product(context: Context, group: Product) -> None:
         weights,
         np.concatenate(list(map(context.weights.column_scales, group.layers))),
         np.concatenate(biases),
-        _core.Activation[group.activation.kind if group.activation else "none"],
+        _core.Activation[activation],
         residual,
         result,
-        kind=", ".join([kind, *filter(None, after)]),
+        kind=", ".join([kind, *(word for word, present in after.items() if present)]),
         multiply_adds=sizes.product(shape[:-1]) * weights.multiply_adds,
         nodes=tuple(layer.name for layer in group.layers),
     )
@@ -81,7 +80,7 @@ def product(context: Context, group: Product) -> None:
 
 @emitter
 def norm(context: Context, node: Node) -> None:
-    """Quantizes in the same pass for the int8 layers that read the result."""
+    """A norm, which quantizes in the same pass for the int8 layers that read the result."""
     graph, packed = context.graph, node.name in context.packing
     rows, gain, shift = context.operands(node)
     users = graph.users[node.name]
@@ -93,7 +92,7 @@ def norm(context: Context, node: Node) -> None:
     ]
     cast = next((cast for cast in casts if cast and not cast.mixes_vectors), None)
     only_codes = cast is not None and set(casts) == {cast} and node.name not in graph.results
-    fields = Part(
+    fields = Deferred(
         _core.Norm,
         gain,
         shift,
@@ -107,13 +106,13 @@ def norm(context: Context, node: Node) -> None:
 
 @emitter
 def embedding(context: Context, node: Node) -> None:
-    table, gain = context.tensor(node.operands[1]), context.optional(node.inputs[2])
+    table, gain = context.tensor(node.weight), context.optional(node.optional("gain"))
     codes, kind = None, "float"
     if node.casts:
         format, scales = node.casts["weight"].format, context.assembler.constant(context.weights.table_scales(node))
-        block = format.block or context.graph.codes[node.operands[1]].length
-        codes, kind = Part(_core.TableCodes, format.grid.bits, block, scales), str(format.grid)
-    ids = context.operand(node, 0)
+        block = format.block or context.graph.codes[node.weight].length
+        codes, kind = Deferred(_core.TableCodes, format.grid.bits, block, scales), str(format.grid)
+    ids = context.operand(node, "ids")
     context.step(node, _core.lookup_step, table, codes, gain, ids, context.result(node), kind=f"{kind} lookup")
 
 
@@ -126,33 +125,33 @@ def recurrent(context: Context, node: Node) -> None:
         _core.recurrent_step,
         _core.Cell[cell],
         node.attrs["reverse"],
-        context.operand(node, 0),
+        context.operand(node, "gates"),
         weights,
-        context.graph.constants[node.operands[2]].tolist(),
-        context.operand(node, 3),
+        context.graph.constants[node.operand("bias")].tolist(),
+        context.operand(node, "start"),
         context.result(node),
         kind=f"float {cell} steps",
         multiply_adds=sizes.product(context.shape(node.name)[:2]) * weights.multiply_adds,
     )
 
 
-def _head_input(context: Context, value: str, packed: bool) -> Part:
+def _head_input(context: Context, value: str, packed: bool) -> Deferred:
     width = sizes.evaluate(context.graph.types[value].shape[-1], {})
     if value not in context.side_by_side:
-        return Part(_core.HeadInput, context.tensor(value, packed), 0, width, packed)
+        return Deferred(_core.HeadInput, context.tensor(value, packed), 0, width, packed)
     tensor, first = context.side_by_side[value]
     if packed and value not in context.packing:
         tensor = context.pack(tensor)
-    return Part(_core.HeadInput, tensor, first, width, packed)
+    return Deferred(_core.HeadInput, tensor, first, width, packed)
 
 
 @emitter
 def attention(context: Context, node: Node) -> None:
     attrs, window = node.attrs, node.attrs["window"]
-    query, key, value = node.operands[: VALUE + 1]
+    query, key, value = map(node.operand, QUERY_KEY_VALUE)
     keys_packed = key in context.packing or value in context.packing
     distances = None
-    if table := node.inputs[DISTANCE_BIAS]:
+    if table := node.optional("distance_bias"):
         if table not in context.graph.constants:
             raise OctavoError(f"{node}: the table of relative positions must be a constant")
         distances = context.assembler.constant(np.pad(context.graph.constants[table], ((0, 0), (0, _core.LANES))))
@@ -166,18 +165,18 @@ def attention(context: Context, node: Node) -> None:
         quantized=bool(node.casts),
     )
     types = context.graph.types
-    depths = types[node.operands[QUERY]].shape[-1] + types[node.name].shape[-1]
+    depths = types[query].shape[-1] + types[node.name].shape[-1]
     context.step(
         node,
         _core.attention_step,
         _head_input(context, query, node.name in context.packing),
         _head_input(context, key, keys_packed),
         _head_input(context, value, keys_packed),
-        context.optional(node.inputs[KEY_MASK]),
-        context.optional(node.inputs[BIAS]),
+        context.optional(node.optional("key_mask")),
+        context.optional(node.bias),
         distances,
         options,
         context.result(node),
         kind=f"{'int8' if node.casts else 'float'} attention, {attrs['heads']} heads",
-        multiply_adds=sizes.product(context.shape(node.name)[:2]) * types[node.operands[KEY]].shape[1] * depths,
+        multiply_adds=sizes.product(context.shape(node.name)[:2]) * types[key].shape[1] * depths,
     )

@@ -7,11 +7,11 @@ it moves to the queries, while keys and values stay whole.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from octavo.graph.builder import Builder, rewrite
+from octavo.graph.builder import Builder, Missed, rewrite
 from octavo.graph.ir import Following, Graph, Node
-from octavo.graph.ops.attention import BIAS
 from octavo.graph.ops.record import following, resized
 
 
@@ -31,14 +31,12 @@ def _token_axes(graph: Graph, node: Node) -> Following:
     if graph.types[node.name].rank < 3:
         return None
     if node.op == "attention" and following(node, graph.types, 0) is not None:
-        bias = node.inputs[BIAS]
-        return [1, None, None, None, 2 if bias and graph.types[bias].shape[2] != 1 else None, None]
+        return [1, None, None, None, 2 if node.bias and graph.types[node.bias].shape[2] != 1 else None, None]
     return following(node, graph.types, 1)
 
 
-def compute_only_used_tokens(graph: Graph) -> Graph:
-    if not any(map(_columns_read, graph.nodes)):
-        return graph
+def _narrowed(graph: Graph) -> dict[str, _Columns]:
+    """The values of which only a few tokens are needed, and which can be computed for just those."""
     # What each value's readers need of it. None is everything.
     needs: dict[str, set[_Columns | None]] = defaultdict(set, {value: {None} for value in graph.results})
     narrowed: dict[str, _Columns] = {}
@@ -52,11 +50,35 @@ def compute_only_used_tokens(graph: Graph) -> Graph:
         else:
             for name in node.operands:
                 needs[name].add(_columns_read(node))
+    return narrowed
+
+
+def missed_slices(graph: Graph) -> Iterator[Missed]:
+    """The slices of a few tokens after attention that stay where they are."""
+    narrowed, after_attention = _narrowed(graph), set[str]()
+    for node in graph.nodes:
+        if node.op == "attention" or not after_attention.isdisjoint(node.operands):
+            after_attention.add(node.name)
+        is_few = node.op == "slice" and node.attrs["axis"] == 1 and isinstance(node.attrs["length"], int)
+        if is_few and node.name in after_attention and graph.types[node.name].rank > 2 and node.input not in narrowed:
+            if not _columns_read(node):
+                why = "the slice has a stride, or a start that depends on the length"
+            elif _token_axes(graph, graph.producers[node.input]) is None:
+                why = f"the {graph.producers[node.input].kind} before the slice does not compute each token by itself"
+            else:
+                why = "an output or another node reads the other tokens"
+            yield Missed(node, "Tokens that a slice drops are computed", why)
+
+
+def compute_only_used_tokens(graph: Graph) -> Graph:
+    if not any(map(_columns_read, graph.nodes)):
+        return graph
+    narrowed = _narrowed(graph)
 
     def rule(builder: Builder, node: Node) -> str | None:
         old = graph.producers[node.name]
         if node.name not in narrowed:
-            return node.operands[0] if _columns_read(old) and old.operands[0] in narrowed else None
+            return node.input if _columns_read(old) and old.input in narrowed else None
         columns = narrowed[node.name]
         inputs = [
             name if name is None or axis is None or before in narrowed else builder.slice(name, axis, *columns)

@@ -17,23 +17,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from octavo.graph import sizes
-from octavo.graph.ir import Graph, Node
-from octavo.graph.ops.attention import KEY, KEY_MASK, QUERY, VALUE
+from octavo.graph.ir import Graph, Node, Trait, op_of
 from octavo.graph.ops.record import following
 from octavo.graph.patterns import call, match
 from octavo.graph.sizes import Shape, Size
 from octavo.runtime.lowering.support import has_kernel
 
-_WORTH_PACKING = ("linear", "embedding", "norm", "attention")
 _MOST_PINNED = 16
 
 
 @dataclass(frozen=True)
 class Packing:
-    """`operands` says, for each packed node, which of its inputs it reads packed."""
+    """Which nodes run on real tokens only."""
 
     mask: str | None = None
-    operands: dict[str, list[bool]] = field(default_factory=dict)
+    operands: dict[str, list[bool]] = field(default_factory=dict)  # for each one, which inputs it reads packed
     pinned: tuple[tuple[Size, Size], ...] = ()
     reasons: tuple[str, ...] = ()  # why some or all of the work is padded
     depends_on_length: bool = True  # whether more right padding might change a real token's result
@@ -47,11 +45,11 @@ class Packing:
 
 
 def plan_packing(graph: Graph) -> Packing:
-    masked = [node for node in graph.nodes_of("attention") if node.inputs[KEY_MASK]]
+    masked = [node for node in graph.nodes_of("attention") if node.optional("key_mask")]
     if not masked:
         reason = "its attention has no key mask" if any(graph.nodes_of("attention")) else "it has no attention"
         return Packing(reasons=(f"{reason}, so nothing marks a token as padding",))
-    return _Proof(graph, masked[0].operands[KEY_MASK]).packing()
+    return _Proof(graph, masked[0].operand("key_mask")).packing()
 
 
 class _Proof:
@@ -69,7 +67,7 @@ class _Proof:
             if node.name in candidates and node.name not in whole:
                 packed[node.name] = candidates[node.name]
                 spared |= {index for index, follows in enumerate(candidates[node.name]) if follows}
-            elif node.operands[:1] and node.operands[0] in candidates and self._reads_few_columns(node):
+            elif self._reads_few_columns(node) and node.input in candidates:
                 pinned.add((node.attrs["start"], node.attrs["length"]))
                 continue
             blame = whole[node.name] if node.name in candidates and node.name in whole else str(node)
@@ -92,7 +90,7 @@ class _Proof:
         before_layout = self.graph.ancestors([self.mask])
         candidates: dict[str, list[bool]] = {}
         for node in self.graph.nodes:
-            worthwhile = node.op in _WORTH_PACKING or any(name in candidates for name in node.operands)
+            worthwhile = node.has(Trait.WORTH_PACKING) or any(name in candidates for name in node.operands)
             if worthwhile and node.name not in before_layout and (operands := self._token_operands(node)):
                 candidates[node.name] = operands
         return candidates
@@ -103,14 +101,14 @@ class _Proof:
             return None
         if node.op == "attention":
             native = has_kernel(self.graph, node) and not node.attrs["query_start"]
-            return [index == QUERY for index in range(len(node.inputs))] if native else None
+            return [operand == "query" for operand in op_of(node).places] if native else None
         rows, columns = following(node, types, 0), following(node, types, 1)
         if rows is None or columns is None:
             return None
         holds_tokens = []
         for name, row, column in zip(node.inputs, rows, columns, strict=True):
             # Broadcasting lines a shorter operand up at its last axes.
-            missing = types[node.name].rank - types[name].rank if name and node.op == "elementwise" else 0
+            missing = types[node.name].rank - types[name].rank if name and node.has(Trait.POINTWISE) else 0
             if row not in (None, -missing) or column not in (None, 1 - missing):
                 return None
             holds_tokens.append(row is not None or column is not None)
@@ -130,14 +128,14 @@ class _Proof:
             sources = [name for name, flag in followed if name and flag and graph.types[name].shape[:2] == self.tokens]
             roots[node.name] = frozenset().union(*map(roots.__getitem__, sources)) or roots[node.name]
             attends_to_itself = (
-                self._is_masked_attention(node) and roots[node.operands[QUERY]] == roots[node.operands[KEY]]
+                self._is_masked_attention(node) and roots[node.operand("query")] == roots[node.operand("key")]
             )
             if node.name in candidates and (attends_to_itself or found.intersection(sources)):
                 found.add(node.name)
         return found
 
     def _is_masked_attention(self, node: Node) -> bool:
-        return node.op == "attention" and node.inputs[KEY_MASK] == self.mask and has_kernel(self.graph, node)
+        return node.op == "attention" and node.optional("key_mask") == self.mask and has_kernel(self.graph, node)
 
     def _reads_few_columns(self, node: Node) -> bool:
         if node.op != "slice" or (node.attrs["axis"], node.attrs["step"]) != (1, 1):
@@ -147,7 +145,7 @@ class _Proof:
     def _spared_operands(self, node: Node) -> set[int]:
         """The operands whose padded positions cannot reach the node's result."""
         if self._is_masked_attention(node):
-            return {KEY, VALUE}
+            return {op_of(node).places[operand] for operand in ("key", "value")}
         types = self.graph.types
         full_rank = [name is not None and types[name].rank == types[node.name].rank for name in node.inputs]
         if node.kind == "mul" and all(full_rank):
@@ -157,7 +155,7 @@ class _Proof:
         return set()
 
     def _mask_sense(self, value: str) -> bool | None:
-        """True if a value is zero exactly at padding, False if exactly at real tokens, and else None."""
+        """Compares a value with the mask: True if it is zero exactly at padding, False if at real tokens, else None."""
         (source, sense), (mask_source, mask_sense) = self._trace_mask(value), self._trace_mask(self.mask)
         return sense == mask_sense if source == mask_source else None
 
@@ -165,13 +163,10 @@ class _Proof:
         graph, sense = self.graph, True
         while (node := graph.producers.get(value)) and graph.types[value].shape[:2] == self.tokens:
             zero_test = match(graph, node, call("equal", "x", 0))
-            truncates = node.op == "convert" and (graph.types[node.operands[0]].dtype, node.attrs["dtype"]) == (
-                "float32",
-                "int64",
-            )
+            truncates = node.attrs.get("dtype") == "int64" and graph.types[node.input].dtype == "float32"
             if zero_test is None and (truncates or node.kind not in ("reshape", "broadcast", "convert", "not")):
                 break
-            inner = zero_test["x"] if zero_test else node.operands[0]
+            inner = zero_test["x"] if zero_test else node.input
             if graph.types[inner].shape[:2] != self.tokens or (
                 node.op != "reshape" and graph.types[inner].rank != graph.types[value].rank
             ):

@@ -19,9 +19,7 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
     context = Context(graph, packing, weights)
     assembler = context.assembler
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
-
     weights.pack(product.layers for product in products.values())
-
     images = ImageSteps(context, products.keys())
 
     def emit(node: Node) -> None:
@@ -30,7 +28,7 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
         elif node.name not in products:
             native = EMITTERS.get(node.op, generic_steps.plain_step)
             (native if has_kernel(graph, node) else generic_steps.numpy_step)(context, node)
-        elif node is products[node.name].anchor:
+        elif node is products[node.name].epilogue.last:
             layer_steps.product(context, products[node.name])
 
     for name, bounds in value_bounds(graph).items():

@@ -66,7 +66,7 @@ def _as_recorded(op: Op, b: Builder, out: Type, x: str, *arguments: Any, **named
     """The handler of a primitive whose record names its ATen operator. The input takes the result's dtype."""
     given = {**op.defaults, **dict(zip([*op.places, *op.attributes][1:], arguments, strict=False)), **named}
     if "axis" in op.attributes:
-        given["axis"] = axis_of(b, x, named.get("dim", given.get("axis")))
+        given["axis"] = axis_of(b, x, given["dim" if "dim" in given else "axis"])
     others = [given.get(name) for name in list(op.places)[1:]]
     return b.emit(op.name, b.convert(x, out.dtype), *others, **{name: given[name] for name in op.attributes})
 
