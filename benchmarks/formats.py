@@ -49,12 +49,12 @@ def time_recipes(setup: Setup) -> None:
     models = {recipe: _calibrated(setup, recipe) for recipe in RECIPES}
     ids, columns = models["int8"].tokenizer.encode(" ".join(_sentences(setup))).ids, []
     for length in (16, 128):
-        calls = {name: functools.partial(own.run, {"input_ids": [ids[:length]]}) for name, own in models.items()}
+        calls = {name: functools.partial(model.run, {"input_ids": [ids[:length]]}) for name, model in models.items()}
         # The integer recipes are closer to each other than a machine's drift, so they take many short turns.
         close = {name: calls.pop(name) for name in (*NATIVE, "int8-float16")}
         seconds = time_in_turns(close, rounds=200, turn_seconds=0, settling_seconds=0) | time_in_turns(calls)
-        columns.append([f"{1000 * seconds[recipe]:.1f}" for recipe in RECIPES])
-    print_markdown(["recipe", "ms at 1x16", "ms at 1x128"], list(map(list, zip(RECIPES, *columns, strict=True))))
+        columns.append([f"{seconds[recipe] / seconds['int8']:.2f}x" for recipe in RECIPES])
+    print_markdown(["recipe", "time at 1x16", "time at 1x128"], list(map(list, zip(RECIPES, *columns, strict=True))))
 
 
 def compare_formats(setup: Setup, exact: octavo.Model) -> None:
