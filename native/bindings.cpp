@@ -110,20 +110,58 @@ double measure_limit(const std::string& isa, int threads, int64_t rounds) {
          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-template <class T, class... Options>
-PackedWeights pack(WeightPacker& packer, Array<T, 2> weights, Options... options) {
+PackedWeights pack(WeightPacker& packer, const std::string& format_name, Array<uint8_t, 2> values,
+                   std::optional<Array<float, 2>> scales, int64_t depth) {
+  const WeightFormat& format = weight_format(packer.kernels, format_name);
+  const auto length = [](const auto& array, int axis) { return static_cast<int64_t>(array.shape(axis)); };
+  const int64_t columns = length(values, 0);
+  require(length(values, 1) == divide_up(depth * format.bits, 8), "the weights do not fit their depth");
+  require(!format.run ||
+              (scales && length(*scales, 0) == columns && length(*scales, 1) == divide_up(depth, format.run)),
+          "the weights do not fit their scales");
   const WithoutGil released;
-  return packer.pack(weights.data(), weights.shape(0), weights.shape(1), options...);
+  return packer.pack(format_name, {values.data(), scales ? scales->data() : nullptr, columns, depth});
 }
 
-PackedWeights pack_int4(WeightPacker& packer, Array<uint8_t, 2> nibbles, Array<float, 2> scales,
-                        int64_t depth) {
-  const auto count = [](size_t size) { return static_cast<int64_t>(size); };
-  require(depth >= 1 && count(nibbles.shape(1)) == divide_up(depth, 2) &&
-              scales.shape(0) == nibbles.shape(0) && count(scales.shape(1)) == divide_up(depth, kInt4Run),
-          "int4 weights do not fit their scales");
-  const WithoutGil released;
-  return packer.pack({nibbles.data(), scales.data(), count(nibbles.shape(0)), depth});
+// Weights that were packed earlier, by this build, and now lie in `data`.
+void adopt(PackedWeights* self, const std::string& isa, const std::string& format_name, int64_t columns,
+           int64_t depth, int64_t multiply_adds, Array<uint8_t, 1> data) {
+  require(reinterpret_cast<uintptr_t>(data.data()) % 64 == 0, "packed weights must start on a cache line");
+  new (self) PackedWeights{&weight_format(kernels_named(isa), format_name),
+                           columns,
+                           depth,
+                           multiply_adds,
+                           reinterpret_cast<const std::byte*>(data.data()),
+                           data.size(),
+                           std::make_shared<Array<uint8_t, 1>>(data)};
+}
+
+void bind_weights(nb::module_& m) {
+  nb::class_<WeightFormat>(m, "WeightFormat")
+      .def_ro("bits", &WeightFormat::bits)
+      .def_ro("run", &WeightFormat::run)
+      .def_ro("most_depth", &WeightFormat::most_depth);
+  m.def("weight_format",
+        [](const std::string& name) { return weight_format(kernels_named("portable"), name); });
+  m.def("sparse_is_faster", [](const std::string& isa, Array<uint8_t, 2> values) {
+    const Kernels& kernels = kernels_named(isa);
+    const WithoutGil released;
+    return sparse_is_faster(kernels, {values.data(), nullptr, static_cast<int64_t>(values.shape(0)),
+                                      static_cast<int64_t>(values.shape(1))});
+  });
+  nb::class_<PackedWeights>(m, "PackedWeights")
+      .def("__init__", adopt, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
+      .def_prop_ro("format", [](const PackedWeights& self) { return self.format->name; })
+      .def_ro("columns", &PackedWeights::columns)
+      .def_ro("depth", &PackedWeights::depth)
+      .def_ro("multiply_adds", &PackedWeights::multiply_adds)
+      .def_prop_ro("data", [](const PackedWeights& self) {
+        return nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>(self.data, {self.bytes});
+      });
+  nb::class_<WeightPacker>(m, "WeightPacker")
+      .def("__init__",
+           [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
+      .def("pack", pack, nb::arg(), nb::arg().noconvert(), nb::arg().none(), nb::arg());
 }
 
 std::vector<float> copy_of(const Array<float, 1>& array) {
@@ -244,8 +282,6 @@ void bind(nb::module_& m) {
   nb::exception<RunError>(m, "RunError");
   bind_enums(m);
 
-  m.attr("MAX_INT8_DEPTH") = kMaxInt8Depth;
-  m.attr("INT4_RUN") = kInt4Run;
   m.attr("DEPTHWISE_STEP") = kDepthwiseStep;
   m.attr("LANES") = kLanes;
   m.def("quantized_row_bytes", quantized_row_bytes);
@@ -256,15 +292,7 @@ void bind(nb::module_& m) {
     return sets;
   });
 
-  nb::class_<PackedWeights>(m, "PackedWeights")
-      .def_ro("sparse", &PackedWeights::sparse)
-      .def_ro("multiply_adds", &PackedWeights::multiply_adds);
-  nb::class_<WeightPacker>(m, "WeightPacker")
-      .def("__init__",
-           [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
-      .def("pack_int8", pack<int8_t, std::optional<bool>>, nb::arg().noconvert(), nb::arg().none())
-      .def("pack_float", pack<float>, nb::arg().noconvert())
-      .def("pack_int4", pack_int4);
+  bind_weights(m);
   bind_steps(m);
 
   nb::class_<Program>(m, "Program")

@@ -51,6 +51,13 @@ def _real_models_are_freed(request):
         gc.collect()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_weight_cache(tmp_path_factory):
+    """Keeps the tests, and the processes that they start, out of the user's own cache."""
+    os.environ["OCTAVO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("OCTAVO_CACHE_GB", None)
+
+
 @pytest.fixture(scope="session", params=_core.instruction_sets(), ids=lambda entry: entry[0])
 def isa(request):
     name, usable = request.param

@@ -12,7 +12,9 @@ namespace octavo {
 namespace {
 
 // The 4x1 blocks that are not zero. It stops counting at `enough`.
-int64_t count_blocks(const int8_t* weights, int64_t columns, int64_t depth, int64_t enough) {
+int64_t count_blocks(const Matrix& matrix, int64_t enough) {
+  const auto* weights = static_cast<const int8_t*>(matrix.values);
+  const int64_t columns = matrix.columns, depth = matrix.depth;
   int64_t blocks = 0;
   for (int64_t column = 0; column < columns && blocks < enough; column += kBlockColumns) {
     const int8_t* rows[kBlockColumns];
@@ -26,6 +28,18 @@ int64_t count_blocks(const int8_t* weights, int64_t columns, int64_t depth, int6
 
 }  // namespace
 
+const WeightFormat& weight_format(const Kernels& kernels, const std::string& name) {
+  for (int index = 0; index < kernels.weight_format_count; ++index) {
+    if (name == kernels.weight_formats[index].name) return kernels.weight_formats[index];
+  }
+  throw RunError("there is no kernel for " + name + " weights");
+}
+
+bool sparse_is_faster(const Kernels& kernels, const Matrix& matrix) {
+  const int64_t most = kernels.most_sparse_blocks(matrix.columns, matrix.depth);
+  return count_blocks(matrix, most) < most;
+}
+
 std::byte* WeightPacker::take(size_t bytes) {
   constexpr size_t kChunkBytes = size_t{64} << 20;  // address space; only what is used takes memory
   if (!chunk_ || used_ + bytes > chunk_->capacity()) {
@@ -37,34 +51,19 @@ std::byte* WeightPacker::take(size_t bytes) {
   return chunk_->data() + std::exchange(used_, used_ + round_up(bytes, 64));
 }
 
-std::byte* WeightPacker::take_staged(size_t bytes) {
-  return static_cast<std::byte*>(std::memcpy(take(bytes), staging_.data(), bytes));
-}
-
-PackedWeights WeightPacker::pack(const int8_t* weights, int64_t columns, int64_t depth,
-                                 std::optional<bool> sparse) {
-  require(depth >= 1 && depth <= kMaxInt8Depth, "an int8 product needs a depth of 1 to 65,536");
-  const int64_t most = kernels_.most_sparse_blocks(columns, depth);
-  const int64_t blocks = count_blocks(weights, columns, depth, sparse ? INT64_MAX : most);
-  if (sparse.value_or(blocks < most)) {
-    const std::byte* data = take_staged(kernels_.pack_sparse(weights, columns, depth, staging_));
-    return {&kernels_.sparse_product, true, true, columns, depth, blocks * kBlockColumns, data, chunk_};
+PackedWeights WeightPacker::pack(const std::string& format_name, const Matrix& matrix) {
+  const WeightFormat& format = weight_format(kernels, format_name);
+  if (matrix.depth < 1 || matrix.depth > format.most_depth) {
+    throw RunError("a product of " + format_name + " weights cannot have a depth of " +
+                   std::to_string(matrix.depth));
   }
-  const std::byte* data = take_staged(kernels_.pack_int8(weights, columns, depth, staging_));
-  return {&kernels_.int8_product, true, false, columns, depth, columns * depth, data, chunk_};
-}
-
-PackedWeights WeightPacker::pack(const Int4Matrix& matrix) {
-  const platform::StandardFloatMode mode;  // packing adds up scales
-  const std::byte* data = take_staged(kernels_.pack_int4(matrix, staging_));
-  return {&kernels_.int4_product,        true, false, matrix.columns, matrix.depth,
-          matrix.columns * matrix.depth, data, chunk_};
-}
-
-PackedWeights WeightPacker::pack(const float* weights, int64_t columns, int64_t depth) {
-  std::byte* data = take(round_up(columns, kernels_.float_product.panel_width) * depth * sizeof(float));
-  kernels_.pack_float(weights, columns, depth, depth, 1, reinterpret_cast<float*>(data));
-  return {&kernels_.float_product, false, false, columns, depth, columns * depth, data, chunk_};
+  const platform::StandardFloatMode mode;  // packing may add up scales
+  const size_t bytes = format.pack(matrix, staging_);
+  std::byte* data = take(bytes);
+  std::memcpy(data, staging_.data(), bytes);
+  const int64_t multiply_adds = format_name == "sparse int8" ? count_blocks(matrix, INT64_MAX) * kBlockColumns
+                                                             : matrix.columns * matrix.depth;
+  return {&format, matrix.columns, matrix.depth, multiply_adds, data, bytes, chunk_};
 }
 
 }  // namespace octavo

@@ -1,36 +1,41 @@
+// Weight matrices in the layouts that one instruction set's GEMM kernels read.
 #pragma once
 
 #include <memory>
-#include <optional>
+#include <string>
 
 #include "kernels/api.h"
 
 namespace octavo {
 
-// A matrix in the layout of one instruction set's product kernel.
 struct PackedWeights {
-  const ProductKernel* kernel;
-  bool quantized, sparse;
-  int64_t columns, depth, multiply_adds;  // the last for each row
-  const std::byte* data;
-  std::shared_ptr<const Buffer> owner;
+  const WeightFormat* format;
+  int64_t columns, depth;
+  int64_t multiply_adds;  // for each row of input
+  const std::byte* data;  // aligned to a cache line
+  size_t bytes;
+  std::shared_ptr<const void> owner;  // keeps `data` alive
+
+  bool quantized() const { return format->bits != 32; }
 };
+
+const WeightFormat& weight_format(const Kernels& kernels, const std::string& name);
+
+// Whether so many of an int8 matrix's 4x1 blocks are zero that the sparse product beats the dense one.
+bool sparse_is_faster(const Kernels& kernels, const Matrix& matrix);
 
 // Packs a model's matrices one after another into large chunks, which can then lie on huge pages.
 class WeightPacker {
  public:
-  explicit WeightPacker(const Kernels& kernels) : kernels_(kernels) {}
+  explicit WeightPacker(const Kernels& isa) : kernels(isa) {}
 
-  // For the faster of the dense and the sparse product, unless `sparse` says which.
-  PackedWeights pack(const int8_t* weights, int64_t columns, int64_t depth, std::optional<bool> sparse);
-  PackedWeights pack(const Int4Matrix& matrix);
-  PackedWeights pack(const float* weights, int64_t columns, int64_t depth);
+  PackedWeights pack(const std::string& format_name, const Matrix& matrix);
+
+  const Kernels& kernels;
 
  private:
   std::byte* take(size_t bytes);
-  std::byte* take_staged(size_t bytes);
 
-  const Kernels& kernels_;
   std::shared_ptr<Buffer> chunk_;
   size_t used_ = 0;
   Buffer staging_;

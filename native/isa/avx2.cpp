@@ -40,9 +40,10 @@ OCTAVO_INLINE Ints limiting_instruction(Ints a, Ints operand) {
 #include "kernels/common.h"
 #include "kernels/int4_avx2_product.h"
 #include "kernels/int8_avx2_product.h"
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kAvx2Kernels = kernels_with("avx2", pack_int8, kInt8Product, kInt4Product);
+const Kernels kAvx2Kernels = kernel_table("avx2");
 
 }  // namespace octavo

@@ -168,9 +168,10 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(su
 #include "kernels/common.h"
 #include "kernels/int4_dot_product.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kAvx512VnniKernels = kernels_with("avx512vnni", pack_int8, kInt8Product, kInt4Product);
+const Kernels kAvx512VnniKernels = kernel_table("avx512vnni");
 
 }  // namespace octavo

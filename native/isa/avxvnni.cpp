@@ -48,9 +48,10 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) {
 #include "kernels/common.h"
 #include "kernels/int4_dot_product.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kAvxVnniKernels = kernels_with("avxvnni", pack_int8, kInt8Product, kInt4Product);
+const Kernels kAvxVnniKernels = kernel_table("avxvnni");
 
 }  // namespace octavo

@@ -51,9 +51,10 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) {
 #include "kernels/common.h"
 #include "kernels/int4_dot_product.h"
 #include "kernels/int8_paired_product.h"
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kNeonDotKernels = kernels_with("neondot", pack_int8, kInt8Product, kInt4Product);
+const Kernels kNeonDotKernels = kernel_table("neondot");
 
 }  // namespace octavo

@@ -56,9 +56,10 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) {
 #include "kernels/common.h"
 #include "kernels/int4_dot_product.h"
 #include "kernels/int8_paired_product.h"
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kNeonI8mmKernels = kernels_with("neoni8mm", pack_int8, kInt8Product, kInt4Product);
+const Kernels kNeonI8mmKernels = kernel_table("neoni8mm");
 
 }  // namespace octavo

@@ -173,9 +173,10 @@ OCTAVO_INLINE Ints limiting_instruction(const Ints& sums, const Ints& operand) {
 #include "kernels/common.h"
 #include "kernels/int4_dot_product.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/table.h"
 
 }  // namespace
 
-const Kernels kPortableKernels = kernels_with("portable", pack_int8, kInt8Product, kInt4Product);
+const Kernels kPortableKernels = kernel_table("portable");
 
 }  // namespace octavo

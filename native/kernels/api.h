@@ -39,13 +39,6 @@ constexpr int64_t kDepthwiseStep = 64;
 // Steps of depth in which int4 weights share a scale.
 constexpr int64_t kInt4Run = 32;
 
-// Each column's weights are two to a byte, the earlier in the low half, with one scale for each run.
-struct Int4Matrix {
-  const uint8_t* nibbles;
-  const float* scales;
-  int64_t columns, depth;
-};
-
 // How floats become quantized rows.
 struct Quantizing {
   const float *offset, *multiplier;  // smoothing; both or neither
@@ -119,6 +112,24 @@ struct ProductKernel {
   void (*multiply)(const Product&, int64_t panel);
 };
 
+// A weight matrix before packing. Each column's values start on a byte, and narrower ones fill it from its
+// low end.
+struct Matrix {
+  const void* values;   // [columns, depth]
+  const float* scales;  // [columns, runs], for a format that has runs
+  int64_t columns, depth;
+};
+
+// A way to hold weights, with the GEMM that reads them. kernels/table.h lists them.
+struct WeightFormat {
+  const char* name;
+  int bits;     // of a value in a Matrix. 32 is float, and the other formats multiply quantized rows
+  int64_t run;  // steps of depth that share a scale inside the product; 0 if the epilogue scales each column
+  int64_t most_depth;
+  size_t (*pack)(const Matrix&, Buffer& packed);  // returns the size in `packed`
+  ProductKernel product;
+};
+
 // A float format with fewer bits. Past `highest`, a value saturates or else becomes infinite.
 struct FloatGrid {
   int mantissa_bits;
@@ -158,16 +169,14 @@ struct Extremes {
 struct Kernels {
   const char* name;
 
-  // Packs int8 weights [columns, depth] into `packed`, and returns their size there.
-  size_t (*pack_int8)(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed);
+  const WeightFormat* weight_formats;
+  int weight_format_count;
   // The sparse product is the faster for a matrix with fewer non-zero blocks than this.
   int64_t (*most_sparse_blocks)(int64_t columns, int64_t depth);
-  size_t (*pack_sparse)(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed);
-  size_t (*pack_int4)(const Int4Matrix&, Buffer& packed);
-  // Packs float weights into round_up(columns, panel_width) * depth floats.
-  void (*pack_float)(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
-                     int64_t depth_stride, float* packed);
-  ProductKernel int8_product, sparse_product, int4_product, float_product;
+  // For a product of two activations: packs one of them into round_up(columns, panel_width) * depth floats.
+  void (*pack_strided)(const float* values, int64_t columns, int64_t depth, int64_t column_stride,
+                       int64_t depth_stride, float* packed);
+  ProductKernel float_product;
   // A row of these is a pointer to each tap's pixel, or null for padding. The weights are [taps, columns], as
   // int32 or float, with the columns filled up to kDepthwiseStep.
   ProductKernel int8_depthwise, float_depthwise;

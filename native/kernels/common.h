@@ -27,29 +27,3 @@ int64_t spin_at_limit(int64_t rounds) {
   OCTAVO_UNROLL for (Ints& sum : sums) kept = kept + first_lane(to_floats(sum));
   return rounds * (kChains / kLimitRegisters) * kLanes * kWordCodes;
 }
-
-constexpr Kernels kernels_with(const char* name, decltype(Kernels::pack_int8) pack,
-                               ProductKernel int8_product, ProductKernel int4_product) {
-  return {name,
-          pack,
-          most_sparse_blocks,
-          pack_sparse,
-          pack_int4,
-          pack_float,
-          int8_product,
-          kSparseProduct,
-          int4_product,
-          kFloatProduct,
-          kDepthwise<uint8_t>,
-          kDepthwise<float>,
-          kInt8Attention,
-          kFloatAttention,
-          rows,
-          quantize,
-          extremes,
-          softmax,
-          activate,
-          dequantize,
-          round_floats,
-          spin_at_limit};
-}

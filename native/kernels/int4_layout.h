@@ -19,7 +19,8 @@ constexpr int64_t int4_panel_bytes(int64_t depth) {
   return kPanelWidth * sizeof(float) + divide_up(depth, kInt4Run) * kPanelVectors * sizeof(Int4Run);
 }
 
-size_t pack_int4(const Int4Matrix& matrix, Buffer& packed) {
+size_t pack_int4(const Matrix& matrix, Buffer& packed) {
+  const auto* nibbles = static_cast<const uint8_t*>(matrix.values);
   const int64_t depth = matrix.depth, runs = divide_up(depth, kInt4Run), row_bytes = divide_up(depth, 2);
   const size_t bytes = divide_up(matrix.columns, kPanelWidth) * int4_panel_bytes(depth);
   std::byte* base = packed.reserve(bytes);
@@ -32,7 +33,7 @@ size_t pack_int4(const Int4Matrix& matrix, Buffer& packed) {
       int32_t sum = 0;
       for (int64_t word = 0, k = index * kInt4Run; word < kInt4Run / 8 && k < depth; ++word, k += 8) {
         uint32_t eight = 0;
-        const uint8_t* source = matrix.nibbles + column * row_bytes + k / 2;
+        const uint8_t* source = nibbles + column * row_bytes + k / 2;
         if (depth - k >= 8) {
           eight = read<uint32_t>(source);
         } else {

@@ -108,8 +108,8 @@ struct Lookahead {
   }
 };
 
-void pack_float(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
-                int64_t depth_stride, float* packed) {
+void pack_strided(const float* weights, int64_t columns, int64_t depth, int64_t column_stride,
+                  int64_t depth_stride, float* packed) {
   for (int64_t first = 0; first < columns; first += kPanelWidth) {
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t column = first; column < first + kPanelWidth; ++column) {
@@ -117,6 +117,13 @@ void pack_float(const float* weights, int64_t columns, int64_t depth, int64_t co
       }
     }
   }
+}
+
+size_t pack_float(const Matrix& matrix, Buffer& packed) {
+  const size_t bytes = round_up(matrix.columns, kPanelWidth) * matrix.depth * sizeof(float);
+  pack_strided(static_cast<const float*>(matrix.values), matrix.columns, matrix.depth, matrix.depth, 1,
+               reinterpret_cast<float*>(packed.reserve(bytes)));
+  return bytes;
 }
 
 template <int Height>

@@ -198,9 +198,10 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
           "a convolution needs a bias and a scale for each channel");
   require(end.output || end.codes, "a convolution needs a result");
   const int64_t columns = channels / groups, padded = round_up(columns, kDepthwiseStep);
-  for (const PackedWeights& own : filters.groups) {
-    require(own.columns == columns && own.depth == filters.groups[0].depth && own.quantized == quantized &&
-                own.kernel == filters.groups[0].kernel && !own.sparse,
+  for (const PackedWeights& group : filters.groups) {
+    require(group.columns == columns && group.depth == filters.groups[0].depth &&
+                group.format == filters.groups[0].format &&
+                std::string(group.format->name) == (quantized ? "int8" : "float"),
             "a convolution's groups must be alike, and dense");
   }
   filters.bias = by_group(filters.bias, groups, padded);
@@ -218,7 +219,7 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
                            : depth == geometry.taps * (geometry.channels / groups)),
             "the operands do not fit the weights");
     const Kernels& kernels = call.kernels();
-    const ProductKernel& kernel = !depthwise  ? *filters.groups[0].kernel
+    const ProductKernel& kernel = !depthwise  ? filters.groups[0].format->product
                                   : quantized ? kernels.int8_depthwise
                                               : kernels.float_depthwise;
     const auto* own_filters =

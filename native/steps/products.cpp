@@ -6,18 +6,18 @@ namespace octavo {
 Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> column_scale,
                  std::vector<float> bias, Activation activation, OptionalTensor residual_id,
                  std::variant<TensorId, Quantization> target) {
-  const ProductKernel& kernel = *weights.kernel;
+  const ProductKernel& kernel = weights.format->product;
   const Quantization* to_codes = std::get_if<Quantization>(&target);
-  require(!to_codes || (to_codes->fixed && weights.quantized && !residual_id),
+  require(!to_codes || (to_codes->fixed && weights.quantized() && !residual_id),
           "this product cannot write codes");
   const int64_t columns = weights.columns, depth = weights.depth,
                 panels = divide_up(columns, kernel.panel_width);
   require(static_cast<int64_t>(bias.size()) == columns, "a product needs one bias for each column");
-  require(!weights.quantized || column_scale.size() == bias.size(),
+  require(!weights.quantized() || column_scale.size() == bias.size(),
           "a product needs one scale for each column");
   column_scale.resize(panels * kernel.panel_width);
   bias.resize(panels * kernel.panel_width);
-  const int64_t row_bytes = weights.quantized ? quantized_row_bytes(depth) : depth * sizeof(float);
+  const int64_t row_bytes = weights.quantized() ? quantized_row_bytes(depth) : depth * sizeof(float);
 
   return {[=, &kernel](Call& call) {
     const Tensor input = call.tensor(input_id);
@@ -52,7 +52,7 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
       if (epilogue.output) epilogue.output += first * columns;
       if (epilogue.quantizing.codes) epilogue.quantizing.codes += first * quantized_row_bytes(columns);
       const std::byte* own = input.data + first * row_bytes;
-      const Rows operand{own, row_bytes, weights.quantized ? own + row_scale_offset(depth) : nullptr,
+      const Rows operand{own, row_bytes, weights.quantized() ? own + row_scale_offset(depth) : nullptr,
                          row_bytes};
       const Product product{operand,  blocks.size(block),   depth, columns, weights.data,
                             epilogue, scratch.buffer.data()};
@@ -90,8 +90,8 @@ Step matmul_step(TensorId left_id, TensorId right_id, TensorId output_id) {
       Team::Scratch& scratch = team.scratch(seat);
       std::byte* packed = scratch.buffer.data();
       if (scratch.switch_to(matrix)) {
-        kernels.pack_float(rights + matrix * depth * columns, columns, depth, 1, columns,
-                           reinterpret_cast<float*>(packed));
+        kernels.pack_strided(rights + matrix * depth * columns, columns, depth, 1, columns,
+                             reinterpret_cast<float*>(packed));
       }
       const Epilogue epilogue{nullptr, nullptr, Activation::none, nullptr, results + first * columns, {}, {}};
       const Product product{float_rows(lefts + first * depth, depth),

@@ -39,10 +39,10 @@ void update(const Kernels& kernels, Cell cell, int64_t width, const float* given
 
 Step recurrent_step(Cell cell, bool reverse, TensorId gates_id, PackedWeights weights,
                     std::vector<float> bias, TensorId start_id, TensorId output_id) {
-  const ProductKernel& kernel = *weights.kernel;
+  const ProductKernel& kernel = weights.format->product;
   const int64_t width = weights.depth, columns = weights.columns,
                 state = cell == Cell::lstm ? 2 * width : width;
-  require(!weights.quantized && columns == gate_count(cell) * width &&
+  require(!weights.quantized() && columns == gate_count(cell) * width &&
               static_cast<int64_t>(bias.size()) == columns,
           "the weights do not fit the cell");
   const int64_t panels = divide_up(columns, kernel.panel_width);

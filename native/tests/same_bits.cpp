@@ -30,12 +30,12 @@ using Weights = std::pair<PackedWeights, std::vector<float>>;
 using MakeWeights = Weights(Trial&, int64_t columns, int64_t depth);
 
 Weights float_weights(Trial& t, int64_t columns, int64_t depth) {
-  return {t.packer.pack(t.numbers(columns * depth, 0.2f).data(), columns, depth),
+  return {t.packer.pack("float", {t.numbers(columns * depth, 0.2f).data(), nullptr, columns, depth}),
           std::vector<float>(columns, 1)};
 }
 
 Weights int8_weights(Trial& t, int64_t columns, int64_t depth) {
-  return {t.packer.pack(t.codes(columns * depth).data(), columns, depth, false),
+  return {t.packer.pack("int8", {t.codes(columns * depth).data(), nullptr, columns, depth}),
           t.numbers(columns, 5e-4f, 1e-3f)};
 }
 
@@ -47,13 +47,14 @@ Weights sparse_weights(Trial& t, int64_t columns, int64_t depth) {
     for (int64_t c = first; c < std::min(columns, first + kBlockColumns); ++c)
       codes[c * depth + block % depth] = 0;
   }
-  return {t.packer.pack(codes.data(), columns, depth, true), t.numbers(columns, 5e-4f, 1e-3f)};
+  return {t.packer.pack("sparse int8", {codes.data(), nullptr, columns, depth}),
+          t.numbers(columns, 5e-4f, 1e-3f)};
 }
 
 Weights int4_weights(Trial& t, int64_t columns, int64_t depth) {
   const std::vector<int8_t> nibbles = t.codes(columns * divide_up(depth, 2));
   const std::vector<float> scales = t.numbers(columns * divide_up(depth, kInt4Run), 0.01f, 0.02f);
-  return {t.packer.pack({reinterpret_cast<const uint8_t*>(nibbles.data()), scales.data(), columns, depth}),
+  return {t.packer.pack("int4", {nibbles.data(), scales.data(), columns, depth}),
           std::vector<float>(columns, 1)};
 }
 

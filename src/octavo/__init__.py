@@ -14,6 +14,7 @@ from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
+from octavo.support.pickling import unpickle
 from octavo.support.version import __version__ as __version__
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "ops",
     "prune",
     "tune",
+    "unpickle",
 ]

@@ -14,9 +14,14 @@ from octavo.errors import OctavoError, checked_path, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.recipe import Recipe
 from octavo.runtime import Engine
+from octavo.runtime.cpu import choose_isa
+from octavo.runtime.lowering.weight_store import WeightStore
 from octavo.storage import model_file
 from octavo.storage.contents import MAIN, Contents
+from octavo.storage.document import deserialize, serialize
+from octavo.storage.model_file import ModelFile
 from octavo.storage.tokenizer import parse_tokenizer
+from octavo.support import pickling
 from octavo.tasks.answers import Embedder
 from octavo.tasks.loaded_entry import LoadedEntry
 
@@ -27,11 +32,16 @@ if TYPE_CHECKING:
 class Model:
     """Made by `octavo.compile` or `octavo.load`. It is immutable, and may be called from several threads."""
 
-    def __init__(self, contents: Contents, threads: int | None = None) -> None:
+    def __init__(self, contents: Contents, threads: int | None = None, file: ModelFile | None = None) -> None:
         self._contents, self._asked_threads = contents, threads
+        self._checksum = file and file.checksum
         self._recipe = Recipe.from_dict(contents.recipe)
+        self._store = WeightStore(choose_isa())
+        if file and file.copy:
+            self._store.share_through_cache(file.checksum, file.pool, file.copy)
         self._entries = {
-            name: LoadedEntry(Engine(entry.graph, threads), entry.settings) for name, entry in contents.entries.items()
+            name: LoadedEntry(Engine(entry.graph, threads, store=self._store), entry.settings)
+            for name, entry in contents.entries.items()
         }
         self._main = self._entries[MAIN]
 
@@ -58,7 +68,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .octavo file. If that fails, an older file of that name stays whole."""
-        model_file.write(self._contents, checked_path(path))
+        model_file.write(contents_of(self), checked_path(path))
 
     def export(
         self, path: str | os.PathLike[str], to: str, *, data: Any = None, quiet: bool = False, **options: Any
@@ -70,7 +80,7 @@ class Model:
         """
         from octavo.exporting import export  # here, so that running a model imports none of it
 
-        report = export(self._contents, self._main.engine, Path(checked_path(path)), to, data, options)
+        report = export(contents_of(self), self._main.engine, Path(checked_path(path)), to, data, options)
         if not quiet:
             print(report, file=sys.stderr)
         return report
@@ -136,13 +146,14 @@ class Model:
     def __repr__(self) -> str:
         return f"<octavo.Model {self._contents.source}: {self.task or 'no task'}, {self.recipe}, {self.isa}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickles hold what the file does, since packed weights only suit this CPU.
-        return _unpickle, (*model_file.serialize(self._contents), self._asked_threads)
+    def __reduce__(self) -> pickling.Reduced:
+        # A pickle holds what the file does, since packed weights only suit this CPU.
+        return pickling.reduced("Model", model_file.to_bytes(contents_of(self)), self._asked_threads)
 
 
 def contents_of(model: Model) -> Contents:
     """What the model's file holds. Like the three functions below, it is for Octavo's own code."""
+    model._store.check_files()
     return model._contents
 
 
@@ -155,20 +166,31 @@ def entry_of(model: Model, name: str = MAIN) -> LoadedEntry:
 
 def checksum_of(model: Model) -> str:
     """The SHA-256 that identifies the model's contents."""
-    return model_file.checksum(*model_file.serialize(model._contents))
+    return model._checksum or model_file.checksum(*serialize(model._contents))
 
 
 def with_sqnr(model: Model, sqnr: float) -> Model:
     """The same model, sharing its plans, with the signal-to-noise that was measured for it."""
     measured = object.__new__(Model)
-    vars(measured).update(vars(model), _contents=model._contents.with_main(replace(model._contents.main, sqnr=sqnr)))
+    contents = model._contents.with_main(replace(model._contents.main, sqnr=sqnr))
+    vars(measured).update(vars(model), _contents=contents, _checksum=None)
     return measured
-
-
-def _unpickle(document: Any, tensors: Mapping[str, Array], threads: int | None) -> Model:
-    return Model(model_file.deserialize(document, tensors), threads)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens a .octavo file. `threads` defaults to the CPUs that this process may use."""
-    return Model(model_file.read(checked_path(path)), threads)
+    file = model_file.read(checked_path(path))
+    return Model(file.contents, threads, file)
+
+
+def _restore(data: bytes, threads: int | None) -> Model:
+    file = model_file.from_bytes(data, "the pickled model")
+    return Model(file.contents, threads, file)
+
+
+def _unpickle(document: object, tensors: Mapping[str, Array], threads: int | None) -> Model:
+    """Opens a pickle of the first release, which names this function."""
+    return Model(deserialize(document, tensors, version=1)[0], threads)
+
+
+pickling.restores("Model", _restore)

@@ -22,6 +22,7 @@ from octavo.graph.interpreter import interpret
 from octavo.interop.imported import Imported
 from octavo.model import contents_of, entry_of
 from octavo.storage import model_file
+from octavo.storage.document import serialize
 
 RELEASED = Path(__file__).parents[1] / "releases/v1"
 
@@ -74,7 +75,8 @@ def model_files(chance, folder):
         model.save(path)
         path.write_bytes(damage.damaged_bytes(chance, path.read_bytes()))
         return use(chance, octavo.load(path))
-    document, tensors = copy.deepcopy(model_file.serialize(contents_of(model)))
+    document, tensors = serialize(contents_of(model))
+    document, tensors = json.loads(json.dumps(document)), copy.deepcopy(tensors)
     name, roll = chance.choice(sorted(tensors) or [None]), chance.random()
     if roll < 0.25 and name:
         tensors[name] = damage.damaged_array(chance, tensors[name])
@@ -83,10 +85,11 @@ def model_files(chance, folder):
         damage.damage_document(chance, tokenizer)
         tensors["tokenizer.json"] = np.frombuffer(json.dumps(tokenizer).encode(), np.uint8)
     else:
-        for node in document["nodes"][1:]:
+        entry = document["entries"]["main"]
+        for node in entry["graph"]["nodes"][1:]:
             node.pop("origin", None)  # or most changes would fall on these
-        damage.damage_document(chance, document.get("settings", document) if roll < 0.5 else document)
-    envelope = {"version": 1, "checksum": model_file.checksum(document, tensors), "model": document}
+        damage.damage_document(chance, entry.get("settings", document) if roll < 0.5 else document)
+    envelope = {"version": 2, "checksum": model_file.checksum(document, tensors), "model": document}
     safetensors.numpy.save_file(tensors, path, {"octavo": json.dumps(envelope)})
     return use(chance, octavo.load(path))
 

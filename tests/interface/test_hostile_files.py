@@ -16,15 +16,16 @@ from onnx import TensorProto, helper, numpy_helper
 import octavo
 from octavo.model import contents_of
 from octavo.storage import model_file
+from octavo.storage.document import serialize
 from octavo.support import limits
 
 
 def loaded_after(model, tmp_path, change):
-    document, tensors = model_file.serialize(contents_of(model))
+    document, tensors = serialize(contents_of(model))
     tokenizer = json.loads(tensors["tokenizer.json"].tobytes())
-    change(document, tokenizer)
+    change(document["entries"]["main"]["graph"], tokenizer)
     tensors["tokenizer.json"] = np.frombuffer(json.dumps(tokenizer).encode(), np.uint8)
-    envelope = {"version": 1, "checksum": model_file.checksum(document, tensors), "model": document}
+    envelope = {"version": 2, "checksum": model_file.checksum(document, tensors), "model": document}
     safetensors.numpy.save_file(tensors, tmp_path / "m.octavo", {"octavo": json.dumps(envelope)})
     return octavo.load(tmp_path / "m.octavo")
 

@@ -56,22 +56,30 @@ def test_any_flipped_bit_is_refused(embedder_file, data):
         octavo.load(flipped)
 
 
+def main_graph(envelope):
+    return envelope["model"]["entries"]["main"]["graph"]
+
+
 def first_node(envelope, op):
-    return next(node for node in envelope["model"]["nodes"] if node["op"] == op)
+    return next(node for node in main_graph(envelope)["nodes"] if node["op"] == op)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file: file.update(version=2), "format version 2.*Upgrade"),
+        (lambda file: file.update(version=3), "format version 3.*Upgrade"),
         (lambda file: first_node(file, "norm").update(op="teleport"), "unknown operator 'teleport'"),
         (lambda file: first_node(file, "norm")["attrs"].update(colour=1), "unknown attribute 'colour'"),
         (lambda file: first_node(file, "attention")["attrs"].update(heads=5, key_heads=5), "do not fit 5 heads"),
         (lambda file: first_node(file, "linear").update(casts={}), "need a cast"),
         (lambda file: first_node(file, "linear")["casts"]["input"].update(format="int3:moon"), "int3:moon"),
         (lambda file: next(iter(file["model"]["constants"].values())).update(encoding="zip"), "unknown encoding 'zip'"),
-        (lambda file: file["model"]["nodes"].reverse(), "not defined before it"),
-        (lambda file: file["model"].update(plugins=[]), "unknown field of the model 'plugins'"),
+        (lambda file: main_graph(file)["nodes"].reverse(), "not defined before it"),
+        (lambda file: file["model"].update(plugins=[]), "unknown field `plugins`"),
+        (lambda file: main_graph(file).update(plugins=[]), "unknown field `plugins`.*entries"),
+        (lambda file: main_graph(file)["constants"].update(lost="nowhere"), "the constant 'nowhere' is missing"),
+        (lambda file: file["model"]["entries"].update(other=file["model"]["entries"].pop("main")), "no entry named"),
+        (lambda file: first_node(file, "attention")["attrs"].pop("heads"), "the attribute 'heads' is missing"),
     ],
 )
 def test_what_this_version_does_not_know_is_refused_by_name(embedder_file, tmp_path, change, message):

@@ -4,6 +4,8 @@ Each is `pickle.dumps` of a public object, and what that object gave then is in 
 formats.pickle is a plain dict with a pickle for each name, so that one that fails to open does not hide the others.
 """
 
+import copy
+import io
 import json
 import pickle
 
@@ -18,6 +20,7 @@ import octavo
 RECORDED = read_json("pickles/recorded.json")
 
 # That commit keeps a standard float's `finfo` once the float has been used, and pickle cannot build one again.
+# Such a pickle fails inside NumPy or ml_dtypes, in that commit too, before Octavo sees it.
 holds_finfo = pytest.mark.xfail(strict=True, raises=TypeError, reason="the pickle holds a finfo")
 
 
@@ -86,12 +89,7 @@ def test_a_format_gives_its_bits(name):
     assert_recorded_format(pickle.loads(opened("formats")[name]), name)
 
 
-@pytest.mark.parametrize(
-    "name",
-    cases(
-        [name for name in RECORDED["formats"] if "after" not in name], lambda name: "float" in name or "mxfp" in name
-    ),
-)
+@pytest.mark.parametrize("name", [name for name in RECORDED["formats"] if "after" not in name])
 def test_a_format_can_be_pickled_again_after_use(name):
     format = pickle.loads(opened("formats")[name])
     format.cast(np.ones(4, np.float32))
@@ -113,3 +111,37 @@ def test_an_export_report_is_whole():
     for same in (report, pickled_again(report)):
         assert as_json({field: getattr(same, field) for field in recorded}) == recorded
         assert same.changes[0].description in str(same)
+
+
+class Recording(pickle.Unpickler):
+    """Notes each class and function that a pickle names."""
+
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.named = set()
+
+    def find_class(self, module, name):
+        self.named.add(f"{module}.{name}")
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("name", ["model_masked", "recipe", "rule", "batch_prompted", "batch_tagger", "formats"])
+def test_a_new_pickle_names_one_public_function_and_carries_a_version(name):
+    value = pickle.loads(opened(name)["mxfp6_e3m2"]) if name == "formats" else opened(name)
+    reader = Recording(pickle.dumps(value))
+    assert type(reader.load()) is type(value) and reader.named == {"octavo.unpickle"}
+    function, (kind, version, *values) = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    with pytest.raises(octavo.OctavoError, match=f"{kind} of version {version + 1}.*Upgrade"):
+        function(kind, version + 1, *values)
+
+
+class Counting(octavo.BatchPredictor):
+    calls = 0
+
+
+def test_a_users_subclass_keeps_its_class_and_attributes():
+    predictor = Counting(V1 / "classifier.octavo")
+    predictor.calls = 3
+    again = copy.deepcopy(predictor)
+    assert (type(again), again.calls) == (Counting, 3)
+    assert as_json(again({"text": ["good"]})) == as_json(predictor({"text": ["good"]}))

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import octavo
 from octavo.model import contents_of
 from octavo.runtime import Engine
-from octavo.storage import model_file
 from octavo.storage.contents import MAIN, Contents, Entry
+from octavo.storage.document import deserialize, serialize
 
 
 def in_blocks(random, weight, density):
@@ -83,7 +83,7 @@ def test_the_file_holds_only_the_blocks_that_are_not_zero(sparse_file):
     model, tensors = octavo.load(sparse_file), safetensors.numpy.load_file(sparse_file)
     name, weight = next(entry for entry in model.graph.codes.items() if "intermediate" in entry[0])
     assert 0.1 < tensors[f"constants/{name}"].size / weight.data.size < 0.2
-    again = model_file.deserialize(*model_file.serialize(contents_of(model))).main.graph
+    again = deserialize(*serialize(contents_of(model)))[0].main.graph
     assert all(np.array_equal(again.codes[name].data, own.data) for name, own in model.graph.codes.items())
 
 
@@ -92,17 +92,17 @@ def test_blocks_of_any_shape_come_back(rows, columns, seed):
     weight = in_blocks(np.random.default_rng(seed), codes(seed, rows, columns), 0.3)
     builder = with_inputs(x=noise("x", 1, columns))
     graph = builder.graph({"y": int8_linear(builder, "x", weight, np.ones(rows, np.float32))})
-    again = model_file.deserialize(*model_file.serialize(Contents("", {}, {MAIN: Entry(graph)}))).main
+    again = deserialize(*serialize(Contents("", {}, {MAIN: Entry(graph)})))[0].main
     np.testing.assert_array_equal(again.graph.codes["codes"].data.view(np.int8), weight)
 
 
 @pytest.mark.parametrize("part", ["kept/", "constants/"])
 def test_blocks_that_do_not_fit_are_refused(sparse_file, part):
-    document, tensors = model_file.serialize(contents_of(octavo.load(sparse_file)))
+    document, tensors = serialize(contents_of(octavo.load(sparse_file)))
     name = next(name for name, entry in document["constants"].items() if entry["encoding"] == "blocks")
     tensors[part + name] = tensors[part + name][:, 1:]
     with pytest.raises(octavo.OctavoError, match="not of its declared shape"):
-        model_file.deserialize(document, tensors)
+        deserialize(document, tensors)
 
 
 def test_a_sparse_model_skips_padding_and_says_what_it_is(sparse_file, cli):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import octavo
-from octavo.cli import bench, compare, compile, evaluate, export, inspect, prune, run, serve, tune
+from octavo.cli import bench, cache, compare, compile, evaluate, export, inspect, prune, run, serve, tune
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -24,6 +24,7 @@ app.command("tune")(tune.command)
 app.command("prune")(prune.command)
 app.command("export")(export.command)
 app.command("serve")(serve.command)
+app.command("cache")(cache.command)
 
 
 def _show_version(asked: bool) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.errors import OctavoError, first_line
+from octavo.support import pickling
 from octavo.support.arrays import as_numpy
 
 Floats: TypeAlias = NDArray[Any]  # always float32, which NumPy's type hints lose track of
@@ -59,6 +60,9 @@ class Format(ABC):
 
     def __repr__(self) -> str:
         return f"octavo.Format.parse({str(self)!r})"
+
+    def __reduce__(self) -> pickling.Reduced:
+        return pickling.reduced("Format", str(self))
 
     @property
     @abstractmethod
@@ -292,3 +296,6 @@ def sign_extended(bits: Bits, width: int) -> NDArray[np.int32]:
 def exponent_of(values: NDArray[Any]) -> NDArray[np.int32]:
     """floor(log2 |v|), and 0 for zero."""
     return np.where(values == 0, 0, np.frexp(values)[1] - 1)
+
+
+pickling.restores("Format", parse_format)

@@ -13,7 +13,8 @@ from octavo.interop.pytorch.fx.graph import to_fx_table
 from octavo.model import Model, contents_of, entry_of
 from octavo.runtime import Plan
 from octavo.runtime.lowering.emulation import emulated_slots, missed_casts
-from octavo.runtime.lowering.support import native_casts, weight_kernel
+from octavo.runtime.lowering.support import native_casts
+from octavo.runtime.lowering.weight_formats import weight_format
 
 _ALWAYS_LISTED = ("linear", "embedding", "attention")
 
@@ -28,9 +29,8 @@ def _runs_as(graph: Graph, node: Node) -> str:
     native = native_casts(graph, node)
     if not native:
         return "emulated" if node.casts else "float"
-    if node.has(Trait.GEMM):
-        return str(weight_kernel(graph, node))
-    return str(native["weight"].format.grid) if "weight" in native else "int8"
+    format = weight_format(graph, node) if node.has(Trait.GEMM) else None
+    return format.name if format else str(native["weight"].format.grid) if "weight" in native else "int8"
 
 
 def _sparsity(graph: Graph, layers: list[Node]) -> float | None:

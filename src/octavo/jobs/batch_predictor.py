@@ -11,9 +11,10 @@ import numpy as np
 from octavo.errors import OctavoError, unknown
 from octavo.jobs.results import Vector, as_columns, beside_results, result_columns
 from octavo.model import Model, entry_of, load
+from octavo.support import pickling
 
 
-class BatchPredictor:
+class BatchPredictor(pickling.Portable):
     """For Ray Data's `map_batches`, or anything else that passes a mapping from column names to sequences.
 
     `columns` names the one or two columns that hold the task's items, if they are not named as its fields are.
@@ -37,6 +38,10 @@ class BatchPredictor:
             raise OctavoError(f"columns names {len(names)}, but {self._model.task} reads {' and '.join(self._fields)}")
         self._columns, self._needed = names, names[:needed] if columns is None else names
 
+    def _pickled_values(self) -> tuple[object, ...]:
+        has_optional_column = len(self._needed) < len(self._columns)  # only when the columns were left to the task
+        return self._model, None if has_optional_column else list(self._columns), self._options
+
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The batch's own columns, and then the results'. A column whose name a result takes becomes input_NAME."""
         for missing in (name for name in self._needed if name not in batch):
@@ -52,3 +57,6 @@ class BatchPredictor:
             else:
                 columns[name] = np.fromiter(values, kind if kind in (int, float) else object, len(values))
         return columns
+
+
+pickling.restores("BatchPredictor", lambda model, columns, options: BatchPredictor(model, columns, **options))

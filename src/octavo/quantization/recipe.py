@@ -12,7 +12,7 @@ from octavo.errors import OctavoError, checked_path, unknown
 from octavo.graph.casts import PARAMETER_SLOTS
 from octavo.quantization.bases import BASES, KEEP_SOURCE, Base
 from octavo.quantization.rule import Rule, as_rule
-from octavo.support import limits
+from octavo.support import limits, pickling
 from octavo.support.atomic import replacing
 
 RECIPE_VERSION = 1
@@ -20,7 +20,7 @@ RANGE_METHODS = ("auto", "minmax", "percentile", "mse")
 
 
 @dataclass(frozen=True, init=False)
-class Recipe:
+class Recipe(pickling.Portable):
     """A named `base`, changed by `rules` in order. `ranges` is how static scales are found. See docs/recipes.md."""
 
     base: str
@@ -52,6 +52,9 @@ class Recipe:
 
     def __str__(self) -> str:
         return self.base + (f" with {len(self.rules)} rule{'s' if self.rules[1:] else ''}" if self.rules else "")
+
+    def _pickled_values(self) -> tuple[object, ...]:
+        return (self.to_dict(),)
 
     @property
     def needs_calibration(self) -> bool:
@@ -112,3 +115,6 @@ def as_recipe(given: object) -> Recipe:
         raise OctavoError(f"a recipe is a name, a file or an octavo.Recipe, not {type(given).__name__}")
     is_name = isinstance(given, str) and (given in BASES or not (Path(given).suffix or os.path.exists(given)))
     return Recipe(str(given)) if is_name else Recipe.load(given)
+
+
+pickling.restores("Recipe", Recipe.from_dict)

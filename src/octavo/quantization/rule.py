@@ -13,6 +13,7 @@ from octavo.graph.casts import OUTPUT
 from octavo.graph.ir import OPS
 from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.quantization.sparsity import Mask, parse_mask
+from octavo.support import pickling
 
 SLOTS = ("input", "residual", "multiplier", "weight", "bias", "output")
 ROUNDINGS = ("nearest", "gptq")
@@ -25,7 +26,7 @@ _KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth")
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Rule:
+class Rule(pickling.Portable):
     """One rule of a recipe: it fills cast slots with formats, in the nodes that are in a `module` and of a `family`.
 
     Both take one name or several, and a module's may have `*`. The slots are `input`, `residual`, `multiplier`,
@@ -85,6 +86,9 @@ class Rule:
         given = {key: value for key, value in fields.items() if value}
         return given if self.smooth is None else given | {"smooth": self.smooth}
 
+    def _pickled_values(self) -> tuple[object, ...]:
+        return (self.to_dict(),)
+
     def __repr__(self) -> str:
         return f"Rule({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
 
@@ -108,3 +112,6 @@ def as_rule(given: Any) -> Rule:
 def is_within(path: str, pattern: str) -> bool:
     """Whether a module's path, or that of one around it, matches."""
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
+
+
+pickling.restores("Rule", as_rule)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,17 @@ from octavo.runtime.signature import Signature
 # A larger batch runs in groups, so that activations stay in cache and memory stays flat.
 _TOKENS_PER_THREAD = 256
 _LEAST_GROUP_TOKENS = 512
-_VALUES_A_TOKEN = 2400  # of an image: each thread then gets four of the usual size for one read of the weights
+# The values of an image that count as one token. Each thread then gets four usual images for one read of the weights.
+_VALUES_A_TOKEN = 2400
 
 
 class Plan:
-    def __init__(self, lowered: Lowered, threads: int, cpus: int, memory: int) -> None:
+    def __init__(
+        self, lowered: Lowered, threads: int, cpus: int, memory: int, check_weights: Callable[[], None]
+    ) -> None:
         graph = lowered.graph
         self.lowered = lowered
+        self._check_weights = check_weights
         self.signature = Signature(graph)
         self._threads, self._cpus, self._memory = threads, cpus, memory
         self._has_images = any(graph.nodes_of("conv")) and graph.types[next(iter(graph.inputs))].dtype != "int64"
@@ -35,7 +39,7 @@ class Plan:
         self._mask_index = masks[0] if masks and lowered.packing.skips_padding else None
 
     def run(self, inputs: Any, threads: int | None = None, seconds: Array | None = None) -> dict[str, Array]:
-        """Adds each step's time to `seconds`, if that is given."""
+        """The outputs by name, for inputs by name or in order. Each step's time is added to `seconds`, if given."""
         try:
             arrays, shapes = self.signature.bind(inputs)
         except MemoryError:
@@ -43,6 +47,7 @@ class Plan:
         threads = threads or self._threads
         program = self.lowered.program
         spare = self._memory - shapes.bytes
+        self._check_weights()
         try:
             if spare < 0:
                 raise MemoryError
@@ -64,6 +69,7 @@ class Plan:
         except MemoryError:
             given = ", ".join(str(list(shape)) for shape in shapes.inputs)
             raise OctavoError(f"out of memory for inputs of shape {given}. Send smaller ones.") from None
+        self._check_weights()
         return dict(zip(self._output_names, outputs, strict=True))
 
     def _groups(self, arrays: list[Array], symbols: list[int], threads: int) -> Iterator[slice] | None:

@@ -1,70 +1,69 @@
-"""Writes and reads .octavo files. A file is untrusted: all of it is checked before any of it is used."""
+"""Writes and reads .octavo files. A file is untrusted: all of it is checked before any of it is used.
+
+A model never runs from the user's own file, which `cp` or a download may overwrite in place: a mapping would then
+show other weights, or crash. It maps the cache's copy, or without a cache reads the file into memory.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
+import io
 import json
+import math
 import os
+import re
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, NamedTuple
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from octavo.errors import OctavoError, first_line, unknown
-from octavo.formats import Codes
-from octavo.graph.ir import Array, Graph, Input, Limits, Node, op_of
-from octavo.graph.sizes import Shape, Size
-from octavo.graph.verify import infer_types
-from octavo.storage.blocks import Blocks, from_blocks, to_blocks
-from octavo.storage.contents import MAIN, Contents, Entry
-from octavo.storage.schema import from_json, to_json
-from octavo.storage.task_settings import TaskSettings
-from octavo.support import limits
+from octavo.errors import OctavoError, first_line
+from octavo.storage.contents import Contents
+from octavo.storage.document import Pool, Tensors, deserialize, serialize
+from octavo.storage.migrations import check_version
+from octavo.storage.schema import VERSION
+from octavo.support import cache
 from octavo.support.atomic import replacing
 
-FORMAT_VERSION = 1
-
 _METADATA_KEY = "octavo"
-_TOKENIZER = "tokenizer.json"
-_CONSTANT_PREFIX, _KEPT_PREFIX = "constants/", "kept/"
 _DTYPES = {"F32": "<f4", "I64": "<i8", "BOOL": "?", "U8": "u1"}
-_ENCODINGS = ("plain", "packed", "blocks")
-_ATTRIBUTE_TYPES: dict[str, Any] = {"size": Size, "shape": Shape, "ints": tuple[int, ...]}
+_MOST_HEADER_BYTES = 100_000_000  # as in safetensors
+_CHUNK_BYTES = 2 << 20
 
 
-@dataclass(frozen=True)
-class _Constant:
+class ModelFile(NamedTuple):
+    """A file that has been read and checked. `copy` is the cache's, of which the constants are views."""
+
+    contents: Contents
+    pool: Pool
+    checksum: str
+    copy: cache.MappedFile | None
+
+
+class _Layout(msgspec.Struct):
+    """A tensor's record in a safetensors header."""
+
+    dtype: str
     shape: tuple[int, ...]
-    encoding: str
-    bits: int | None = None
+    data_offsets: tuple[int, int]
 
 
-@dataclass(frozen=True)
-class _Document:
-    source: str
-    recipe: Mapping[str, Any]
-    inputs: Mapping[str, Input]
-    limits: Mapping[str, Limits]
-    constants: Mapping[str, _Constant]
-    nodes: tuple[Node, ...]
-    outputs: Mapping[str, str]
-    extra_inputs: tuple[str, ...] = ()
-    extra_outputs: Mapping[str, str] = field(default_factory=dict)
-    ignored_inputs: tuple[str, ...] = ()
-    settings: TaskSettings | None = None
-    sqnr: float | None = None
-    clipped: Mapping[str, float] = field(default_factory=dict)
-    ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
-    peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    module_classes: Mapping[str, str] = field(default_factory=dict)
+class _Header(NamedTuple):
+    version: int
+    checksum: str
+    document: object
+    layouts: dict[str, _Layout]
+    text: bytes  # all that comes before the tensors
 
 
-def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
+def checksum(document: object, tensors: Tensors) -> str:
     listing = [[name, tensors[name].dtype.name, tensors[name].shape] for name in sorted(tensors)]
     digest = hashlib.sha256(json.dumps([document, listing], separators=(",", ":")).encode())
     for name in sorted(tensors):
@@ -72,166 +71,147 @@ def checksum(document: Any, tensors: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def serialize(contents: Contents) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The JSON document and the tensors that a file holds."""
-    graph, settings = contents.main.graph, contents.main.settings
-    tensors = {_CONSTANT_PREFIX + name: array for name, array in graph.constants.items()}
-    entries = {name: _Constant(array.shape, "plain") for name, array in graph.constants.items()}
-    for name, codes in graph.codes.items():
-        blocks = to_blocks(codes)
-        entries[name] = _Constant(codes.shape, "blocks" if blocks else "packed", codes.bits)
-        tensors[_CONSTANT_PREFIX + name] = blocks.values if blocks else codes.data
-        tensors |= {_KEPT_PREFIX + name: blocks.kept} if blocks else {}
-    if settings is not None and settings.tokenizer is not None:
-        tensors[_TOKENIZER] = np.frombuffer(settings.tokenizer.encode(), np.uint8)
-        settings = replace(settings, tokenizer=_TOKENIZER)
-    document = _Document(
-        contents.source,
-        contents.recipe,
-        graph.inputs,
-        graph.limits,
-        entries,
-        graph.nodes,
-        graph.outputs,
-        graph.extra_inputs,
-        graph.extra_outputs,
-        graph.ignored_inputs,
-        settings,
-        contents.main.sqnr,
-        contents.main.clipped,
-        graph.ranges,
-        graph.peaks,
-        graph.module_classes,
-    )
-    return to_json(document), tensors
+def _for_safetensors(contents: Contents) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    document, tensors = serialize(contents)
+    envelope = {"version": VERSION, "checksum": checksum(document, tensors), "model": document}
+    return tensors, {_METADATA_KEY: json.dumps(envelope, separators=(",", ":"))}
 
 
-def deserialize(data: Any, tensors: Mapping[str, Array]) -> Contents:
-    nodes = data.get("nodes") if isinstance(data, dict) else None
-    limits.check(len(nodes) if isinstance(nodes, list) else 0, limits.NODES, "the graph", "nodes")
-    document = from_json(_Document, data, "the model")
-
-    def tensor(name: str) -> Array:
-        if name not in tensors:
-            raise OctavoError(f"the tensor {name!r} is missing")
-        return tensors[name]
-
-    stored = {name: _decode(name, entry, tensor) for name, entry in document.constants.items()}
-    constants = {name: value for name, value in stored.items() if not isinstance(value, Codes)}
-    codes = {name: value for name, value in stored.items() if isinstance(value, Codes)}
-    if not all(name.isidentifier() for name in document.limits):
-        raise OctavoError("a size's name is not an identifier")
-    graph = Graph(
-        document.inputs,
-        document.limits,
-        constants,
-        tuple(map(_with_typed_attributes, document.nodes)),
-        document.outputs,
-        {},
-        document.extra_inputs,
-        document.extra_outputs,
-        document.ignored_inputs,
-        codes,
-        document.ranges,
-        document.peaks,
-        document.module_classes,
-    )
-    settings = document.settings
-    if settings is not None and settings.tokenizer is not None:
-        settings = replace(settings, tokenizer=tensor(settings.tokenizer).tobytes().decode(errors="replace"))
-    graph = replace(graph, types=infer_types(graph))
-    return Contents(document.source, document.recipe, {MAIN: Entry(graph, settings, document.sqnr, document.clipped)})
-
-
-def _decode(name: str, constant: _Constant, tensor: Callable[[str], Array]) -> Array | Codes:
-    data = tensor(_CONSTANT_PREFIX + name)
-    if constant.encoding not in _ENCODINGS:
-        raise unknown("encoding", constant.encoding, _ENCODINGS)
-    if constant.encoding == "plain" and constant.bits is None and data.shape == constant.shape:
-        return data
-    if constant.encoding == "packed" and constant.shape and constant.bits and data.dtype == np.uint8:
-        *rows, length = constant.shape
-        if 1 <= constant.bits <= 32 and length > 0 and data.shape == (*rows, Codes.row_bytes(constant.bits, length)):
-            return Codes(data, constant.bits, length)
-    if constant.encoding == "blocks" and constant.bits == 8:
-        codes = from_blocks(Blocks(tensor(_KEPT_PREFIX + name), data), constant.shape)
-        if codes is not None:
-            return codes
-    raise OctavoError(f"the constant {name!r} is not of its declared shape")
-
-
-def _with_typed_attributes(node: Node) -> Node:
-    kinds = op_of(node).attributes
-    attrs = {
-        name: from_json(_ATTRIBUTE_TYPES.get(kinds.get(name, ""), Any), value, name)
-        for name, value in node.attrs.items()
-    }
-    return replace(node, attrs=attrs)
+def to_bytes(contents: Contents) -> bytes:
+    return safetensors.numpy.save(*_for_safetensors(contents))
 
 
 def write(contents: Contents, path: str | os.PathLike[str]) -> None:
-    document, tensors = serialize(contents)
-    envelope = {"version": FORMAT_VERSION, "checksum": checksum(document, tensors), "model": document}
+    tensors, metadata = _for_safetensors(contents)
     with replacing(path) as temporary:
         try:
-            safetensors.numpy.save_file(
-                tensors, temporary, {_METADATA_KEY: json.dumps(envelope, separators=(",", ":"))}
-            )
+            safetensors.numpy.save_file(tensors, temporary, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(first_line(error)) from error
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def from_bytes(data: bytes, name: str) -> ModelFile:
+    with _explaining(name):
+        return _read(io.BytesIO(data), name)
+
+
+def read(path: str | os.PathLike[str]) -> ModelFile:
     name = os.fspath(path)
     if not Path(name).is_file():
         raise OctavoError(f"there is no file {name!r}. Make one with: octavo compile MODEL -o FILE")
+    with _explaining(name), open(name, "rb") as file:
+        return _read(file, name)
+
+
+def source_of(path: Path) -> str | None:
+    """The name of the model in a file, from its header alone. None if that cannot be read."""
+    with contextlib.suppress(OctavoError), _explaining(""), path.open("rb") as file:
+        return str(msgspec.convert(_read_header(file, "").document, dict).get("source"))
+    return None
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
     try:
-        with safetensors.safe_open(name, "np") as file:
-            envelope = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
-            _check_envelope(name, envelope)
-            tensors = _read_tensors(name, file)
+        yield
     except MemoryError:
         raise OctavoError(f"out of memory while reading {name}") from None
     except OSError as error:
         raise OctavoError(f"cannot read {name}: {error.strerror or error}") from error
-    except (safetensors.SafetensorError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise OctavoError(f"{name} is damaged, cut short or not an Octavo model ({first_line(error)})") from error
+
+
+def _read(file: BinaryIO, name: str) -> ModelFile:
+    header = _read_header(file, name)
+    size = file.seek(0, os.SEEK_END)
+    _check_layouts(header, size)
+    copy = _cached_copy(file, size, header)
+    if copy:
+        data = copy.data
+    else:
+        file.seek(0)
+        data = np.empty(size, np.uint8)
+        file.readinto(data)  # type: ignore[attr-defined]
     # Hashing releases the GIL, so the graph is checked meanwhile. Damage is the better explanation of any fault there.
-    found: list[str] = []
-    hashing = threading.Thread(target=lambda: found.append(checksum(envelope.get("model"), tensors)))
+    verdict: list[bool] = []
+    hashing = threading.Thread(target=lambda: verdict.append(_has_checksum(header, data)))
     hashing.start()
     try:
-        return deserialize(envelope.get("model"), tensors)
+        return ModelFile(*deserialize(header.document, _tensors(header, data), header.version), header.checksum, copy)
     except OctavoError as error:
         raise OctavoError(f"{name} is not a valid Octavo model: {error}") from None
     finally:
         hashing.join()
-        if found != [envelope.get("checksum")]:
+        if copy:
+            copy.release_pages()
+        if verdict != [True]:
+            if copy:
+                cache.discard(copy.path)
             raise OctavoError(f"{name} is damaged: its checksum does not match. Copy or compile it again.") from None
 
 
-def _read_tensors(name: str, header: Any) -> dict[str, Array]:
-    """Views of one copy of the data, which safetensors has checked to be back to back.
-
-    A mapping would crash the process if the file were cut later, and a copy for each tensor takes twice as
-    long, on small pages.
-    """
-    with open(name, "rb") as file:
-        data = np.fromfile(file, np.uint8, offset=int.from_bytes(file.read(8), "little"))
-    tensors, start = {}, 0
-    for key in header.offset_keys():
-        layout = header.get_slice(key)
-        if layout.get_dtype() not in _DTYPES:
-            raise ValueError(f"the tensor {key!r} has the dtype {layout.get_dtype()}")
-        tensor: Array = np.ndarray(layout.get_shape(), _DTYPES[layout.get_dtype()], data, start)
-        tensors[key], start = np.require(tensor, requirements="A"), start + tensor.nbytes
-    return tensors
-
-
-def _check_envelope(name: str, envelope: Any) -> None:
+def _read_header(file: BinaryIO, name: str) -> _Header:
+    length = int.from_bytes(text := file.read(8), "little")
+    if length > _MOST_HEADER_BYTES:
+        raise ValueError("it does not start with a safetensors header")
+    text += file.read(length)
+    fields = msgspec.json.decode(text[8:], type=dict[str, object])
+    metadata = msgspec.convert(fields.pop("__metadata__", None), dict[str, str] | None) or {}
+    envelope = json.loads(metadata.get(_METADATA_KEY, "null"))
     if not isinstance(envelope, dict) or type(envelope.get("version")) is not int:
         raise OctavoError(f"{name} is a safetensors file, but not an Octavo model, or its header is damaged")
-    if envelope["version"] != FORMAT_VERSION:
-        raise OctavoError(
-            f"{name} has format version {envelope['version']}, and this Octavo reads {FORMAT_VERSION}. Upgrade it."
-        )
+    check_version(envelope["version"], name)
+    if not re.fullmatch("[0-9a-f]{64}", str(envelope.get("checksum"))):  # it will be part of a path
+        raise ValueError("its checksum is not a SHA-256")
+    layouts = msgspec.convert(fields, dict[str, _Layout])
+    return _Header(envelope["version"], str(envelope["checksum"]), envelope.get("model"), layouts, text)
+
+
+def _check_layouts(header: _Header, size: int) -> None:
+    """The tensors must lie back to back, and fill the file."""
+    end = 0
+    for name, layout in sorted(header.layouts.items(), key=lambda item: item[1].data_offsets):
+        if layout.dtype not in _DTYPES:
+            raise ValueError(f"the tensor {name!r} has the dtype {layout.dtype}")
+        start, end = end, end + math.prod(layout.shape) * np.dtype(_DTYPES[layout.dtype]).itemsize
+        if layout.data_offsets != (start, end) or not all(0 <= length < 2**62 for length in layout.shape):
+            raise ValueError(f"the tensor {name!r} is not where its header says")
+    if len(header.text) + end != size:
+        raise ValueError(f"it has {size:,} bytes, and its header describes {len(header.text) + end:,}")
+
+
+def _tensors(header: _Header, data: cache.Bytes) -> Tensors:
+    def view(layout: _Layout) -> np.ndarray:
+        start, end = (len(header.text) + offset for offset in layout.data_offsets)
+        return np.require(data[start:end].view(_DTYPES[layout.dtype]).reshape(layout.shape), requirements="A")
+
+    return {name: view(layout) for name, layout in header.layouts.items()}
+
+
+def _has_checksum(header: _Header, data: cache.Bytes) -> bool:
+    try:
+        return checksum(header.document, _tensors(header, data)) == header.checksum
+    except (ValueError, RecursionError):
+        return False
+
+
+def _cached_copy(file: BinaryIO, size: int, header: _Header) -> cache.MappedFile | None:
+    """The cache's copy of the file, which is made if it is missing or differs in any byte."""
+    name, is_sound = f"{header.checksum}.octavo", functools.partial(_has_checksum, header)
+
+    def chunks() -> Iterator[bytes]:
+        file.seek(0)
+        return iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+    def equal_copy() -> cache.MappedFile | None:
+        copy = cache.find(name, is_sound)
+        if copy is None or (copy.data.size == size and copy.starts_with(chunks())):
+            return copy
+        cache.discard(copy.path)
+        return None
+
+    if copy := equal_copy():
+        return copy
+    cache.add(name, size, chunks())
+    return equal_copy()

@@ -1,73 +1,125 @@
-"""Reads dataclasses from untrusted JSON, by their own type annotations, and writes them."""
+"""The JSON document of a .octavo file, in the current format version. docs/file-format.md explains each field.
+
+It shares no class with the graph, so either can change without the other. A new field needs a default, and then
+breaks no file. Any other change needs a new version, and a step in `migrations`.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import types
-import typing
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, TypeAlias
 
-from octavo.errors import OctavoError, unknown
-from octavo.formats import Format, parse_format
-from octavo.graph import sizes
+import msgspec
 
-T = TypeVar("T")
+VERSION = 2
+
+Int: TypeAlias = Annotated[int, msgspec.Meta(gt=-(2**62), lt=2**62)]
+Size: TypeAlias = Int | str  # a number, or an expression such as "batch*tokens"
 
 
-def to_json(value: Any) -> Any:
-    """Fields at their defaults are left out."""
-    if isinstance(value, Format | sizes.Expression):
-        return str(value)
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        defaults = _defaults(typing.cast(Any, type(value)))
-        return {name: to_json(item) for name, item in fields.items() if name not in defaults or item != defaults[name]}
-    if isinstance(value, Mapping):
-        return {key: to_json(item) for key, item in value.items()}
-    return list(map(to_json, value)) if isinstance(value, tuple | list) else value
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
 
 
-@functools.cache
-def _defaults(kind: Any) -> dict[str, Any]:
-    missing = dataclasses.MISSING
-    return {
-        field.name: field.default if field.default_factory is missing else field.default_factory()
-        for field in dataclasses.fields(kind)
-        if field.default is not missing or field.default_factory is not missing
-    }
+class Type(Record, frozen=True):
+    dtype: str
+    shape: tuple[Size, ...]
 
 
-_field_types = functools.cache(typing.get_type_hints)
+class Input(Record, frozen=True):
+    type: Type
+    default: Int | None = None
+    is_mask: bool = False
 
 
-def from_json(kind: type[T], data: Any, where: str) -> T:
-    return _read(kind, data, where)
+class Limits(Record, frozen=True):
+    least: Int = 1
+    most: Int | None = None
 
 
-def _read(kind: Any, data: Any, where: str) -> Any:
-    if kind is Any or (type(data) is kind and (kind is not int or abs(data) < 2**62)):
-        return data
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        if data is None and types.NoneType in arguments:
-            return None
-        return _read(
-            sizes.Expression if sizes.Expression in arguments and type(data) is str else arguments[0], data, where
-        )
-    if kind in (Format, sizes.Expression):
-        if type(data) is str:
-            return parse_format(data) if kind is Format else sizes.parse(data)
-    elif origin is tuple and type(data) is list:
-        return tuple([_read(arguments[0], item, where) for item in data])
-    elif origin is Mapping and type(data) is dict:
-        return {key: _read(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
-    elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and type(data) is dict:
-        fields = _field_types(kind)
-        for name in data.keys() - fields.keys():
-            raise unknown(f"field of {where}", name, fields)
-        for name in fields.keys() - data.keys() - _defaults(kind).keys():
-            raise OctavoError(f"{where} lacks {name!r}")
-        return kind(**{name: _read(fields[name], item, f"{where}.{name}") for name, item in data.items()})
-    raise OctavoError(f"{where} cannot be {str(data)[:60]!r}")
+class Cast(Record, frozen=True):
+    format: str
+    scale: str | None = None
+    zero_point: str | None = None
+    offset: str | None = None
+    multiplier: str | None = None
+    centred: bool = False
+
+
+class Origin(Record, frozen=True):
+    module: str = ""
+    module_class: str = ""
+    fx_node: str = ""
+    source_line: str = ""
+    operator: str = ""
+
+
+class Node(Record, frozen=True):
+    name: str
+    op: str
+    inputs: tuple[str | None, ...]
+    attrs: dict[str, bool | Size | float | tuple[Size, ...] | None] = {}
+    casts: dict[str, Cast] = {}
+    origin: Origin = Origin()
+
+
+class Graph(Record, frozen=True):
+    inputs: dict[str, Input]
+    limits: dict[str, Limits]
+    constants: dict[str, str]  # each one's name in the pool
+    nodes: tuple[Node, ...]
+    outputs: dict[str, str]
+    extra_inputs: tuple[str, ...] = ()
+    extra_outputs: dict[str, str] = {}
+    ignored_inputs: tuple[str, ...] = ()
+    ranges: dict[str, tuple[float, ...]] = {}
+    peaks: dict[str, dict[str, float]] = {}
+    module_classes: dict[str, str] = {}
+
+
+class Image(Record, frozen=True):
+    size: tuple[Int, ...]
+    resize: tuple[Int, ...]
+    resample: str
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    rounds_margins: bool = False
+    on_white: bool = False
+    reverses_channels: bool = False
+
+
+class Settings(Record, frozen=True):
+    tokenizer: str | None = None  # the name of the tensor that holds it
+    task: str | None = None
+    max_length: Int | None = None
+    pad_id: Int = 0
+    mask_id: Int | None = None
+    uses_token_types: bool = False
+    truncates_left: bool = False
+    labels: tuple[str, ...] = ()
+    activation: str = "none"
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None
+    pooling: tuple[str, ...] = ()
+    normalized: bool = False
+    image: Image | None = None
+
+
+class Entry(Record, frozen=True):
+    graph: Graph
+    settings: Settings | None = None
+    sqnr: float | None = None
+    clipped: dict[str, float] = {}
+
+
+class Constant(Record, frozen=True):
+    shape: tuple[Int, ...]
+    encoding: str
+    bits: Int | None = None
+
+
+class Document(Record, frozen=True):
+    source: str
+    recipe: dict[str, object]
+    constants: dict[str, Constant]
+    entries: dict[str, Entry]

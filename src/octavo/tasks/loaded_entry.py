@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from octavo.errors import OctavoError
 from octavo.runtime import Engine, Plan
 from octavo.storage.task_settings import TaskSettings, check_task_settings
@@ -19,7 +21,7 @@ class LoadedEntry:
             check_task_settings(settings, self.graph)
             self._predictor = (ImagePredictor if settings.image else Predictor)(engine, settings)
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         """The plan behind `run`, from the source model's inputs to its outputs."""
         return self.engine.plan()

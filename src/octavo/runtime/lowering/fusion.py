@@ -15,7 +15,8 @@ from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.ops.attention import QUERY_KEY_VALUE
 from octavo.graph.patterns import producer
 from octavo.runtime.lowering.packing import Packing
-from octavo.runtime.lowering.support import has_kernel, weight_kernel
+from octavo.runtime.lowering.support import has_kernel
+from octavo.runtime.lowering.weight_formats import weight_format
 
 _LARGEST_FUSED = 1e8
 STATIC_CAST_APART = "A static cast is not in its layer's epilogue"
@@ -70,7 +71,7 @@ def _shared(graph: Graph, packing: Packing, layer: Node) -> dict[str, object]:
     return {
         "inputs": layer.input,
         "input casts": layer.casts.get("input"),
-        "weight formats": weight_kernel(graph, layer),
+        "weight formats": weight_format(graph, layer),
         "readers": _attention_fed_by(graph, layer),
         "padding": layer.name in packing,
     }

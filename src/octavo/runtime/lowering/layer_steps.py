@@ -14,7 +14,7 @@ from octavo.graph.uncasting import bias_of
 from octavo.runtime.lowering.assembler import Deferred, Tensor
 from octavo.runtime.lowering.context import Context, emitter
 from octavo.runtime.lowering.fusion import Product
-from octavo.runtime.lowering.support import has_kernel, weight_kernel
+from octavo.runtime.lowering.support import has_kernel
 
 
 def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Deferred:
@@ -60,8 +60,7 @@ def product(context: Context, group: Product) -> None:
     activation = epilogue.activation.kind if epilogue.activation else "none"
     after = {activation: epilogue.activation, "residual": residual, "quantize": group.cast}
     weights = context.weights.packed(group.layers)
-    kernel = "sparse int8" if weights.sparse else weight_kernel(graph, first) or "float"
-    kind = f"{kernel} linear {depth} -> {' | '.join(map(str, widths))}"
+    kind = f"{weights.format} linear {depth} -> {' | '.join(map(str, widths))}"
     context.step(
         first,
         _core.linear_step,
@@ -118,7 +117,6 @@ def embedding(context: Context, node: Node) -> None:
 
 @emitter
 def recurrent(context: Context, node: Node) -> None:
-    context.weights.pack([(node,)])
     weights, cell = context.weights.packed((node,)), node.attrs["cell"]
     context.step(
         node,

@@ -10,7 +10,7 @@ from octavo.runtime.lowering.context import EMITTERS, Context
 from octavo.runtime.lowering.fusion import find_products
 from octavo.runtime.lowering.image_steps import ImageSteps
 from octavo.runtime.lowering.packing import Packing
-from octavo.runtime.lowering.support import has_kernel
+from octavo.runtime.lowering.support import has_kernel, has_packed_weight
 from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.signature import value_bounds
 
@@ -19,7 +19,12 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
     context = Context(graph, packing, weights)
     assembler = context.assembler
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
-    weights.pack(product.layers for product in products.values())
+
+    alone = [node for node in graph.nodes if has_packed_weight(node) and node.name not in products]
+    weights.pack(
+        [*(product.layers for product in products.values()), *((node,) for node in alone if has_kernel(graph, node))]
+    )
+
     images = ImageSteps(context, products.keys())
 
     def emit(node: Node) -> None:

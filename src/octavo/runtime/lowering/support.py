@@ -2,29 +2,13 @@
 
 from __future__ import annotations
 
-from octavo import _core
-from octavo.formats import INT8_TOKEN, UINT8_SAMPLE, UINT8_TENSOR, UINT8_TOKEN, Integer, Scaled
+from octavo.formats import INT8_TOKEN, UINT8_SAMPLE, UINT8_TENSOR, UINT8_TOKEN
 from octavo.graph.casts import OUTPUT, byte_scaling
-from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.ir import Cast, Graph, Node, Trait, op_of
 from octavo.graph.ops.attention import INT8_CASTS
+from octavo.runtime.lowering.weight_formats import signed_bits, weight_format
 
-
-def _signed_bits(graph: Graph, node: Node) -> int | None:
-    """The width of a weight that is stored as symmetric integers with scales."""
-    format = node.casts["weight"].format if "weight" in node.casts else None
-    fits = isinstance(format, Scaled) and isinstance(format.grid, Integer) and not format.has_zero_point
-    return format.grid.bits if format and fits and not format.is_static and node.operands[1] in graph.codes else None
-
-
-def weight_kernel(graph: Graph, layer: Node) -> str | None:
-    """Which integer product can take a linear layer's or a convolution's weight."""
-    bits = _signed_bits(graph, layer)
-    if bits is None:
-        return None
-    block, depth = layer.casts["weight"].format.block, graph.codes[layer.operands[1]].length
-    if block is not None and block % _core.INT4_RUN == 0 and bits == 4:
-        return "int4"
-    return "int8" if (block is None or block >= depth) and bits <= 8 and depth <= _core.MAX_INT8_DEPTH else None
+_TABLE_BITS = (4, 8)  # the widths of codes that a lookup decodes
 
 
 def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
@@ -32,25 +16,27 @@ def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
     casts = node.casts
     if node.op == "attention" and {slot: cast for slot, cast in casts.items() if slot != OUTPUT} == INT8_CASTS:
         return dict(INT8_CASTS)
-    if node.op == "embedding" and _signed_bits(graph, node) in (4, 8):
+    if node.op == "embedding" and node.weight in graph.codes and signed_bits(casts["weight"].format) in _TABLE_BITS:
         return {"weight": casts["weight"]}
-    if node.op == "linear" and "input" in casts and weight_kernel(graph, node):
-        cast = casts["input"]
-        has_bias = node.inputs[2] is None or node.inputs[2] in graph.stored
+    format = weight_format(graph, node) if node.has(Trait.GEMM) and "input" in casts else None
+    if format is None or not (node.bias is None or node.bias in graph.stored):
+        return {}
+    cast = casts["input"]
+    if node.has(Trait.WINDOWED):
+        fits = format.convolves and (cast == Cast(UINT8_SAMPLE) or byte_scaling(cast, graph.stored))
+    else:
         is_dynamic = cast.scale is None and (cast.format in (UINT8_TOKEN, INT8_TOKEN) or cast == Cast(UINT8_TENSOR))
-        if has_bias and (is_dynamic or byte_scaling(cast, graph.stored)):
-            return {"input": cast, "weight": casts["weight"]}
-    if node.op == "conv" and "input" in casts and weight_kernel(graph, node) == "int8":
-        cast = casts["input"]
-        if (node.inputs[2] is None or node.inputs[2] in graph.stored) and (
-            cast == Cast(UINT8_SAMPLE) or byte_scaling(cast, graph.stored)
-        ):
-            return {"input": cast, "weight": casts["weight"]}
-    return {}
+        fits = is_dynamic or byte_scaling(cast, graph.stored)
+    return {"input": cast, "weight": casts["weight"]} if fits else {}
+
+
+def has_packed_weight(node: Node) -> bool:
+    """Whether its kernel multiplies by its weight, which must then be a constant, packed ahead of time."""
+    return node.has(Trait.WEIGHTED) and "bias" in op_of(node).places
 
 
 def has_kernel(graph: Graph, node: Node) -> bool:
-    """If not, the node runs through its NumPy meaning."""
-    if node.op in ("linear", "conv", "recurrent") and not all(name in graph.stored for name in node.operands[1:3]):
+    """Whether a native step can compute the node with its casts. If not, it runs through its NumPy meaning."""
+    if has_packed_weight(node) and not all(name in graph.stored for name in (node.weight, node.bias) if name):
         return False
     return node.op == "identity" or not node.casts or node.casts == native_casts(graph, node)

@@ -1,115 +1,119 @@
+"""Turns a graph's weights into the matrices and scales that the kernels read."""
+
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from octavo import _core
-from octavo.formats import Codes
-from octavo.formats.format import sign_extended
 from octavo.graph.casts import stored_scaling
-from octavo.graph.ir import Array, Cast, Graph, Node
-from octavo.runtime.lowering.support import weight_kernel
-from octavo.runtime.workers import share_jobs
+from octavo.graph.ir import Array, Cast, Graph, Node, Trait
+from octavo.runtime.lowering.weight_formats import FLOAT, weight_format
+from octavo.runtime.lowering.weight_store import Matrix, Order, WeightStore
 
-_MOST_PACKERS = 4  # each fills its own huge pages
-_BYTES_PER_PACKER = 8 << 20
-
-Stack = tuple[Node, ...]  # linear layers whose matrices become one
-
-
-def _key(layers: Stack) -> object:
-    return tuple((layer.operands[1], layer.casts.get("weight")) for layer in layers)
+Stack = tuple[Node, ...]  # linear layers whose matrices become one, or a single layer of another kind
 
 
 def _joined(parts: list[Array]) -> Array:
     return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
 
-def _as_int8(codes: Codes) -> Array:
-    return (codes.data if codes.bits == 8 else sign_extended(codes.unpack(), codes.bits).astype(np.int8)).view(np.int8)
-
-
 def _fewer_groups(weight: Array, groups: int, taps: int) -> Array:
-    """[groups, outputs, depth]. Narrow groups are joined, with zeros between them, until they fill a panel."""
+    """A convolution's weight as [groups, outputs, depth], with narrow groups joined until they fill a panel."""
     outputs, channels = len(weight) // groups, weight.shape[1] // taps
-    fitting = (
-        n
-        for n in range(_core.DEPTHWISE_STEP // outputs, 0, -1)
-        if groups % n == 0 and n * weight.shape[1] <= _core.MAX_INT8_DEPTH
-    )
-    joined = next(fitting, 1)
+    most = min(_core.DEPTHWISE_STEP // outputs, _core.weight_format("int8").most_depth // weight.shape[1])
+    joined = next((count for count in range(most, 0, -1) if groups % count == 0), 1)
     apart = weight.reshape(-1, joined, outputs, taps, 1, channels)
     diagonal = np.eye(joined, dtype=bool).reshape(joined, 1, 1, joined, 1)
     return (apart if joined == 1 else np.where(diagonal, apart, 0)).reshape(groups // joined, joined * outputs, -1)
 
 
+def _groups_and_taps(conv: Node) -> tuple[int, int]:
+    return conv.attrs["groups"], math.prod(conv.attrs["kernel"])
+
+
 class Weights:
-    """Packs each weight matrix for one instruction set, once for all the plans of a model."""
+    """One graph's view of its model's store. `sparse` forces the sparse or the dense product."""
 
-    def __init__(self, isa: str, graph: Graph, threads: int, sparse: bool | None) -> None:
-        self.isa = isa
-        self._graph, self._sparse = graph, sparse
-        self._packed: dict[object, _core.PackedWeights] = {}
+    def __init__(self, store: WeightStore, graph: Graph, threads: int, sparse: bool | None) -> None:
+        self.isa = store.isa
+        self._store, self.graph, self._threads, self._sparse = store, graph, threads, sparse
         self._table_scales: dict[Cast, Array] = {}
-        self._filters: dict[object, list[_core.PackedWeights] | Array] = {}
-        self._packers = [_core.WeightPacker(isa) for _ in range(min(threads, _MOST_PACKERS))]
-
-    def packed(self, layers: Stack) -> _core.PackedWeights:
-        return self._packed[_key(layers)]
 
     def pack(self, stacks: Iterable[Stack]) -> None:
-        """This is the largest part of loading, so threads share it."""
+        """Packs all that one plan needs, and that neither the store nor the cache has."""
+        orders = {
+            self._key(layers): Order(
+                functools.partial(self._matrices, layers),
+                sum(math.prod(self.graph.stored[layer.weight].shape) for layer in layers),
+            )
+            for layers in stacks
+            if not self._is_depthwise(layers[0])
+        }
+        self._store.fill(orders, self._threads)
 
-        def pack_stack(layers: Stack, worker: int) -> None:
-            self._packed[_key(layers)] = self._pack(self._packers[worker], layers)
-
-        new = [layers for key, layers in {_key(layers): layers for layers in stacks}.items() if key not in self._packed]
-        size = sum(self._graph.stored[layer.operands[1]].nbytes for layers in new for layer in layers)
-        share_jobs(new, pack_stack, min(len(self._packers), 1 + size // _BYTES_PER_PACKER))
-
-    def _pack(self, packer: _core.WeightPacker, layers: Stack) -> _core.PackedWeights:
-        graph, kernel = self._graph, weight_kernel(self._graph, layers[0])
-        if kernel is None:
-            return packer.pack_float(_joined([graph.constants[layer.operands[1]] for layer in layers]))
-        codes = [graph.codes[layer.operands[1]] for layer in layers]
-        if kernel == "int8":
-            return packer.pack_int8(_joined(list(map(_as_int8, codes))), self._sparse)
-        starts = np.arange(0, codes[0].length, _core.INT4_RUN)
-        scales = [self._scales(layer)[:, starts // (layer.casts["weight"].format.block or 1)] for layer in layers]
-        return packer.pack_int4(_joined([own.data for own in codes]), _joined(scales), codes[0].length)
+    def packed(self, layers: Stack) -> _core.PackedWeights:
+        return self._store.packed[self._key(layers)][0]
 
     def filters(self, conv: Node) -> list[_core.PackedWeights] | Array:
-        """A matrix for each group, or a depthwise convolution's weights."""
-        name, groups, taps = conv.operands[1], conv.attrs["groups"], math.prod(conv.attrs["kernel"])
-        if (name, groups, taps) not in self._filters:
-            weight = _as_int8(self._graph.codes[name]) if conv.casts else self._graph.constants[name]
-            if weight.shape == (groups, taps) and groups > 1:
-                wide = weight.T.astype(np.int32 if conv.casts else np.float32)
-                packed: Any = np.ascontiguousarray(np.pad(wide, ((0, 0), (0, -groups % _core.DEPTHWISE_STEP)))).view(
-                    np.float32
-                )
-            else:
-                packer, matrices = self._packers[0], map(np.ascontiguousarray, _fewer_groups(weight, groups, taps))
-                packed = [packer.pack_int8(own, False) if conv.casts else packer.pack_float(own) for own in matrices]
-            self._filters[name, groups, taps] = packed
-        return self._filters[name, groups, taps]
-
-    def _scales(self, node: Node) -> Array:
-        """[rows, blocks], for a weight that is stored as codes."""
-        scaling = stored_scaling(node.casts["weight"], self._graph.stored)
-        assert scaling is not None
-        return np.broadcast_to(scaling.scale, (self._graph.codes[node.operands[1]].shape[0], scaling.scale.shape[-1]))
+        """A convolution's matrix for each group, or a depthwise one's weights as [taps, channels]."""
+        if not self._is_depthwise(conv):
+            return self._store.packed[self._key((conv,))]
+        wide = self._values(conv).T.astype(np.int32 if conv.casts else np.float32)
+        return np.ascontiguousarray(np.pad(wide, ((0, 0), (0, -wide.shape[1] % _core.DEPTHWISE_STEP)))).view(np.float32)
 
     def column_scales(self, layer: Node) -> Array:
-        """What the epilogue multiplies by. An int4 product has applied its own scales by then."""
-        if weight_kernel(self._graph, layer) == "int8":
+        """What the epilogue multiplies each column by. A kernel with runs has applied its own scales by then."""
+        format = weight_format(self.graph, layer)
+        if format and not format.kernel.run:
             return self._scales(layer)[:, 0]
-        return np.ones(self._graph.stored[layer.operands[1]].shape[0], np.float32)
+        return np.ones(self.graph.stored[layer.weight].shape[0], np.float32)
 
     def table_scales(self, node: Node) -> Array:
         if node.casts["weight"] not in self._table_scales:
             self._table_scales[node.casts["weight"]] = np.ascontiguousarray(self._scales(node))
         return self._table_scales[node.casts["weight"]]
+
+    def _key(self, layers: Stack) -> str:
+        """Names all that the packed bytes depend on."""
+
+        def describe(layer: Node) -> object:
+            cast = layer.casts.get("weight")
+            names = layer.weight, *(cast.constants if cast else ())
+            constants = [self._store.name_of(self.graph.stored[name]) for name in names]
+            return constants, cast and str(cast.format), layer.has(Trait.WINDOWED) and _groups_and_taps(layer)
+
+        return repr([*map(describe, layers), self._sparse])
+
+    def _is_depthwise(self, layer: Node) -> bool:
+        is_grouped = layer.has(Trait.WINDOWED) and layer.attrs["groups"] > 1
+        return is_grouped and self.graph.stored[layer.weight].shape == _groups_and_taps(layer)
+
+    def _values(self, layer: Node) -> Array:
+        format = weight_format(self.graph, layer)
+        return format.values(self.graph.codes[layer.weight]) if format else self.graph.constants[layer.weight]
+
+    def _matrices(self, layers: Stack) -> list[Matrix]:
+        format, values = weight_format(self.graph, layers[0]), _joined(list(map(self._values, layers)))
+        name, depth, scales = format.name if format else FLOAT, self.graph.stored[layers[0].weight].shape[1], None
+        if layers[0].has(Trait.WINDOWED):
+            groups = _fewer_groups(values, *_groups_and_taps(layers[0]))
+            return [Matrix(name, group, None, group.shape[1]) for group in groups]
+        if format and format.kernel.run:
+            starts = np.arange(0, depth, format.kernel.run)
+            scales = _joined(
+                [self._scales(layer)[:, starts // (layer.casts["weight"].format.block or 1)] for layer in layers]
+            )
+        if format and format.sparse_form and self._sparse is not False:
+            is_sparse = self._sparse or _core.sparse_is_faster(self.isa, values.view(np.uint8))
+            name = format.sparse_form if is_sparse else name
+        return [Matrix(name, values, scales, depth)]
+
+    def _scales(self, node: Node) -> Array:
+        """A quantized weight's scales, as [rows, blocks]."""
+        scaling = stored_scaling(node.casts["weight"], self.graph.stored)
+        assert scaling is not None
+        return np.broadcast_to(scaling.scale, (self.graph.codes[node.weight].shape[0], scaling.scale.shape[-1]))

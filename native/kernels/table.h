@@ -1,0 +1,36 @@
+// An instruction set's table of kernels. It comes after common.h and that set's own int8 and int4 products.
+#pragma once
+
+template <size_t pack(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed)>
+size_t pack_bytes(const Matrix& matrix, Buffer& packed) {
+  return pack(static_cast<const int8_t*>(matrix.values), matrix.columns, matrix.depth, packed);
+}
+
+// runtime/lowering/weight_formats.py says which number formats each one serves.
+constexpr WeightFormat kWeightFormats[] = {
+    {"float", 32, 0, INT64_MAX, pack_float, kFloatProduct},
+    {"int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_int8>, kInt8Product},
+    {"sparse int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_sparse>, kSparseProduct},
+    {"int4", 4, kInt4Run, INT64_MAX, pack_int4, kInt4Product},
+};
+
+constexpr Kernels kernel_table(const char* name) {
+  return {name,
+          kWeightFormats,
+          sizeof kWeightFormats / sizeof(WeightFormat),
+          most_sparse_blocks,
+          pack_strided,
+          kFloatProduct,
+          kDepthwise<uint8_t>,
+          kDepthwise<float>,
+          kInt8Attention,
+          kFloatAttention,
+          rows,
+          quantize,
+          extremes,
+          softmax,
+          activate,
+          dequantize,
+          round_floats,
+          spin_at_limit};
+}

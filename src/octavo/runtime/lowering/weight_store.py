@@ -1,0 +1,96 @@
+"""Holds a model's packed weights once, for all its entries and plans."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo import _core
+from octavo.formats import Codes
+from octavo.graph.ir import Array
+from octavo.runtime.lowering.packed_cache import Packed, PackedCache
+from octavo.runtime.workers import share_jobs
+from octavo.support.cache import MappedFile
+
+_MOST_PACKERS = 4  # each fills its own huge pages
+_VALUES_PER_PACKER = 8 << 20
+
+
+class Matrix(NamedTuple):
+    """A weight matrix before packing, as `Matrix` in native/kernels/api.h."""
+
+    format: str
+    values: Array
+    scales: Array | None
+    depth: int
+
+
+class Order(NamedTuple):
+    """How to get the matrices of one key, should they need packing, and how many weights they have."""
+
+    matrices: Callable[[], Iterable[Matrix]]
+    size: int
+
+
+class WeightStore:
+    """Packed weights by key, for one instruction set. They lie in private memory, until `share_through_cache`."""
+
+    def __init__(self, isa: str) -> None:
+        self.isa = isa
+        self.packed: Packed = {}
+        self._files: list[MappedFile] = []  # all that the model's plans read from the cache
+        self._cache: PackedCache | None = None
+        self._copy: MappedFile | None = None
+        self._names: dict[int, tuple[str, Array | Codes]] = {}  # by id; holding a constant keeps its id unique
+        self._packing = threading.Lock()
+
+    def share_through_cache(self, checksum: str, pool: Mapping[str, Array | Codes], copy: MappedFile) -> None:
+        """For a model from a file: its checksum, its constants by their names there, and the cache's copy of it."""
+        self._cache, self._copy = PackedCache(checksum, self.isa, self._files), copy
+        self._names = {id(constant): (name, constant) for name, constant in pool.items()}
+        self._files.append(copy)
+
+    def name_of(self, constant: Array | Codes) -> str:
+        """What stands for a constant in a key. With a cache, it means the same values in every process."""
+        if id(constant) not in self._names:
+            data = constant.data if isinstance(constant, Codes) else constant
+            identity = hashlib.sha256(np.ascontiguousarray(data).data).hexdigest() if self._cache else id(constant)
+            self._names[id(constant)] = f"<{identity} {constant.shape}>", constant
+        return self._names[id(constant)][0]
+
+    def fill(self, orders: Mapping[str, Order], threads: int) -> None:
+        """Makes sure that each of these keys is in `packed`."""
+        with self._packing:
+            if self._cache and (missing := orders.keys() - self.packed.keys()):
+                self.packed = self._cache.find(missing) | self.packed
+            if new := {key: order for key, order in orders.items() if key not in self.packed}:
+                private = self._pack(new, threads)
+                self.check_files()  # or weights from a damaged copy would be kept for good
+                self.packed = private | (self._cache.add(private) if self._cache else {}) | self.packed
+            if self._copy:
+                self._copy.release_pages()
+
+    def check_files(self) -> None:
+        """Raises if a cache file that the model reads has been overwritten in place."""
+        for file in self._files:
+            file.check_unchanged()
+
+    def _pack(self, orders: Mapping[str, Order], threads: int) -> Packed:
+        """Packing is the largest part of lowering, so threads share it."""
+        size, packed = sum(order.size for order in orders.values()), Packed()
+        packers = [
+            _core.WeightPacker(self.isa) for _ in range(min(threads, _MOST_PACKERS, 1 + size // _VALUES_PER_PACKER))
+        ]
+
+        def pack(key: str, worker: int) -> None:
+            packed[key] = [
+                packers[worker].pack(format, np.ascontiguousarray(values).view(np.uint8), scales, depth)
+                for format, values, scales, depth in orders[key].matrices()
+            ]
+
+        share_jobs(orders, pack, len(packers))
+        return packed
