@@ -10,7 +10,7 @@ import typer
 
 from octavo.errors import OctavoError
 from octavo.interop.imported import source_options_among
-from octavo.storage.task_settings import TASKS
+from octavo.tasks.registry import TASKS
 
 ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
 Source = Annotated[str, typer.Argument(help="A Hugging Face name, or a model's folder or file.", show_default=False)]

@@ -15,6 +15,8 @@ from octavo.runtime import Plan
 from octavo.runtime.lowering.emulation import emulated_slots, missed_casts
 from octavo.runtime.lowering.support import native_casts
 from octavo.runtime.lowering.weight_formats import weight_format
+from octavo.tasks.registry import task_class
+from octavo.tasks.task import Role
 
 _ALWAYS_LISTED = ("linear", "embedding", "attention")
 
@@ -48,7 +50,7 @@ def emulated_layers(model: Model) -> list[str]:
 def summarize(model: Model) -> dict[str, Any]:
     graph, contents, lowered = model.graph, contents_of(model), _main_plan(model).lowered
     layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
-    settings, is_embedder = contents.main.settings, model.task == "embedding"
+    settings, is_embedder = contents.main.settings, task_class(model.task).role is Role.EMBEDDER
     return {
         "source": contents.source,
         "task": model.task,

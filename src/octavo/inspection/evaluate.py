@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,26 +19,20 @@ from octavo.tasks.language_modeling import perplexity
 # Predicts an item for each row, and blames the row if that fails.
 Predict = Callable[..., list[Any]]
 
-_LABELS = {
-    "text-classification": ("label", "score"),
-    "token-classification": ("tags",),
-    "question-answering": ("answers", "answer"),
-    "fill-mask": ("label", "answers"),
-    "embedding": ("text_pair score", "text_pair label", "question context"),
-    "rerank": ("score", "label"),
-    "language-modeling": ("text",),
-    "image-classification": ("label",),
-}
 _LISTED_LABELS = 20
 _ENTITY_ALIASES = {"person": "per", "location": "loc", "organization": "org", "organisation": "org"}
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The first of `scores` is the main one."""
-
-    scores: dict[str, float]
+    scores: dict[str, float]  # the first is the main one
     notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TaskMetric:
+    score: Callable[[Model, Sequence[Row], Predict], Evaluation]
+    label_fields: tuple[str, ...]  # a labelled row has one of these. Names joined by a space go together
 
 
 def evaluate(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
@@ -45,15 +40,16 @@ def evaluate(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
         raise OctavoError("the data has no rows")
     if model.task is None:
         raise OctavoError("this model has no task, so there is no metric for it")
-    if model.task not in _BY_TASK:
+    if model.task not in METRICS:
         raise OctavoError(f"there is no metric for {model.task}. To measure it against float, use octavo compare.")
-    return _BY_TASK[model.task](model, rows, predict)
+    return METRICS[model.task].score(model, rows, predict)
 
 
 def has_labels(model: Model, rows: Sequence[Row]) -> bool:
     """Whether the rows seem made for this task's metric, going by the first."""
     given = {name for name, value in rows[0].fields.items() if value is not None}
-    return any(set(names.split()) <= given for names in _LABELS.get(model.task or "", ()))
+    metric = METRICS.get(model.task or "")
+    return metric is not None and any(set(names.split()) <= given for names in metric.label_fields)
 
 
 def _field(row: Row, *names: str) -> Any:
@@ -91,7 +87,7 @@ def _points(values: Sequence[float]) -> float:
 
 
 def _label_name(labels: list[str], row: Row, given: Any) -> str:
-    """Data may name a label, in any case, or give its index, or one of its synonyms, as in "tench, Tinca tinca"."""
+    """The label that a row means by a name in any case, an index, or a synonym as in "tench, Tinca tinca"."""
     spelled = str(int(given) if isinstance(given, bool) else given).strip()
     by_name = [label for label in labels if label == spelled] or [
         label for label in labels if label.lower() == spelled.lower()
@@ -102,11 +98,11 @@ def _label_name(labels: list[str], row: Row, given: Any) -> str:
     by_synonym = [label for label in labels if spelled.lower().replace("_", " ") in label.lower().split(", ")]
     if len(by_synonym) == 1:
         return by_synonym[0]
-    listed = ", ".join(labels[:_LISTED_LABELS]) + " and more" * (len(labels) > _LISTED_LABELS)
+    listed = ", ".join(labels[:_LISTED_LABELS]) + (" and more" if len(labels) > _LISTED_LABELS else "")
     raise OctavoError(f"{row.where} has the label {given!r}. The model's are {listed}, or 0 to {len(labels) - 1}.")
 
 
-def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+def _classification(model: Model, rows: Sequence[Row], predict: Predict, top_5: bool = False) -> Evaluation:
     labels = model.labels or []
     if len(labels) == 1:
         return _correlation([result["score"] for result in predict(rows)], rows)
@@ -116,7 +112,7 @@ def _classification(model: Model, rows: Sequence[Row], predict: Predict) -> Eval
         for row, label in zip(rows, given, strict=True)
     ]
     if entry_of(model).predictor.task.settings.activation != "sigmoid":
-        counts = {"accuracy": 1} | ({"top_5_accuracy": 5} if model.task == "image-classification" else {})
+        counts = {"accuracy": 1, "top_5_accuracy": 5} if top_5 else {"accuracy": 1}
         ranked = list(zip(predict(rows, top_k=max(counts.values())), expected, strict=True))
         return Evaluation(
             {
@@ -180,7 +176,7 @@ def _entity_kind(name: str) -> str:
 
 
 def _tagged_spans(row: Row) -> set[tuple[str, int, int]]:
-    """(kind, start, end) in the row's tokens joined by spaces."""
+    """The row's entities as (kind, start, end), in its tokens joined by spaces."""
     words, tags = _strings(row, "tokens"), _strings(row, "tags")
     if len(words) != len(tags):
         raise OctavoError(f"{row.where} has {len(words)} tokens and {len(tags)} tags")
@@ -234,13 +230,13 @@ def _perplexity(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluati
     return Evaluation({"perplexity": found}, [note])
 
 
-_BY_TASK = {
-    "text-classification": _classification,
-    "token-classification": _entities,
-    "question-answering": _answers,
-    "fill-mask": _filled_masks,
-    "embedding": _embeddings,
-    "rerank": _reranking,
-    "language-modeling": _perplexity,
-    "image-classification": _classification,
+METRICS = {
+    "text-classification": TaskMetric(_classification, ("label", "score")),
+    "token-classification": TaskMetric(_entities, ("tags",)),
+    "question-answering": TaskMetric(_answers, ("answers", "answer")),
+    "fill-mask": TaskMetric(_filled_masks, ("label", "answers")),
+    "embedding": TaskMetric(_embeddings, ("text_pair score", "text_pair label", "question context")),
+    "rerank": TaskMetric(_reranking, ("score", "label")),
+    "language-modeling": TaskMetric(_perplexity, ("text",)),
+    "image-classification": TaskMetric(functools.partial(_classification, top_5=True), ("label",)),
 }

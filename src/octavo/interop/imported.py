@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from octavo.errors import OctavoError, unknown
+from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
-from octavo.storage.task_settings import IMAGE_TASKS, TASKS, TaskSettings
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.registry import task_class
 
 PROCESSOR_FILE = "preprocessor_config.json"
 TOKENIZER_FILES = (
@@ -36,14 +37,13 @@ class SourceOptions:
     image_processor: Any = None
 
     def __post_init__(self) -> None:
-        if self.task is not None and self.task not in TASKS:
-            raise unknown("task", self.task, TASKS)
+        task_class(self.task)  # an unknown name is an error
         if self.tokenizer is not None and self.image_processor is not None:
             raise OctavoError("give either a tokenizer or an image_processor")
 
     def refuse_text_options(self, name: str, takes_images: bool = False) -> None:
         """Raises if an option needs a tokenizer or an image processor that the source lacks."""
-        if not takes_images and self.task in IMAGE_TASKS:
+        if not takes_images and task_class(self.task).takes_images:
             raise OctavoError(
                 f"{self.task} needs an image processor, and {name} has none. Give one with the image_processor option."
             )

@@ -24,6 +24,7 @@ from octavo.interop.pytorch.importer.program import import_program, load_program
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.storage.task_settings import TaskSettings
 from octavo.support.extras import importing_extra
+from octavo.tasks.registry import task_class
 
 _REMEMBERED = "_octavo_checkpoint"
 
@@ -97,7 +98,7 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
         if takes_text and text_model.ignores_segments(checkpoint.model) and "token_type_ids" not in graph.inputs:
             # Tokenizers give segment ids even for a model that has none, and transformers ignores them there.
             graph = replace(graph, ignored_inputs=("token_type_ids",))
-    if checkpoint.task == "language-modeling" and checkpoint.tokenizer is not None and text_model.sees_ahead(model):
+    if task_class(checkpoint.task).is_causal and checkpoint.tokenizer is not None and text_model.sees_ahead(model):
         if options.task:
             raise OctavoError(f"{name} lets a token see those after it, so it cannot score text. Use a causal model.")
         checkpoint = replace(checkpoint, task=None)

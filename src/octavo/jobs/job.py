@@ -16,13 +16,14 @@ from octavo.data.files import Data, Row
 from octavo.data.files.columns import check_columns
 from octavo.errors import DataWarning, OctavoError
 from octavo.jobs.journal import Journal
-from octavo.jobs.results import ERROR_COLUMN, Kind, as_columns, beside_results, result_columns
+from octavo.jobs.results import ERROR_COLUMN, as_columns, beside_results, result_columns
 from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score, wanted_by
 from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
 from octavo.jobs.writers import JsonLines, Record, Writer, writer_for
 from octavo.model import Model, checksum_of
 from octavo.support.atomic import replacing
 from octavo.support.version import __version__
+from octavo.tasks.columns import ColumnType
 
 _SURVEYED_ROWS = 1024
 
@@ -140,7 +141,7 @@ class Job:
         return path
 
     @cached_property
-    def _results(self) -> dict[str, Kind]:
+    def _results(self) -> dict[str, ColumnType]:
         return result_columns(self.model, self.options)
 
     @cached_property
@@ -148,7 +149,7 @@ class Job:
         return beside_results(self.keep, [*self._results, *[ERROR_COLUMN] * self.goes_on])
 
     @cached_property
-    def _columns(self) -> dict[str, Kind]:
+    def _columns(self) -> dict[str, ColumnType]:
         return {**dict.fromkeys(self._kept, object), **self._results, **({ERROR_COLUMN: str} if self.goes_on else {})}
 
     def _check_kept(self, found: set[str]) -> None:

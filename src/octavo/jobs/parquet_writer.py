@@ -12,8 +12,8 @@ import numpy as np
 from octavo.data.files import Row
 from octavo.data.files.parquet import import_pyarrow
 from octavo.errors import DataWarning, OctavoError, first_line
-from octavo.jobs.results import Kind, Records, Vector
 from octavo.jobs.writers import Record, Writer, as_text
+from octavo.tasks.columns import ColumnType, Records, Vector
 
 _GROUP_ROWS = 2048
 
@@ -21,7 +21,7 @@ pa = import_pyarrow("writing Parquet")
 _MISFITS = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def _arrow_type(kind: Kind) -> Any:
+def _arrow_type(kind: ColumnType) -> Any:
     if isinstance(kind, Vector):
         return pa.list_(pa.float32(), kind.width)
     if isinstance(kind, Records):
@@ -37,7 +37,7 @@ def _common_type(*types: Any) -> Any:
 class Parquet(Writer):
     """A column of any JSON value is text, unless it is a kept one whose values all fit one type."""
 
-    def __init__(self, columns: Mapping[str, Kind]) -> None:
+    def __init__(self, columns: Mapping[str, ColumnType]) -> None:
         super().__init__(columns)
         self._inherited: dict[str, Any] = {}
         self._seen: dict[str, Any] = {}  # None where no type fits

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from octavo.data.files import Row, Wanted
 from octavo.errors import ItemError, OctavoError
 from octavo.model import Model, entry_of
-from octavo.storage.task_settings import TEXT_TASKS
+from octavo.tasks.registry import task_class
 
 # For each thread: enough that threads seldom wait for each other, and few enough that progress moves.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 48_000
@@ -38,7 +38,8 @@ def wanted_by(model: Model, instead: tuple[str, ...] = ()) -> Wanted:
 def chunks_of(rows: Iterable[Row], model: Model) -> Iterator[Chunk]:
     """An item holds only the fields that the model reads."""
     names = wanted_by(model).fields or model.inputs
-    most_rows = (_CHUNK_ROWS if model.task in TEXT_TASKS else _FIRST_CHUNK_ROWS) * model.threads
+    takes_text = model.task is not None and not task_class(model.task).takes_images
+    most_rows = (_CHUNK_ROWS if takes_text else _FIRST_CHUNK_ROWS) * model.threads
     chunk, characters, limit = Chunk([], []), 0, _FIRST_CHUNK_ROWS
     for row in rows:
         item = {name: row.fields[name] for name in names if name in row.fields}

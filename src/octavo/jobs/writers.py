@@ -12,8 +12,9 @@ import numpy as np
 
 from octavo.data.files.headers import NUMBER
 from octavo.errors import OctavoError
-from octavo.jobs.results import ERROR_COLUMN, Kind, Vector
+from octavo.jobs.results import ERROR_COLUMN
 from octavo.support.json_text import to_json
+from octavo.tasks.columns import ColumnType, Vector
 
 Record = Mapping[str, Any]
 
@@ -23,7 +24,7 @@ _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 class Writer(ABC):
     """What it writes must not depend on how the records are split between calls, since resuming changes that."""
 
-    def __init__(self, columns: Mapping[str, Kind]) -> None:
+    def __init__(self, columns: Mapping[str, ColumnType]) -> None:
         self.columns = columns
 
     def open(self, stream: IO[bytes]) -> None:
@@ -63,7 +64,7 @@ class JsonArray(Writer):
 class Table(Writer):
     """A vector has a column for each of its values, and a list or an object is a cell of JSON."""
 
-    def __init__(self, columns: Mapping[str, Kind], delimiter: str) -> None:
+    def __init__(self, columns: Mapping[str, ColumnType], delimiter: str) -> None:
         super().__init__(columns)
         self._delimiter = delimiter
 
@@ -116,7 +117,7 @@ def as_text(value: Any) -> str:
 class Npy(Writer):
     """An embedder's vectors or a reranker's scores, in float32. A bad row is NaN."""
 
-    def __init__(self, columns: Mapping[str, Kind]) -> None:
+    def __init__(self, columns: Mapping[str, ColumnType]) -> None:
         super().__init__(columns)
         (self._name, kind), *others = columns.items()
         if not (isinstance(kind, Vector) or kind is float) or [name for name, _ in others] not in ([], [ERROR_COLUMN]):
@@ -146,7 +147,7 @@ class Npy(Writer):
         np.lib.format.write_array_header_1_0(self.stream, header)
 
 
-def writer_for(path: Path, columns: Mapping[str, Kind]) -> Writer:
+def writer_for(path: Path, columns: Mapping[str, ColumnType]) -> Writer:
     match path.suffix.lower():
         case ".jsonl" | ".ndjson" | ".txt" | "":
             return JsonLines(columns)

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.errors import ItemError, OctavoError
-from octavo.tasks.predictor import Predictor
-from octavo.tasks.task import Item, Part, Request
+from octavo.tasks.predictor import TextPredictor
+from octavo.tasks.task import Item, ItemWindow, Request
 
 Texts = tuple[str, str | None]
 
@@ -34,7 +34,7 @@ class Answer:
 
 @dataclass
 class _Job:
-    parts: Iterator[Part]
+    parts: Iterator[ItemWindow]
     size: int
     future: Future[Answer] = field(default_factory=Future)
     answer: Answer = field(default_factory=Answer)
@@ -48,7 +48,9 @@ class _Job:
 class Batcher:
     """`on_batch` hears of each batch's finished items and tokens."""
 
-    def __init__(self, predictor: Predictor, threads: int, budget: int, on_batch: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, predictor: TextPredictor, threads: int, budget: int, on_batch: Callable[[int, int], None]
+    ) -> None:
         self._predictor, self._threads, self._budget, self._on_batch = predictor, threads, budget, on_batch
         self._arrivals: deque[_Job] = deque()
         self._wake = threading.Event()
@@ -72,7 +74,7 @@ class Batcher:
         self._wake.set()
         self._thread.join()
 
-    def _parts(self, items: Sequence[Texts | TokenIds], request: Request) -> Iterator[Part]:
+    def _parts(self, items: Sequence[Texts | TokenIds], request: Request) -> Iterator[ItemWindow]:
         task = self._predictor.task
         for index, given in enumerate(items):
             try:
@@ -92,7 +94,7 @@ class Batcher:
 
     def _run_batch(self, jobs: deque[_Job]) -> None:
         """Leaves in `jobs` those that may have more to do, with the one whose turn is next at the front."""
-        parts: list[Part] = []
+        parts: list[ItemWindow] = []
         served: dict[int, _Job] = {}
         tokens = 0
         while jobs and tokens < self._budget:

@@ -10,6 +10,8 @@ from pydantic import BaseModel, StrictInt
 
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import check_not_empty, service_of
+from octavo.tasks.registry import tasks_with
+from octavo.tasks.task import Role
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -34,7 +36,7 @@ async def embeddings(body: EmbeddingsRequest, http: Request) -> Response:
             "In LangChain, set check_embedding_ctx_length=False.",
         )
     check_not_empty(texts)
-    served = service.pick(http, body.model, ["embedding"])
+    served = service.pick(http, body.model, tasks_with(Role.EMBEDDER))
     answer = await service.predict(
         http, served, texts, normalize=True, dimensions=body.dimensions, prompt_name=body.prompt_name
     )
@@ -44,7 +46,7 @@ async def embeddings(body: EmbeddingsRequest, http: Request) -> Response:
     return reply(
         {
             "object": "list",
-            "data": [{"object": "embedding", "index": index, "embedding": own} for index, own in enumerate(vectors)],
+            "data": [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(vectors)],
             "model": served.name,
             "usage": {"prompt_tokens": answer.tokens, "total_tokens": answer.tokens},
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from octavo.server.gate import CLIENT_LEFT
 from octavo.server.limits import Limits
 from octavo.server.metrics import Metrics
 from octavo.server.replies import Refusal, invalid, overloaded
-from octavo.storage.task_settings import IMAGE_TASKS, TASKS
+from octavo.tasks.registry import task_class
+from octavo.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,22 @@ class Served:
     model: Model
     batcher: Batcher
 
+    @property
+    def task(self) -> type[Task]:
+        return task_class(self.model.task)
+
 
 class Service:
     def __init__(self, models: Mapping[str, Model], limits: Limits) -> None:
         self.limits, self.metrics, self._queued_items = limits, Metrics(), 0
         self.metrics.queued_items.set_function(lambda: self._queued_items)
-        for name in (name for name, model in models.items() if model.task is None):
-            raise OctavoError(
-                f"{name} has no text task, so it cannot be served. Compile it with a tokenizer and a task."
-            )
-        for name in (name for name, model in models.items() if model.task in IMAGE_TASKS):
-            raise OctavoError(f"{name} takes images, and the server only takes text. Use octavo run, or predict.")
+        for name, model in models.items():
+            if model.task is None:
+                raise OctavoError(
+                    f"{name} has no text task, so it cannot be served. Compile it with a tokenizer and a task."
+                )
+            if task_class(model.task).takes_images:
+                raise OctavoError(f"{name} takes images, and the server only takes text. Use octavo run, or predict.")
         self.served = [Served(name, model, self._batcher(name, model)) for name, model in models.items()]
         self._listing = ", ".join(f"{name} ({model.task})" for name, model in models.items())
 
@@ -55,13 +61,14 @@ class Service:
         for served in self.served:
             served.batcher.close()
 
-    def pick(self, http: Request, name: str | None, tasks: Collection[str] = TASKS) -> Served:
-        """By name, or else the first that does the earliest of `tasks`.
+    def pick(self, http: Request, name: str | None, tasks: Sequence[str] = ()) -> Served:
+        """The model for a request: the named one, or else the first that does the earliest of `tasks`, if any are given.
 
         Clients often send another service's model name, so an unknown one is an error only if there is a choice.
         """
-        able = [served for task in tasks for served in self.served if served.model.task == task]
-        able = self.served if tasks is TASKS else able
+        able = (
+            [served for task in tasks for served in self.served if served.model.task == task] if tasks else self.served
+        )
         named = [served for served in self.served if name and name in (served.name, contents_of(served.model).source)]
         named.sort(key=lambda served: served.name != name)
         if not able or (named and named[0] not in able):
@@ -85,7 +92,7 @@ class Service:
                 given.append(item if isinstance(item, TokenIds) else task.texts(item))
             except OctavoError as error:
                 raise ItemError(index, str(error)) from None
-        lengths = (len(own[0]) + len(own[1] or "") if isinstance(own, tuple) else len(own) for own in given)
+        lengths = (len(item[0]) + len(item[1] or "") if isinstance(item, tuple) else len(item) for item in given)
         if sum(lengths) + len(request.prompt) * len(given) > limits.max_characters:
             raise Refusal(413, f"the items come to over {limits.max_characters:,} characters. Send fewer.")
         if self._queued_items and self._queued_items + len(given) > limits.max_queued_items:
@@ -111,7 +118,7 @@ def service_of(http: Request) -> Service:
 
 
 def check_not_empty(texts: Sequence[Any]) -> None:
-    """Both APIs refuse an empty text."""
+    """Refuses an empty text, as both APIs do."""
     for index, text in enumerate(texts):
         if not any(text) and not (text and isinstance(text, TokenIds)):
             raise Refusal(400, f"item {index} is empty", "empty")

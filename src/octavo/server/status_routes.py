@@ -11,10 +11,9 @@ from octavo.model import entry_of
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import service_of
 from octavo.support.version import __version__
+from octavo.tasks.task import Role
 
 router = APIRouter(tags=["Status"])
-
-_TEI_KINDS: dict[str | None, str] = {"embedding": "embedding", "rerank": "reranker"}
 
 
 @router.get("/health")
@@ -33,7 +32,7 @@ async def info(http: Request) -> Response:
     labels, settings = first.model.labels or [], entry_of(first.model).settings
     details = (
         {"pooling": "+".join(settings.pooling if settings else ())}
-        if first.model.task == "embedding"
+        if first.task.role is Role.EMBEDDER
         else {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
     )
     described = ("task", "dimension", "max_length", "labels", "prompts", "isa", "threads")
@@ -41,7 +40,7 @@ async def info(http: Request) -> Response:
         {
             "model_id": first.name,
             "model_dtype": first.model.recipe.base,
-            "model_type": {_TEI_KINDS.get(first.model.task, "classifier"): details},
+            "model_type": {(first.task.role or Role.CLASSIFIER).value: details},
             "max_input_length": first.model.max_length,
             "max_batch_tokens": limits.batch_tokens * first.model.threads,
             "max_client_batch_size": limits.max_items,

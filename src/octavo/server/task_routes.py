@@ -13,17 +13,11 @@ from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.server import tei_routes
 from octavo.server.replies import reply
 from octavo.server.service import Served, service_of
+from octavo.tasks.registry import TASKS, tasks_with
+from octavo.tasks.task import Role
 
 router = APIRouter(tags=["Any task"])
 
-# For each task, InferenceClient's parameters and the options of `predict` that they are.
-_PARAMETERS: dict[str | None, dict[str, str]] = {
-    "text-classification": {"top_k": "top_k", "function_to_apply": "activation"},
-    "token-classification": {"aggregation_strategy": "aggregation"},
-    "question-answering": {"max_answer_len": "max_answer_tokens", "max_seq_len": "max_length"},
-    "fill-mask": {"top_k": "top_k"},
-}
-_LABELLING = ("text-classification", "token-classification", "fill-mask")
 _EMBEDDING_FIELDS = {"normalize", "dimensions", "prompt_name"}
 
 
@@ -63,22 +57,20 @@ async def infer(body: InferenceRequest, http: Request) -> Response:
     if "query" in extra:
         return await tei_routes.rerank(tei_routes.RerankRequest.model_validate(fields), http)
     if isinstance(inputs, dict) and "source_sentence" in inputs:
-        return await _similarities(http, service.pick(http, name, ["embedding"]), inputs)
+        return await _similarities(http, service.pick(http, name, tasks_with(Role.EMBEDDER)), inputs)
     served = _pick(http, name, body)
-    if served.model.task == "embedding":
+    if served.task.role is Role.EMBEDDER:
         return await tei_routes.embed(tei_routes.EmbedRequest.model_validate(fields), http)
 
-    known = _PARAMETERS.get(served.model.task, _PARAMETERS["text-classification"])
-    given = {key: value for key, value in (body.parameters or {}).items() if value is not None}
-    if served.model.task == "question-answering" and given.get("top_k") == 1:
-        del given["top_k"]
-    for key in given.keys() - known.keys():
-        raise unknown(f"parameter for {served.model.task}", key, known)
-    options, items = (
-        {known[key]: value for key, value in given.items()},
-        inputs if isinstance(inputs, list) else [inputs],
-    )
-    if served.model.task in ("text-classification", "rerank"):
+    known, implied = served.task.inference_parameters or {}, served.task.implied_parameters
+    options = {}
+    for key, value in (body.parameters or {}).items():
+        if value not in (None, implied.get(key)):
+            if key not in known:
+                raise unknown(f"parameter for {served.model.task}", key, known)
+            options[known[key]] = value
+    items = inputs if isinstance(inputs, list) else [inputs]
+    if served.task.role in (Role.CLASSIFIER, Role.RERANKER):
         kept = positive_integer("top_k", options["top_k"]) if "top_k" in options else None
         scores = await tei_routes.class_scores(http, served, items, options.get("activation"))
         return reply([labels[:kept] for labels in scores])
@@ -90,22 +82,27 @@ def _pick(http: Request, name: str | None, body: InferenceRequest) -> Served:
     service, tasks = service_of(http), _tasks_for(body)
     present = {served.model.task for served in service.served}
     # The client's embedding calls are the only ones that never have parameters.
-    if name is None and body.parameters is None and "embedding" in present.intersection(tasks):
-        tasks = ("embedding",)
+    embedders = [task for task in tasks_with(Role.EMBEDDER) if task in present and task in tasks]
+    if name is None and body.parameters is None and embedders:
+        tasks = embedders
     if name is None and len(suited := [task for task in tasks[:-1] if task in present]) > 1:
         raise OctavoError(f"this request could be for any of {', '.join(suited)}. Post it to /models/NAME.")
     return service.pick(http, name, tasks)
 
 
-def _tasks_for(body: InferenceRequest) -> tuple[str, ...]:
-    """Those that the body suits equally, and last the one that it goes to if no model does those."""
+def _tasks_for(body: InferenceRequest) -> list[str]:
+    """The tasks that the body suits equally, and last the one that it goes to if no model does those."""
     first = body.inputs[0] if isinstance(body.inputs, list) and body.inputs else body.inputs
+    offered = {task: known for task in TASKS.values() if (known := task.inference_parameters) is not None}
     if isinstance(first, dict):
-        return ("question-answering",) if "question" in first else ("text-classification", "rerank")
+        pairs = {task.name: task.fields[0] for task in offered if task.fields[1]}
+        named = [name for name, field in pairs.items() if field != "text" and field in first]
+        return named or [name for name, field in pairs.items() if field == "text"]
     if _EMBEDDING_FIELDS & (body.model_extra or {}).keys():
-        return ("embedding",)
-    suited = [task for task in _LABELLING if (body.parameters or {}).keys() <= _PARAMETERS[task].keys()]
-    return (*(suited or _LABELLING), "embedding")
+        return tasks_with(Role.EMBEDDER)
+    singles = {task.name: known for task, known in offered.items() if not task.needs_pair}
+    suited = [name for name, known in singles.items() if (body.parameters or {}).keys() <= known.keys()]
+    return [*(suited or singles), *tasks_with(Role.EMBEDDER)]
 
 
 async def _similarities(http: Request, served: Served, inputs: dict[str, Any]) -> Response:

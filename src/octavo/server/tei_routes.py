@@ -11,6 +11,8 @@ from octavo.errors import OctavoError, positive_integer
 from octavo.server.batcher import TokenIds
 from octavo.server.replies import reply
 from octavo.server.service import Served, check_not_empty, service_of
+from octavo.tasks.registry import tasks_with
+from octavo.tasks.task import Role
 
 router = APIRouter(tags=["text-embeddings-inference"])
 
@@ -53,7 +55,7 @@ async def embed(body: EmbedRequest, http: Request) -> Response:
     check_not_empty(items)
     answer = await service.predict(
         http,
-        service.pick(http, body.model, ["embedding"]),
+        service.pick(http, body.model, tasks_with(Role.EMBEDDER)),
         items,
         normalize=body.normalize is not False,
         dimensions=body.dimensions,
@@ -69,7 +71,10 @@ async def rerank(body: RerankRequest, http: Request) -> Response:
     service, pairs = service_of(http), [(body.query, text) for text in body.texts]
     check_not_empty(pairs)
     kept = None if body.top_n is None else positive_integer("top_n", body.top_n)
-    served, activation = service.pick(http, body.model, ["rerank"]), "none" if body.raw_scores else "sigmoid"
+    served, activation = (
+        service.pick(http, body.model, tasks_with(Role.RERANKER)),
+        "none" if body.raw_scores else "sigmoid",
+    )
     answer = await service.predict(http, served, pairs, activation=activation, **body.truncation())
     ranking = [
         {"index": index, **result, **({"text": text} if body.return_text else {})}
@@ -87,7 +92,7 @@ async def predict(body: PredictRequest, http: Request) -> Response:
     if any(len(group) > 2 for group in groups):
         raise OctavoError('an input is one text or a pair. Send a batch as [["first"], ["second"], ["third"]].')
     check_not_empty(groups)
-    served = service.pick(http, body.model, ["text-classification", "rerank"])
+    served = service.pick(http, body.model, tasks_with(Role.CLASSIFIER, Role.RERANKER))
     items = [tuple(group) if len(group) == 2 else group[0] for group in groups]
     labels = await class_scores(http, served, items, "none" if body.raw_scores else None, **body.truncation())
     return reply(labels if is_batch else labels[0])
@@ -98,7 +103,7 @@ async def class_scores(
 ) -> list[list[dict[str, Any]]]:
     """All of each item's labels. A reranker counts as a classifier with one."""
     service, model = service_of(http), served.model
-    if model.task != "rerank":
+    if served.task.role is not Role.RERANKER:
         return (await service.predict(http, served, items, top_k=None, activation=activation, **options)).results
     answer = await service.predict(http, served, items, activation=activation or "sigmoid", **options)
     return [[{"label": (model.labels or [""])[0], **result}] for result in answer.results]

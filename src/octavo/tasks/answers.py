@@ -10,9 +10,12 @@ import numpy as np
 
 from octavo.errors import OctavoError, positive_integer
 from octavo.graph import sizes
-from octavo.graph.ir import Array
-from octavo.storage.task_settings import EMBEDDING, UNNORMALIZED
+from octavo.graph.ir import Array, Graph
+from octavo.storage.task_settings import EMBEDDING, UNNORMALIZED, TaskSettings
+from octavo.tasks.columns import ColumnType, Vector
 from octavo.tasks.task import Task
+
+LABEL_FIELDS: dict[str, type] = {"label": str, "score": float}
 
 
 def best_labels(scores: Sequence[float], labels: Sequence[str], count: int | None) -> list[dict[str, Any]]:
@@ -22,6 +25,16 @@ def best_labels(scores: Sequence[float], labels: Sequence[str], count: int | Non
 
 class Embedder(Task):
     options = ("dimensions", "normalize")
+    pools = True
+
+    @classmethod
+    def fits_settings(cls, settings: TaskSettings, graph: Graph) -> bool:
+        shape = graph.types[graph.extra_outputs[EMBEDDING]].shape if EMBEDDING in graph.extra_outputs else ()
+        is_vector = len(shape) == 2 and isinstance(shape[1], int)
+        return is_vector and (not settings.normalized or UNNORMALIZED in graph.extra_outputs)
+
+    def columns(self, options: Mapping[str, Any]) -> dict[str, ColumnType]:
+        return {"embedding": Vector(options.get("dimensions") or self.dimension)}
 
     def outputs(self) -> dict[str, str]:
         names = (EMBEDDING, UNNORMALIZED) if self.settings.normalized else (EMBEDDING,)
@@ -31,7 +44,7 @@ class Embedder(Task):
     def dimension(self) -> int:
         return sizes.evaluate(self.graph.types[self.graph.extra_outputs[EMBEDDING]].shape[-1], {})
 
-    def own_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         if (
             options.get("dimensions") is not None
             and positive_integer("dimensions", options["dimensions"]) > self.dimension
@@ -39,12 +52,12 @@ class Embedder(Task):
             raise OctavoError(f"dimensions is {options['dimensions']}, but the model's vectors have {self.dimension}")
         if options.get("normalize") not in (None, True, False):
             raise OctavoError(f"normalize must be true or false, not {options['normalize']!r:.40}")
-        return super().own_options(options)
+        return super().checked_options(options)
 
-    def vectors(self, outputs: Sequence[Sequence[Array]], own: Mapping[str, Any]) -> list[Array]:
-        """From each item's row of each output."""
-        kept = own.get("dimensions") or self.dimension
-        normalize = self.settings.normalized if own.get("normalize") is None else own["normalize"]
+    def vectors(self, outputs: Sequence[Sequence[Array]], options: Mapping[str, Any]) -> list[Array]:
+        """Each item's embedding, shortened and normalized as asked, from its row of each output."""
+        kept = options.get("dimensions") or self.dimension
+        normalize = self.settings.normalized if options.get("normalize") is None else options["normalize"]
         vectors = [rows[0 if normalize else -1][:kept].copy() for rows in outputs]
         is_done = not normalize or (self.settings.normalized and kept == self.dimension)
         return vectors if is_done else list(map(_unit_length, vectors))

@@ -14,16 +14,16 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.graph import sizes
-from octavo.graph.ir import Array, Limits
+from octavo.graph.ir import Array, Graph, Limits
 from octavo.runtime import Engine
-from octavo.tasks.task import Item, Part, Request, TextTask
+from octavo.tasks.task import Item, ItemWindow, Request, TextTask
 from octavo.tasks.tokenizer import Tokens, Window
 
 _LOGITS_AT_ONCE = 1 << 22
 
 
 def perplexity(log_probability: float, tokens: int) -> float | None:
-    """In decimal arithmetic, since the last bit of the C library's exp depends on the system."""
+    """The perplexity, computed in decimal, since the last bit of the C library's exp depends on the system."""
     return float(decimal.Context(prec=20, traps=[]).exp(decimal.Decimal(-log_probability / tokens))) if tokens else None
 
 
@@ -33,7 +33,18 @@ class LanguageModeling(TextTask):
     The plan stops before the head, which then takes a few tokens at a time, since their logits span the vocabulary.
     """
 
-    per_token = True
+    name = "language-modeling"
+    result_columns = {"log_probability": float, "tokens": int, "perplexity": float}
+    output_ranks = (3,)
+    heads = ("ForCausalLM", "LMHeadModel")
+    per_token = is_causal = True
+
+    @classmethod
+    def fits_outputs(cls, graph: Graph) -> bool:
+        if not super().fits_outputs(graph):
+            return False
+        _, tokens, vocabulary = graph.types[next(iter(graph.outputs.values()))].shape
+        return str(tokens) in graph.limits and isinstance(vocabulary, int)
 
     @functools.cached_property
     def _logits(self) -> str:
@@ -60,17 +71,17 @@ class LanguageModeling(TextTask):
         return {"features": self._features}
 
     def windows(self, tokens: Tokens, request: Request) -> list[Window]:
-        """They overlap by half, and each starts with the special tokens that the text does."""
+        """Windows that overlap by half. Each starts with the special tokens that the text does."""
         if request.max_length is None or len(tokens.ids) <= request.max_length:
             return [tokens.whole()]
-        leading = len(list(itertools.takewhile(lambda own: own is None, tokens.encoding.sequence_ids)))
+        leading = len(list(itertools.takewhile(lambda sequence: sequence is None, tokens.encoding.sequence_ids)))
         room = request.max_length - leading
         if room < 2:
             raise OctavoError(f"max_length is {request.max_length}, which leaves no room for a token and its context")
         return tokens.sliding(range(leading), range(leading, len(tokens.ids)), room, room // 2)
 
     def _first_scored(self, item: Item, place: int) -> int:
-        """In this window: the first token that is not the text's first, the prompt's, or an earlier window's."""
+        """The index of a window's first token that is not the text's first, the prompt's, or an earlier window's."""
         first, prompt = item.windows[place - 1].places[-1] + 1 if place else 1, len(item.request.prompt)
         if prompt:
             ends = (end for _, end in item.tokens.encoding.offsets)
@@ -78,13 +89,13 @@ class LanguageModeling(TextTask):
         return bisect.bisect_left(item.windows[place].places, first)
 
     def by_window(
-        self, arrays: Sequence[Array], parts: Sequence[Part], engine: Engine, threads: int
+        self, arrays: Sequence[Array], batch: Sequence[ItemWindow], engine: Engine, threads: int
     ) -> list[Sequence[Array]]:
         """The log-probabilities of the tokens that each window scores."""
-        wanted = [item.windows[place].ids[self._first_scored(item, place) :] for item, place in parts]
-        ends = [len(item.windows[place].ids) - 1 for item, place in parts]
+        wanted = [item.windows[place].ids[self._first_scored(item, place) :] for item, place in batch]
+        ends = [len(item.windows[place].ids) - 1 for item, place in batch]
         rows = np.concatenate(
-            [own[end - len(ids) : end] for own, ids, end in zip(arrays[0], wanted, ends, strict=True)]
+            [features[end - len(ids) : end] for features, ids, end in zip(arrays[0], wanted, ends, strict=True)]
         )
         ids = np.fromiter(itertools.chain(*wanted), np.int64)
         found = np.empty(len(ids), np.float32)
@@ -94,7 +105,7 @@ class LanguageModeling(TextTask):
             block = slice(first, first + step)
             logits = self._head(rows[block], engine, threads)
             found[block] = self.scores.log_probabilities(logits, ids[block], threads)
-        return [[own] for own in np.split(found, np.cumsum(list(map(len, wanted)))[:-1])]
+        return [[scores] for scores in np.split(found, np.cumsum(list(map(len, wanted)))[:-1])]
 
     def _head(self, rows: Array, engine: Engine, threads: int) -> Array:
         if self._features == self._logits:
@@ -107,7 +118,7 @@ class LanguageModeling(TextTask):
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         results = []
         for item in items:
-            scores = [score for (own,) in item.outputs for score in own.tolist()]
+            scores = [score for (window,) in item.outputs for score in window.tolist()]
             total = math.fsum(scores)
             results.append(
                 {"log_probability": total, "tokens": len(scores), "perplexity": perplexity(total, len(scores))}

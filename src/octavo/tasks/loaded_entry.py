@@ -6,9 +6,12 @@ from functools import cached_property
 
 from octavo.errors import OctavoError
 from octavo.runtime import Engine, Plan
-from octavo.storage.task_settings import TaskSettings, check_task_settings
-from octavo.tasks.image_tasks import ImagePredictor
-from octavo.tasks.predictor import Predictor
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.image_tasks import ImageTask
+from octavo.tasks.predictor import ImagePredictor, TextPredictor
+from octavo.tasks.registry import task_class
+from octavo.tasks.scores import Scores
+from octavo.tasks.task import TextTask
 
 
 class LoadedEntry:
@@ -16,10 +19,15 @@ class LoadedEntry:
 
     def __init__(self, engine: Engine, settings: TaskSettings | None) -> None:
         self.engine, self.graph, self.settings = engine, engine.graph, settings
-        self._predictor: Predictor | ImagePredictor | None = None
+        self._predictor: TextPredictor | ImagePredictor | None = None
         if settings is not None and settings.task is not None:
-            check_task_settings(settings, self.graph)
-            self._predictor = (ImagePredictor if settings.image else Predictor)(engine, settings)
+            kind = task_class(settings.task)
+            kind.check_settings(settings, self.graph)
+            task = kind(self.graph, settings, Scores(engine.isa))
+            assert isinstance(task, TextTask | ImageTask)
+            self._predictor = (
+                TextPredictor(engine, task) if isinstance(task, TextTask) else ImagePredictor(engine, task)
+            )
 
     @cached_property
     def plan(self) -> Plan:
@@ -27,7 +35,7 @@ class LoadedEntry:
         return self.engine.plan()
 
     @property
-    def predictor(self) -> Predictor | ImagePredictor:
+    def predictor(self) -> TextPredictor | ImagePredictor:
         if self._predictor is None:
             raise OctavoError(
                 "this model has no text task or image task, so it only has run(). To predict, compile it with a task, "
@@ -36,7 +44,7 @@ class LoadedEntry:
         return self._predictor
 
     @property
-    def text_predictor(self) -> Predictor:
+    def text_predictor(self) -> TextPredictor:
         predictor = self.predictor
-        assert isinstance(predictor, Predictor)
+        assert isinstance(predictor, TextPredictor)
         return predictor

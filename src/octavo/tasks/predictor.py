@@ -1,53 +1,39 @@
-"""Runs a text task over a list of items, in order, keeping every thread busy."""
+"""Runs a task over a list of items, in order, keeping every thread busy.
+
+With many items, the threads form groups that each take whole chunks of them. So one group tokenizes or decodes images
+while another computes, and a group's steps wait for fewer threads.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.graph.ir import Graph
 from octavo.runtime import Engine, Plan
 from octavo.runtime.workers import share_jobs
-from octavo.storage.task_settings import PROMPT_LENGTH, TaskSettings
+from octavo.storage.task_settings import PROMPT_LENGTH
 from octavo.tasks import batching
-from octavo.tasks.language_modeling import LanguageModeling
-from octavo.tasks.question_answering import QuestionAnswering
+from octavo.tasks.image_tasks import ImageTask
 from octavo.tasks.results import Results
-from octavo.tasks.scores import Scores
-from octavo.tasks.sentence_tasks import Embedding, Rerank, TextClassification
-from octavo.tasks.task import Part, TextTask
-from octavo.tasks.token_tasks import FillMask, TokenClassification
+from octavo.tasks.task import ItemWindow, Task, TextTask
 
-_TASKS: dict[str, type[TextTask]] = {
-    "text-classification": TextClassification,
-    "token-classification": TokenClassification,
-    "question-answering": QuestionAnswering,
-    "fill-mask": FillMask,
-    "embedding": Embedding,
-    "rerank": Rerank,
-    "language-modeling": LanguageModeling,
-}
 _CHARACTERS_PER_TOKEN = 4.5  # in English; it only sizes chunks, and batches are cut by real counts
-_THREADS_PER_LANE = 8
-_LEAST_CHUNKS_PER_LANE = 4
+_THREADS_PER_GROUP = 8
+_LEAST_CHUNKS_PER_GROUP = 4
+_IMAGES_PER_BATCH = 4
+_LEAST_IMAGE_BATCHES_PER_GROUP = 2
+
+T = TypeVar("T", bound=Task)
 
 
-def make_task(graph: Graph, settings: TaskSettings, isa: str) -> TextTask:
-    """Without a task, text is still tokenized as for a classifier."""
-    return _TASKS[settings.task or "text-classification"](graph, settings, Scores(isa))
-
-
-class Predictor:
-    """Splits items into chunks of similar length. With many, the threads form *lanes* that each take whole
-    chunks, so that one lane tokenizes while another computes, and a lane's steps wait for fewer threads."""
-
-    def __init__(self, engine: Engine, settings: TaskSettings) -> None:
-        self.task = make_task(engine.graph, settings, engine.isa)
-        self._engine, self._threads = engine, engine.threads
+class Predictor(ABC, Generic[T]):
+    def __init__(self, engine: Engine, task: T) -> None:
+        self.task, self._engine, self._threads = task, engine, engine.threads
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -55,24 +41,53 @@ class Predictor:
         return self._engine.plan(self.task.outputs())
 
     def predict(self, items: Any, options: Mapping[str, Any], keep_errors: bool = False) -> list[Any]:
-        """With `keep_errors`, a bad item's result is its ItemError, and the others still run."""
-        results, request = Results(items, keep_errors), self.task.request(options)
+        """A result for each item. With `keep_errors`, a bad item's is its ItemError, and the others still run."""
+        results = Results(items, keep_errors)
+        self._fill(results, options)
+        return results.found
+
+    @abstractmethod
+    def _fill(self, results: Results, options: Mapping[str, Any]) -> None: ...
+
+    def _share(self, chunks: Sequence[Sequence[int]], work: Callable[[Sequence[int], int], None], groups: int) -> None:
+        """Calls `work(chunk, threads)` for each chunk, with the threads split evenly among the groups."""
+        share_jobs(chunks, lambda chunk, group: work(chunk, (self._threads + group) // groups), groups)
+
+
+class ImagePredictor(Predictor[ImageTask]):
+    def _fill(self, results: Results, options: Mapping[str, Any]) -> None:
+        checked, indices = self.task.checked_options(options), range(len(results.items))
+        # Unless the graph proves otherwise, batch mates could change an image's result.
+        size = 1 if self.plan.lowered.batch is None else _IMAGES_PER_BATCH
+        batches = [indices[first : first + size] for first in indices[::size]]
+
+        def predict_batch(batch: Sequence[int], threads: int) -> None:
+            pixels = results.each(batch, lambda index: self.task.pixels(results.items[index]))
+            if pixels:
+                outputs = self.plan.run(self.task.inputs(list(pixels.values())), threads)
+                results.fill(pixels, self.task.results(list(outputs.values()), checked))
+
+        self._share(batches, predict_batch, max(1, min(self._threads, len(batches) // _LEAST_IMAGE_BATCHES_PER_GROUP)))
+
+
+class TextPredictor(Predictor[TextTask]):
+    def _fill(self, results: Results, options: Mapping[str, Any]) -> None:
+        request = self.task.request(options)
         texts = results.each(range(len(results.items)), lambda index: self.task.texts(results.items[index]))
         estimates = {
             index: (len(request.prompt) + len(text) + len(pair or "")) / _CHARACTERS_PER_TOKEN + 2
             for index, (text, pair) in texts.items()
         }
-        lanes = min(self._threads, max(2, self._threads // _THREADS_PER_LANE))
+        groups = min(self._threads, max(2, self._threads // _THREADS_PER_GROUP))
         if (
-            sum(estimates.values()) < _LEAST_CHUNKS_PER_LANE * self.task.batch_tokens * self._threads
-            or len(texts) < _LEAST_CHUNKS_PER_LANE * lanes
+            sum(estimates.values()) < _LEAST_CHUNKS_PER_GROUP * self.task.batch_tokens * self._threads
+            or len(texts) < _LEAST_CHUNKS_PER_GROUP * groups
         ):
-            lanes = 1
+            groups = 1
 
-        def predict_chunk(chunk: list[int], lane: int) -> None:
+        def predict_chunk(chunk: Sequence[int], threads: int) -> None:
             tokenized = results.each(chunk, lambda index: self.task.tokenize(*texts[index], request))
-            parts = [(item, place) for item in tokenized.values() for place in range(len(item.windows))]
-            self.compute(parts, threads=(self._threads + lane) // lanes)
+            self.compute([(item, place) for item in tokenized.values() for place in range(len(item.windows))], threads)
             for index in chunk:
                 if index in tokenized and (reason := tokenized[index].error):
                     del tokenized[index]
@@ -80,10 +95,9 @@ class Predictor:
             if tokenized:
                 results.fill(tokenized, self.task.results(list(tokenized.values()), request))
 
-        share_jobs(_chunks(estimates, self.task.batch_tokens * (self._threads // lanes)), predict_chunk, lanes)
-        return results.found
+        self._share(_chunks(estimates, self.task.batch_tokens * (self._threads // groups)), predict_chunk, groups)
 
-    def compute(self, parts: Sequence[Part], threads: int) -> None:
+    def compute(self, parts: Sequence[ItemWindow], threads: int) -> None:
         """Fills in the outputs of these windows, whose items may come from different requests."""
         lowered = self.plan.lowered
         # Unless the graph proves otherwise, batch mates or padding could change an item's result.
@@ -92,7 +106,7 @@ class Predictor:
         for batch in batching.batches([len(item.windows[place].ids) for item, place in parts], budget, may_pad):
             self._compute_batch([parts[index] for index in batch], threads)
 
-    def _compute_batch(self, parts: Sequence[Part], threads: int) -> None:
+    def _compute_batch(self, parts: Sequence[ItemWindow], threads: int) -> None:
         graph, windows = self.plan.lowered.graph, [item.windows[place] for item, place in parts]
         inputs = batching.pad(windows, graph, self.task.settings)
         if PROMPT_LENGTH in graph.inputs:
@@ -112,7 +126,7 @@ class Predictor:
 
 
 def _chunks(estimates: Mapping[int, float], budget: int) -> list[list[int]]:
-    """Longest first, so that lanes finish together."""
+    """Indices in chunks of about `budget` tokens. The longest come first, so that the groups finish together."""
     chunks: list[list[int]] = []
     room = 0.0
     for index in sorted(estimates, key=estimates.__getitem__, reverse=True):

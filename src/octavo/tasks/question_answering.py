@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import positive_integer
+from octavo.graph.builder import Builder
+from octavo.graph.ir import Graph, Origin
 from octavo.tasks.task import Item, Request, TextTask
 from octavo.tasks.tokenizer import Tokens, Window, room_for_text
 
@@ -17,33 +19,53 @@ _WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30
 
 
 class QuestionAnswering(TextTask):
+    name = "question-answering"
     fields = ("question", "context")
-    needs_pair = True
-    per_token = True
     options = ("max_answer_tokens",)
+    result_columns = {"answer": str, "start": int, "end": int, "score": float}
+    output_ranks = (2, 2)
+    heads = ("ForQuestionAnswering",)
+    needs_pair = per_token = gives_logits = True
+    argmax_is_answer = False
+    summary_options = {}
+    decision_field = "answer"
+    inference_parameters = {"max_answer_len": "max_answer_tokens", "max_seq_len": "max_length"}
+    implied_parameters = {"top_k": 1}
 
-    def outputs(self) -> dict[str, str]:
-        return dict(list(self.graph.outputs.items())[:2])
+    @classmethod
+    def adapted(cls, graph: Graph) -> Graph:
+        """Splits logits that come as one [batch, tokens, 2] tensor."""
+        logits = next(iter(graph.outputs.values()))
+        if graph.types[logits].shape[2:] != (2,):
+            return graph
+        builder = Builder.extending(graph)
+        builder.stand_for("logits", Origin())
+        parts = [builder.reshape(builder.slice(logits, 2, place, 1), builder.shape(logits)[:2]) for place in (0, 1)]
+        return builder.successor_to(graph, outputs=dict(zip(("start_logits", "end_logits"), parts, strict=True)))
+
+    @classmethod
+    def summary(cls, result: Any) -> str:
+        return result["answer"]
 
     def request(self, options: Mapping[str, Any]) -> Request:
         request = super().request(options)
         longest = options.get("max_answer_tokens")
-        own = {
+        limits = {
             "window": request.max_length if options.get("max_length") else min(request.max_length or _WINDOW, _WINDOW),
             "longest": _LONGEST_ANSWER if longest is None else positive_integer("max_answer_tokens", longest),
         }
-        return replace(request, own=own)
+        return replace(request, options=limits)
 
     def windows(self, tokens: Tokens, request: Request) -> list[Window]:
-        if len(tokens.ids) <= request.own["window"]:
+        if len(tokens.ids) <= request.options["window"]:
             return [tokens.whole()]
         special, question, context = tokens.parts()
-        room = room_for_text(request.own["window"], special)
+        room = room_for_text(request.options["window"], special)
         question = question[: max(room // 2, room - len(context))]
         return tokens.sliding([*special, *question], context, max(1, room - len(question)), _OVERLAP)
 
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
-        return [self._answer(item, request.own["longest"]) for item in items]
+        return [self._answer(item, request.options["longest"]) for item in items]
 
     def _answer(self, item: Item, longest: int) -> dict[str, Any]:
         """The span of any window with the highest sum of logits. Its score is its probability in that window."""
@@ -57,16 +79,8 @@ class QuestionAnswering(TextTask):
             later_ends = np.concatenate([ends[inside], np.full(width - 1, -np.inf, np.float32)])
             sums = starts[inside][:, None] + np.lib.stride_tricks.sliding_window_view(later_ends, width)
             first, extra = divmod(int(sums.argmax()), width)
-            spans.append(
-                (
-                    sums[first, extra],
-                    first,
-                    min(first + extra, len(inside) - 1),
-                    inside,
-                    window,
-                    np.stack([starts, ends]),
-                )
-            )
+            last = min(first + extra, len(inside) - 1)
+            spans.append((sums[first, extra], first, last, inside, window, np.stack([starts, ends])))
         _, first, last, inside, window, logits = max(spans, key=lambda span: span[0])
 
         # The first token competes too: it is where models point when a window has no answer.

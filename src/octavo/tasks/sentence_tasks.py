@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from octavo.tasks.answers import Embedder, best_labels
-from octavo.tasks.task import Item, Request, TextTask
+from octavo.errors import OctavoError
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.answers import LABEL_FIELDS, Embedder, best_labels
+from octavo.tasks.columns import ColumnType, Records
+from octavo.tasks.task import Item, Request, Role, TextTask
 from octavo.tasks.tokenizer import Tokens
 
 
@@ -19,30 +22,64 @@ class SentenceTask(TextTask):
         return self.tokenizer.encode_enough(request.prompt + text, pair, request.max_length, request.truncates_left)
 
 
-class TextClassification(SentenceTask):
+class SequenceScorer(SentenceTask):
+    """A task that reads a sequence classifier's logits."""
+
     fields = ("text", "text_pair")
-    options: ClassVar[tuple[str, ...]] = ("top_k", "activation")
+    output_ranks = (2,)
+    heads = ("ForSequenceClassification",)
+    has_labels = True
+    inference_parameters = {"top_k": "top_k", "function_to_apply": "activation"}
 
     def class_scores(self, items: Sequence[Item], request: Request) -> list[list[float]]:
         logits = np.stack([item.outputs[0][0] for item in items])
-        return self.scores(request.own.get("activation") or self.settings.activation, logits).tolist()
+        return self.scores(request.options.get("activation") or self.settings.activation, logits).tolist()
+
+
+class TextClassification(SequenceScorer):
+    name = "text-classification"
+    options = ("top_k", "activation")
+    role = Role.CLASSIFIER
+    has_problem_type = True
+    decision_field = "label"
+
+    def columns(self, options: Mapping[str, Any]) -> dict[str, ColumnType]:
+        return {"labels": Records(LABEL_FIELDS)} if "top_k" in options else dict(LABEL_FIELDS)
 
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         results: list[Any] = []
         for scores in self.class_scores(items, request):
-            best = best_labels(scores, self.settings.labels, request.own.get("top_k", 1))
-            results.append(best if "top_k" in request.own else best[0])
+            best = best_labels(scores, self.settings.labels, request.options.get("top_k", 1))
+            results.append(best if "top_k" in request.options else best[0])
         return results
 
 
-class Rerank(TextClassification):
+class Rerank(SequenceScorer):
+    name = "rerank"
     needs_pair = True
     options = ("activation",)
+    result_columns = {"score": float}
+    role = Role.RERANKER
+    label_count = 1
+
+    @classmethod
+    def check_imported(cls, settings: TaskSettings) -> None:
+        if len(settings.labels) != cls.label_count:
+            raise OctavoError(
+                f"a reranker gives one score, but this model has {len(settings.labels)} labels. "
+                "Use text-classification."
+            )
 
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         return [{"score": scores[0]} for scores in self.class_scores(items, request)]
 
 
 class Embedding(Embedder, SentenceTask):
+    name = "embedding"
+    heads = ("Model", "ModelWithProjection", "Encoder", "Stack")
+    role = Role.EMBEDDER
+    for_images = "image-embedding"
+    argmax_is_answer = False
+
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
-        return self.vectors([item.outputs[0] for item in items], request.own)
+        return self.vectors([item.outputs[0] for item in items], request.options)

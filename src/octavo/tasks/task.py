@@ -1,76 +1,168 @@
-"""What every task does, and the options that they share."""
+"""The base classes of tasks. A task's class is the record of all that the rest of Octavo knows about it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, ClassVar
 
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
 from octavo.runtime import Engine
-from octavo.storage.task_settings import ACTIVATIONS, TaskSettings
+from octavo.storage.image_settings import Preparation
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.columns import ColumnType
 from octavo.tasks.scores import Scores
 from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
 
+_ACTIVATIONS = ("softmax", "sigmoid", "none")
 _SIDES = ("left", "right")
+
+
+class Role(Enum):
+    """A kind of text model that sentence-transformers and text-embeddings-inference know, by the latter's name."""
+
+    CLASSIFIER = "classifier"
+    EMBEDDER = "embedding"
+    RERANKER = "reranker"
 
 
 @dataclass(frozen=True)
 class Request:
-    """One call's checked options. `own` holds those that were given and belong to the task."""
+    """One call's checked options."""
 
     prompt: str
     max_length: int | None
     truncate: bool
     truncates_left: bool
-    own: Mapping[str, Any]
+    options: Mapping[str, Any]  # those that only this task takes
 
 
 @dataclass(slots=True)
 class Item:
-    """`outputs` gets, for each window, its row of each of the task's outputs, unless the item fails with an `error`."""
+    """A tokenized text or pair of texts, cut into windows that the model takes."""
 
     request: Request
     text: str
     pair: str | None
     tokens: Tokens
     windows: list[Window]
-    outputs: list[Sequence[Array]]
+    outputs: list[Sequence[Array]]  # for each window, its row of each of the task's outputs
     error: str | None = None
 
 
-Part = tuple[Item, int]  # one of an item's windows
+ItemWindow = tuple[Item, int]  # an item, and the index of one of its windows
 
 
 class Task:
+    """The class describes a task. An instance does it for one model."""
+
+    name: ClassVar[str]
+
+    # Items, options and results.
+    takes_images: ClassVar[bool] = False
     fields: ClassVar[tuple[str, str | None]] = ("text", None)
     needs_pair: ClassVar[bool] = False
     options: ClassVar[tuple[str, ...]] = ()
     shared_options: ClassVar[tuple[str, ...]] = ()
+    result_columns: ClassVar[Mapping[str, ColumnType]] = {}  # a dict's fields, or one column for any other result
+
+    # The model, as it is imported and exported.
+    output_ranks: ClassVar[tuple[int, ...]] = ()  # of the first outputs, which the task reads
+    heads: ClassVar[tuple[str, ...]] = ()  # how transformers' class names end. The first is loaded and exported
+    role: ClassVar[Role | None] = None
+    pools: ClassVar[bool] = False  # whether importing adds an output with one vector for each item
+    has_labels: ClassVar[bool] = False  # whether the first output's last axis is of named classes
+    label_count: ClassVar[int | None] = None  # if only one number of classes will do
+    has_problem_type: ClassVar[bool] = False  # whether config.json's field of that name sets the activation
+    is_causal: ClassVar[bool] = False  # whether no token may see later ones
+    for_images: ClassVar[str | None] = None  # the task that this name means if the model takes images
+
+    # Comparing and pruning.
+    argmax_is_answer: ClassVar[bool] = True  # whether a row's highest output is a prediction
+    summary_options: ClassVar[Mapping[str, Any] | None] = (
+        None  # if set, `summary` of predict's result is the prediction
+    )
+    decision_field: ClassVar[str | None] = None  # the result's field that pruning should leave unchanged
+    gives_logits: ClassVar[bool] = False  # whether distillation takes a softmax, whatever the settings' activation
+
+    # Serving Hugging Face's Inference API. Every text task is also served at /run.
+    inference_parameters: ClassVar[Mapping[str, str] | None] = None  # the option that each one is. None: not served
+    implied_parameters: ClassVar[Mapping[str, Any]] = {}  # accepted with just this value
 
     def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         self.graph, self.settings, self.scores = graph, settings, scores
+
+    @classmethod
+    def adapted(cls, graph: Graph) -> Graph:
+        """A newly imported graph, with any outputs that the task must add to it."""
+        return graph
+
+    @classmethod
+    def check_imported(cls, settings: TaskSettings) -> None:
+        """Raises an error with advice if a source lacks something that the task needs."""
+
+    @classmethod
+    def fits_outputs(cls, graph: Graph) -> bool:
+        ranks = tuple(graph.types[value].rank for value in graph.outputs.values())
+        return ranks[: len(cls.output_ranks)] == cls.output_ranks
+
+    @classmethod
+    def fits_settings(cls, settings: TaskSettings, graph: Graph) -> bool:
+        return not cls.has_labels or len(settings.labels) == graph.types[next(iter(graph.outputs.values()))].shape[-1]
+
+    @classmethod
+    def check_graph(cls, graph: Graph, image: Preparation | None = None) -> None:
+        if image is None:
+            _check_takes_text(graph)
+        else:
+            _check_takes_images(graph, image)
+        if not cls.fits_outputs(graph):
+            outputs = ", ".join(str(graph.types[value]) for value in graph.outputs.values())
+            raise OctavoError(f"a model with the outputs {outputs} cannot do {cls.name}")
+
+    @classmethod
+    def check_settings(cls, settings: TaskSettings, graph: Graph) -> None:
+        """Checks that a file's settings suit the task and its graph."""
+        if settings.activation not in _ACTIVATIONS:
+            raise unknown("activation", settings.activation, _ACTIVATIONS)
+        if cls.takes_images != (settings.image is not None):
+            raise OctavoError(f"the model's settings do not suit {cls.name}")
+        cls.check_graph(graph, settings.image)
+        if not cls.fits_settings(settings, graph):
+            raise OctavoError(f"the model's settings for {cls.name} do not suit its graph")
+
+    @classmethod
+    def summary(cls, result: Any) -> str:
+        """A result without its scores, for a comparison's list of changed predictions."""
+        return str(result)
 
     @property
     def field_names(self) -> tuple[str, ...]:
         return tuple(filter(None, self.fields))
 
     def outputs(self) -> dict[str, str]:
-        return dict(list(self.graph.outputs.items())[:1])
+        """The graph's values that the task reads, by name."""
+        return dict(list(self.graph.outputs.items())[: len(self.output_ranks) or 1])
 
-    def own_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def columns(self, options: Mapping[str, Any]) -> dict[str, ColumnType]:
+        """The columns that a batch job writes for these options."""
+        return dict(self.result_columns)
+
+    def checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Those given options that are not shared with other tasks. An unknown one is an error."""
         known = self.shared_options + self.options
         for key in options:
             if key not in known:
                 raise unknown(f"option for {self.settings.task}", key, known)
-        own = {key: options[key] for key in self.options if key in options}
-        if own.get("top_k") is not None:
-            own["top_k"] = positive_integer("top_k", own["top_k"])
-        if own.get("activation") not in (None, *ACTIVATIONS):
-            raise unknown("activation", own["activation"], ACTIVATIONS)
-        return own
+        checked = {key: options[key] for key in self.options if key in options}
+        if checked.get("top_k") is not None:
+            checked["top_k"] = positive_integer("top_k", checked["top_k"])
+        if checked.get("activation") not in (None, *_ACTIVATIONS):
+            raise unknown("activation", checked["activation"], _ACTIVATIONS)
+        return checked
 
 
 class TextTask(Task, ABC):
@@ -83,7 +175,7 @@ class TextTask(Task, ABC):
         self.tokenizer = TextTokenizer(settings)
 
     def request(self, options: Mapping[str, Any]) -> Request:
-        settings, own = self.settings, self.own_options(options)
+        settings, checked = self.settings, self.checked_options(options)
         prompt, name = options.get("prompt"), options.get("prompt_name")
         if prompt is not None and (name is not None or not isinstance(prompt, str)):
             raise OctavoError("give either prompt, as text, or prompt_name")
@@ -103,7 +195,7 @@ class TextTask(Task, ABC):
         if side not in (None, *_SIDES):
             raise unknown("truncation_side", side, _SIDES)
         truncate = options.get("truncate") is None or bool(options["truncate"])
-        return Request(prompt, limit, truncate, settings.truncates_left if side is None else side == "left", own)
+        return Request(prompt, limit, truncate, settings.truncates_left if side is None else side == "left", checked)
 
     def texts(self, item: Any) -> tuple[str, str | None]:
         """An item's one or two texts. A mapping may have other fields beside them."""
@@ -153,13 +245,45 @@ class TextTask(Task, ABC):
         return [tokens.truncated(request.max_length, request.truncates_left)]
 
     def by_window(
-        self, arrays: Sequence[Array], parts: Sequence[Part], engine: Engine, threads: int
+        self, arrays: Sequence[Array], batch: Sequence[ItemWindow], engine: Engine, threads: int
     ) -> list[Sequence[Array]]:
         """What each window keeps of its batch's outputs."""
         return [
             [array[row, : len(item.windows[place].ids) if self.per_token else None] for array in arrays]
-            for row, (item, place) in enumerate(parts)
+            for row, (item, place) in enumerate(batch)
         ]
 
     @abstractmethod
-    def results(self, items: Sequence[Item], request: Request) -> list[Any]: ...
+    def results(self, items: Sequence[Item], request: Request) -> list[Any]:
+        """What `predict` returns for each item, once its windows have their outputs."""
+
+
+def _check_takes_images(graph: Graph, image: Preparation) -> None:
+    kinds, wanted = [spec.type for spec in graph.inputs.values()], (1, *image.shape)
+    if not (
+        len(kinds) == 1
+        and (kinds[0].dtype, kinds[0].rank) == ("float32", 4)
+        and all(
+            size == length or not isinstance(size, int) for size, length in zip(kinds[0].shape, wanted, strict=True)
+        )
+    ):
+        taken = ", ".join(f"{name} {spec.type}" for name, spec in graph.inputs.items())
+        raise OctavoError(
+            f"the image processor gives pixel values [batch, {', '.join(map(str, image.shape))}], "
+            f"but the model takes: {taken}"
+        )
+
+
+def _check_takes_text(graph: Graph) -> None:
+    required = [name for name, spec in graph.inputs.items() if spec.default is None]
+    if (
+        len(required) != 1
+        or graph.inputs[required[0]].type.dtype != "int64"
+        or graph.inputs[required[0]].type.rank != 2
+    ):
+        raise OctavoError(
+            "to work on text, a module takes token ids [batch, tokens], and beside them only attention_mask and "
+            f"token_type_ids. This one takes: {', '.join(graph.inputs)}."
+        )
+    if isinstance(graph.inputs[required[0]].type.shape[1], int):
+        raise OctavoError("to work on text, a module must take any number of tokens, but this one's length is fixed")

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import OctavoError, unknown
+from octavo.graph.ir import Graph
+from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.columns import Records
 from octavo.tasks.task import Item, Request, TextTask
 from octavo.tasks.tokenizer import Tokens, Window, room_for_text
 
@@ -19,6 +22,8 @@ _AGGREGATIONS = ("simple", "first")
 
 @dataclass
 class _Piece:
+    """A labelled token, or a word's tokens."""
+
     label: str
     score: float
     tokens: list[str]
@@ -31,10 +36,21 @@ class _Piece:
 
 
 class TokenClassification(TextTask):
-    """Groups tokens as transformers' aggregation strategies of the same names do."""
+    """Finds named entities. It groups tokens as transformers' aggregation strategies of the same names do."""
 
+    name = "token-classification"
     options = ("aggregation",)
-    per_token = True
+    result_columns = {"entities": Records({"entity_group": str, "word": str, "start": int, "end": int, "score": float})}
+    output_ranks = (3,)
+    heads = ("ForTokenClassification",)
+    has_labels = per_token = gives_logits = True
+    argmax_is_answer = False
+    summary_options = {}
+    inference_parameters = {"aggregation_strategy": "aggregation"}
+
+    @classmethod
+    def summary(cls, result: Any) -> str:
+        return ", ".join(f"{entity['word']} ({entity['entity_group']})" for entity in result) or "nothing"
 
     def request(self, options: Mapping[str, Any]) -> Request:
         if options.get("aggregation") not in (None, *_AGGREGATIONS):
@@ -66,7 +82,7 @@ class TokenClassification(TextTask):
     def _pieces(self, item: Item, request: Request) -> Iterator[_Piece]:
         encoding, labels, skipped = item.tokens.encoding, self._labels(item), len(request.prompt)
         unknown_token = getattr(self.tokenizer.backend.model, "unk_token", None)
-        by_word = request.own.get("aggregation") == "first"
+        by_word = request.options.get("aggregation") == "first"
         piece, last_word = None, None
         for place, (token, word, (start, end)) in enumerate(
             zip(encoding.tokens, encoding.word_ids, encoding.offsets, strict=True)
@@ -107,11 +123,31 @@ class TokenClassification(TextTask):
 
 
 class FillMask(TextTask):
-    """Like transformers, gives a list of lists for a text with several masks."""
+    """Predicts masked words. Like transformers, it gives a list of lists for a text with several masks."""
 
+    name = "fill-mask"
     options = ("top_k",)
-    per_token = True
+    result_columns = {"labels": object}
+    output_ranks = (3,)
+    heads = ("ForMaskedLM",)
+    per_token = gives_logits = True
+    argmax_is_answer = False
+    summary_options = {"top_k": 1}
+    inference_parameters = {"top_k": "top_k"}
     batch_tokens = 128  # each token's logits span the vocabulary
+
+    @classmethod
+    def check_imported(cls, settings: TaskSettings) -> None:
+        if settings.mask_id is None:
+            raise OctavoError("fill-mask needs a tokenizer with a mask token")
+
+    @classmethod
+    def fits_settings(cls, settings: TaskSettings, graph: Graph) -> bool:
+        return settings.mask_id is not None
+
+    @classmethod
+    def summary(cls, result: Any) -> str:
+        return ", ".join(map(cls.summary, result)) if isinstance(result, list) else result["token_str"]
 
     def windows(self, tokens: Tokens, request: Request) -> list[Window]:
         (window,), mask = super().windows(tokens, request), self.settings.mask_id
@@ -134,7 +170,7 @@ class FillMask(TextTask):
                         "token": token,
                         "score": float(row[token]),
                     }
-                    for token in np.argsort(-row, kind="stable")[: request.own.get("top_k", 5)].tolist()
+                    for token in np.argsort(-row, kind="stable")[: request.options.get("top_k", 5)].tolist()
                 ]
                 for row in self.scores("softmax", logits)
             ]

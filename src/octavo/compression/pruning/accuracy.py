@@ -12,10 +12,10 @@ from octavo.data.samples.comparison import Comparison
 from octavo.inspection.evaluate import evaluate, has_labels
 from octavo.jobs.scoring import predict_rows
 from octavo.model import Model, entry_of
+from octavo.tasks.registry import task_class
 
 _HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 10, 400
 _COMPARED_ROWS = 64
-_DECISIONS = {"text-classification": "label", "question-answering": "answer"}
 
 
 def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
@@ -39,7 +39,7 @@ class Measured:
 
 
 def measure(model: Model, rows: Sequence[Row]) -> Measured:
-    decided, plain = _DECISIONS.get(model.task or ""), []
+    decided, plain = task_class(model.task).decision_field, []
 
     def predict(items: Sequence[Row], **options: Any) -> list[Any]:
         results = list(predict_rows(model, items, options))

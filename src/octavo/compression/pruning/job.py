@@ -28,10 +28,10 @@ from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.interop.torch_source import import_checkpoint, open_checkpoint, remember_checkpoint
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
+from octavo.tasks.registry import task_class
 
 _DEFAULT_MINUTES, _DEFAULT_PASSES, _LEAST_DEFAULT_STEPS = 10, 10, 200
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # enough that updating the weights is a small part of a step
-_CHOICE_TASKS = ("token-classification", "question-answering", "fill-mask")
 
 
 class Job:
@@ -89,7 +89,7 @@ class Job:
             weights = (weight.detach().numpy() for weight in self.original.module.parameters())
             identity = {"model": _digest(weights), "data": _digest(examples.arrays()), "sparsity": self._sparsity}
             saved = SavedState(checkpoint, identity)
-        gives_choices = text is not None and (text.task in _CHOICE_TASKS or text.activation == "softmax")
+        gives_choices = text is not None and (task_class(text.task).gives_logits or text.activation == "softmax")
         with torch.inference_mode(False), torch.enable_grad():
             distillation = Distillation(self.original, gives_choices, self._device)
             self.training = Training(distillation, examples, self._sparsity, budget)

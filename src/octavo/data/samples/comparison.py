@@ -12,12 +12,14 @@ from octavo.graph.ir import Array
 from octavo.graph.ops.attention import real_tokens
 from octavo.runtime import Engine
 from octavo.support.noise import without_padding, worst_decibels
+from octavo.tasks.registry import task_class
 
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 
 def outputs_read(names: Iterable[str], task: str | None) -> list[str]:
-    return list(names)[: None if task is None else 2 if task == "question-answering" else 1]
+    """The outputs that the task reads, or with no task, all of them."""
+    return list(names)[: len(task_class(task).output_ranks) or 1] if task else list(names)
 
 
 class Comparison:

@@ -15,7 +15,10 @@ from octavo.runtime.lowering.independence import independent_batch
 from octavo.runtime.signature import Signature
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks import batching, images
-from octavo.tasks.predictor import make_task
+from octavo.tasks.registry import task_class
+from octavo.tasks.scores import Scores
+from octavo.tasks.sentence_tasks import TextClassification
+from octavo.tasks.task import TextTask
 
 _LONG_INPUT = 512
 _TOKENS_AT_ONCE = 1024  # calibration returns every layer's input, so a large batch is taken in parts
@@ -23,14 +26,18 @@ _FLOATS_AT_ONCE = 1 << 17  # about one image
 
 
 class InputReader:
-    """`purpose` names the data in errors, as in "calibration". `task` is for text, and `image` for images."""
+    """Converts items to samples of a graph's inputs. `purpose` names the data in errors, as in "calibration"."""
 
     def __init__(self, graph: Graph, settings: TaskSettings | None, purpose: str) -> None:
         self._graph, self._purpose = graph.extract(graph.outputs), purpose
         self._signature = Signature(self._graph)
         self.splits_batches = bool(independent_batch(self._graph))
         self.image = settings.image if settings else None
-        self.task = None if settings is None or self.image else make_task(graph, settings, choose_isa())
+        self.task: TextTask | None = None
+        if settings is not None and self.image is None:
+            kind = task_class(settings.task or TextClassification.name)  # with no task, text is read as for this one
+            assert issubclass(kind, TextTask)
+            self.task = kind(graph, settings, Scores(choose_isa()))
 
     def items(self, data: Any) -> Iterator[Any]:
         """A data file's rows, or an iterable's own items."""

@@ -13,7 +13,7 @@ from octavo.interop.huggingface.image_processor import load_preparation
 from octavo.interop.huggingface.image_settings import prepare_for_images
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.task_settings import prepare_for_text
-from octavo.interop.huggingface.text_model import Checkpoint, own_task, read_pipeline
+from octavo.interop.huggingface.text_model import Checkpoint, declared_task, read_pipeline
 from octavo.interop.huggingface.tokenizer import find_tokenizer, load_tokenizer
 from octavo.interop.imported import SourceOptions
 from octavo.storage.task_settings import TaskSettings
@@ -23,7 +23,7 @@ def text_from_folder(name: str, graph: Graph, folder: Path, options: SourceOptio
     repository = Repository(str(folder), trust_remote_code=options.trust_remote_code)
     modules, sentence_config = read_pipeline(repository, options.task)
     config = _read_config(repository)
-    task = options.task or (own_task(config, modules) if config.architectures or modules else None)
+    task = options.task or (declared_task(config, modules) if config.architectures or modules else None)
     given = options.tokenizer
     tokenizer = find_tokenizer(repository) if given is None else load_tokenizer(given, options.trust_remote_code)
     checkpoint = Checkpoint(name, None, task, tokenizer, (), modules, sentence_config, repository, config)
@@ -38,7 +38,7 @@ def images_from_folder(
     is_grey = next(iter(graph.inputs.values())).type.shape[1:2] == (1,)
     image = load_preparation(source, options.trust_remote_code, 1 if is_grey else 3)
     return prepare_for_images(
-        graph, image, options.task or (own_task(config, ()) if config.architectures else None), config
+        graph, image, options.task or (declared_task(config, ()) if config.architectures else None), config
     )
 
 

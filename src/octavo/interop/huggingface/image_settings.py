@@ -9,7 +9,9 @@ from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Origin
 from octavo.interop.huggingface.task_settings import class_activation, class_labels
 from octavo.storage.image_settings import Preparation
-from octavo.storage.task_settings import EMBEDDING, EMBEDDING_TASKS, TaskSettings, check_task_fits
+from octavo.storage.task_settings import EMBEDDING, TaskSettings
+from octavo.tasks.image_tasks import ImageClassification
+from octavo.tasks.registry import task_class
 
 _POOLED_OUTPUTS = ("image_embeds", "pooler_output", "sentence_embedding")
 
@@ -17,23 +19,23 @@ _POOLED_OUTPUTS = ("image_embeds", "pooler_output", "sentence_embedding")
 def prepare_for_images(
     graph: Graph, image: Preparation, task: str | None, config: Any
 ) -> tuple[Graph, TaskSettings | None]:
-    """With no task, a model whose first output is [batch, classes] is a classifier, and any other only has `run`."""
-    output = graph.types[next(iter(graph.outputs.values()))]
-    if task in EMBEDDING_TASKS:
-        check_task_fits(graph, "image-embedding", image)
-        return _with_embedding(graph), TaskSettings(task="image-embedding", image=image)
-    if task not in (None, "image-classification"):
-        raise OctavoError(f"this model takes images, so it cannot do {task}")
-    if task is None and output.rank != 2:
+    """The graph and settings of a vision model. With no task, it is a classifier if it can be, or else only has `run`."""
+    if task is None and not ImageClassification.fits_outputs(graph):
         return graph, None
-    check_task_fits(graph, "image-classification", image)
-    labels = class_labels(graph, config)
-    activation = class_activation(getattr(config, "problem_type", None), len(labels))
-    return graph, TaskSettings(task="image-classification", labels=labels, activation=activation, image=image)
+    kind = task_class(task_class(task).for_images or task) if task else ImageClassification
+    if not kind.takes_images:
+        raise OctavoError(f"this model takes images, so it cannot do {task}")
+    graph = kind.adapted(graph)
+    kind.check_graph(graph, image)
+    labels = class_labels(graph, config) if kind.has_labels else ()
+    activation = class_activation(kind, config, len(labels)) if kind.has_labels else "none"
+    settings = TaskSettings(task=kind.name, labels=labels, activation=activation, image=image)
+    kind.check_imported(settings)
+    return _with_embedding(graph) if kind.pools else graph, settings
 
 
 def _with_embedding(graph: Graph) -> Graph:
-    """The model's own pooled output, or else the mean over its tokens or its feature map."""
+    """Adds the embedding: the model's pooled output, or else the mean over its tokens or its feature map."""
     builder = Builder.extending(graph)
     builder.stand_for("pooling", Origin("pooling", "Pooling"))
     value = graph.outputs[next(filter(graph.outputs.__contains__, _POOLED_OUTPUTS), next(iter(graph.outputs)))]

@@ -13,18 +13,9 @@ from octavo.storage.image_settings import RESAMPLINGS, Preparation
 from octavo.storage.task_settings import PROMPT_LENGTH, TaskSettings
 from octavo.storage.tokenizer import parse_tokenizer
 from octavo.support.atomic import replacing
+from octavo.tasks.registry import task_class
+from octavo.tasks.task import Role
 
-_HEADS = {
-    "text-classification": "ForSequenceClassification",
-    "rerank": "ForSequenceClassification",
-    "token-classification": "ForTokenClassification",
-    "question-answering": "ForQuestionAnswering",
-    "fill-mask": "ForMaskedLM",
-    "embedding": "Model",
-    "language-modeling": "ForCausalLM",
-    "image-classification": "ForImageClassification",
-    "image-embedding": "Model",
-}
 _PROBLEMS = {"sigmoid": "multi_label_classification", "none": "regression"}
 _RECORD = ".octavo-files.json"  # the SHA-256 of each file that an export wrote
 _PROCESSOR = "preprocessor_config.json"
@@ -146,14 +137,15 @@ def _tokenizer_config(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
 
 
 def _config(settings: TaskSettings, describes_task: bool) -> dict[str, Any]:
+    kind = task_class(settings.task)
     config: dict[str, Any] = {} if settings.image else {"pad_token_id": settings.pad_id}
     if settings.task and describes_task:
-        config["architectures"] = [f"Exported{_HEADS[settings.task]}"]
+        config["architectures"] = [f"Exported{kind.heads[0]}"]
     if settings.labels:
         config["id2label"] = dict(enumerate(settings.labels))
-    if settings.task in ("text-classification", "image-classification") and settings.activation in _PROBLEMS:
+    if kind.has_problem_type and settings.activation in _PROBLEMS:
         config["problem_type"] = _PROBLEMS[settings.activation]
-    if settings.task == "rerank":
+    if kind.role is Role.RERANKER:
         activation = "activation.Sigmoid" if settings.activation == "sigmoid" else "linear.Identity"
         config["sentence_transformers"] = {"activation_fn": f"torch.nn.modules.{activation}"}
     return config

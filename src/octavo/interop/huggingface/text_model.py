@@ -24,34 +24,9 @@ from octavo.interop.huggingface.timm_resnet import build_resnet, timm_works
 from octavo.interop.huggingface.tokenizer import find_tokenizer
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.storage.image_settings import Preparation
-from octavo.storage.task_settings import EMBEDDING_TASKS
+from octavo.tasks.registry import TASKS, task_class
+from octavo.tasks.task import Role
 
-_AUTO_CLASSES = {
-    "text-classification": "AutoModelForSequenceClassification",
-    "rerank": "AutoModelForSequenceClassification",
-    "token-classification": "AutoModelForTokenClassification",
-    "question-answering": "AutoModelForQuestionAnswering",
-    "fill-mask": "AutoModelForMaskedLM",
-    "embedding": "AutoModel",
-    "language-modeling": "AutoModelForCausalLM",
-    "image-classification": "AutoModelForImageClassification",
-    "image-embedding": "AutoModel",
-}
-_HEADS = {
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-    "ForMaskedLM": "fill-mask",
-    "ForCausalLM": "language-modeling",
-    "WithLMHeadModel": None,
-    "LMHeadModel": "language-modeling",
-    "ForImageClassification": "image-classification",
-    "ForImageClassificationWithTeacher": "image-classification",
-    "Model": "embedding",
-    "ModelWithProjection": "embedding",
-    "Encoder": "embedding",
-    "Stack": "embedding",
-}
 _T5_FAMILY = ("t5", "mt5", "umt5")  # whose encoders have classes, and checkpoints, of their own
 _USUAL_IMAGE_SIZE = 224
 _POSITION_OFFSETS = 8  # RoBERTa's positions start at 2, so its table is two longer than its longest input
@@ -78,12 +53,20 @@ class Checkpoint:
 
 
 def infer_task(config: Any, class_name: str) -> str | None:
-    task = next((task for ending, task in _HEADS.items() if class_name.endswith(ending)), None)
-    return "rerank" if task == "text-classification" and config.num_labels == 1 else task
+    """The task with the longest head that ends the class's name. One that needs this many labels wins a tie."""
+    if class_name.endswith("WithLMHeadModel"):  # it may be masked or causal
+        return None
+    matches = {
+        name: (len(head), task.label_count is not None)
+        for name, task in TASKS.items()
+        for head in task.heads
+        if class_name.endswith(head) and (task.label_count is None or task.label_count == config.num_labels)
+    }
+    return max(matches, key=matches.__getitem__, default=None)
 
 
-def own_task(config: Any, modules: Sequence[SentenceModule]) -> str | None:
-    """The one that a folder's files declare."""
+def declared_task(config: Any, modules: Sequence[SentenceModule]) -> str | None:
+    """The task that a folder's files declare."""
     architecture = (config.architectures or ["Model"])[0].replace("ForPreTraining", "ForMaskedLM")
     generates = architecture.endswith(("ForConditionalGeneration", "WithLMHeadModel"))
     if len(modules) > 1 or (generates and getattr(config, "is_encoder_decoder", False)):
@@ -96,7 +79,8 @@ def read_pipeline(repository: Repository, task: str | None) -> tuple[list[Senten
     listing = repository.json("modules.json")
     if listing is None:
         return [], {}
-    modules = read_modules(repository, listing) if task in (None, "embedding", "rerank") else []
+    serves_task = task is None or task_class(task).role in (Role.EMBEDDER, Role.RERANKER)
+    modules = read_modules(repository, listing) if serves_task else []
     return modules, repository.json("config_sentence_transformers.json") or {}
 
 
@@ -113,14 +97,15 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
     if isinstance(fields, dict) and "pretrained_cfg" in fields:
         task = task or ("image-classification" if fields.get("num_classes") else "embedding")
         if not timm_works():
-            model = build_resnet(repository, fields, with_head=task not in EMBEDDING_TASKS)
+            model = build_resnet(repository, fields, with_head=not task_class(task).pools)
             image = find_preparation(repository) if finds_processor else None
             return Checkpoint(name, model, task, repository=repository, image=image)
 
     repository.check_settings(str(Path(folder, "config.json")))
     config = repository.load(transformers.AutoConfig, "configuration", subfolder=folder)
-    task = task or own_task(config, modules)
-    if task == "rerank" and len(modules) > 1 and sentence_config.get("model_type") == "CrossEncoder":
+    task = task or declared_task(config, modules)
+    role = task_class(task).role
+    if role is Role.RERANKER and len(modules) > 1 and sentence_config.get("model_type") == "CrossEncoder":
         raise OctavoError(f"{repository.name} scores pairs through modules after its transformer, which Octavo lacks")
     model, missing = _load_model(repository, config, task, folder)
     checkpoint = Checkpoint(name, model, task, None, missing, modules, sentence_config, repository)
@@ -128,31 +113,29 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
         return replace(checkpoint, image=find_preparation(repository, image_channels(config)))
     if model.main_input_name != "input_ids":
         return checkpoint
-    if task == "embedding" and "modules.json" in repository.unreachable:
+    if role is Role.EMBEDDER and "modules.json" in repository.unreachable:
         (mode,) = pooling_modes(default_pooling(config)[0].config)
         warnings.warn(f"cannot fetch modules.json of {name}, if it has one, so its pooling is {mode!r}", stacklevel=2)
     return replace(checkpoint, tokenizer=find_tokenizer(repository, folder))
 
 
 def _load_model(repository: Repository, config: Any, task: str | None, folder: str) -> tuple[Any, set[str]]:
-    """With the names of the weights that its files lack. An encoder-decoder embeds with its encoder alone."""
-    architecture = (config.architectures or ["Model"])[0]
+    """The model, and the names of the weights that its files lack. An encoder-decoder embeds with its encoder alone."""
+    architecture, kind = (config.architectures or ["Model"])[0], task_class(task)
     # AutoModelForImageClassification would drop a distilled model's second head.
-    is_distilled = task == "image-classification" and architecture.endswith("WithTeacher")
-    loader_name = _AUTO_CLASSES[task] if task and not is_distilled else architecture
-    if task == "embedding" and config.model_type in _T5_FAMILY:
+    is_distilled = architecture.endswith("WithTeacher") and architecture.endswith(kind.heads)
+    loader_name = f"AutoModel{kind.heads[0].removeprefix('Model')}" if task and not is_distilled else architecture
+    if kind.role is Role.EMBEDDER and config.model_type in _T5_FAMILY:
         loader_name = "AutoModelForTextEncoding"
     loader = getattr(transformers, loader_name, None)
     if loader is None:
-        raise OctavoError(
-            f"cannot tell the task of {architecture}. Name it with task, from: {', '.join(_AUTO_CLASSES)}."
-        )
+        raise OctavoError(f"cannot tell the task of {architecture}. Name it with task, from: {', '.join(TASKS)}.")
     if hasattr(config, "use_cache"):
         config.use_cache = False
     model, report = repository.load(
         loader, "weights", config=config, subfolder=folder, dtype=torch.float32, output_loading_info=True
     )
-    if task == "embedding" and hasattr(model, "encoder") and hasattr(model, "decoder"):
+    if kind.role is Role.EMBEDDER and hasattr(model, "encoder") and hasattr(model, "decoder"):
         return model.get_encoder(), {name.removeprefix("encoder.") for name in report["missing_keys"]}
     return model, set(report["missing_keys"])
 
@@ -167,7 +150,7 @@ def has_segments(model: Any) -> bool:
 
 
 def ignores_segments(model: Any) -> bool:
-    """GPT-2 has no table of segments, but looks them up among its words."""
+    """Whether segment ids have no effect. GPT-2 has no table of them, but looks them up among its words."""
     takes_them = "token_type_ids" in inspect.signature(model.forward).parameters
     return not takes_them or getattr(model.config, "type_vocab_size", None) == 0
 
@@ -186,7 +169,7 @@ def made_up_example(model: Any, image: Preparation | None) -> dict[str, Any]:
 
 
 def without_cache(model: TorchModel, dynamic_shapes: Any) -> tuple[TorchModel, Any]:
-    """A decoder would return its keys and values for generating with, in an object that export refuses."""
+    """Turns off a decoder's key-value cache, which it would return in an object that export refuses."""
     parameters, (_, options) = inspect.signature(model.module.forward).parameters, model.arguments(model.example)
     if "use_cache" not in parameters or "use_cache" in options:
         return model, dynamic_shapes
@@ -205,8 +188,8 @@ def sees_ahead(model: TorchModel) -> bool:
         return False
     other = ids.copy()
     other[..., -1] = other[..., -1] == 0
-    inputs = {name: np.ones_like(own) if name == "attention_mask" else own for name, own in model.example.items()}
-    first, second = (next(iter(model(inputs | {"input_ids": own}).values()))[:, :-1] for own in (ids, other))
+    inputs = {name: np.ones_like(x) if name == "attention_mask" else x for name, x in model.example.items()}
+    first, second = (next(iter(model(inputs | {"input_ids": tokens}).values()))[:, :-1] for tokens in (ids, other))
     return not np.allclose(first, second, 0, 1e-5 * np.abs(first).max())
 
 
@@ -256,9 +239,9 @@ def with_position_limit(graph: Graph, config: Any) -> Graph:
     lookups = [
         node
         for node in graph.nodes_of("embedding")
-        if node.operands[0] in graph.producers
-        and graph.types[node.operands[0]].rank <= 2
-        and graph.types[node.operands[1]].shape[0] in range(declared, declared + _POSITION_OFFSETS)
+        if node.input in graph.producers
+        and graph.types[node.input].rank <= 2
+        and graph.types[node.weight].shape[0] in range(declared, declared + _POSITION_OFFSETS)
     ]
     real_token = (getattr(config, "pad_token_id", None) or 0) + 1
 
