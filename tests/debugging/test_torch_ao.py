@@ -111,7 +111,6 @@ def test_a_clipped_range_is_ranked_first(make, path):
 
 
 @pytest.mark.skipif(torch.backends.quantized.engine == "qnnpack", reason="its kernels take all 8 bits on every CPU")
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="compare quantizes the reference's values to 8 bits")
 def test_a_layer_that_was_calibrated_for_7_bits_is_never_given_8():
     """Without VNNI, PyTorch adds pairs of products in 16 bits. Only inputs up to 127 are sure not to saturate."""
     net = Net().eval()
