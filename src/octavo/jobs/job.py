@@ -19,7 +19,7 @@ from octavo.jobs.journal import Journal
 from octavo.jobs.results import ERROR_COLUMN, as_columns, beside_results, result_columns
 from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score, wanted_by
 from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
-from octavo.jobs.writers import JsonLines, Record, Writer, writer_for
+from octavo.jobs.writers import JsonArray, JsonLines, Npy, Record, Table, Writer
 from octavo.model import Model, checksum_of
 from octavo.support.atomic import replacing
 from octavo.support.version import __version__
@@ -38,7 +38,7 @@ class Observer(Protocol):
 
 
 def score_here(model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
-    """While one chunk is scored, the one before it is written and the one after it is read."""
+    """Scores chunks in this process. While one is scored, the one before is written and the one after is read."""
     chunks = iter(chunks)
     with ThreadPoolExecutor(1) as background:
         chunk = next(chunks, None)
@@ -53,7 +53,7 @@ def score_here(model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]
 
 @dataclass(frozen=True)
 class Job:
-    """With `goes_on`, a bad row keeps its place with null results and does not stop the job."""
+    """A batch job. With `goes_on`, a bad row keeps its place with null results and does not stop it."""
 
     model: Model
     options: Mapping[str, Any]
@@ -78,8 +78,8 @@ class Job:
             self.observer.advance(len(done))
 
     def to_file(self, data: Data, output: Path) -> None:
-        """Takes up what an earlier run of the same job left. The output appears only once it is whole."""
-        writer = writer_for(output, self._columns)
+        """Writes the output, resuming from an earlier run of the same job. The file appears only once it is whole."""
+        writer = _writer_for(output, self._columns)
         with workspace_for(output) as workspace:
             data = workspace.rereadable(data.as_read_for(wanted_by(self.model)))
             paths = [file.path for file in data.files if file.path]
@@ -146,7 +146,7 @@ class Job:
 
     @cached_property
     def _kept(self) -> dict[str, str]:
-        return beside_results(self.keep, [*self._results, *[ERROR_COLUMN] * self.goes_on])
+        return beside_results(self.keep, [*self._results, ERROR_COLUMN] if self.goes_on else list(self._results))
 
     @cached_property
     def _columns(self) -> dict[str, ColumnType]:
@@ -175,3 +175,22 @@ class Job:
 
 def _stopped(row: Row, reason: str) -> OctavoError:
     return OctavoError(f"{row.where}: {reason.rstrip('.')}. To give such rows null and go on, add --on-error.")
+
+
+def _writer_for(path: Path, columns: Mapping[str, ColumnType]) -> Writer:
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson" | ".txt" | "":
+            return JsonLines(columns)
+        case ".json":
+            return JsonArray(columns)
+        case ".csv":
+            return Table(columns, ",")
+        case ".tsv":
+            return Table(columns, "\t")
+        case ".npy":
+            return Npy(columns)
+        case ".parquet":
+            from octavo.jobs.parquet_writer import Parquet
+
+            return Parquet(columns)
+    raise OctavoError(f"cannot write {path.suffix} files. Name the output .jsonl, .json, .csv, .tsv, .parquet or .npy.")

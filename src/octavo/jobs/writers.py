@@ -22,7 +22,7 @@ _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
 class Writer(ABC):
-    """What it writes must not depend on how the records are split between calls, since resuming changes that."""
+    """Writes records in one format. The bytes must not depend on how calls split them, since resuming changes that."""
 
     def __init__(self, columns: Mapping[str, ColumnType]) -> None:
         self.columns = columns
@@ -62,7 +62,7 @@ class JsonArray(Writer):
 
 
 class Table(Writer):
-    """A vector has a column for each of its values, and a list or an object is a cell of JSON."""
+    """CSV or TSV. A vector has a column for each of its values, and a list or an object is a cell of JSON."""
 
     def __init__(self, columns: Mapping[str, ColumnType], delimiter: str) -> None:
         super().__init__(columns)
@@ -145,22 +145,3 @@ class Npy(Writer):
     def _write_header(self) -> None:
         header = {"descr": "<f4", "fortran_order": False, "shape": (self._rows, *self._shape)}
         np.lib.format.write_array_header_1_0(self.stream, header)
-
-
-def writer_for(path: Path, columns: Mapping[str, ColumnType]) -> Writer:
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".txt" | "":
-            return JsonLines(columns)
-        case ".json":
-            return JsonArray(columns)
-        case ".csv":
-            return Table(columns, ",")
-        case ".tsv":
-            return Table(columns, "\t")
-        case ".npy":
-            return Npy(columns)
-        case ".parquet":
-            from octavo.jobs.parquet_writer import Parquet
-
-            return Parquet(columns)
-    raise OctavoError(f"cannot write {path.suffix} files. Name the output .jsonl, .json, .csv, .tsv, .parquet or .npy.")

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import struct
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
@@ -29,27 +27,6 @@ def memory_bytes() -> int:
     """The memory to count on: the machine's, or less under a cgroup limit."""
     limits = [*_cgroup_files("", "memory.max"), *_cgroup_files("memory", "memory.limit_in_bytes")]
     return min([_installed_memory(), *map(int, filter(_is_count, limits))])
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Raises BlockingIOError if another process holds the folder. Windows has no such lock, so there it never does."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass  # some network file systems have no locks
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _installed_memory() -> int:
