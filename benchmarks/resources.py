@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -32,6 +36,12 @@ def megabytes(field):
 _FIRST_ANSWER = """
 octavo.load(sys.argv[1], int(sys.argv[2])).predict([{"question": "Where is it?", "context": "It is in Lyon."}])
 print(json.dumps([time.time() - float(sys.argv[3]), megabytes("VmHWM")]))
+"""
+_WORKER = """
+octavo.load(sys.argv[1], int(sys.argv[2])).predict([{"question": "Where is it?", "context": "It is in Lyon."}])
+fields = dict(line.split()[:2] for line in open("/proc/self/smaps_rollup"))
+print(sum(int(fields[name]) for name in ("Private_Clean:", "Private_Dirty:")) / 1000, flush=True)
+sys.stdin.read()
 """
 _MANY_SHAPES = """
 import numpy as np
@@ -114,12 +124,24 @@ def _call_overhead(setup: Setup) -> Iterator[Figure]:
     yield "a whole call of a model with almost no work", f"{1e6 * seconds:.0f} µs"
 
 
+def _start_up(setup: Setup) -> Iterator[Figure]:
+    file, cold, warm = setup.octavo_file("squad"), [], []
+    for _ in range(9):
+        with tempfile.TemporaryDirectory(dir=setup.cache) as empty, mock.patch.dict(os.environ, OCTAVO_CACHE=empty):
+            cold.append(in_new_process(_FIRST_ANSWER, file, setup.threads, time.time()))
+            warm.append(in_new_process(_FIRST_ANSWER, file, setup.threads, time.time()))
+    for label, runs in (("a new process to DistilBERT's first answer", warm), ("the same, with an empty cache", cold)):
+        seconds, peaks = zip(*runs, strict=True)
+        yield label, f"{statistics.median(seconds):.2f} s, {max(peaks):.0f} MB"
+    with contextlib.ExitStack() as running:
+        for _ in range(3):
+            command = [sys.executable, "-c", _MEGABYTES + _WORKER, str(file), str(setup.threads)]
+            worker = running.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            private = float(worker.stdout.readline() if worker.stdout else "nan")
+    yield "private memory of a third process that has answered with DistilBERT", f"{private:.0f} MB"
+
+
 def _memory(setup: Setup) -> Iterator[Figure]:
-    file = setup.octavo_file("squad")
-    seconds, peaks = zip(
-        *(in_new_process(_FIRST_ANSWER, file, setup.threads, time.time()) for _ in range(9)), strict=True
-    )
-    yield "a new process to DistilBERT's first answer", f"{statistics.median(seconds):.2f} s, {max(peaks):.0f} MB"
     early, late = in_new_process(_MANY_SHAPES, setup.octavo_file("minilm"), setup.threads)
     yield "memory after 300 and 3,000 calls of random shape, minilm", f"{early:.0f} MB, {late:.0f} MB"
     for recipe in ("int8", "int8-static"):
@@ -128,7 +150,5 @@ def _memory(setup: Setup) -> Iterator[Figure]:
 
 
 def measure_resources(setup: Setup) -> list[list[str]]:
-    return [
-        list(figure)
-        for figure in (*_scaling(setup), *_convolutions_over_float(setup), *_call_overhead(setup), *_memory(setup))
-    ]
+    parts = _scaling, _convolutions_over_float, _call_overhead, _start_up, _memory
+    return [list(figure) for part in parts for figure in part(setup)]
