@@ -105,7 +105,7 @@ def images(setup: Setup, name: str) -> list[list[str]]:
         ],
         axis=1,
     )
-    exact, *rounded = (100 * np.mean(own.argmax(axis=1) == [row["label"] for row in rows]) for own in logits)
+    exact, *rounded = (100 * np.mean(scores.argmax(axis=1) == [row["label"] for row in rows]) for scores in logits)
     table = []
     for label, found, points in zip((f"{name}, calibrated", name), logits[1:], rounded, strict=True):
         total = SignalAndNoise()
@@ -117,7 +117,12 @@ def images(setup: Setup, name: str) -> list[list[str]]:
 def perplexity(setup: Setup) -> list[str]:
     rows = spread([row for row in setup.rows("wikitext2") if row["text"].strip()], PERPLEXITY_ROWS)
     figures = [task_metric(setup.octavo("gpt2", recipe), rows)[1] for recipe in RECIPES]
-    return ["gpt2 on wikitext2", f"perplexity, {len(rows)} rows, each alone", *(f"{own:.2f}" for own in figures), ""]
+    return [
+        "gpt2 on wikitext2",
+        f"perplexity, {len(rows)} rows, each alone",
+        *(f"{figure:.2f}" for figure in figures),
+        "",
+    ]
 
 
 def main() -> None:

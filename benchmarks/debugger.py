@@ -27,8 +27,8 @@ def _compare(setup: Setup) -> list[list[str]]:
     arguments = MODELS["sst2"], setup.octavo_file("sst2"), setup.data / "sst2-train.jsonl"
     found = {count: in_new_process(_COMPARE, *arguments, count, setup.threads) for count in (128, 1280)}
     return [
-        [f"`compare`, DistilBERT on {count:,} sentences", f"{own[0]:.0f} s, {own[1]:.0f} MB"]
-        for count, own in found.items()
+        [f"`compare`, DistilBERT on {count:,} sentences", f"{cost[0]:.0f} s, {cost[1]:.0f} MB"]
+        for count, cost in found.items()
     ]
 
 
@@ -41,7 +41,7 @@ def _tune(setup: Setup) -> list[list[str]]:
         leads = []
         for tokens in (16, 128):
             inputs = made_up_inputs(exact.graph, {"batch": 1, "tokens": tokens})
-            seconds = time_in_turns({own: functools.partial(own.run, inputs) for own in (exact, model)})
+            seconds = time_in_turns({timed: functools.partial(timed.run, inputs) for timed in (exact, model)})
             leads.append(f"{seconds[exact] / seconds[model]:.1f}x")
         figures = f"{signal_to_noise(exact, model, rows):.1f} dB; {', '.join(leads)}"
         table.append([f"{label}: on its test set; over `float` at 1x16 and 1x128", figures])

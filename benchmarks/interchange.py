@@ -93,9 +93,9 @@ def accuracy(setup: Setup, to: str) -> None:
             print(*table[-1], flush=True)
         if to == "onnx":
             exact.export(plain := _path(setup, name, "float", to), to=to, quiet=True)
-            quantization.quantize_dynamic(plain, own := _path(setup, name, "dynamic", to), per_channel=True)
+            quantization.quantize_dynamic(plain, path := _path(setup, name, "dynamic", to), per_channel=True)
             table.append(
-                [f"{name}, the runtime's dynamic int8", "", score(_in_onnxruntime(own, setup.threads)), "", ""]
+                [f"{name}, the runtime's dynamic int8", "", score(_in_onnxruntime(path, setup.threads)), "", ""]
             )
     print_markdown(["score (dB)", "Octavo", to, "MB", ""], table)
 
@@ -108,7 +108,7 @@ def _path(setup: Setup, name: str, recipe: str, to: str) -> Path:
 def _timed(title: str, runs: Mapping[str, Callable[[Any], object]], inputs: Mapping[str, Array]) -> list[str]:
     seconds = time_in_turns({name: functools.partial(run, inputs) for name, run in runs.items()}, 5, 0.2)
     first = next(iter(seconds.values()))
-    return [title, ", ".join(f"{name} {1000 * own:.1f} ({first / own:.2f}x)" for name, own in seconds.items())]
+    return [title, ", ".join(f"{name} {1000 * taken:.1f} ({first / taken:.2f}x)" for name, taken in seconds.items())]
 
 
 def speed(setup: Setup) -> None:
@@ -119,8 +119,8 @@ def speed(setup: Setup) -> None:
             setup.octavo(name).graph.extract(setup.octavo(name).graph.outputs), {"batch": 1, "tokens": 128}
         )
         runs = {
-            own: _in_onnxruntime(_path(setup, name, own, "onnx"), setup.threads)
-            for own in ("float", *_RECIPES, "dynamic")
+            recipe: _in_onnxruntime(_path(setup, name, recipe, "onnx"), setup.threads)
+            for recipe in ("float", *_RECIPES, "dynamic")
         }
         table.append(_timed(f"{name} in ONNX Runtime", runs, inputs))
     models = {"from the hub": setup.octavo("minilm")}

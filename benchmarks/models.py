@@ -54,11 +54,11 @@ class Setup:
 
     def octavo_file(self, name: str, recipe: str = "int8", calibration: list[Any] | None = None) -> Path:
         """Compiled again whenever Octavo's compiler is newer than the file."""
-        path = self.cache / f"{name}-{recipe}{'-calibrated' * bool(calibration)}.octavo"
+        path = self.cache / f"{name}-{recipe}{'-calibrated' if calibration else ''}.octavo"
         package = Path(octavo.__file__).parent
         sources = [
             file
-            for part in ("compiler", "formats", "importers", "passes", "quantization", "samples", "storage")
+            for part in ("compiler", "data", "formats", "graph", "interop", "quantization", "storage")
             for file in (package / part).rglob("*.py")
         ]
         if not path.exists() or path.stat().st_mtime < max(file.stat().st_mtime for file in sources):

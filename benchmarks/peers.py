@@ -157,7 +157,7 @@ def _build_openvino(source: Source, folder: Path, calibration: list[Batch]) -> N
     model = openvino.convert_model(
         source.positional(),
         example_input=source.example(),
-        input=[[-1, *own.shape[1:]] if source.is_vision else [-1, -1] for own in source.example()],
+        input=[[-1, *tensor.shape[1:]] if source.is_vision else [-1, -1] for tensor in source.example()],
     )
     data = nncf.Dataset([list(batch.values()) for batch in calibration])
     quantized = nncf.quantize(

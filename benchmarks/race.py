@@ -85,7 +85,7 @@ def _run(loaded: tuple[Source, Any], batch: Batch) -> list[Array]:
 
 def race_run(name: str, setup: Setup, processes: Processes, limit: float) -> list[Result]:
     model, source = setup.octavo(name), _load_everywhere(name, setup, processes)
-    results, processes = [], {engine: own for engine, own in processes.items() if suits(engine, source)}
+    results, processes = [], {engine: process for engine, process in processes.items() if suits(engine, source)}
     for label, batch in _batches(source, setup):
         real: Any = ... if source.is_vision else batch["attention_mask"] == 1
         outputs = {
@@ -161,9 +161,9 @@ def _race_predict(name: str, label: str, items: Items, setup: Setup, processes: 
     finalists = [*list(best_sizes.items())[:2], (OCTAVO, 0)]
 
     seconds = time_isolated({engine: call(engine, size, items) for engine, size in finalists}, 3, 0)
-    expected, *outputs = (Isolated.call(*call(*own, spread(items, 32))) for own in [(REFERENCE, 8), *finalists])
+    expected, *outputs = (Isolated.call(*call(*entrant, spread(items, 32))) for entrant in [(REFERENCE, 8), *finalists])
     return Result(
-        label, seconds, {engine: _decibels(expected, own) for engine, own in zip(seconds, outputs, strict=True)}
+        label, seconds, {engine: _decibels(expected, output) for engine, output in zip(seconds, outputs, strict=True)}
     )
 
 

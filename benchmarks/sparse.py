@@ -124,7 +124,9 @@ def prune(setup: Setup) -> None:
         octavo.compile(folder).save(file := folder.with_suffix(".octavo"))
         model, dense = octavo.load(file, setup.threads), setup.octavo(name)
         items, inputs = spread(setup.rows(name), _SCORED_ROWS), made_up_inputs(model.graph, {"batch": 1, "tokens": 128})
-        seconds = time_in_turns({own: lambda own=own, x=inputs: own.run(x) for own in (model, dense)}, _ROUNDS)
+        seconds = time_in_turns(
+            {timed: lambda timed=timed, x=inputs: timed.run(x) for timed in (model, dense)}, _ROUNDS
+        )
         work = f"{report['minutes']:.0f} minutes, {report['steps']:,} steps"
         speed, size = f"{seconds[dense] / seconds[model]:.2f}x", f"{file.stat().st_size / 1e6:.0f}"
         rows.append([f"{name} {sparsity:.0%}", work, _score(model, items), speed, size])

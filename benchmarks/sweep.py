@@ -19,7 +19,6 @@ import transformers
 import octavo
 from octavo.errors import first_line
 from octavo.graph.ir import Array
-from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS
 from octavo.model import entry_of
 from octavo.support.noise import SignalAndNoise
 
@@ -159,8 +158,8 @@ def _attention(model: octavo.Model) -> str:
         "causal": any(node.attrs["causal"] for node in nodes),
         "window": any(node.attrs["window"] is not None for node in nodes),
         "grouped": any(node.attrs["key_heads"] < node.attrs["heads"] for node in nodes),
-        "distance table": any(node.inputs[DISTANCE_BIAS] for node in nodes),
-        "whole bias": any(node.inputs[BIAS] for node in nodes),
+        "distance table": any(node.optional("distance_bias") for node in nodes),
+        "whole bias": any(node.optional("bias") for node in nodes),
         "spelled out": any(model.graph.nodes_of("softmax")),
     }
     return ", ".join(name for name, present in features.items() if present) or "plain" * bool(nodes)

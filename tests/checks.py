@@ -17,6 +17,11 @@ def assert_close(ours, theirs, share=1e-4):
 
 
 def assert_same_bits(ours, theirs):
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        for name in theirs:
+            assert_same_bits(ours[name], theirs[name])
+        return
     ours, theirs = np.asarray(ours), np.asarray(theirs)
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     assert ours.tobytes() == theirs.tobytes(), f"differ by up to {np.abs(ours - theirs).max()}"

@@ -88,7 +88,7 @@ def race_servers(setup: Setup) -> None:
             turns[name].append(asyncio.run(_closed_loop(port, [_request(path, [text]) for text in sentences], clients)))
     table = []
     for name, (_warm_up, *counted) in turns.items():
-        waits = 1000 * np.percentile([wait for _, own in counted for wait in own], [50, 99])
+        waits = 1000 * np.percentile([wait for _, of_client in counted for wait in of_client], [50, 99])
         table.append([name, f"{np.median([rate for rate, _ in counted]):.0f}", *(f"{wait:.1f}" for wait in waits)])
     print_markdown([f"{_CLIENTS} clients", "requests a second", "p50 ms", "p99 ms"], table)
 

@@ -34,16 +34,16 @@ def main() -> None:
             return reply(await asyncio.to_thread(model.encode, body.inputs))
 
     async def embed(body: Body) -> Response:
-        waiting.append((body.inputs, own := asyncio.get_running_loop().create_future()))
+        waiting.append((body.inputs, answer := asyncio.get_running_loop().create_future()))
         async with busy:
-            if not own.done():
+            if not answer.done():
                 batch, waiting[:] = waiting[:], []
                 vectors = iter(
                     await asyncio.to_thread(model.encode, [text for texts, _ in batch for text in texts], batch_size=16)
                 )
                 for texts, future in batch:
                     future.set_result([next(vectors) for _ in texts])
-        return reply(own.result())
+        return reply(answer.result())
 
     app.post("/embed")(embed)
     app.post("/embed-each")(embed_each)

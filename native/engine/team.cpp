@@ -186,8 +186,8 @@ void Team::trim_memory() {
   size_t held = 0;
   for (const Buffer& buffer : arena_) held += buffer.capacity();
   if (held > kKeptArenaBytes) arena_.clear();
-  for (Scratch& own : scratch_) {
-    if (own.buffer.capacity() > kKeptArenaBytes) own.buffer.release();
+  for (Scratch& scratch : scratch_) {
+    if (scratch.buffer.capacity() > kKeptArenaBytes) scratch.buffer.release();
   }
 }
 

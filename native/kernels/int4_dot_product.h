@@ -41,8 +41,8 @@ OCTAVO_NOINLINE void add_int4_tiles(const Int4Run* runs, const uint8_t* codes, i
       }
       OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
         OCTAVO_UNROLL for (int v = 0; v < kInt4Vectors; ++v) {
-          float* own = sums + (row + r) * kPanelWidth + (first + v) * kLanes;
-          store(own, fma(to_floats(exact[r][v]), load(runs[first + v].scales), load(own)));
+          float* sum = sums + (row + r) * kPanelWidth + (first + v) * kLanes;
+          store(sum, fma(to_floats(exact[r][v]), load(runs[first + v].scales), load(sum)));
         }
       }
     } while ((row += Height) < rows);

@@ -91,8 +91,8 @@ void multiply_int4(const Product& product, int64_t panel) {
   for (int64_t row = 0; row < rows; ++row) {
     const Floats minus_zero_point = splat(static_cast<float>(-row_scale(product, row).zero_point));
     for (int64_t at = 0; at < kPanelWidth; at += kLanes) {
-      float* own = sums + row * kPanelWidth + at;
-      store(own, fma(minus_zero_point, load(column_sums + at), load(own) * splat(1.0f / kGain)));
+      float* sum = sums + row * kPanelWidth + at;
+      store(sum, fma(minus_zero_point, load(column_sums + at), load(sum) * splat(1.0f / kGain)));
     }
   }
   finish<true>(product, panel, 0, rows, sums);

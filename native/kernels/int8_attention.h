@@ -226,8 +226,8 @@ struct NextHead {
     }
   }
 
-  OCTAVO_INLINE static void fetch(const float* own, int64_t depth) {
-    for (int64_t at = depth; at < 2 * depth; at += kLanes) __builtin_prefetch(own + at, 0, 2);
+  OCTAVO_INLINE static void fetch(const float* row, int64_t depth) {
+    for (int64_t at = depth; at < 2 * depth; at += kLanes) __builtin_prefetch(row + at, 0, 2);
   }
 };
 

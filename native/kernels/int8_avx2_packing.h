@@ -58,11 +58,11 @@ size_t pack_int8(const int8_t* weights, int64_t columns, int64_t depth, Buffer& 
     std::memset(kept, 0, kPanelWidth * padded);
     for (int64_t i = 0; i < kPanelWidth; ++i) {
       const int64_t column = panel * kPanelWidth + i;
-      int8_t* own = kept + i * padded;
-      if (column < columns) std::memcpy(own, weights + column * depth, depth);
-      header.whole_sums[i] = sum_weights(own, padded);
-      pairs[i] = divide_up(repair_column(own, padded, repairs + i * padded), 2);
-      header.kept_sums[i] = sum_weights(own, padded);
+      int8_t* values = kept + i * padded;
+      if (column < columns) std::memcpy(values, weights + column * depth, depth);
+      header.whole_sums[i] = sum_weights(values, padded);
+      pairs[i] = divide_up(repair_column(values, padded, repairs + i * padded), 2);
+      header.kept_sums[i] = sum_weights(values, padded);
       // Every column runs the same number of repairs, so that the loop's end is predicted.
       header.repair_pairs = most(header.repair_pairs, pairs[i]);
     }

@@ -222,7 +222,7 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
     const ProductKernel& kernel = !depthwise  ? filters.groups[0].format->product
                                   : quantized ? kernels.int8_depthwise
                                               : kernels.float_depthwise;
-    const auto* own_filters =
+    const auto* part_filters =
         reinterpret_cast<const std::byte*>(floats_of_size(call, filters.depthwise, depth * padded));
 
     const Source residual = end.residual ? Source(call, *end.residual) : Source();
@@ -245,16 +245,16 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
       if (epilogue.pixels.residual_codes) epilogue.pixels.residual_codes += place;
       if (epilogue.pixels.codes) epilogue.pixels.codes += place;
       Team::Scratch& scratch = team.scratch(seat);
-      std::byte* own = scratch.buffer.data();
-      const Product product{windows.rows(first, count, group, own),
+      std::byte* copies = scratch.buffer.data();
+      const Product product{windows.rows(first, count, group, copies),
                             count,
                             depth,
                             columns,
-                            depthwise ? own_filters : filters.groups[group].data,
+                            depthwise ? part_filters : filters.groups[group].data,
                             epilogue,
-                            own + window_bytes};
+                            copies + window_bytes};
       if (scratch.switch_to(part)) {
-        windows.fill(first, count, group, own);
+        windows.fill(first, count, group, copies);
         if (kernel.prepare) kernel.prepare(product);
       }
       kernel.multiply(product, index % panels);

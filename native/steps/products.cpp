@@ -51,9 +51,9 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
       if (epilogue.residual) epilogue.residual += first * columns;
       if (epilogue.output) epilogue.output += first * columns;
       if (epilogue.quantizing.codes) epilogue.quantizing.codes += first * quantized_row_bytes(columns);
-      const std::byte* own = input.data + first * row_bytes;
-      const Rows operand{own, row_bytes, weights.quantized() ? own + row_scale_offset(depth) : nullptr,
-                         row_bytes};
+      const std::byte* first_row = input.data + first * row_bytes;
+      const Rows operand{first_row, row_bytes,
+                         weights.quantized() ? first_row + row_scale_offset(depth) : nullptr, row_bytes};
       const Product product{operand,  blocks.size(block),   depth, columns, weights.data,
                             epilogue, scratch.buffer.data()};
       if (kernel.prepare && scratch.switch_to(block)) kernel.prepare(product);

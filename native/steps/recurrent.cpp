@@ -8,30 +8,30 @@ namespace {
 
 int64_t gate_count(Cell cell) { return cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1; }
 
-// From the input's and the last state's parts of the gates, in PyTorch's order. `own` is overwritten.
-void update(const Kernels& kernels, Cell cell, int64_t width, const float* given, float* own,
+// From the input's and the last state's parts of the gates, in PyTorch's order. `hidden` is overwritten.
+void update(const Kernels& kernels, Cell cell, int64_t width, const float* given, float* hidden,
             const float* last, float* next, float* cells) {
   const int64_t summed = (cell == Cell::gru ? 2 : gate_count(cell)) * width;
-  for (int64_t at = 0; at < summed; ++at) own[at] += given[at];
+  for (int64_t at = 0; at < summed; ++at) hidden[at] += given[at];
   const auto activate = [&](Activation activation, int64_t gate, int64_t count) {
-    kernels.activate(activation, own + gate * width, own + gate * width, count * width);
+    kernels.activate(activation, hidden + gate * width, hidden + gate * width, count * width);
   };
   if (cell == Cell::lstm) {
     activate(Activation::sigmoid, 0, 2), activate(Activation::tanh, 2, 1),
         activate(Activation::sigmoid, 3, 1);
 
     for (int64_t at = 0; at < width; ++at)
-      cells[at] = own[width + at] * cells[at] + own[at] * own[2 * width + at];
+      cells[at] = hidden[width + at] * cells[at] + hidden[at] * hidden[2 * width + at];
     kernels.activate(Activation::tanh, cells, next, width);
-    for (int64_t at = 0; at < width; ++at) next[at] *= own[3 * width + at];
+    for (int64_t at = 0; at < width; ++at) next[at] *= hidden[3 * width + at];
   } else if (cell == Cell::gru) {
     activate(Activation::sigmoid, 0, 2);
-    float* fresh = own + 2 * width;
-    for (int64_t at = 0; at < width; ++at) fresh[at] = given[2 * width + at] + own[at] * fresh[at];
+    float* fresh = hidden + 2 * width;
+    for (int64_t at = 0; at < width; ++at) fresh[at] = given[2 * width + at] + hidden[at] * fresh[at];
     activate(Activation::tanh, 2, 1);
-    for (int64_t at = 0; at < width; ++at) next[at] = fresh[at] + own[width + at] * (last[at] - fresh[at]);
+    for (int64_t at = 0; at < width; ++at) next[at] = fresh[at] + hidden[width + at] * (last[at] - fresh[at]);
   } else {
-    kernels.activate(cell == Cell::tanh ? Activation::tanh : Activation::relu, own, next, width);
+    kernels.activate(cell == Cell::tanh ? Activation::tanh : Activation::relu, hidden, next, width);
   }
 }
 
@@ -58,7 +58,7 @@ Step recurrent_step(Cell cell, bool reverse, TensorId gates_id, PackedWeights we
     team.reserve_scratch(most * columns * sizeof(float));
     team.for_each(divide_up(batch, most), [&](int64_t block, int seat) {
       const int64_t first = block * most, count = std::min(most, batch - first);
-      float* own = reinterpret_cast<float*>(team.scratch(seat).buffer.data());
+      float* hidden = reinterpret_cast<float*>(team.scratch(seat).buffer.data());
       const float* last = start + first * state;
       int64_t stride = state;
       const auto cells = [&](int64_t row) { return output + ((first + row) * length + steps) * width; };
@@ -67,13 +67,13 @@ Step recurrent_step(Cell cell, bool reverse, TensorId gates_id, PackedWeights we
       for (int64_t done = 0; done < steps; ++done) {
         const int64_t step = reverse ? steps - 1 - done : done;
         float* next = output + (first * length + step) * width;
-        const Epilogue epilogue{nullptr, bias.data(), Activation::none, nullptr, own, {}, {}};
+        const Epilogue epilogue{nullptr, bias.data(), Activation::none, nullptr, hidden, {}, {}};
         const Product product{
             float_rows(last, stride), count, width, columns, weights.data, epilogue, nullptr};
         for (int64_t panel = 0; panel < panels; ++panel) kernel.multiply(product, panel);
         for (int64_t row = 0; row < count; ++row) {
           update(call.kernels(), cell, width, given + ((first + row) * steps + step) * columns,
-                 own + row * columns, last + row * stride, next + row * length * width, cells(row));
+                 hidden + row * columns, last + row * stride, next + row * length * width, cells(row));
         }
         last = next, stride = length * width;
       }

@@ -127,11 +127,12 @@ Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTen
         if (values) std::memcpy(row, values + ids[i] * width, width * sizeof(float));
         for (int64_t block = 0; block < blocks; ++block) {
           const int64_t first = block * coded->block, last = std::min(width, first + coded->block);
-          const int8_t* own = codes + ids[i] * stride;
+          const int8_t* row_codes = codes + ids[i] * stride;
           const float scale = scales[ids[i] * blocks + block];
-          if (coded->bits == 8) call.kernels().dequantize(own + first, scale, row + first, last - first);
+          if (coded->bits == 8)
+            call.kernels().dequantize(row_codes + first, scale, row + first, last - first);
           for (int64_t at = first; coded->bits == 4 && at < last; ++at)
-            row[at] = static_cast<float>(((own[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8) * scale;
+            row[at] = static_cast<float>(((row_codes[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8) * scale;
         }
         for (int64_t at = 0; gain && at < width; ++at) row[at] *= gain[at];
       }

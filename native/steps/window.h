@@ -23,12 +23,13 @@ class Geometry {
     require(input.rank == axes + 2 && output.rank == input.rank && input.shape[0] == output.shape[0],
             "the operands do not fit the window");
     for (int axis = 0; axis < axes; ++axis) {
-      Axis& own = axes_[kAxes - axes + axis];
-      own = {input.shape[axis + 1], output.shape[axis + 1], window.kernel[axis],
-             window.stride[axis],   window.dilation[axis],  window.before[axis]};
-      require(own.output > 0, "the input is smaller than the window");
-      taps *= own.kernel;
-      keeps_places &= own.kernel == 1 && own.stride == 1 && own.before == 0 && own.input == own.output;
+      Axis& along = axes_[kAxes - axes + axis];
+      along = {input.shape[axis + 1], output.shape[axis + 1], window.kernel[axis],
+               window.stride[axis],   window.dilation[axis],  window.before[axis]};
+      require(along.output > 0, "the input is smaller than the window");
+      taps *= along.kernel;
+      keeps_places &=
+          along.kernel == 1 && along.stride == 1 && along.before == 0 && along.input == along.output;
     }
   }
 

@@ -114,8 +114,8 @@ Filters any_filters(Trial& t, bool quantized, int64_t channels, int64_t groups, 
   Filters filters{{}, {}, t.numbers(channels, 5e-4f, 1e-3f), t.numbers(channels, 1)};
   const Trial::Shape shape = {taps, round_up(channels, kDepthwiseStep)};
   if (groups < channels) {
-    for (int64_t group = 0, own = channels / groups; group < groups; ++group)
-      filters.groups.push_back((quantized ? int8_weights : float_weights)(t, own, taps * own).first);
+    for (int64_t group = 0, width = channels / groups; group < groups; ++group)
+      filters.groups.push_back((quantized ? int8_weights : float_weights)(t, width, taps * width).first);
   } else if (quantized) {
     const std::vector<int8_t> codes = t.codes(shape[0] * shape[1]);
     filters.depthwise = t.given(DType::float32, shape, std::vector<int32_t>(codes.begin(), codes.end()));

@@ -83,7 +83,7 @@ class Trial {
   // Adds the results to an FNV-1a hash.
   void run(int threads, uint64_t& hash) {
     std::vector<Memory> outputs;
-    for (std::vector<std::byte>& own : memory_) outputs.push_back({own.data(), own.size()});
+    for (std::vector<std::byte>& buffer : memory_) outputs.push_back({buffer.data(), buffer.size()});
     std::fesetround(FE_UPWARD);  // which the call must not inherit
     program_.run({}, {}, outputs, {threads, threads});
     std::fesetround(FE_TONEAREST);

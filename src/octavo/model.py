@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Made by `octavo.compile` or `octavo.load`. It is immutable, and may be called from several threads."""
+    """A compiled model, from `octavo.compile` or `octavo.load`. It is immutable, and several threads may call it."""
 
     def __init__(self, contents: Contents, threads: int | None = None, file: ModelFile | None = None) -> None:
         self._contents, self._asked_threads = contents, threads
@@ -104,7 +104,7 @@ class Model:
 
     @property
     def graph(self) -> Graph:
-        """For looking at. Its classes are not public, and may change."""
+        """The model's graph, for looking at. Its classes are not public, and may change."""
         return self._main.graph
 
     @property

@@ -7,7 +7,6 @@ import torch
 from checks import assert_close, decibels, kinds, padded_tokens, plan_of, run_torch
 
 import octavo
-from octavo.graph.ops.attention import BIAS, DISTANCE_BIAS
 
 OFFSET_POSITIONS = {"max_position_embeddings": tiny.POSITIONS + 2, "pad_token_id": 1}
 PACKED = {
@@ -36,7 +35,7 @@ def test_float_matches_pytorch_at_any_batch_length_and_mask(name):
         assert plan_of(model).packing.skips_padding and plan_of(model).batch is not None
         assert all(step.native for step in plan_of(model).steps)
         assert not {"softmax", "matmul", "transpose", "log"} & set(kinds(model))
-        assert not any(node.inputs[BIAS] for node in model.graph.nodes_of("attention"))
+        assert not any(node.optional("bias") for node in model.graph.nodes_of("attention"))
         assert model.max_length == (None if name == "ModernBert" else tiny.POSITIONS)
 
     scattered = padded_tokens([20, 20, 20])
@@ -82,7 +81,7 @@ def test_relative_positions_become_a_table_that_serves_long_inputs():
     source = tiny.model("EncoderModel", "T5", num_hidden_layers=1, d_kv=8, d_ff=80, feed_forward_proj="gated-gelu")
     model, inputs = octavo.compile(source, recipe="float"), padded_tokens([700, 3])
     (node,) = model.graph.nodes_of("attention")
-    assert node.inputs[DISTANCE_BIAS] and not node.inputs[BIAS] and plan_of(model).packing.skips_padding
+    assert node.optional("distance_bias") and not node.optional("bias") and plan_of(model).packing.skips_padding
     real = inputs["attention_mask"] == 1
     assert_close(model.run(inputs)["last_hidden_state"][real], run_torch(source, inputs).last_hidden_state[real])
 
@@ -109,7 +108,7 @@ def test_a_mask_is_a_window_only_if_it_is_one_at_every_position():
     x = torch.randn(2, 21, 8, generator=torch.Generator().manual_seed(0))
     model = octavo.compile(Banded(), (x[:, :6],), recipe="float", dynamic_shapes=({1: torch.export.Dim.AUTO},))
     nodes = model.graph.nodes_of("attention")
-    found = [None if node.inputs[BIAS] else (node.attrs["causal"], node.attrs["window"]) for node in nodes]
+    found = [None if node.optional("bias") else (node.attrs["causal"], node.attrs["window"]) for node in nodes]
     assert found == [fields for _, fields in BANDS]
     for ours, theirs in zip(model.run((x,)).values(), Banded()(x), strict=True):
         assert_close(ours, theirs)

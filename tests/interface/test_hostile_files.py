@@ -22,7 +22,7 @@ from octavo.support import limits
 
 def loaded_after(model, tmp_path, change):
     document, tensors = serialize(contents_of(model))
-    tokenizer = json.loads(tensors["tokenizer.json"].tobytes())
+    document, tokenizer = json.loads(json.dumps(document)), json.loads(tensors["tokenizer.json"].tobytes())
     change(document["entries"]["main"]["graph"], tokenizer)
     tensors["tokenizer.json"] = np.frombuffer(json.dumps(tokenizer).encode(), np.uint8)
     envelope = {"version": 2, "checksum": model_file.checksum(document, tensors), "model": document}

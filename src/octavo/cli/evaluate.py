@@ -39,8 +39,8 @@ def command(
     )
     with progress_bar() as bar:
 
-        def predict(items: Sequence[Row], **own: Any) -> list[Any]:
-            return list(bar.track(predict_rows(model, items, chosen | own), len(items), description="Evaluating"))
+        def predict(items: Sequence[Row], **of_metric: Any) -> list[Any]:
+            return list(bar.track(predict_rows(model, items, chosen | of_metric), len(items), description="Evaluating"))
 
         found = evaluate(model, rows, predict)
     if as_json:

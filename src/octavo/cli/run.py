@@ -93,7 +93,7 @@ def command(
         raise unknown("value of --on-error", on_error, _ON_ERROR)
     kept = [name.strip() for names in keep or () for name in names.split(",")]
     found = None if data is None else Data.find(data, column or (), kept)
-    read = [file, *(own.path for own in (found.files if found else ()) if own.path)]
+    read = [file, *(part.path for part in (found.files if found else ()) if part.path)]
     if output is not None and output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise OctavoError(f"the output {output} is also an input. Name another file.")
     chosen = options.given(

@@ -13,7 +13,7 @@ from octavo.graph.ir import Array
 
 
 def spearman(first: Sequence[float], second: Sequence[float]) -> float | None:
-    """None where it is undefined, as when one side is constant."""
+    """Spearman's rank correlation, or None where it is undefined, as when one side is constant."""
 
     def ranks(values: Sequence[float]) -> Array:
         _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -29,7 +29,7 @@ def f1(right: int, predicted: int, expected: int) -> float:
 
 
 def answer_words(answer: str) -> list[str]:
-    """As SQuAD compares them: without case, punctuation or articles."""
+    """An answer's words as SQuAD compares them: without case, punctuation or articles."""
     return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(str.maketrans("", "", string.punctuation))).split()
 
 
@@ -39,7 +39,7 @@ def answer_f1(answer: str, expected: str) -> float:
 
 
 def ndcg_at_10(scores: Array, relevant: Sequence[int]) -> float:
-    """For scores [queries, passages] with one relevant passage a query. Ties count against it."""
-    own = scores[np.arange(len(scores)), relevant]
-    ahead = (~(scores < own[:, None])).sum(axis=1) - 1
+    """nDCG@10 of scores [queries, passages], with one relevant passage a query. Ties count against it."""
+    of_relevant = scores[np.arange(len(scores)), relevant]
+    ahead = (~(scores < of_relevant[:, None])).sum(axis=1) - 1
     return float(np.where(ahead < 10, 1 / np.log2(ahead + 2), 0).mean())

@@ -20,7 +20,7 @@ def opened(source: Source, task: str, threads: int | None) -> Model:
 
 
 class Embedder:
-    """Unless prompts are given, it takes the model's own, by the names that sentence-transformers looks for."""
+    """Embeds queries and documents. Its prompts default to the model's, by sentence-transformers' names for them."""
 
     def __init__(
         self, source: Source, query_prompt: str | None, document_prompt: str | None, threads: int | None, **options: Any
@@ -32,9 +32,9 @@ class Embedder:
     def _prompt(self, given: str | None, names: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
         if options.keys() & {"prompt", "prompt_name"}:
             raise OctavoError("give query_prompt and document_prompt, in place of prompt or prompt_name")
-        own = [self.model.prompts[name] for name in names if name in self.model.prompts]
+        saved = [self.model.prompts[name] for name in names if name in self.model.prompts]
         # Many models list an empty "document" beside the prompt that they really use.
-        chosen = options | {"prompt": next(filter(None, own), "" if own else None) if given is None else given}
+        chosen = options | {"prompt": next(filter(None, saved), "" if saved else None) if given is None else given}
         self.model.predict([], **chosen)  # checks the options
         return chosen
 

@@ -19,7 +19,7 @@ __all__ = ["OctavoEmbeddings", "OctavoReranker"]
 
 
 class OctavoEmbeddings(Embeddings):
-    """`model` is a compiled file or a Model. The other options are those of `predict`."""
+    """LangChain embeddings from a compiled file or a Model. The other options are those of `predict`."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ __all__ = ["OctavoEmbedding", "OctavoReranker"]
 
 
 class OctavoEmbedding(BaseEmbedding):
-    """`model` is a compiled file or a Model. The other options are those of `predict`, or of `BaseEmbedding`."""
+    """A LlamaIndex embedding from a compiled file or a Model. Other options are `predict`'s or its base's."""
 
     _embedder: _shared.Embedder = PrivateAttr()
 

@@ -15,7 +15,7 @@ from octavo.support import pickling
 
 
 class BatchPredictor(pickling.Portable):
-    """For Ray Data's `map_batches`, or anything else that passes a mapping from column names to sequences.
+    """A predictor for Ray Data's `map_batches`, or anything else that passes a mapping of columns.
 
     `columns` names the one or two columns that hold the task's items, if they are not named as its fields are.
     `threads` is for a model given as a path. The other options are those of `predict`.
@@ -44,12 +44,12 @@ class BatchPredictor(pickling.Portable):
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The batch's own columns, and then the results'. A column whose name a result takes becomes input_NAME."""
-        for missing in (name for name in self._needed if name not in batch):
-            raise unknown("column", missing, map(str, batch))
+        if missing := [name for name in self._needed if name not in batch]:
+            raise unknown("column", missing[0], map(str, batch))
         texts = {field: batch[name] for field, name in zip(self._fields, self._columns, strict=False) if name in batch}
         items = [dict(zip(texts, values, strict=True)) for values in zip(*texts.values(), strict=True)]
         found = [as_columns(result, self._results) for result in self._model.predict(items, **self._options)]
-        columns = {own: batch[name] for own, name in beside_results(list(batch), self._results).items()}
+        columns = {renamed: batch[name] for renamed, name in beside_results(list(batch), self._results).items()}
         for name, kind in self._results.items():
             values = [result[name] for result in found]
             if isinstance(kind, Vector):

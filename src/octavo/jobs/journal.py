@@ -37,13 +37,13 @@ def unpack(data: bytes) -> list[Any]:
 
 
 class Journal:
-    """`file` is open to read and to append."""
+    """An append-only log of finished results, from which a job resumes. `file` is open to read and to append."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
     def replay(self) -> Iterator[list[Any]]:
-        """The whole entries. Read them all before appending."""
+        """Yields the entries that were written whole. Read them all before appending."""
         size, end = self._file.seek(0, 2), self._file.seek(0)
         while len(header := self._file.read(_HEADER.size)) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)

@@ -38,7 +38,7 @@ _fetched: dict[Any, Model] = {}
 
 
 def score_on_ray(address: str, model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
-    """Each worker has `model.threads` CPUs."""
+    """Scores chunks on Ray's workers, each of which has `model.threads` CPUs."""
     with _connected(address) as ray:
         import pyarrow
 
@@ -97,10 +97,10 @@ def _connected(address: str) -> Iterator[Any]:
     except ImportError as error:
         raise missing_extra("--ray", "ray", error) from error
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    own = {"include_dashboard": False} if address == LOCAL else {}
+    local_options = {"include_dashboard": False} if address == LOCAL else {}
     try:
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local_options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise OctavoError(f"cannot join Ray at {address}: {first_line(error)}") from error
         ray.data.DataContext.get_current().enable_progress_bars = False

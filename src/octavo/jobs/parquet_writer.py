@@ -25,17 +25,17 @@ def _arrow_type(kind: ColumnType) -> Any:
     if isinstance(kind, Vector):
         return pa.list_(pa.float32(), kind.width)
     if isinstance(kind, Records):
-        return pa.list_(pa.struct({name: _arrow_type(own) for name, own in kind.fields.items()}))
+        return pa.list_(pa.struct({name: _arrow_type(field) for name, field in kind.fields.items()}))
     return {int: pa.int64(), float: pa.float64()}.get(kind, pa.string())
 
 
 def _common_type(*types: Any) -> Any:
-    schemas = [pa.schema({"value": own}) for own in types]
+    schemas = [pa.schema({"value": kind}) for kind in types]
     return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
 
 
 class Parquet(Writer):
-    """A column of any JSON value is text, unless it is a kept one whose values all fit one type."""
+    """Writes Parquet. A column of any JSON value is text, unless it is a kept one whose values all fit one type."""
 
     def __init__(self, columns: Mapping[str, ColumnType]) -> None:
         super().__init__(columns)
@@ -47,7 +47,7 @@ class Parquet(Writer):
         schemas = [pa.parquet.read_schema(path) for path in sources]
         types = [Row.of("", dict(zip(schema.names, schema.types, strict=True))) for schema in schemas]
         for name, column in kept.items():
-            if len(found := {own.get(column) for own in types} - {None}) == 1:
+            if len(found := {by_column.get(column) for by_column in types} - {None}) == 1:
                 self._inherited[name] = found.pop()
 
     def survey(self, kept: Sequence[Record]) -> None:
@@ -60,7 +60,7 @@ class Parquet(Writer):
 
     def open(self, stream: IO[bytes]) -> None:
         types = self._seen | self._inherited
-        for name in (name for name, own in types.items() if own is None):
+        for name in (name for name, kind in types.items() if kind is None):
             warnings.warn(
                 f"the values of {name!r} fit no one type, so they are written as text", DataWarning, stacklevel=1
             )

@@ -18,7 +18,7 @@ _FIRST_CHUNK_ROWS = 32  # so that the first results, or the first error, come at
 
 @dataclass(frozen=True)
 class Failure:
-    """Stands in the place of a bad row's item, and then of its result."""
+    """A bad row's error, which stands in the place of its item and then of its result."""
 
     reason: str
 
@@ -36,7 +36,7 @@ def wanted_by(model: Model, instead: tuple[str, ...] = ()) -> Wanted:
 
 
 def chunks_of(rows: Iterable[Row], model: Model) -> Iterator[Chunk]:
-    """An item holds only the fields that the model reads."""
+    """Splits rows into chunks of items, which hold only the fields that the model reads."""
     names = wanted_by(model).fields or model.inputs
     takes_text = model.task is not None and not task_class(model.task).takes_images
     most_rows = (_CHUNK_ROWS if takes_text else _FIRST_CHUNK_ROWS) * model.threads
@@ -56,7 +56,7 @@ def chunks_of(rows: Iterable[Row], model: Model) -> Iterator[Chunk]:
 
 
 def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
-    """A model with no task takes each item as the inputs of one `run`."""
+    """A result or a Failure for each item. A model with no task takes each as the inputs of one `run`."""
     good = [item for item in items if not isinstance(item, Failure)]
     if model.task is None:
         found = [_run(model, item) for item in good]
@@ -67,7 +67,7 @@ def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> lis
 
 
 def predict_rows(model: Model, rows: Iterable[Row], options: Mapping[str, Any]) -> Iterator[Any]:
-    """A bad row is an error that names it."""
+    """Yields a result for each row. A bad row is an error that names it."""
     for chunk in chunks_of(rows, model):
         for row, result in zip(chunk.rows, score(model, chunk.items, options), strict=True):
             if isinstance(result, Failure):

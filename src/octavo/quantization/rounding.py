@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from octavo.formats import Floats, Format, Scaled, Scaling
@@ -58,7 +60,7 @@ def round_by_gptq(
                 elements[order[k]] = rounded = grid.round(aim, k)
             else:
                 block = order[k] // (format.block or depth)
-                scale, zero_point = by_block.map(lambda part, block=block: part[block])
+                scale, zero_point = by_block.map(operator.itemgetter(block))
                 found = grid.quantize_scaled(aim, Scaling(np.where(scale == 0, np.inf, scale), zero_point), k)
                 elements[order[k]], rounded = found, (found if zero_point is None else found - zero_point) * scale
             errors[k] = columns[k] - rounded

@@ -52,7 +52,7 @@ async def _explain(http: Request, error: Exception) -> Response:
 
 
 def _first_fault(fault: Any) -> str:
-    """Without the input, which may be large or private."""
+    """The first validation error, without the input, which may be large or private."""
     field = next((part for part in fault["loc"] if part != "body"), None)
     if not isinstance(field, str):
         return "the body must be a JSON object, sent with Content-Type: application/json"

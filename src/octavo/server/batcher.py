@@ -46,7 +46,7 @@ class _Job:
 
 
 class Batcher:
-    """`on_batch` hears of each batch's finished items and tokens."""
+    """Runs concurrent requests in shared batches. `on_batch` hears of each one's finished items and tokens."""
 
     def __init__(
         self, predictor: TextPredictor, threads: int, budget: int, on_batch: Callable[[int, int], None]
@@ -63,7 +63,7 @@ class Batcher:
         return self._thread.is_alive()
 
     def submit(self, items: Sequence[Texts | TokenIds], request: Request) -> Future[Answer]:
-        """For one item or more. Cancelling the future drops the work that is left."""
+        """Queues one item or more. Cancelling the future drops the work that is left."""
         job = _Job(self._parts(items, request), len(items))
         self._arrivals.append(job)
         self._wake.set()
@@ -93,7 +93,7 @@ class Batcher:
             self._run_batch(jobs)
 
     def _run_batch(self, jobs: deque[_Job]) -> None:
-        """Leaves in `jobs` those that may have more to do, with the one whose turn is next at the front."""
+        """Runs one batch. It leaves in `jobs` those that may have more to do, with the next in turn at the front."""
         parts: list[ItemWindow] = []
         served: dict[int, _Job] = {}
         tokens = 0

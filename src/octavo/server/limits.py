@@ -9,7 +9,7 @@ from octavo.errors import positive_integer
 
 @dataclass(frozen=True)
 class Limits:
-    """The first two are for one request, and the next two for all that have been accepted and not yet answered."""
+    """The server's limits. The first two are for one request, and the next two for all that await an answer."""
 
     max_body_bytes: int = 4_000_000
     max_items: int = 2048
@@ -27,5 +27,5 @@ class Limits:
 
     @property
     def max_characters(self) -> int:
-        """In one request's items. A query or a prompt counts once for each, so this can pass the body's size."""
+        """The most characters in a request's items. A query or a prompt counts once for each of them."""
         return 4 * self.max_body_bytes

@@ -27,7 +27,7 @@ def serve(
     api_key: str | None,
     on_ready: Callable[[str], None],
 ) -> None:
-    """On SIGTERM or Ctrl-C it answers the requests that it has accepted, and then returns."""
+    """Serves until SIGTERM or Ctrl-C, and then answers the requests that it has accepted before it returns."""
     with _listen(host, port) as listener, contextlib.closing(Service(models, limits)) as service:
         config = uvicorn.Config(
             make_app(service, api_key),

@@ -27,7 +27,7 @@ def is_openai(path: str) -> bool:
 
 
 def invalid(path: str, message: str) -> Refusal:
-    """The two APIs differ in their status for a request that makes no sense."""
+    """The reply to a request that makes no sense. The two APIs differ in its status."""
     return Refusal(400 if is_openai(path) else 422, message)
 
 

@@ -62,7 +62,7 @@ class Service:
             served.batcher.close()
 
     def pick(self, http: Request, name: str | None, tasks: Sequence[str] = ()) -> Served:
-        """The model for a request: the named one, or else the first that does the earliest of `tasks`, if any are given.
+        """The model for a request: the named one, or else the first that does the earliest of any `tasks`.
 
         Clients often send another service's model name, so an unknown one is an error only if there is a choice.
         """

@@ -130,7 +130,7 @@ def _written_node(node: ir.Node) -> schema.Node:
         node,
         attrs={name: _spelled(value) for name, value in node.attrs.items() if (name, value) not in defaults.items()},
         casts={slot: _as(schema.Cast, cast, format=str(cast.format)) for slot, cast in node.casts.items()},
-        origin=_as(schema.Origin, node.origin),
+        origin=None if node.origin == ir.Origin() else _as(schema.Origin, node.origin),
     )
 
 
@@ -226,7 +226,7 @@ def _read_node(written: schema.Node) -> ir.Node:
             for name, value in written.attrs.items()
         },
         casts={slot: _as(ir.Cast, cast, format=parse_format(cast.format)) for slot, cast in written.casts.items()},
-        origin=_as(ir.Origin, written.origin),
+        origin=_as(ir.Origin, written.origin) if written.origin else ir.Origin(),
     )
 
 

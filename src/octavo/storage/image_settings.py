@@ -13,7 +13,7 @@ MOST_PIXELS = 1 << 26  # of a resized image; a thin strip grows long when its sh
 
 @dataclass(frozen=True)
 class Preparation:
-    """An image is resized, has `size` cut from its centre, and becomes `(pixel * scale - mean) / std`.
+    """Image preprocessing: a resize, a centre crop to `size`, and then `(pixel * scale - mean) / std`.
 
     Sizes are (height, width). `resize` is such a size, or only the shorter edge, or empty. Where the margins of the
     crop cannot be equal, transformers takes the floor, and torchvision `rounds_margins` to even. A transparent pixel
@@ -44,12 +44,15 @@ class Preparation:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one prepared image, channels first."""
+        """The shape of one prepared image, channels first."""
         return (len(self.mean), *self.size)
 
     def __str__(self) -> str:
         resize, size = ("x".join(map(str, edges)) for edges in (self.resize, self.size))
-        steps = [f"{self.resample} resize to {'a shorter edge of ' * (len(self.resize) == 1)}{resize}"] * bool(resize)
-        steps += [f"centre crop to {size}"] * (resize != size)
-        steps += [f"scale {self.scale:.6g}, mean {list(self.mean)}, std {list(self.std)}"]
-        return ", ".join(steps + ["BGR"] * self.reverses_channels)
+        steps = {
+            f"{self.resample} resize to {'a shorter edge of ' if len(self.resize) == 1 else ''}{resize}": resize,
+            f"centre crop to {size}": resize != size,
+            f"scale {self.scale:.6g}, mean {list(self.mean)}, std {list(self.std)}": True,
+            "BGR": self.reverses_channels,
+        }
+        return ", ".join(step for step, is_taken in steps.items() if is_taken)

@@ -59,7 +59,7 @@ class Node(Record, frozen=True):
     inputs: tuple[str | None, ...]
     attrs: dict[str, bool | Size | float | tuple[Size, ...] | None] = {}
     casts: dict[str, Cast] = {}
-    origin: Origin = Origin()
+    origin: Origin | None = None
 
 
 class Graph(Record, frozen=True):

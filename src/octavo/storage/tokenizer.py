@@ -32,7 +32,7 @@ def parse_tokenizer(settings: TaskSettings) -> Any:
 
 
 def in_tokenizer(failure: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """The library trusts its files, and a bad one makes it panic, which is no Exception."""
+    """Turns the tokenizer's failures into our errors. A bad file makes it panic, which is no Exception."""
     try:
         return function(*arguments)
     except (KeyboardInterrupt, SystemExit):
@@ -43,7 +43,7 @@ def in_tokenizer(failure: str, function: Callable[..., Any], *arguments: Any) ->
 
 def _growth(stage: Any) -> int:
     """About how many times longer it could make a text. The library ends the process if it runs out of memory."""
-    steps = next((own for own in stage.values() if isinstance(own, list)), None)
+    steps = next((value for value in stage.values() if isinstance(value, list)), None)
     if stage.get("type") == "Sequence" and steps is not None:
         return math.prod(map(_growth, steps))
     if stage.get("type") == "Replace":

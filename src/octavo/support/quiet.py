@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """PyTorch and ExecuTorch log, warn, and print half-built graphs when they fail. Our error says what matters."""
+    """Silences PyTorch and ExecuTorch, which log, warn, and print half-built graphs when they fail."""
     before, unread = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
     try:

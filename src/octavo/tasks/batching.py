@@ -16,7 +16,7 @@ def ids_input(graph: Graph) -> str:
 
 
 def pad(windows: Sequence[Window], graph: Graph, settings: TaskSettings) -> dict[str, Array]:
-    """Always on the right, where padding moves no position."""
+    """A batch's inputs, padded on the right, where padding moves no position."""
     lengths = np.array([len(window.ids) for window in windows])
     least = graph.limits["tokens"].least if "tokens" in graph.limits and "attention_mask" in graph.inputs else 1
     real = np.arange(max(lengths.max(), least)) < lengths[:, None]
@@ -33,7 +33,7 @@ def pad(windows: Sequence[Window], graph: Graph, settings: TaskSettings) -> dict
 
 
 def batches(lengths: Sequence[int], budget: int, may_pad: bool) -> Iterator[list[int]]:
-    """Indices of similar lengths, whose padded size is within the budget unless one is over it alone."""
+    """Groups indices into batches of similar lengths, within a budget of padded tokens unless one exceeds it alone."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         if batch and (

@@ -17,14 +17,14 @@ from octavo.storage.image_settings import MOST_PIXELS, RESAMPLINGS, Preparation
 
 
 def is_image(item: Any) -> bool:
-    """Whether it is a form that `prepare` takes, sound or not."""
+    """Whether a value is of a type that `prepare` takes. It may still be a damaged image."""
     if isinstance(item, Mapping):  # as Hugging Face's data sets store one
         return is_image(item.get("bytes") or item.get("path"))
     return isinstance(item, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(item, "getexif")
 
 
 def prepare(source: Any, settings: Preparation) -> Array:
-    """From a path, a file's bytes or a PIL image, which is left as it was."""
+    """The pixel values of a path, a file's bytes or a PIL image, which is left as it was."""
     import PIL.Image
     import PIL.ImageOps
 
@@ -86,7 +86,7 @@ def _fitted(image: Any, settings: Preparation) -> Any:
 
 
 def normalized(pixels: Array, settings: Preparation) -> Array:
-    """From [channels, height, width] bytes."""
+    """Rescales and normalizes an image of [channels, height, width] bytes."""
     levels = (np.arange(256) * settings.scale).astype(np.float32)
     planes = [
         ((levels - np.float32(mean)) / np.float32(std))[plane]

@@ -28,7 +28,7 @@ def perplexity(log_probability: float, tokens: int) -> float | None:
 
 
 class LanguageModeling(TextTask):
-    """Each token is scored given those before it. The first token and the prompt are only context.
+    """Scores each token given those before it. The first token and the prompt are only context.
 
     The plan stops before the head, which then takes a few tokens at a time, since their logits span the vocabulary.
     """

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Results:
-    """A bad item's ItemError is raised, or with `keep_errors`, is its result."""
+    """The results of one `predict`. A bad item's ItemError is raised, or with `keep_errors`, is its result."""
 
     def __init__(self, items: Any, keep_errors: bool) -> None:
         if isinstance(items, str | bytes | Mapping) or not np.iterable(items):

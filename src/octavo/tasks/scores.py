@@ -19,17 +19,18 @@ class Scores:
         highest = builder.reduce("max", logits, 1)
         total = builder.reduce("sum", builder.apply("exp", builder.apply("sub", logits, highest)), 1)
         outputs["log_sum_exp"] = builder.apply("add", highest, builder.apply("log", total))
-        engine = Engine(builder.graph(outputs), threads=1, isa=isa)
-        self._plans = {name: engine.plan({name: value}) for name, value in outputs.items()}
+        self._engine = Engine(builder.graph(outputs), threads=1, isa=isa)
 
     def __call__(self, activation: str, logits: Array) -> Array:
-        """Along the last axis."""
+        """Applies a score function, such as softmax, along the last axis."""
         if activation == "none":
             return logits
         rows = logits.reshape(-1, logits.shape[-1])
-        return self._plans[activation].run({"logits": rows})[activation].reshape(logits.shape)
+        return self._run(activation, rows).reshape(logits.shape)
 
     def log_probabilities(self, logits: Array, classes: Array, threads: int) -> Array:
-        """Of one class in each row."""
-        totals = self._plans["log_sum_exp"].run({"logits": logits}, threads)["log_sum_exp"]
-        return logits[np.arange(len(logits)), classes] - totals[:, 0]
+        """The log-softmax of one class in each row."""
+        return logits[np.arange(len(logits)), classes] - self._run("log_sum_exp", logits, threads)[:, 0]
+
+    def _run(self, name: str, logits: Array, threads: int | None = None) -> Array:
+        return self._engine.plan({name: self._engine.graph.outputs[name]}).run({"logits": logits}, threads)[name]

@@ -57,7 +57,7 @@ ItemWindow = tuple[Item, int]  # an item, and the index of one of its windows
 
 
 class Task:
-    """The class describes a task. An instance does it for one model."""
+    """A task, such as text classification. The class describes it, and an instance does it for one model."""
 
     name: ClassVar[str]
 
@@ -82,9 +82,7 @@ class Task:
 
     # Comparing and pruning.
     argmax_is_answer: ClassVar[bool] = True  # whether a row's highest output is a prediction
-    summary_options: ClassVar[Mapping[str, Any] | None] = (
-        None  # if set, `summary` of predict's result is the prediction
-    )
+    summary_options: ClassVar[Mapping[str, Any] | None] = None  # if set, `summary` of a result is the prediction
     decision_field: ClassVar[str | None] = None  # the result's field that pruning should leave unchanged
     gives_logits: ClassVar[bool] = False  # whether distillation takes a softmax, whatever the settings' activation
 

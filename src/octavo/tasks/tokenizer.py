@@ -52,7 +52,7 @@ class Tokens:
         return Window([self.ids[place] for place in places], [self._type_ids[place] for place in places], places)
 
     def truncated(self, limit: int | None, from_left: bool) -> Window:
-        """Cuts the longer text first, as transformers does."""
+        """The one window that fits the limit. It cuts the longer text first, as transformers does."""
         if limit is None or len(self.ids) <= limit:
             return self.whole()
         special, *texts = self.parts()
@@ -108,16 +108,16 @@ class TextTokenizer:
         return self.encode(text, pair)
 
     def from_ids(self, ids: list[int]) -> Tokens:
-        """Ids that a client made, special ones included. Truncation keeps a special token at either end."""
+        """Tokens from a client's ids, special ones included. Truncation keeps a special token at either end."""
         size = self.backend.get_vocab_size()
-        for outside in (token for token in ids if not 0 <= token < size):
-            raise OctavoError(f"the token id {outside} is outside the vocabulary of {size}")
+        if outside := [token for token in ids if not 0 <= token < size]:
+            raise OctavoError(f"the token id {outside[0]} is outside the vocabulary of {size}")
         special = self.encode("").ids
         sequences = [None if place in (0, len(ids) - 1) and token in special else 0 for place, token in enumerate(ids)]
         return Tokens(SimpleNamespace(ids=ids, type_ids=[0] * len(ids), sequence_ids=sequences))
 
     def prompt_length(self, prompt: str) -> int:
-        """Counts a leading special token and not a trailing one, as sentence-transformers does."""
+        """A prompt's tokens, with a leading special token and no trailing one, as sentence-transformers counts."""
         special = self.encode(prompt).encoding.special_tokens_mask
         return len(special) - special[-1] if prompt and special else 0
 

@@ -47,7 +47,7 @@ _NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
 
 
 class File(NamedTuple):
-    """`path` is None for standard input. `name` is for messages, and its suffix gives the format."""
+    """A data file, or standard input if `path` is None. `name` is for messages, and its suffix gives the format."""
 
     path: Path | None
     name: str

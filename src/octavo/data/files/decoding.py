@@ -68,7 +68,7 @@ class Text:
             raise OctavoError(f"{self.name} is not valid {self._encoding.upper()}. Save it as UTF-8.") from None
 
     def _choose_encoding(self, first: str, most: int) -> None:
-        """By the lines from the first that is not ASCII, since one alone may be damaged, or be UTF-8 by chance."""
+        """Picks the encoding from several lines that are not ASCII, since one may be damaged, or UTF-8 by chance."""
         ahead, size = [], 0
         while size < _AHEAD and (line := self._next(most)):
             ahead.append(line)

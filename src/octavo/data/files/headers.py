@@ -25,7 +25,7 @@ class Record(NamedTuple):
 
     @property
     def is_solid(self) -> bool:
-        """Unlike a title, which has only its first cell."""
+        """Whether the record fills several cells, unlike a title, which has only its first."""
         return any(cell.strip() for cell in self.cells[1:])
 
     @property
@@ -48,7 +48,7 @@ def _records(lines: Sequence[str], delimiter: str) -> Iterator[Record]:
 
 
 def find_header(lines: Sequence[str], delimiters: str, columns: Collection[str]) -> Record | None:
-    """`columns` are those that the user named."""
+    """Finds a table's header among its first records. `columns` are those that the user named."""
     tables = [records for delimiter in delimiters if (records := list(_records(lines, delimiter)))]
     chosen = set(map(field_name, columns))
     named = [header for records in tables if (header := _named_header(records, chosen))]
@@ -76,13 +76,15 @@ def _named_header(records: Sequence[Record], chosen: Collection[str]) -> Record 
         above, below = records[:index], records[index + 1 : index + 2]
         if record.is_solid:
             rivals = [
-                own for own in above if len(own.cells) == len(record.cells) and own.is_solid and own.has_only_names
+                other
+                for other in above
+                if len(other.cells) == len(record.cells) and other.is_solid and other.has_only_names
             ]
-            has_rival = any(record.is_spaced or not own.is_spaced for own in rivals)  # a comma in prose has a space
+            has_rival = any(record.is_spaced or not other.is_spaced for other in rivals)  # a comma in prose has a space
             is_data = has_rival or (lone is not None and not record.has_only_names)
             if record.names(chosen) or not is_data:
                 return record
-        elif len(record.cells) == 1 or not any(own.is_solid for own in below):
+        elif len(record.cells) == 1 or not any(other.is_solid for other in below):
             is_data = index > 1 and above[-1].end == record.start and not record.names(chosen)
             lone = lone or (None if is_data else record)
     return lone

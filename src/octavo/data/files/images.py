@@ -13,7 +13,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".gif", ".t
 
 
 def image_row(name: str, takes_images: bool) -> Row:
-    """Its label is its folder's name, as where each class has a folder."""
+    """The row for an image file. Its label is its folder's name, as where each class has a folder."""
     if not takes_images:
         raise OctavoError(f"{name} is an image, and the model has no image processor to prepare it with")
     path = Path(os.path.abspath(name))
@@ -22,7 +22,7 @@ def image_row(name: str, takes_images: bool) -> Row:
 
 
 def with_image_paths(rows: Iterator[Row], folder: Path) -> Iterator[Row]:
-    """A relative path starts at the data file's `folder`, or at images/ there, or at the working folder."""
+    """Resolves relative image paths from the data file's `folder`, images/ there, or the working folder."""
     for row in rows:
         given = row.fields.get("image")
         if isinstance(given, str) and given and "://" not in given:

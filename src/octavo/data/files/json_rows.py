@@ -53,7 +53,7 @@ def _json_lines(text: Text) -> Iterator[Row]:
 
 
 def _reason(error: Exception) -> str:
-    """Without a position, which would count from the wrong place."""
+    """A JSON error's message without its position, which would count from the wrong place."""
     return error.msg.removesuffix(" starting at") if isinstance(error, json.JSONDecodeError) else first_line(error)
 
 

@@ -10,12 +10,12 @@ KNOWN_FIELDS = ("text", "text_pair", "question", "context", "tokens", "image", "
 
 
 def field_name(spelling: str) -> str:
-    """Names match whatever their case and spacing."""
+    """A column's name in a normal form, so that names match whatever their case and spacing."""
     return spelling.strip().lower().replace(" ", "_")
 
 
 class Row(NamedTuple):
-    """`fields` has each column under its field name, and under its own spelling too.
+    """One row of a data file. `fields` has each column under its field name, and under its own spelling too.
 
     A row that could not be read keeps its place, and has a `fault`. Where --column has filled a field, `columns`
     has the row as the file did.
@@ -35,6 +35,6 @@ class Row(NamedTuple):
         return self.columns or self.fields
 
     def get(self, column: str) -> Any:
-        """The file's own value."""
+        """A column's value as the file has it."""
         columns = self.as_read
         return columns[column] if column in columns else columns.get(field_name(column))

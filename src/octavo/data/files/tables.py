@@ -20,7 +20,7 @@ _WHOLE_LINE = "\x1f"  # the delimiter of a table with one column, whose commas n
 
 
 def read_table(text: Text, delimiters: str, columns: Collection[str]) -> Iterator[Row]:
-    """`columns` are those that the user named, which mark the header as the known fields do."""
+    """The rows of a CSV or TSV file. `columns`, which the user named, mark the header as known fields do."""
     csv.field_size_limit(2**31 - 1)
     head = list(itertools.islice(text, _SAMPLE_LINES))
     if not "".join(head).strip():
@@ -44,7 +44,7 @@ def read_table(text: Text, delimiters: str, columns: Collection[str]) -> Iterato
 
 
 def _rows(text: Text, header: Record, is_lenient: bool) -> Iterator[Row]:
-    """If it `is_lenient`, quotes that make no sense as quoting are only text, as they often are in a .tsv file."""
+    """Parses records. If `is_lenient`, quotes that make no sense as quoting are text, as they often are in TSV."""
     names, width, number = [name.strip() for name in header.cells], len(header.cells), header.end + 1
     delimiter = header.delimiter if width > 1 else _WHOLE_LINE
 
@@ -70,7 +70,7 @@ def _rows(text: Text, header: Record, is_lenient: bool) -> Iterator[Row]:
                 raise OctavoError(f"{where}: {fault}")
             elif not fault:
                 cells = unquoted
-                if may_be_plain and len(record) > 1 and all(own.count(delimiter) == width - 1 for own in record):
+                if may_be_plain and len(record) > 1 and all(line.count(delimiter) == width - 1 for line in record):
                     message = f"{where}: quotes join {len(record)} lines into one row, though each could be a row"
                     warnings.warn(message, DataWarning, stacklevel=1)
         number += len(record)

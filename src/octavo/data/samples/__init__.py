@@ -70,11 +70,11 @@ class Samples:
         masks = {name: np.array(array) for name, array in stand_in.items() if self._graph.inputs[name].is_mask}
         for mask in masks.values():  # an example often has no padding, and real inputs will
             mask[-1, mask.shape[1] // 2 + 1 :] = not mask[-1, 0]
-        return [stand_in, *[{**stand_in, **masks}] * bool(masks)]
+        return [stand_in, {**stand_in, **masks}] if masks else [stand_in]
 
     @property
     def _image_shape(self) -> tuple[int, ...] | None:
-        """One image's, if the model has a processor, or has no example and takes what can only be images."""
+        """The shape of one image, if the model has a processor, or has no example and can only take images."""
         if self._reader.image:
             return self._reader.image.shape
         kind, *others = (spec.type for spec in self._graph.inputs.values())
@@ -95,7 +95,7 @@ class Samples:
             return dict(zip(self._graph.inputs, Signature(self._graph).bind(self._example)[0], strict=True))
         lengths = {name: _STAND_IN_ROWS if name == "batch" else _STAND_IN_LENGTH for name in self._graph.limits}
         return made_up_inputs(
-            self._graph, {name: own.nearest(lengths[name]) for name, own in self._graph.limits.items()}
+            self._graph, {name: allowed.nearest(lengths[name]) for name, allowed in self._graph.limits.items()}
         )
 
     def _built_in(self, passages: Sequence[sample_text.Passage]) -> Iterator[Sample]:

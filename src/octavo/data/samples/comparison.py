@@ -23,7 +23,7 @@ def outputs_read(names: Iterable[str], task: str | None) -> list[str]:
 
 
 class Comparison:
-    """Each figure is the worst among the outputs that the task reads, over real tokens, in dB."""
+    """Measures signal-to-noise in dB on samples: the worst among the outputs that the task reads, on real tokens."""
 
     def __init__(self, engine: Engine, task: str | None, samples: Iterable[Any]) -> None:
         graph, self._plan = engine.graph, engine.plan()
@@ -37,7 +37,7 @@ class Comparison:
         return worst_decibels((name, theirs, ours) for name, ours, theirs in self._pairs(map(original, self.inputs)))
 
     def decibels_of(self, results: Iterable[Mapping[str, Array]]) -> float:
-        """With the graph as the original. There is one result for each of `inputs`."""
+        """The signal-to-noise of results against this graph's. There is one result for each of `inputs`."""
         return worst_decibels(self._pairs(results))
 
     def _pairs(self, results: Iterable[Mapping[str, Array]]) -> Iterator[tuple[str, Array, Array]]:

@@ -8,7 +8,7 @@ from octavo.graph.ir import Array
 
 
 def made_up_image(seed: int, height: int, width: int) -> Array:
-    """[height, width, 3] bytes with the statistics of a photograph: shaded discs of all sizes, which hide each other.
+    """A synthetic image with a photograph's statistics, as [height, width, 3] bytes: shaded discs that overlap.
 
     This is the "dead leaves" model. A density of radii that falls with their cube makes it alike at every scale.
     """

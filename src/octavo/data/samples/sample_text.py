@@ -20,7 +20,7 @@ class Passage(NamedTuple):
 
 
 def _passages(blocks: str) -> tuple[Passage, ...]:
-    """Blocks are separated by blank lines, and each one's first line is its question."""
+    """The built-in questions and passages. Blank lines part the blocks, and each one's first line is its question."""
     lines = (block.strip().splitlines() for block in blocks.split("\n\n"))
     return tuple(Passage(question, " ".join(text)) for question, *text in lines)
 

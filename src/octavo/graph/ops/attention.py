@@ -24,7 +24,6 @@ from octavo.formats import INT8_CHANNEL, INT8_TOKEN, UINT8_TOKEN
 from octavo.graph.ir import Array, Cast, Following, Graph, Trait, Type
 from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_floats, op
 
-QUERY, KEY, VALUE, KEY_MASK, BIAS, DISTANCE_BIAS = range(6)
 QUERY_KEY_VALUE = ("query", "key", "value")
 
 # A score this low leaves a key no weight at all in float32. It is the mildest mask that models use.

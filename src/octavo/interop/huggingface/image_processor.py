@@ -30,7 +30,7 @@ def find_preparation(repository: Repository, channels: int = 3) -> Preparation |
 
 
 def load_preparation(source: Any, trust_remote_code: bool, channels: int = 3) -> Preparation:
-    """From a hub name, a folder or a processor object."""
+    """The image preparation of a hub name, a folder or a processor object."""
     if not isinstance(source, str | os.PathLike):
         return _from_processor(getattr(source, "image_processor", source), channels)
     found = find_preparation(Repository(os.path.expanduser(source), trust_remote_code=trust_remote_code), channels)
@@ -40,7 +40,7 @@ def load_preparation(source: Any, trust_remote_code: bool, channels: int = 3) ->
 
 
 def _from_timm(settings: Mapping[str, Any]) -> Preparation:
-    """As timm's transform for evaluation, at the size that the model was trained on."""
+    """The preparation of timm's evaluation transform, at the size that the model was trained on."""
     try:
         _, *size = map(int, settings["input_size"])
         mode, larger = (
@@ -58,7 +58,7 @@ def _from_timm(settings: Mapping[str, Any]) -> Preparation:
 
 
 def _from_processor(processor: Any, channels: int) -> Preparation:
-    """Processors are code, so what their settings seem to say is tried against what they do."""
+    """The preparation that a processor's settings describe, tried against it, since a processor is code."""
     if not isinstance(processor, transformers.BaseImageProcessor):
         raise OctavoError(
             f"image_processor must be a name, a folder or a transformers image processor: {processor!r:.60}"
@@ -112,7 +112,7 @@ def _read_fields(fields: Mapping[str, Any], name: str, channels: int) -> Prepara
 
 
 def _agree(processor: Any, preparation: Preparation, size: tuple[int, int]) -> bool:
-    """On noise, which shows any shift or other filter. Resizing in torchvision rounds a few pixels another way."""
+    """Whether both prepare noise alike, which shows any shift or filter. torchvision rounds a few pixels apart."""
     noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     image = PIL.Image.fromarray(noise if preparation.shape[0] == 3 else noise[..., 0])
     ours, theirs = prepare(image, preparation), np.asarray(processor(image)["pixel_values"][0])

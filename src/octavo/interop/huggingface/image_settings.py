@@ -19,7 +19,7 @@ _POOLED_OUTPUTS = ("image_embeds", "pooler_output", "sentence_embedding")
 def prepare_for_images(
     graph: Graph, image: Preparation, task: str | None, config: Any
 ) -> tuple[Graph, TaskSettings | None]:
-    """The graph and settings of a vision model. With no task, it is a classifier if it can be, or else only has `run`."""
+    """A vision model's graph and settings. With no task, it is a classifier if it can be one."""
     if task is None and not ImageClassification.fits_outputs(graph):
         return graph, None
     kind = task_class(task_class(task).for_images or task) if task else ImageClassification

@@ -57,7 +57,7 @@ class Repository:
         )
 
     def json(self, file: str) -> Any:
-        """None if there is no such file."""
+        """A JSON file's contents, or None if there is no such file."""
         path = self.path(file)
         try:
             return None if path is None else json.loads(path.read_text(encoding="utf-8-sig"))
@@ -75,10 +75,10 @@ class Repository:
                     return dict(read(path))
                 except Exception as error:
                     raise OctavoError(f"cannot read {file} in {self.name}: {first_line(error)}") from error
-        raise OctavoError(f"{f'the module {folder!r} of ' * bool(folder)}{self.name} has no weights file")
+        raise OctavoError(f"{f'the module {folder!r} of ' if folder else ''}{self.name} has no weights file")
 
     def check_settings(self, file: str) -> None:
-        """Refuses those that would have transformers open a path outside the folder, or fetch a kernel's code."""
+        """Refuses settings that would have transformers open a path outside the folder, or fetch a kernel's code."""
         settings = self.json(file)
         for key, value in settings.items() if isinstance(settings, dict) else ():
             if key in _FILE_LISTS and isinstance(value, list):

@@ -38,7 +38,7 @@ class SentenceModule:
 
 
 def default_pooling(config: Any) -> tuple[SentenceModule]:
-    """As sentence-transformers chooses for a model that lists no modules."""
+    """The pooling that sentence-transformers chooses for a model that lists no modules."""
     architecture = (getattr(config, "architectures", None) or [""])[0]
     is_causal = architecture.endswith("ForCausalLM") and getattr(config, "is_causal", True)
     return (SentenceModule("Pooling", config={"pooling_mode": "lasttoken" if is_causal else "mean"}),)

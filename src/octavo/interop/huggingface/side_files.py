@@ -25,14 +25,14 @@ _FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENI
 
 
 def write_beside(folder: Path, graph: Graph, settings: TaskSettings | None) -> list[str]:
-    """Returns notes for the user. A file is replaced or removed only if it is just as an earlier export wrote it."""
+    """Writes an export's side files, and returns notes. It replaces only files just as an earlier export left them."""
     files, notes = _files(graph, settings) if settings else ({}, [])
     recorded, found = _read_record(folder), {name: _digest(folder / name) for name in _FILES}
     ours = {name for name, digest in recorded.items() if digest and found[name] == digest}
     theirs = [name for name in _FILES if found[name] is not None and name not in ours]
     if theirs and not recorded:  # another model's folder, whose files ours would be mistaken for a part of
         note = f"{folder / theirs[0]} exists already, so the model's config and its other files were not written there."
-        return [note] * bool(files)
+        return [note] if files else []
 
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     changed = [name for name in _FILES if found[name] != digests.get(name)]
@@ -67,7 +67,7 @@ def _read_record(folder: Path) -> dict[str, str]:
 
 
 def _digest(path: Path) -> str | None:
-    """None if nothing is there, and empty for what cannot be a file of ours."""
+    """A file's SHA-256. It is None if nothing is there, and empty for what cannot be a file of ours."""
     if not os.path.lexists(path):
         return None
     try:
@@ -77,7 +77,7 @@ def _digest(path: Path) -> str | None:
 
 
 def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list[str]]:
-    """With notes on what they cannot say."""
+    """The side files by name, with notes on what they cannot say."""
     describes_task = not _has_layers_after_pooling(graph)
     notes = [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
     files = {"config.json": _config(settings, describes_task)} | (_pipeline(settings, graph) if describes_task else {})
@@ -85,10 +85,11 @@ def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list
         files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(settings, graph)}
     else:
         files[_PROCESSOR] = _processor_config(settings.image)
-        notes += [
-            f"{_PROCESSOR} may put an image's crop one pixel from where timm does."
-        ] * settings.image.rounds_margins
-    spelled = {name: own if isinstance(own, str) else json.dumps(own, indent=2) for name, own in files.items()}
+        if settings.image.rounds_margins:
+            notes.append(f"{_PROCESSOR} may put an image's crop one pixel from where timm does.")
+    spelled = {
+        name: content if isinstance(content, str) else json.dumps(content, indent=2) for name, content in files.items()
+    }
     return {name: content.encode() for name, content in spelled.items()}, notes
 
 
@@ -121,14 +122,11 @@ def _has_layers_after_pooling(graph: Graph) -> bool:
 
 def _tokenizer_config(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
     tokenizer = parse_tokenizer(settings)
+    segments = ["token_type_ids"] if settings.uses_token_types and "token_type_ids" in graph.inputs else []
     fields = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": settings.max_length,
-        "model_input_names": [
-            "input_ids",
-            *["token_type_ids"] * (settings.uses_token_types and "token_type_ids" in graph.inputs),
-            "attention_mask",
-        ],
+        "model_input_names": ["input_ids", *segments, "attention_mask"],
         "truncation_side": "left" if settings.truncates_left else "right",
         "pad_token": tokenizer.id_to_token(settings.pad_id),
         "mask_token": None if settings.mask_id is None else tokenizer.id_to_token(settings.mask_id),

@@ -26,7 +26,7 @@ def timm_works() -> bool:
 
 
 def build_resnet(repository: Repository, fields: Mapping[str, Any], with_head: bool) -> Any:
-    """`fields` are those of timm's config.json."""
+    """The ResNet that the fields of timm's config.json describe."""
     architecture = fields.get("architecture")
     if architecture not in _PLAIN or fields.get("model_args") or fields.get("global_pool", "avg") != "avg":
         raise OctavoError(

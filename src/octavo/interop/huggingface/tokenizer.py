@@ -18,7 +18,7 @@ _NO_LIMIT = 10**9  # transformers writes 1e30 for "none"
 
 
 def find_tokenizer(repository: Repository, folder: str = "") -> Any:
-    """None if there is none. Given no files, transformers would make an empty tokenizer without a word."""
+    """A repository's tokenizer, or None. Given no files, transformers would silently make an empty one."""
     if not any(repository.path(str(Path(folder, file))) for file in TOKENIZER_FILES):
         return None
     for file in ("config.json", "tokenizer_config.json"):
@@ -27,7 +27,7 @@ def find_tokenizer(repository: Repository, folder: str = "") -> Any:
 
 
 def load_tokenizer(source: Any, trust_remote_code: bool) -> Any:
-    """From a hub name, a folder, a tokenizer.json or a tokenizer object."""
+    """The tokenizer of a hub name, a folder, a tokenizer.json or a tokenizer object."""
     if not isinstance(source, str | os.PathLike):
         return source
     if Path(source).is_file():
@@ -47,17 +47,17 @@ def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
         raise OctavoError(
             f"{type(tokenizer).__name__} is not backed by the `tokenizers` library. Give a tokenizer that is."
         )
-    own = tokenizers.Tokenizer.from_str(backend.to_str())
-    limit = getattr(tokenizer, "model_max_length", None) or (own.truncation or {}).get("max_length")
-    pad_id = getattr(tokenizer, "pad_token_id", None) or (own.padding or {}).get("pad_id", 0)
-    own.no_truncation()
-    own.no_padding()
+    copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    limit = getattr(tokenizer, "model_max_length", None) or (copy.truncation or {}).get("max_length")
+    pad_id = getattr(tokenizer, "pad_token_id", None) or (copy.padding or {}).get("pad_id", 0)
+    copy.no_truncation()
+    copy.no_padding()
     if lowercase:
-        steps = [tokenizers.normalizers.Lowercase(), *([] if own.normalizer is None else [own.normalizer])]
-        own.normalizer = tokenizers.normalizers.Sequence(steps)
-    masks = (getattr(tokenizer, "mask_token_id", None), own.token_to_id("[MASK]"), own.token_to_id("<mask>"))
+        steps = [tokenizers.normalizers.Lowercase(), *([] if copy.normalizer is None else [copy.normalizer])]
+        copy.normalizer = tokenizers.normalizers.Sequence(steps)
+    masks = (getattr(tokenizer, "mask_token_id", None), copy.token_to_id("[MASK]"), copy.token_to_id("<mask>"))
     return TaskSettings(
-        own.to_str(),
+        copy.to_str(),
         max_length=int(limit) if limit and limit < _NO_LIMIT else None,
         pad_id=pad_id,
         mask_id=next((mask for mask in masks if mask is not None), None),

@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 
 
 class Order(NamedTuple):
-    """How to get the matrices of one key, should they need packing, and how many weights they have."""
+    """An order for one key's matrices: how to get them, should they need packing, and how many weights they have."""
 
     matrices: Callable[[], Iterable[Matrix]]
     size: int
@@ -49,7 +49,7 @@ class WeightStore:
         self._packing = threading.Lock()
 
     def share_through_cache(self, checksum: str, pool: Mapping[str, Array | Codes], copy: MappedFile) -> None:
-        """For a model from a file: its checksum, its constants by their names there, and the cache's copy of it."""
+        """Uses the cache, given the model file's checksum, its constants by name, and the cache's copy of it."""
         self._cache, self._copy = PackedCache(checksum, self.isa, self._files), copy
         self._names = {id(constant): (name, constant) for name, constant in pool.items()}
         self._files.append(copy)
@@ -80,7 +80,7 @@ class WeightStore:
             file.check_unchanged()
 
     def _pack(self, orders: Mapping[str, Order], threads: int) -> Packed:
-        """Packing is the largest part of lowering, so threads share it."""
+        """Packs these matrices on several threads, since that is the largest part of lowering."""
         size, packed = sum(order.size for order in orders.values()), Packed()
         packers = [
             _core.WeightPacker(self.isa) for _ in range(min(threads, _MOST_PACKERS, 1 + size // _VALUES_PER_PACKER))
