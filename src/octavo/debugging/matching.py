@@ -156,7 +156,7 @@ def _by_origin(layers: Iterable[Layer], dropped: int) -> dict[tuple[str, str], l
 
 
 def _up_to_same_point(side: _Side, layer: Layer, other_side: _Side, other: Layer) -> Run:
-    """The layer, and those after it that the other side has fused or folded into its upstream."""
+    """The layer, and those after it that the other side has fused or folded into its own."""
     run: Run = (layer,)
     next_there = other_side.follower((other,))
     hidden = [family for family in other.may_hide if next_there is None or next_there.family != family]

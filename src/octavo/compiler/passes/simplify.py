@@ -82,7 +82,7 @@ def _merge_views(builder: Builder, node: Node) -> str | None:
 def _cancel_transposes(builder: Builder, node: Node) -> str | None:
     """A chain of reshapes and transposes that leaves every element in its place is one reshape.
 
-    It is tried on numbered elements. Each named size is a prime of its other, so that no axes line up by chance.
+    It is tried on numbered elements. Each named size is a prime of its own, so that no axes line up by chance.
     """
     chain = [node] if node.has(Trait.REARRANGES) else []
     while 0 < len(chain) < _LONGEST_CHAIN and (inner := producer(builder, chain[-1].input, Trait.REARRANGES)):
@@ -201,7 +201,7 @@ def _unflatten_gathers(builder: Builder, node: Node) -> str | None:
 
 
 def _select_before_transposing(builder: Builder, node: Node) -> str | None:
-    """`x.permute(...)[i]` moves only its other part, which is how queries, keys and values leave a joint layer."""
+    """`x.permute(...)[i]` moves only its own part, which is how queries, keys and values leave a joint layer."""
     part = producer(builder, node.input, "slice") if node.op == "reshape" else None
     turn = producer(builder, part.input, "transpose") if part and part.attrs["length"] == 1 else None
     if part is None or turn is None:

@@ -239,8 +239,8 @@ def with_position_limit(graph: Graph, config: Any) -> Graph:
     lookups = [
         node
         for node in graph.nodes_of("embedding")
-        if node.input in graph.producers
-        and graph.types[node.input].rank <= 2
+        if node.operand("ids") in graph.producers
+        and graph.types[node.operand("ids")].rank <= 2
         and graph.types[node.weight].shape[0] in range(declared, declared + _POSITION_OFFSETS)
     ]
     real_token = (getattr(config, "pad_token_id", None) or 0) + 1
