@@ -90,15 +90,46 @@ void mark_usable(std::byte*, size_t, size_t) {}
 
 #ifdef OCTAVO_X86
 
+namespace {
+
+struct CpuidLeaf {
+  unsigned eax, ebx, ecx, edx;
+};
+
+// All zeros for a leaf that the CPU lacks.
+CpuidLeaf cpuid(unsigned leaf, unsigned subleaf) {
+  CpuidLeaf found{};
+  __get_cpuid_count(leaf, subleaf, &found.eax, &found.ebx, &found.ecx, &found.edx);
+  return found;
+}
+
+// XCR0, which has a bit for each set of registers that the system saves. It faults without OSXSAVE.
+unsigned saved_registers() {
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+}  // namespace
+
+// Asks the CPU itself, since __builtin_cpu_supports reports nothing for vendors such as Hygon and Zhaoxin.
 CpuFeatures cpu_features() {
+  constexpr unsigned kYmmState = 0x06, kAvxVnni = 1 << 4;
+#ifdef __APPLE__
+  constexpr unsigned kZmmState = 0;  // macOS turns it on at a thread's first use
+#else
+  constexpr unsigned kZmmState = 0xE0;
+#endif
+  if (!has_all(cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA)) return {};
+  const unsigned saved = saved_registers();
+  const CpuidLeaf extended = cpuid(7, 0);
   CpuFeatures cpu{};
-  cpu.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  cpu.avx512_vnni = cpu.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                    __builtin_cpu_supports("avx512vnni");
-  unsigned a, b, c, d;  // not every compiler has a name for this one
-  cpu.avx_vnni = cpu.avx2 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
-                 __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+  cpu.avx2 = has_all(saved, kYmmState) && has_all(extended.ebx, bit_AVX2);
+  cpu.avx_vnni = cpu.avx2 && extended.eax >= 1 && has_all(cpuid(7, 1).eax, kAvxVnni);
+  cpu.avx512_vnni = cpu.avx2 && has_all(saved, kZmmState) && has_all(extended.ecx, bit_AVX512VNNI) &&
+                    has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   return cpu;
 }
 

@@ -29,3 +29,41 @@ def test_a_vector_unit_has_no_shared_or_start_up_function_that_an_older_cpu_coul
     symbols = [line.split(maxsplit=2) for line in run("nm", "-C", "--defined-only", tmp_path / "unit.o").splitlines()]
     assert any("Kernels" in name for _, _, name in symbols)
     assert [name for _, kind, name in symbols if kind in "TW" or name.startswith("_GLOBAL__sub_I")] == []
+
+
+@pytest.fixture(scope="module")
+def feature_printer(tmp_path_factory):
+    need("c++")
+    program = tmp_path_factory.mktemp("features") / "cpu_features"
+    sources = ["native/tests/cpu_features.cpp", "native/engine/platform.cpp"]
+    run("c++", "-std=c++17", "-DOCTAVO_X86", "-Inative", "-pthread", *sources, "-o", program)
+    return program
+
+
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ("Haswell", ["avx2"]),
+        ("Dhyana", ["avx2"]),  # Hygon's
+        ("Haswell,vendor=CentaurHauls", ["avx2"]),  # Zhaoxin has these two names
+        ("Haswell,vendor=  Shanghai  ", ["avx2"]),
+        ("Haswell,-fma", []),
+        ("Haswell,-xsave", []),  # as if the system did not save the wide registers
+        ("Haswell,level=4", []),
+        ("SandyBridge", []),
+        ("Nehalem", []),
+    ],
+)
+def test_a_cpu_of_any_vendor_gets_the_kernels_that_it_can_run(feature_printer, cpu, expected):
+    need("qemu-x86_64")
+    assert run("qemu-x86_64", "-cpu", cpu, feature_printer).split() == expected
+
+
+def test_this_cpus_features_are_those_that_linux_lists(feature_printer):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512_vnni": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"},
+        "avx_vnni": {"avx_vnni"},
+        "avx2": {"avx2", "fma"},
+    }
+    assert run(feature_printer).split() == [name for name, needed in needs.items() if needed <= flags]
