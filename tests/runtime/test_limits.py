@@ -78,6 +78,19 @@ def test_memory_follows_the_cgroup(monkeypatch, tmp_path, file):
     assert system.memory_bytes() == 123456
 
 
+def test_memory_follows_the_memory_controllers_path_and_no_other(monkeypatch, tmp_path):
+    monkeypatch.setattr(system, "ROOT", tmp_path)
+    files = {
+        "proc/self/cgroup": "4:cpu,cpuacct:/other\n3:memory:/ours\n",
+        "sys/fs/cgroup/memory/other/memory.limit_in_bytes": "1000\n",
+        "sys/fs/cgroup/memory/ours/memory.limit_in_bytes": "123456\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert system.memory_bytes() == 123456
+
+
 def test_sizes_use_64_bits():
     def far_places(b, _x):
         return b.range(LENGTH, LENGTH * 2**33, 2**40)

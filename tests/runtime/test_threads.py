@@ -28,6 +28,14 @@ def in_new_process(model_file, script, **environment):
     return done.stdout.split()
 
 
+SPLIT_HIERARCHIES = {"proc/self/cgroup": "5:cpuset:/other\n4:cpu,cpuacct:/jobs/ours\n3:memory:/other\n0::/unified\n"}
+
+
+def cfs_quota(group, cpus):
+    folder = f"sys/fs/cgroup/{group}"
+    return {f"{folder}/cpu.cfs_quota_us": f"{cpus * 100000}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -45,6 +53,10 @@ def in_new_process(model_file, script, **environment):
         ),
         ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000\n", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n"}, 2),
         ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        (SPLIT_HIERARCHIES | cfs_quota("cpu,cpuacct/other", 1), 64),
+        (SPLIT_HIERARCHIES | cfs_quota("cpu,cpuacct/other", 1) | cfs_quota("cpu,cpuacct/jobs/ours", 5), 5),
+        (SPLIT_HIERARCHIES | cfs_quota("cpu/jobs", 4) | cfs_quota("cpu/unified", 1), 4),
+        (SPLIT_HIERARCHIES | cfs_quota("cpu,cpuacct", 3), 3),  # a container has its own group mounted as the root
     ],
 )
 def test_threads_follow_the_cgroup_quota(embedder_file, tmp_path, monkeypatch, files, expected):

@@ -14,18 +14,16 @@ ROOT = Path("/")
 def usable_cpus() -> int:
     """How many CPUs to use: the affinity mask's, or a cgroup's quota, rounded down since more means throttling."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [limit.split() for limit in _cgroup_files("", "cpu.max")]
-    for controller in ("cpu", "cpu,cpuacct"):
-        limits += map(
-            list, zip(*(_cgroup_files(controller, f"cpu.cfs_{part}_us") for part in ("quota", "period")), strict=True)
-        )
+    limits = [_read(group / "cpu.max").split() for group in _cgroups("")]
+    limits += [[_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")] for group in _cgroups("cpu")]
     quotas = [int(pair[0]) // int(pair[1]) for pair in limits if len(pair) == 2 and all(map(_is_count, pair))]
     return max(1, min([allowed, *quotas]))
 
 
 def memory_bytes() -> int:
     """The memory to count on: the machine's, or less under a cgroup limit."""
-    limits = [*_cgroup_files("", "memory.max"), *_cgroup_files("memory", "memory.limit_in_bytes")]
+    limits = [_read(group / "memory.max") for group in _cgroups("")]
+    limits += [_read(group / "memory.limit_in_bytes") for group in _cgroups("memory")]
     return min([_installed_memory(), *map(int, filter(_is_count, limits))])
 
 
@@ -48,8 +46,15 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _cgroup_files(controller: str, name: str) -> list[str]:
-    """One file's text in our cgroup and in each one above it. Version 2 has no folders for controllers."""
-    ours = {"/", *(line.split(":", 2)[-1] for line in _read(ROOT / "proc/self/cgroup").splitlines())}
-    groups = {above.relative_to("/") for group in ours for above in (Path("/", group), *Path("/", group).parents)}
-    return [_read(ROOT / "sys/fs/cgroup" / controller / group / name) for group in sorted(groups)]
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of our cgroup for one controller, and of each cgroup above it. Version 2's controller is "".
+
+    In version 1 each hierarchy has its own path for us, and is mounted under its controllers' names, alone or joined.
+    """
+    mounts, ours = {controller}, Path()
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if path and controller in controllers.split(","):
+            mounts.add(controllers)
+            ours = Path(path.lstrip("/"))
+    return [ROOT / "sys/fs/cgroup" / mount / group for mount in mounts for group in (ours, *ours.parents)]
