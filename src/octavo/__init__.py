@@ -7,6 +7,7 @@ from octavo import ops
 from octavo.compiler import compile, compiler_graph
 from octavo.compression.pruning import prune
 from octavo.compression.tuning import tune
+from octavo.data.files import data_file
 from octavo.debugging import compare
 from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError
 from octavo.formats import Format, cast
@@ -31,6 +32,7 @@ __all__ = [
     "compare",
     "compile",
     "compiler_graph",
+    "data_file",
     "load",
     "ops",
     "prune",

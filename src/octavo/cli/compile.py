@@ -23,6 +23,7 @@ def command(
     recipe: Annotated[str | None, typer.Option(help=_RECIPE_HELP)] = None,
     calibration: options.Calibration = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     task: options.Task = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Below this signal-to-noise, write nothing and exit with 1.")
@@ -43,12 +44,14 @@ def command(
     choose_isa()
     if column and not calibration:
         raise OctavoError("--column picks a column of the --calibration data, and there is none")
+    if encoding and not calibration:
+        raise OctavoError("--encoding is that of the --calibration data, and there is none")
     with progress_bar() as bar:
         job = bar.add_task(STAGES[0], total=len(STAGES) + 1)
         compiled = compile_and_check(
             source,
             recipe=recipe,
-            calibration=calibration and Data.find(calibration, column or ()),
+            calibration=calibration and Data.find(calibration, column or (), encoding=encoding),
             threads=threads,
             on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
             **options.for_source(locals()),

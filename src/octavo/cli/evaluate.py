@@ -17,6 +17,7 @@ def command(
     file: options.ModelFile,
     data: Annotated[str, typer.Argument(help=f"Labelled rows. {options.DATA_HELP}", show_default=False)],
     column: options.Column = None,
+    encoding: options.Encoding = None,
     prompt: options.Prompt = None,
     prompt_name: options.PromptName = None,
     max_length: options.MaxLength = None,
@@ -28,7 +29,11 @@ def command(
 ) -> None:
     """Score a model on labelled data, with its task's usual metric."""
     model = load(file, threads)
-    rows = list(without_faults(Data.find(data, column or ()).rows(wanted_by(model, instead=("question", "tokens")))))
+    rows = list(
+        without_faults(
+            Data.find(data, column or (), encoding=encoding).rows(wanted_by(model, instead=("question", "tokens")))
+        )
+    )
     chosen = options.given(
         prompt=prompt,
         prompt_name=prompt_name,

@@ -20,6 +20,7 @@ def command(
         str | None, typer.Option("--data", metavar="DATA", help="Inputs to measure on. The default is built-in text.")
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     signed_weights: Annotated[
         bool | None,
         typer.Option(
@@ -37,7 +38,7 @@ def command(
     model, chosen = load(file, threads), options.given(signed_weights=signed_weights, max_batch=max_batch)
     with progress_bar() as bar:
         job = bar.add_task("Exporting", total=None)
-        rows = data and Data.find(data, column or ())
+        rows = data and Data.find(data, column or (), encoding=encoding)
         report = export(
             contents_of(model),
             entry_of(model).engine,

@@ -46,6 +46,10 @@ Column = Annotated[
         help="The column with the text or image. Repeat it for a second text, or name a field, as in label=stars.",
     ),
 ]
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The data's encoding, such as cp1251, cp932 or gbk. Unicode needs none."),
+]
 
 DATA_HELP = (
     "JSON Lines, a JSON array, CSV, TSV, Parquet, text or an image; a folder or pattern of them; "

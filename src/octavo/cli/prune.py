@@ -31,6 +31,7 @@ def command(
         str | None, typer.Option("--eval", metavar="DATA", help="Rows to measure on, in place of a part of DATA.")
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     task: options.Task = None,
     tokenizer: options.Tokenizer = None,
     max_length: options.MaxLength = None,
@@ -43,7 +44,9 @@ def command(
     """Prune a model to 4x1 blocks and fine-tune it on its own outputs. Run it again to resume."""
     check_new_folder(output)
     threads = usable_cpus() if threads is None else positive_integer("threads", threads)
-    training_data, measuring_data = (name and Data.find(name, column or ()) for name in (data, eval_data))
+    training_data, measuring_data = (
+        name and Data.find(name, column or (), encoding=encoding) for name in (data, eval_data)
+    )
     described = SourceOptions(**options.for_source(locals()))
     checkpoint = output.resolve().with_name(f"{output.resolve().name}.checkpoint")
 

@@ -53,6 +53,7 @@ def command(
         ),
     ] = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Columns to carry through. May be repeated.")
     ] = None,
@@ -87,12 +88,12 @@ def command(
         raise OctavoError("--text-pair goes with --text. In DATA, give each row a text_pair field.")
     if (data is not None) == bool(typed):
         raise OctavoError("give either DATA, or --text, or --question with --context")
-    if typed and (column or keep):
-        raise OctavoError("--column and --keep name columns of DATA, and there is none")
+    if typed and (column or keep or encoding):
+        raise OctavoError("--column, --keep and --encoding describe DATA, and there is none")
     if on_error not in _ON_ERROR:
         raise unknown("value of --on-error", on_error, _ON_ERROR)
     kept = [name.strip() for names in keep or () for name in names.split(",")]
-    found = None if data is None else Data.find(data, column or (), kept)
+    found = None if data is None else Data.find(data, column or (), kept, encoding=encoding)
     read = [file, *(part.path for part in (found.files if found else ()) if part.path)]
     if output is not None and output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise OctavoError(f"the output {output} is also an input. Name another file.")

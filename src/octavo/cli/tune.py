@@ -29,6 +29,7 @@ def command(
     ] = None,
     calibration: options.Calibration = None,
     column: options.Column = None,
+    encoding: options.Encoding = None,
     task: options.Task = None,
     tokenizer: options.Tokenizer = None,
     image_processor: options.ImageProcessor = None,
@@ -52,12 +53,12 @@ def command(
             job = bar.add_task("Starting", total=None)
             tuned = tune_source(
                 source,
-                data=Data.find(data, column or ()),
+                data=Data.find(data, column or (), encoding=encoding),
                 max_drop=max_drop,
                 min_sqnr=min_sqnr,
                 prefer=prefer,
                 rows=rows,
-                calibration=calibration and Data.find(calibration, column or ()),
+                calibration=calibration and Data.find(calibration, column or (), encoding=encoding),
                 threads=threads,
                 on_stage=lambda stage: bar.update(job, description=stage),
                 **options.for_source(locals()),

@@ -130,7 +130,7 @@ class Job:
 
     def _journal_path(self, workspace: Workspace, data: Data, paths: Sequence[Path]) -> Path:
         model = checksum_of(self.model)
-        reading = [file.suffix for file in data.files], data.choices
+        reading = [file.suffix for file in data.files], data.choices, data.encoding
         path = workspace.journal_path(digest_of(paths, (__version__, model, sorted(self.options.items()), reading)))
         if (journals := workspace.journals()) and path not in journals:
             warnings.warn(

@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from octavo.data.files.columns import Wanted, fill_fields, parse_choices
-from octavo.data.files.decoding import DAMAGED, Text, is_damaged
+from octavo.data.files.decoding import DAMAGED, Text, check_encoding, is_damaged
 from octavo.data.files.headers import starts_a_table
 from octavo.data.files.images import IMAGE_SUFFIXES, image_row, with_image_paths
 from octavo.data.files.json_rows import holds_json, read_json
 from octavo.data.files.parquet import read_parquet
 from octavo.data.files.row import Row
 from octavo.data.files.tables import read_table
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, checked_path
 
-__all__ = ["Data", "File", "Row", "Wanted", "without_faults"]
+__all__ = ["Data", "File", "Row", "Wanted", "data_file", "without_faults"]
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -68,14 +68,24 @@ class Data:
     choices: Sequence[str] = ()
     kept: Sequence[str] = ()
     images: Sequence[File] = ()
+    encoding: str | None = None
 
     @classmethod
-    def find(cls, source: str | os.PathLike[str], choices: Sequence[str] = (), kept: Sequence[str] = ()) -> Data:
+    def find(
+        cls,
+        source: str | os.PathLike[str],
+        choices: Sequence[str] = (),
+        kept: Sequence[str] = (),
+        encoding: str | None = None,
+    ) -> Data:
         """A file, a folder's or a pattern's files in name order, or standard input for "-"."""
-        source = os.fspath(source)
+        source = checked_path(source)
+        if encoding is not None:
+            check_encoding(encoding)
         found = [File(None, "standard input")] if source == "-" else [File(path, str(path)) for path in _paths(source)]
         images = [file for file in found if file.suffix in IMAGE_SUFFIXES]
-        return cls([file for file in found if file.suffix not in IMAGE_SUFFIXES] or images, choices, kept, images)
+        files = [file for file in found if file.suffix not in IMAGE_SUFFIXES] or images
+        return cls(files, choices, kept, images, encoding)
 
     def as_read_for(self, wanted: Wanted) -> Data:
         return replace(self, files=self.images) if self.images and "image" in wanted.fields else self
@@ -88,8 +98,16 @@ class Data:
             if file.suffix in IMAGE_SUFFIXES:
                 yield image_row(file.name, takes_images)
                 continue
-            rows = fill_fields(_read(file, list(chosen.values())), file.name, wanted, chosen, kept)
+            rows = fill_fields(_read(file, list(chosen.values()), self.encoding), file.name, wanted, chosen, kept)
             yield from with_image_paths(rows, Path(file.name).parent) if takes_images else rows
+
+
+def data_file(path: str | os.PathLike[str], *, encoding: str | None = None, columns: str | Sequence[str] = ()) -> Data:
+    """A data file, folder or pattern with its `--encoding` and `--column`, to give in place of its path."""
+    choices = [columns] if isinstance(columns, str) else columns
+    if not isinstance(choices, Sequence) or not all(isinstance(choice, str) for choice in choices):
+        raise OctavoError(f"columns must be a name or a list, such as ['review', 'label=stars'], not {columns!r:.60}")
+    return Data.find(path, choices, encoding=encoding)
 
 
 def without_faults(rows: Iterator[Row]) -> Iterator[Row]:
@@ -122,25 +140,25 @@ def _paths(source: str) -> list[Path]:
     return sorted(found, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file))
 
 
-def _read(file: File, columns: Collection[str]) -> Iterator[Row]:
+def _read(file: File, columns: Collection[str], encoding: str | None) -> Iterator[Row]:
     try:
         if file.path is None:
-            yield from _read_stream(sys.stdin.buffer, file, columns)
+            yield from _read_stream(sys.stdin.buffer, file, columns, encoding)
             return
         opener: Any = gzip.open if file.name.lower().endswith(".gz") else open
         with opener(file.path, "rb") as stream:
-            yield from _read_stream(stream, file, columns)
+            yield from _read_stream(stream, file, columns, encoding)
     except (OSError, EOFError, zlib.error) as error:
         raise OctavoError(f"cannot read {file.name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _read_stream(stream: IO[bytes], file: File, columns: Collection[str]) -> Iterator[Row]:
+def _read_stream(stream: IO[bytes], file: File, columns: Collection[str], encoding: str | None) -> Iterator[Row]:
     if file.suffix in _UNREAD_SUFFIXES:
         raise OctavoError(f"cannot read {file.name}. Save it as one of: {', '.join(_SUFFIXES)}")
     if file.suffix == ".parquet":
         yield from read_parquet(stream, file.name)
         return
-    text = Text(stream, file.name)
+    text = Text(stream, file.name, encoding)
     try:
         if file.suffix in _DELIMITERS:
             yield from read_table(text, _DELIMITERS[file.suffix], columns)

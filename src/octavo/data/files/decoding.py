@@ -1,10 +1,11 @@
-"""Turns bytes into text: UTF-8, UTF-16, UTF-32 or Windows-1252.
+"""Turns bytes into text, in the encoding that the user names, or else in Unicode or Windows-1252.
 
 Bytes that mean nothing become lone surrogates, so that the reader can blame the row that holds them and go on.
 """
 
 from __future__ import annotations
 
+import codecs
 import io
 import json
 import re
@@ -13,9 +14,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import IO
 
-from octavo.errors import DataWarning, OctavoError
+from octavo.errors import DataWarning, OctavoError, first_line
 
-DAMAGED = "it has a NUL, or bytes that are not text in the file's encoding. Save the file as UTF-8."
+_ADVICE = "Name its encoding with --encoding."
+DAMAGED = f"it has a NUL, or bytes that are not text in the encoding that the file is read in. {_ADVICE}"
 
 _AHEAD = 1 << 16  # characters
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -25,17 +27,26 @@ def is_damaged(text: str) -> bool:
     return "\0" in text or (not text.isascii() and _NO_TEXT.search(text) is not None)
 
 
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise OctavoError(
+            f"unknown encoding {encoding!r}. Give one of Python's, such as utf-8, cp1251, cp932, gbk or latin-1."
+        ) from None
+
+
 class Text:
     """A stream's lines, with their endings. The stream is the caller's to close."""
 
-    def __init__(self, stream: IO[bytes], name: str) -> None:
+    def __init__(self, stream: IO[bytes], name: str, encoding: str | None) -> None:
         self.name = name
         buffered = stream if hasattr(stream, "peek") else io.BufferedReader(stream)  # type: ignore[type-var]
-        self._encoding = json.detect_encoding(buffered.peek(4)[:4])
-        errors = "surrogateescape" if self._encoding.startswith("utf-8") else "surrogatepass"
+        self._encoding = encoding or json.detect_encoding(buffered.peek(4)[:4])
+        is_wide = codecs.lookup(self._encoding).name.startswith(("utf-16", "utf-32"))
+        errors = "surrogatepass" if is_wide else "surrogateescape"
         self._text = io.TextIOWrapper(buffered, self._encoding, errors, newline="")
-        self._is_windows: bool | None = None if self._encoding == "utf-8" else False
-        self._undecoded: deque[str] = deque()
+        self._may_be_windows, self._is_windows = not encoding and self._encoding == "utf-8", False
         self._given_back: deque[str] = deque()
 
     def __iter__(self) -> Iterator[str]:
@@ -43,41 +54,41 @@ class Text:
 
     def line(self, most: int = -1) -> str:
         """The next line, or its next `most` characters. Empty at the end."""
-        line = self._given_back.popleft() if self._given_back else self._decoded(most)
+        line = self._given_back.popleft() if self._given_back else self._read(most)
         while most < 0 and line and not line.endswith(("\n", "\r")) and (rest := self.line(_AHEAD)):
             line += rest  # it was read ahead in pieces
         return line
 
-    def _decoded(self, most: int) -> str:
-        line = self._next(most)
-        if line.isascii():
-            return line
-        if self._is_windows is None:
-            self._choose_encoding(line, most)
-        if self._is_windows:
-            return line.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
-        return line.removeprefix("\ufeff") or self._decoded(most)  # joining files leaves their marks in the middle
-
     def give_back(self, lines: Sequence[str]) -> None:
         self._given_back.extendleft(filter(None, reversed(lines)))
 
-    def _next(self, most: int) -> str:
+    def _read(self, most: int) -> str:
         try:
-            return self._undecoded.popleft() if self._undecoded else self._text.readline(most)
-        except UnicodeError:
-            raise OctavoError(f"{self.name} is not valid {self._encoding.upper()}. Save it as UTF-8.") from None
+            line = self._text.readline(most)
+        except UnicodeError as error:
+            reason = getattr(error, "reason", None) or first_line(error)
+            raise OctavoError(f"{self.name} is not valid {self._encoding.upper()} ({reason}). {_ADVICE}") from None
+        if self._may_be_windows and not line.isascii():
+            self._choose_encoding(line, most)
+        return self._decoded(line)
+
+    def _decoded(self, line: str) -> str:
+        if self._is_windows:
+            return line.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
+        return line.lstrip("\ufeff")  # joining files leaves their marks in the middle
 
     def _choose_encoding(self, first: str, most: int) -> None:
-        """Picks the encoding from several lines that are not ASCII, since one may be damaged, or UTF-8 by chance."""
+        """Picks UTF-8 or Windows-1252 by several lines beyond ASCII, since one may be damaged, or UTF-8 by chance."""
         ahead, size = [], 0
-        while size < _AHEAD and (line := self._next(most)):
+        while size < _AHEAD and (line := self._text.readline(most)):
             ahead.append(line)
             size += len(line)
-        self._undecoded.extend(ahead)
         strays = [bool(_NO_TEXT.search(line)) for line in (first, *ahead) if not line.isascii()]
-        self._is_windows = 2 * sum(strays) > len(strays)
+        self._may_be_windows, self._is_windows = False, 2 * sum(strays) > len(strays)
+        self.give_back(list(map(self._decoded, ahead)))
         if self._is_windows:
-            warnings.warn(f"{self.name} is not UTF-8, so it is read as Windows-1252", DataWarning, stacklevel=1)
+            message = f"{self.name} is not UTF-8, so it is read as Windows-1252, which may garble it. {_ADVICE}"
+            warnings.warn(message, DataWarning, stacklevel=1)
 
     def release(self) -> None:
         if not self._text.closed:
