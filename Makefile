@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow fuzz dist lint format bench sparse interchange debugger accuracy formats throughput sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse interchange debugger accuracy formats throughput sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -19,10 +19,13 @@ demo: setup
 		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
 
 test: $(VENV)/.extras $(VENV)/.group-test $(NEURAL_ENGINE)
-	OMP_NUM_THREADS=1 $(WITH_ENGINE) $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(WITH_ENGINE) $(BIN)/pytest -m "not slow and not conformance" --numprocesses 2 --dist loadfile
 
 test-slow: $(VENV)/.extras $(VENV)/.group-test $(VENV)/.group-dist
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not conformance" --numprocesses 2 --dist loadfile
+
+conformance: $(VENV)/.extras $(VENV)/.group-test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m conformance tests/conformance --numprocesses 2 --dist loadfile
 
 # Fresh seeds each time, unless SEED repeats a run.
 CASES ?= 5000

@@ -182,7 +182,9 @@ void bind_enums(nb::module_& m) {
       .value("multiply", SizeOp::multiply)
       .value("floordiv", SizeOp::floor_divide)
       .value("min", SizeOp::min)
-      .value("max", SizeOp::max);
+      .value("max", SizeOp::max)
+      .value("scale32", SizeOp::scale32)
+      .value("scale64", SizeOp::scale64);
   nb::enum_<Storage>(m, "Storage")
       .value("input", Storage::input)
       .value("output", Storage::output)
@@ -264,6 +266,7 @@ void bind_steps(nb::module_& m) {
   m.def("unpack_step", unpack_step);
   m.def("copy_step", copy_step);
   m.def("gather_step", gather_step);
+  m.def("scatter_step", scatter_step);
   m.def("range_step", range_step);
   m.def("require_step", require_step);
   m.def("bounds_step", bounds_step);

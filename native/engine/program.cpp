@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <cstring>
 
 #include "engine/platform.h"
 
@@ -14,6 +16,15 @@ int64_t checked_product(int64_t a, int64_t b) {
   return product;
 }
 
+template <class Float>
+int64_t scaled(int64_t size, int64_t factor_bits) {
+  double factor;
+  std::memcpy(&factor, &factor_bits, sizeof factor);
+  const Float product = static_cast<Float>(size) * static_cast<Float>(factor);
+  require(std::fabs(product) < 0x1p63, "a size overflows 64 bits");
+  return static_cast<int64_t>(std::floor(product));
+}
+
 int64_t combine(SizeOp op, int64_t a, int64_t b) {
   int64_t sum;
   switch (op) {
@@ -24,6 +35,10 @@ int64_t combine(SizeOp op, int64_t a, int64_t b) {
       return checked_product(a, b);
     case SizeOp::floor_divide:
       return floor_divide(a, b);
+    case SizeOp::scale32:
+      return scaled<float>(a, b);
+    case SizeOp::scale64:
+      return scaled<double>(a, b);
     case SizeOp::min:
       return std::min(a, b);
     default:

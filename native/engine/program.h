@@ -26,7 +26,8 @@ size_t item_bytes(DType dtype);
 
 // `constant` is the number a, `symbol` the a-th input size, and `tokens` the count of packed tokens.
 // The others combine the earlier sizes a and b.
-enum class SizeOp { constant, symbol, tokens, add, multiply, floor_divide, min, max };
+// A scale is floor(a * b) in floats of that width, where b has the bits of a double.
+enum class SizeOp { constant, symbol, tokens, add, multiply, floor_divide, min, max, scale32, scale64 };
 
 enum class Storage { input, output, constant, slot };
 

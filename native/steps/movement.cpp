@@ -16,6 +16,42 @@ void require_inside(const Call& call, const std::vector<SizeId>& shape, const St
   require(forward && last < call.tensor(view.tensor).size, "a view reaches outside its tensor");
 }
 
+template <class T, class Combine>
+void scatter(Call& call, const Tensor& input, const Tensor& index, const Tensor& updates, int axis,
+             const Tensor& output, Combine combine) {
+  constexpr int64_t kStrip = 128;  // columns that one task carries along the axis together
+  const int64_t outer = input.count(0, axis), length = input.count(axis, axis + 1);
+  const int64_t inner = input.count(axis + 1, input.rank), strips = divide_up(inner, kStrip);
+  const int64_t picks = updates.count(axis, axis + 1);
+  require(output.size == input.size && index.size == updates.size && updates.size == outer * picks * inner,
+          "the updates do not fit the operand");
+  const int64_t* places = index.as<int64_t>();
+  for (int64_t i = 0; i < index.size; ++i) {
+    if (places[i] < 0 || places[i] >= length) {
+      throw RunError("index " + std::to_string(places[i]) + " is outside an axis of " +
+                     std::to_string(length));
+    }
+  }
+  const T *from = input.as<T>(), *values = updates.as<T>();
+  T* to = output.as<T>();
+  const auto scatter_strips = [&](int64_t begin, int64_t end, int) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t row = task / strips, first = task % strips * kStrip;
+      const int64_t count = std::min(kStrip, inner - first), start = row * length * inner + first;
+      for (int64_t at = start; at < start + length * inner; at += inner)
+        std::copy_n(from + at, count, to + at);
+      for (int64_t pick = 0; pick < picks; ++pick) {
+        const int64_t at = (row * picks + pick) * inner + first;
+        for (int64_t i = 0; i < count; ++i) {
+          T& target = to[start + places[at + i] * inner + i];
+          target = combine(target, values[at + i]);
+        }
+      }
+    }
+  };
+  call.team().for_ranges(outer * strips, (length + picks) * std::min(inner, kStrip), scatter_strips);
+}
+
 }  // namespace
 
 Step copy_step(std::vector<SizeId> shape, Strided from, Strided to) {
@@ -79,6 +115,26 @@ Step gather_step(TensorId input_id, std::vector<TensorId> index_ids, int axis, T
           std::copy_n(source + (i / picks * choices + chosen[i % picks]) * inner, inner, target + i * inner);
         }
       });
+    });
+  }};
+}
+
+Step scatter_step(TensorId input_id, TensorId index, TensorId updates, int axis, const std::string& reduction,
+                  TensorId output) {
+  return {[=](Call& call) {
+    const Tensor input = call.tensor(input_id);
+    with_type(input.dtype, [&](auto element) {
+      using T = decltype(element);
+      using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+      const auto run = [&](auto combine) {
+        scatter<T>(call, input, call.tensor(index), call.tensor(updates), axis, call.tensor(output), combine);
+      };
+      if (reduction == "sum") return run([](T a, T b) { return T(Wrapping(a) + Wrapping(b)); });
+      if (reduction == "prod") return run([](T a, T b) { return T(Wrapping(a) * Wrapping(b)); });
+      if (reduction == "max") return run([](T a, T b) { return a > b || a != a ? a : b; });
+      if (reduction == "min") return run([](T a, T b) { return a < b || a != a ? a : b; });
+      require(reduction == "replace", "a scatter has an unknown reduction");
+      run([](T, T b) { return b; });
     });
   }};
 }

@@ -151,6 +151,10 @@ struct Strided {
 Step copy_step(std::vector<SizeId> shape, Strided from, Strided to);
 // Indexes consecutive axes from `axis` with index tensors of one shape. Negative indices count from the end.
 Step gather_step(TensorId input, std::vector<TensorId> indices, int axis, TensorId output);
+// A copy of the input, into which each update is combined at its index along `axis`, in the updates' order.
+// The reduction is "replace", "sum", "prod", "max" or "min".
+Step scatter_step(TensorId input, TensorId index, TensorId updates, int axis, const std::string& reduction,
+                  TensorId output);
 // start, start + step, ...
 Step range_step(SizeId start, int64_t step, TensorId output);
 // Fails with `otherwise` if the size is negative.

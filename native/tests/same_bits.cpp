@@ -194,6 +194,18 @@ void lookups(Trial& t) {
   t.add(lookup_step(table, codes, gain, ids, t.result({4, width})));
 }
 
+void scatters(Trial& t) {
+  const int64_t rows = t.between(1, 3), length = t.between(1, 4), picks = t.between(1, 9);
+  const int64_t width = t.between(1, 200);
+  std::vector<int64_t> places(rows * picks * width);
+  for (int64_t& place : places) place = t.between(0, length - 1);
+  const TensorId index = t.given(DType::int64, {rows, picks, width}, places);
+  const TensorId x = t.floats({rows, length, width}, 3, true),
+                 updates = t.floats({rows, picks, width}, 3, true);
+  for (const char* reduction : {"replace", "sum", "prod", "max", "min"})
+    t.add(scatter_step(x, index, updates, 1, reduction, t.result({rows, length, width})));
+}
+
 struct Family {
   const char* name;
   void (*build)(Trial&);
@@ -211,6 +223,7 @@ const Family kFamilies[] = {
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"lookups", lookups, 0x8F82E0E7FE424426},
+    {"scatters", scatters, 0x0},
 };
 
 bool gives_the_pinned_bits(const Kernels& kernels) {

@@ -12,7 +12,7 @@ DEPTHWISE_STEP: int
 class RunError(Exception): ...
 
 DType = Enum("DType", "float32 int64 bool bytes")
-SizeOp = Enum("SizeOp", "constant symbol tokens add multiply floordiv min max")
+SizeOp = Enum("SizeOp", "constant symbol tokens add multiply floordiv min max scale32 scale64")
 Storage = Enum("Storage", "input output constant slot")
 Activation = Enum("Activation", "none relu gelu gelu_tanh silu sigmoid tanh erf exp hardswish")
 Cell = Enum("Cell", "lstm gru tanh relu")

@@ -108,8 +108,34 @@ def resizing(x, _):
     ]
 
 
-def fixed_resizing(x, _):
-    targets = [{"size": (3, 11)}, {"scale_factor": 0.6}, {"scale_factor": 1.7, "recompute_scale_factor": True}]
+def assignment(x, y):
+    places, rows = (y.abs() * 5).long() % 8, torch.tensor([5, 0, 5, 2])
+    masked, by_row, listed, apart, filled = (x.clone() for _ in range(5))
+    masked[masked < 0], by_row[y[..., 0] > 0], listed[:, [0, -2]] = 0, 7, y[:, :2]
+    apart[:, rows, :, torch.tensor([-1, 0, 1, 2])] = y[:, 0, :, 0]
+    filled[:, torch.arange(8) % 3 == 0] = y[:, :3]
+    return [
+        *(masked, by_row, listed, apart, filled, x.masked_scatter(y > 0, y), x.index_fill(1, rows - 3, 2)),
+        *(x.index_put((places[:, 0, 0, :1] * 0, places[:, 0, 0]), y[0, 0], True), x.index_put((y > 0,), y.max(), True)),
+        *(x.scatter(1, places, y), x.scatter(1, places[:, :2, 1:], 1.5), x.scatter_add(1, places, y)),
+        *(places.scatter_add(1, places, places), x.index_add(1, rows, y[:, :4], alpha=2)),
+        *(x.scatter_reduce(1, places, y, name, include_self=len(name) == 4) for name in ("sum", "prod", "amax")),
+        *(x.scatter_reduce(1, places, y, name, include_self=False) for name in ("mean", "amin")),
+        *(x.index_copy(1, rows[1:], y[:, :3]), (x > 0).scatter(1, places, y > 0)),
+    ]
+
+
+def grid_sampling(x, y):
+    grid, options = y[:, :2].movedim(1, -1), {"padding_mode": "reflection", "align_corners": True}
+    return [
+        *(F.grid_sample(x, grid, mode, align_corners=False) for mode in ("bilinear", "nearest", "bicubic")),
+        *(F.grid_sample(x, grid, "bilinear", "border", True), F.grid_sample(x, grid, "bicubic", "reflection", False)),
+        F.grid_sample(x[:, None], y[:, None, :3].movedim(2, -1), **options),
+    ]
+
+
+def uneven_resizing(x, _):
+    targets = [{"size": (3, 11)}, {"scale_factor": (0.7, 2.1)}]
     options = [{"mode": "nearest"}, {"mode": "area"}, {"mode": "bicubic", "align_corners": True}]
     options += [{"mode": mode, "antialias": smooth} for mode in ("bilinear", "bicubic") for smooth in (False, True)]
     return [F.interpolate(x, **target, **own) for target in targets for own in options]
@@ -165,7 +191,11 @@ def bags(**options):
 
 
 def lookups(x, weights, *layers):
-    return [layers[0](x, per_sample_weights=weights), *(layer(x) for layer in layers)]
+    from_end = (
+        F.embedding_bag(x, layers[0].weight, padding_idx=8 - ROWS),
+        F.embedding_bag(x.clamp(min=35), MATRIX, padding_idx=-1),
+    )
+    return [*from_end, layers[0](x, per_sample_weights=weights), *(layer(x) for layer in layers)]
 
 
 def bags_by_offsets(x, offsets, *layers):
@@ -199,7 +229,9 @@ GROUPS = {
     "movement": lambda: (Group(movement), images, 3),
     "padding": lambda: (Group(padding), images, 3),
     "resizing": lambda: (Group(resizing), images, 3),
-    "fixed resizing": lambda: (Group(fixed_resizing), images, 1),
+    "uneven resizing": lambda: (Group(uneven_resizing), images, 3),
+    "assignment": lambda: (Group(assignment), images, 3),
+    "grid sampling": lambda: (Group(grid_sampling), images, 3),
     "products": lambda: (Group(products, nn.Bilinear(WIDTH, 8, 6)), sequences, 2),
     "attention": lambda: (
         Group(

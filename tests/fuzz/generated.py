@@ -163,10 +163,18 @@ class Generator:
         backwards = self.b.range(self.b.shape(x)[axis], -1, -1)
         return self.b.emit("gather", x, self.chance.choice([backwards, self.b.constant(np.array([0, -1]))]), axis=axis)
 
+    def scatter(self, x):
+        axis = self.axis(x)
+        halved = self.b.apply("floor_div", self.b.range(self.b.shape(x)[axis]), 2)
+        places = self.b.reshape(halved, (*self.b.shape(halved), *[1] * (len(self.b.shape(x)) - axis - 1)))
+        reduction = self.chance.choice(("replace", "sum", "prod", "max", "min"))
+        index = self.b.broadcast(places, self.b.shape(x))
+        return self.b.emit("scatter", x, index, self.like(x), axis=axis, reduction=reduction)
+
     def graph(self):
         moves = [self.linear, self.activation, self.arithmetic, self.norm, self.attention, self.conv] * 3
         moves += [self.choose, self.pool, self.recurrent, self.matmul, self.along, self.along]
-        moves += [self.transpose, self.reshape, self.slice, self.slice, self.concat, self.gather]
+        moves += [self.transpose, self.reshape, self.slice, self.slice, self.concat, self.gather, self.scatter]
         for _ in range(self.chance.randint(2, 14)):
             x = self.values[-1] if self.chance.random() < 0.85 else self.chance.choice(self.values)
             with contextlib.suppress(octavo.OctavoError, IndexError):  # a move that does not suit the shape

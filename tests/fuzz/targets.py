@@ -226,7 +226,8 @@ def onnx_files(chance, folder):
     model = octavo.compile(folder / "model.onnx", recipe="source")
     inputs = use(chance, model)
     if model.graph.has_casts or any(
-        node.kind in ("argsort", "floor", "round", "convert") for node in model.graph.nodes[2:]
+        node.kind in ("argsort", "floor", "round", "round_float16", "round_bfloat16", "convert")
+        for node in model.graph.nodes[2:]
     ):
         return  # one last bit may rightly change much
     try:

@@ -1,7 +1,7 @@
 """Sizes: integer expressions over named input sizes, such as `batch * tokens`.
 
 An expression is a polynomial in a canonical form, so sizes that are equal by algebra compare equal, and one
-without symbols is a plain int. Floor division, min and max are opaque factors of it.
+without symbols is a plain int. Floor division, min, max and scaling by a float are opaque factors of it.
 """
 
 from __future__ import annotations
@@ -15,10 +15,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
+import numpy as np
+
 from octavo.errors import OctavoError
 from octavo.support import limits
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min, "max": max}
+_SCALES = {"scale32": 32, "scale64": 64}
+_EXACT_NUMERATOR = 256  # below it, a size times a binary fraction needs no rounding
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,19 @@ class Applied:
         return f"{self.function}({self.left}, {self.right})"
 
 
-Factor: TypeAlias = "str | Applied"
+@dataclass(frozen=True)
+class Scaled:
+    """`floor(size * factor)` in floats of so many bits. No fraction does the same: 0.7 takes 10 to 7, but 90 to 62."""
+
+    size: Size
+    factor: float
+    bits: int
+
+    def __str__(self) -> str:
+        return f"scale{self.bits}({self.size}, {self.factor!r})"
+
+
+Factor: TypeAlias = "str | Applied | Scaled"
 Term: TypeAlias = "tuple[tuple[Factor, ...], int]"
 
 
@@ -111,6 +127,19 @@ def apply(function: str, left: Size, right: Size) -> Size:
     return left if function != "floordiv" and left == right else _opaque(function, left, right)
 
 
+def scale(size: Size, factor: float, bits: int = 64) -> Size:
+    """`floor(size * factor)`, with the product rounded to a float of 64 bits, as in PyTorch, or 32, as in ONNX."""
+    if not abs(factor) < 2**63:
+        raise OctavoError(f"a size cannot be scaled by {factor}")
+    if isinstance(size, int):
+        return math.floor(size * factor if bits == 64 else np.float32(size) * np.float32(factor))
+    factor = float(factor if bits == 64 else np.float32(factor))
+    above, below = factor.as_integer_ratio()
+    if below == 1 or abs(above) < _EXACT_NUMERATOR:
+        return _floor_divided(size * above, below)
+    return _checked(Expression((((Scaled(size, factor, bits),), 1),)))
+
+
 def _opaque(function: str, left: Size, right: Size) -> Expression:
     return _checked(Expression((((Applied(function, left, right),), 1),)))
 
@@ -161,8 +190,13 @@ def symbols_in(value: object) -> set[str]:
         return set().union(*map(symbols_in, value))
     if not isinstance(value, Expression):
         return set()
-    factors = [factor for factors, _ in value.terms for factor in factors]
-    return set().union(*({f} if isinstance(f, str) else symbols_in((f.left, f.right)) for f in factors))
+    return set().union(*(_symbols_of(factor) for factors, _ in value.terms for factor in factors))
+
+
+def _symbols_of(factor: Factor) -> set[str]:
+    if isinstance(factor, str):
+        return {factor}
+    return symbols_in(factor.size if isinstance(factor, Scaled) else (factor.left, factor.right))
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -172,6 +206,8 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     def factor_value(factor: Factor) -> int:
         if isinstance(factor, str):
             return values[factor]
+        if isinstance(factor, Scaled):
+            return evaluate(scale(evaluate(factor.size, values), factor.factor, factor.bits), {})
         return _FUNCTIONS[factor.function](evaluate(factor.left, values), evaluate(factor.right, values))
 
     try:
@@ -180,15 +216,26 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
         raise OctavoError(f"the size {size} divides by zero") from None
 
 
-def fold(size: Expression, part: Callable[[Size], T], named: Callable[[str], T], join: Callable[[str, T, T], T]) -> T:
+def fold(
+    size: Expression,
+    part: Callable[[Size], T],
+    named: Callable[[str], T],
+    join: Callable[[str, T, T], T],
+    scaled: Callable[[Scaled], T],
+) -> T:
     """Translates an expression into another language's arithmetic.
 
-    `part` translates its numbers and inner expressions, `named` its symbols, and `join` an "add", "multiply",
-    "floordiv", "min" or "max" of two translations.
+    `part` translates its numbers and inner expressions, `named` its symbols, `join` an "add", "multiply",
+    "floordiv", "min" or "max" of two translations, and `scaled` a scaling.
     """
 
+    def translated(factor: Factor) -> T:
+        if isinstance(factor, Applied):
+            return join(factor.function, part(factor.left), part(factor.right))
+        return named(factor) if isinstance(factor, str) else scaled(factor)
+
     def term(factors: tuple[Factor, ...], times: int) -> T:
-        parts = [named(f) if isinstance(f, str) else join(f.function, part(f.left), part(f.right)) for f in factors]
+        parts = list(map(translated, factors))
         if times != 1 or not factors:
             parts.append(part(times))
         return functools.reduce(functools.partial(join, "multiply"), parts)
@@ -215,10 +262,13 @@ def parse(text: str) -> Size:
                 return read(left) * read(right)
             case ast.Call(ast.Name(function), [left, right], []) if function in _FUNCTIONS:
                 return apply(function, read(left), read(right))
+            case ast.Call(ast.Name(function), [inner, number], []) if function in _SCALES:
+                if isinstance(factor := ast.literal_eval(number), float):
+                    return scale(read(inner), factor, _SCALES[function])
         raise SyntaxError
 
     limits.check(len(text), limits.SIZE_CHARACTERS, "a size's expression", "characters")
     try:
         return read(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, ArithmeticError, RecursionError, MemoryError):
         raise OctavoError(f"{text[:200]!r} is not a size expression") from None

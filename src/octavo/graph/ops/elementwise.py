@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from octavo.errors import unknown
@@ -69,6 +70,8 @@ FUNCTIONS = {
     "abs": Function(1, NUMBER, np.abs, "abs"),
     "floor": Function(1, FLOAT, np.floor),
     "round": Function(1, FLOAT, np.rint),
+    "round_float16": Function(1, FLOAT, lambda x: x.astype(np.float16)),
+    "round_bfloat16": Function(1, FLOAT, lambda x: x.astype(ml_dtypes.bfloat16)),
     "sqrt": Function(1, FLOAT, np.sqrt, "sqrt"),
     "exp": Function(1, FLOAT, np.exp, "exp", family="activation", traits=Trait.SMOOTH),
     # Through float64 the result is correctly rounded, so position buckets do not depend on NumPy's build.

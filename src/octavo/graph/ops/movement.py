@@ -1,4 +1,4 @@
-"""Operators that make or move elements without arithmetic."""
+"""Operators that make or move elements."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo.errors import unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Following, Trait, Type
 from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_axis, op, resized
@@ -135,6 +136,43 @@ def gather(x: Array, *indices: Array, axis: int) -> Array:
     """Indexes consecutive axes, from `axis` on. Negative indices count from the end."""
     where: tuple[Any, ...] = (*[slice(None)] * axis, *indices)
     return np.asarray(x[where])
+
+
+_COMBINING = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _infer_scatter(x: Type, index: Type, updates: Type, *, axis: int, reduction: str) -> Type:
+    if reduction != "replace" and reduction not in _COMBINING:
+        raise unknown("reduction", reduction, ("replace", *_COMBINING))
+    expect_axis(x, axis)
+    expect(reduction == "replace" or x.dtype != "bool", "it combines only numbers")
+    expect(index == Type("int64", updates.shape), f"the index {index} does not fit the updates {updates}")
+    fits = updates.rank == x.rank and Type(updates.dtype, resized(updates.shape, axis, x.shape[axis])) == x
+    expect(fits, f"{x} and the updates {updates} differ outside axis {axis}")
+    return x
+
+
+@op(
+    "reduce",
+    "input index updates",
+    _infer_scatter,
+    follow_other_axes,
+    {"axis": "int", "reduction": "str"},
+    related="scatter_add scatter_reduce index_add index_copy index_put",
+    traits=Trait.ALONG_AXIS,
+    defaults={"reduction": "replace"},
+)
+def scatter(x: Array, index: Array, updates: Array, *, axis: int, reduction: str) -> Array:
+    """A copy of `x` with each update combined in at its index along `axis`. They go in order, so the last one wins."""
+    expect(((index >= 0) & (index < x.shape[axis])).all(), f"an index is outside an axis of {x.shape[axis]}")
+    places = list(np.indices(index.shape, sparse=True))
+    places[axis] = index
+    result, flat = x.flatten(), np.ravel_multi_index(places, x.shape).ravel() if index.size else index.ravel()
+    if reduction == "replace":
+        np.put(result, flat, updates)
+    else:
+        _COMBINING[reduction].at(result, flat, updates.ravel())
+    return result.reshape(x.shape)
 
 
 @op(

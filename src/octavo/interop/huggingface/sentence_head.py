@@ -13,7 +13,7 @@ from octavo.errors import OctavoError, unknown
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Graph, Input, Origin, Type
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.pytorch.importer.translate import to_numpy
+from octavo.interop.pytorch.importer.dtypes import to_numpy
 from octavo.storage.task_settings import EMBEDDING, PROMPT_LENGTH, UNNORMALIZED
 
 # Each mode, in the order that their results are joined, with its flag in older files.

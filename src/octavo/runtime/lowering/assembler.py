@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from octavo import _core
 from octavo.graph import sizes
 from octavo.graph.ir import Array
@@ -60,7 +62,7 @@ class Assembler:
             self._size_ids[size] = (
                 self._size("constant", size)
                 if isinstance(size, int)
-                else sizes.fold(size, self.size, self._symbol, self._size)
+                else sizes.fold(size, self.size, self._symbol, self._size, self._scaled)
             )
         return self._size_ids[size]
 
@@ -68,6 +70,10 @@ class Assembler:
         if (op, a, b) not in self._sizes:
             self._sizes[op, a, b] = self.program.add_size(_core.SizeOp[op], a, b)
         return self._sizes[op, a, b]
+
+    def _scaled(self, scaled: sizes.Scaled) -> int:
+        factor_bits = int(np.float64(scaled.factor).view(np.int64))
+        return self._size(f"scale{scaled.bits}", self.size(scaled.size), self.size(factor_bits))
 
     def _symbol(self, name: str) -> int:
         if name == sizes.symbol_name(PACKED_TOKENS):

@@ -124,7 +124,12 @@ class Document:
         """As a vector of one int64."""
         if isinstance(size, int):
             return self.constant(np.array([size], np.int64))
-        return sizes.fold(size, self.size, self._symbol, self._join_sizes)
+        return sizes.fold(size, self.size, self._symbol, self._join_sizes, self._scaled_size)
+
+    def _scaled_size(self, scaled: sizes.Scaled) -> Any:
+        factor = self.constant(np.array([scaled.factor], f"float{scaled.bits}"))
+        product = self.emit("Mul", self.emit("Cast", self.size(scaled.size), to=factor.dtype), factor)
+        return self.emit("Cast", self.emit("Floor", product), to=DTYPES["int64"])
 
     def _join_sizes(self, function: str, left: Any, right: Any) -> Any:
         if function == "floordiv":

@@ -11,9 +11,10 @@ import numpy as np
 from octavo.graph.ir import OPS, Op, Type
 from octavo.graph.sizes import Size
 from octavo.interop.onnx.exporter import layers
-from octavo.interop.onnx.exporter.document import DTYPES, Document
+from octavo.interop.onnx.exporter.document import DTYPES, ELEMENT_TYPES, Document
 
 _RENAMED = {"minimum": "Min", "maximum": "Max", "less_equal": "LessOrEqual", "hardswish": "HardSwish"}
+_SCATTER_REDUCTIONS = {"replace": "none", "sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 def _elementwise(d: Document, out: Type, *operands: Any, function: str) -> Any:
@@ -21,6 +22,9 @@ def _elementwise(d: Document, out: Type, *operands: Any, function: str) -> Any:
         return d.emit("Gelu", *operands, approximate="none" if function == "gelu" else "tanh")
     if function == "silu":
         return d.emit("Mul", *operands, d.emit("Sigmoid", *operands))
+    if function.startswith("round_"):
+        narrow = d.emit("Cast", *operands, to=ELEMENT_TYPES[function.removeprefix("round_")])
+        return d.emit("Cast", narrow, to=DTYPES["float32"])
     if function == "floor_div":
         return d.floor_divide(*operands)
     if function == "where" and out.dtype == "bool":  # ONNX Runtime has no Where for booleans
@@ -95,6 +99,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "recurrent": layers.recurrent,
     "reduce": lambda d, out, x, axis, reduction: d.emit(f"Reduce{reduction.capitalize()}", x, [axis], keepdims=1),
     "reshape": lambda d, out, x, shape: d.emit("Reshape", x, d.shape(shape), allowzero=int(0 in shape)),
+    "scatter": lambda d, out, *operands, axis, reduction: d.emit(
+        "ScatterElements", *operands, axis=axis, reduction=_SCATTER_REDUCTIONS[reduction]
+    ),
     "slice": lambda d, out, x, axis, start, length, step: d.emit(
         "Slice", x, d.size(start), d.size(start + length * step), [axis], [step]
     ),

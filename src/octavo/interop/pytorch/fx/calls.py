@@ -31,6 +31,9 @@ _EMBEDDING_OPTIONS: dict[str, Any] = {
 def _elementwise(table: Table, *operands: Ref, function: str) -> Ref:
     if function in ("gelu", "gelu_tanh"):
         return table.call(f"{F}.gelu", *operands, approximate="none" if function == "gelu" else "tanh")
+    if function.startswith("round_"):
+        narrow = table.add("call_method", "to", *operands, Global(f"torch.{function.removeprefix('round_')}"))
+        return table.add("call_method", "to", narrow, Global("torch.float32"))
     name = "output" if function == "add" else None
     return table.call(_FUNCTIONS.get(function, f"torch.{function}"), *operands, name=name)
 
@@ -60,6 +63,14 @@ def _range(table: Table, *, start: Any, length: Any, step: int) -> Ref:
 
 def _reduce(table: Table, x: Ref, *, axis: int, reduction: str) -> Ref:
     return table.call("torch.sum" if reduction == "sum" else f"torch.a{reduction}", x, axis, keepdim=True)
+
+
+def _scatter(table: Table, x: Ref, index: Ref, updates: Ref, *, axis: int, reduction: str) -> Ref:
+    if reduction in ("replace", "sum"):
+        return table.call("torch.scatter_add" if reduction == "sum" else "torch.scatter", x, axis, index, updates)
+    return table.call(
+        "torch.scatter_reduce", x, axis, index, updates, "prod" if reduction == "prod" else f"a{reduction}"
+    )
 
 
 def _recurrent(table: Table, gates: Ref, weight: Ref, bias: Ref, start: Ref, *, cell: str, reverse: bool) -> Ref:
@@ -102,6 +113,7 @@ CALLS: dict[str, Callable[..., Ref]] = {
     "recurrent": _recurrent,
     "reduce": _reduce,
     "reshape": lambda table, x, shape: table.call("torch.reshape", x, shape),
+    "scatter": _scatter,
     "slice": _slice,
     "softmax": lambda table, x: table.call(f"{F}.softmax", x, dim=-1),
     "transpose": lambda table, x, order: table.call("torch.permute", x, order),

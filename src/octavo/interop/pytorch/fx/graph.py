@@ -147,7 +147,13 @@ class Writer:
     def _size(self, size: sizes.Size) -> Any:
         if isinstance(size, int):
             return size
-        return sizes.fold(size, self.size, self._symbol, self._join_sizes)
+        return sizes.fold(size, self.size, self._symbol, self._join_sizes, self._scaled_size)
+
+    def _scaled_size(self, scaled: sizes.Scaled) -> Ref:
+        size = self.size(scaled.size)
+        if scaled.bits == 32:
+            size = self.table.call("torch.scalar_tensor", size, dtype=Global("torch.float32"))
+        return self.table.call("math.floor", self.table.call("operator.mul", size, scaled.factor))
 
     def _join_sizes(self, function: str, left: Any, right: Any) -> Any:
         return self.table.call(_SIZE_FUNCTIONS.get(function, f"operator.{function}"), left, right)

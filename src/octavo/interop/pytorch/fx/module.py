@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import warnings
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from octavo.formats import Grid, Scaling, parse_format
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
 
-_NAMESPACES = {"torch": torch, "operator": operator, "octavo": torch.ops.octavo}
+_NAMESPACES = {"torch": torch, "math": math, "operator": operator, "octavo": torch.ops.octavo}
 
 
 def _for_each_value(part: Any, x: Any) -> Any:

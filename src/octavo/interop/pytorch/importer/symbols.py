@@ -85,8 +85,13 @@ class Symbols:
             return sizes.symbol(self.names[expression])
         if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] >= 0:
             return sizes.product([self._read(expression.args[0])] * int(expression.args[1]))
-        if kind in ("TruncToInt", "FloorToInt", "CeilToInt") and (ratio := self._ratio(expression.args[0])):
-            return _floor_divide(ratio[0] + (ratio[1] - 1 if kind == "CeilToInt" else 0), ratio[1])
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+            if ratio := self._ratio(expression.args[0]):
+                return _floor_divide(ratio[0] + (ratio[1] - 1 if kind == "CeilToInt" else 0), ratio[1])
+            factor, rest = expression.args[0].as_coeff_Mul()
+            if type(rest).__name__ == "ToFloat" and factor > 0:
+                sign = -1 if kind == "CeilToInt" else 1
+                return sign * sizes.scale(self._read(rest.args[0]), sign * float(factor))
         if kind in ("Min", "Max"):
             return functools.reduce(functools.partial(self._extreme, kind.lower()), map(self._read, expression.args))
         if kind in _OPERATIONS:

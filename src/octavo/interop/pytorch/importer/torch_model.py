@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
-from octavo.interop.pytorch.importer.translate import to_numpy
+from octavo.interop.pytorch.importer.dtypes import to_numpy
 
 
 class TorchModel:

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import operator
-import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Input, Origin, Type
-from octavo.interop.pytorch.importer.aten import HANDLERS, Handler
+from octavo.interop.pytorch.importer.aten import Handler
 from octavo.interop.pytorch.importer.aten.registry import as_value
+from octavo.interop.pytorch.importer.decomposing import handler_of, in_known_operators
+from octavo.interop.pytorch.importer.dtypes import dtype_name, narrowed, narrowed_arguments, to_numpy
 from octavo.interop.pytorch.importer.pt2e import Dequantizer, is_dequantize
-from octavo.interop.pytorch.importer.stand_ins import without_unrolling
 from octavo.interop.pytorch.importer.symbols import Symbols, user_placeholders
 from octavo.interop.pytorch.origins import source_line
 from octavo.interop.quantized import with_coded_weights
 
-_DECOMPOSITION_ROUNDS = 3
+_AXIS_ARGUMENTS = {"dim", "dims", "dim0", "dimension"}
 # Python's arithmetic on a float that follows from sizes.
 _ON_NUMBERS = {
     operator.add: "add",
@@ -32,49 +31,6 @@ _ON_NUMBERS = {
     operator.truediv: "div",
     operator.pow: "pow",
 }
-
-
-def dtype_name(dtype: Any) -> str:
-    """The graph's dtype for PyTorch's. Integers widen to 64 bits, and doubles narrow to floats."""
-    if dtype in (torch.float32, torch.float64):
-        return "float32"
-    if dtype in (torch.int64, torch.int32, torch.bool):
-        return "bool" if dtype == torch.bool else "int64"
-    raise OctavoError(f"on {dtype} values")
-
-
-def to_numpy(tensor: Any) -> Any:
-    """A copy in one of the graph's dtypes."""
-    tensor = tensor.detach().cpu()
-    if tensor.is_complex() or tensor.is_quantized:
-        raise OctavoError(f"Octavo cannot take {tensor.dtype} tensors. Give it the float model.")
-    dtype = torch.float32 if tensor.is_floating_point() else torch.bool if tensor.dtype == torch.bool else torch.int64
-    return np.array(tensor.to(dtype).numpy(), order="C")
-
-
-def _handler(target: Any) -> Handler | None:
-    namespace, _, name = str(target).partition(".")
-    return HANDLERS.get(name) or HANDLERS.get(name.split(".")[0]) if namespace == "aten" else None
-
-
-def _in_known_operators(program: Any) -> Any:
-    """The program without in-place operators or `no_grad` blocks, and with the operators that we lack decomposed."""
-    available = None
-    for _ in range(_DECOMPOSITION_ROUNDS):
-        targets = [node.target for node in program.graph.nodes]
-        unhandled = {op for op in targets if isinstance(op, torch._ops.OpOverload) and _handler(op) is None}
-        lacking = {op for op in unhandled if re.match(r"aten\.(?!sym_|_assert)|prims", str(op))}
-        mutates = any(getattr(getattr(op, "_schema", None), "is_mutable", False) for op in targets)
-        has_no_grad_block = "wrap_with_set_grad_enabled" in map(str, targets)
-        if lacking and available is None:
-            available = torch.export.default_decompositions()
-        table = {op: available[op] for op in lacking if available is not None and op in available}
-        if not (table or mutates or has_no_grad_block):
-            break
-        with warnings.catch_warnings(), without_unrolling():
-            warnings.simplefilter("ignore")
-            program = program.run_decompositions(table)
-    return program
 
 
 def _origin(node: Any) -> Origin:
@@ -95,7 +51,7 @@ def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:
 
 def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], output_names: Sequence[str]) -> Graph:
     """Builds the graph. `inputs` and `output_names` are the program's tensor inputs and outputs, in order."""
-    program = _in_known_operators(program)
+    program = in_known_operators(program)
     symbols = symbols.for_program(program)
     builder = Builder()
     builder.limits = symbols.limits
@@ -143,15 +99,15 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
             if index >= len(values[source]):
                 raise _unsupported(source, _origin(source), f" where its result number {index + 1} is used")
             return values[source][index]
-        handler, origin = _handler(node.target), _origin(node)
+        handler, origin = handler_of(node.target), _origin(node)
         if handler is None and not is_dequantize(node):
             raise _unsupported(node, origin)
 
         def build() -> Any:
             if handler is None:
                 return pt2e.translate(node, values.__getitem__)
-            arguments, options = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            return handler(builder, type_of(value), *arguments, **options)
+            arguments, options = torch.fx.node.map_arg((narrowed_arguments(node), node.kwargs), values.__getitem__)
+            return _call(handler, builder, node, type_of(value), arguments, options)
 
         try:
             return builder.compose(builder.fresh_name(node.name), origin, build)
@@ -168,6 +124,25 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     classes = {path: str(kind) for stack in stacks for path, kind in stack.values()}
     graph = builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
     return with_coded_weights(replace(graph, module_classes=classes), pt2e.coded)
+
+
+def _call(
+    handler: Handler, b: Builder, node: Any, out: Any, arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """A handler's results, as the types that PyTorch gives them. Along an axis, a 0-d tensor is a vector of one."""
+    parameters, given = node.target._schema.arguments, out
+    takes_axis = any(parameter.name in _AXIS_ARGUMENTS for parameter in parameters)
+    if takes_axis and str(parameters[0].type) == "Tensor" and b.types[arguments[0]].rank == 0:
+        arguments = [b.with_rank(arguments[0], 1), *arguments[1:]]
+        given = pytree.tree_map(lambda kind: replace(kind, shape=kind.shape or (1,)), out)
+
+    def finished(result: str, kind: Type, traced: Any) -> str:
+        return narrowed(b, b.reshape(result, kind.shape) if kind.rank == 0 else result, traced.dtype)
+
+    results = handler(b, given, *arguments, **options)
+    if isinstance(out, list):
+        return list(map(finished, results, out, node.meta["val"]))
+    return finished(results, out, node.meta["val"])
 
 
 def _only_renorms_lookups(node: Any) -> bool:

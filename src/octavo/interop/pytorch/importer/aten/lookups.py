@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
 from octavo.graph.ops.record import expect
@@ -29,7 +30,7 @@ def _renorm(b: Builder, out: Type, table: str, ids: str, max_norm: float, norm_t
     return b.shared_constant(b.constants[table] * factors, f"{table}.renormed")
 
 
-@handles("embedding_bag _embedding_bag _embedding_bag_forward_only")
+@handles("embedding_bag")
 def _embedding_bag(
     b: Builder,
     out: list[Type],
@@ -52,7 +53,8 @@ def _embedding_bag(
     rows, counted = b.emit("embedding", ids, table, None), b.broadcast(b.scalar(True, "bool"), column)
     if per_sample_weights is not None:
         rows = b.apply("mul", rows, b.reshape(per_sample_weights, column))
-    if padding_idx is not None and padding_idx >= 0:
+    if padding_idx is not None:
+        padding_idx %= sizes.evaluate(b.shape(table)[0], {})
         counted = b.reshape(b.apply("not", b.apply("equal", ids, padding_idx)), column)
         rows = b.apply("where", counted, rows, -math.inf if mode == _MAX else 0.0)
     counts = b.convert(bags.sums(b.convert(counted, "int64")), "float32")
@@ -61,6 +63,12 @@ def _embedding_bag(
     else:
         result = b.apply("div", bags.sums(rows), b.apply("maximum", counts, 1) if mode == _MEAN else 1)
     return [b.reshape(result, out[0].shape)]
+
+
+@handles("_embedding_bag _embedding_bag_forward_only")
+def _inner_embedding_bag(b: Builder, out: list[Type], *arguments: Any) -> list[str]:
+    """The same, once a negative `padding_idx` has been counted from the end. Here -1 means that there is none."""
+    return _embedding_bag(b, out, *(arguments[:8] if arguments[8:] == (-1,) else arguments))
 
 
 def _are_rows(b: Builder, ids: str, offsets: str) -> bool:

@@ -1,0 +1,66 @@
+"""Rewrites an exported program in operators that have handlers, with PyTorch's own decompositions."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from octavo.errors import OctavoError, first_line
+from octavo.interop.pytorch.importer.aten import HANDLERS, Handler
+from octavo.interop.pytorch.importer.stand_ins import without_unrolling
+
+_MOST_ROUNDS = 5  # a decomposition may give operators that need their own
+
+
+def handler_of(target: Any) -> Handler | None:
+    namespace, _, name = str(target).partition(".")
+    if namespace == "prims":
+        return HANDLERS.get(f"prims.{name.split('.')[0]}")
+    return HANDLERS.get(name) or HANDLERS.get(name.split(".")[0]) if namespace == "aten" else None
+
+
+@functools.cache
+def _core_decompositions() -> Any:
+    return torch.export.default_decompositions()
+
+
+def _decomposition(op: Any) -> Callable[..., Any] | None:
+    """Export's decomposition, or else PyTorch's reference one. That ends in `prims`, which each name an ATen call."""
+    if op in _core_decompositions():
+        return _core_decompositions()[op]
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    return None if op._can_decompose() else decomposition_table.get(op)
+
+
+def in_known_operators(program: Any) -> Any:
+    """The program without in-place operators or `no_grad` blocks, and with the operators that we lack decomposed."""
+    tried: set[frozenset[Any]] = set()
+    for _ in range(_MOST_ROUNDS):
+        targets = frozenset(node.target for node in program.graph.nodes if node.op == "call_function")
+        unhandled = {op for op in targets if isinstance(op, torch._ops.OpOverload) and handler_of(op) is None}
+        lacking = {op for op in unhandled if re.match(r"aten\.(?!sym_|_assert|item)|prims", str(op))}
+        table = {op: found for op in lacking if (found := _decomposition(op))}
+        # Composite views, such as `movedim`, are in no table: any run takes them apart.
+        has_composite = any(op._can_decompose() for op in lacking)
+        mutates = any(getattr(getattr(op, "_schema", None), "is_mutable", False) for op in targets)
+        has_no_grad_block = "wrap_with_set_grad_enabled" in map(str, targets)
+        if targets in tried or not (table or has_composite or mutates or has_no_grad_block):
+            break
+        tried.add(targets)
+        try:
+            with warnings.catch_warnings(), without_unrolling():
+                warnings.simplefilter("ignore")
+                program = program.run_decompositions(table)
+        except Exception as error:
+            names = ", ".join(sorted(map(str, lacking))) or "the module's in-place operators"
+            raise OctavoError(
+                f"Octavo does not support {names}, which PyTorch fails to decompose: {first_line(error)}"
+            ) from error
+    return program
