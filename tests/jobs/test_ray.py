@@ -26,6 +26,8 @@ print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in
 sys.stdin.read()
 cluster.shutdown()
 """
+# Most versions of Ray Data fail under Ray Client, so a job must not need it.
+_WITHOUT_RAY_DATA = "import sys; sys.modules['ray.data'] = None; from octavo.cli import main; main()"
 _MAP_BATCHES = """
 import sys, numpy, octavo, ray
 ray.init(sys.argv[1])
@@ -63,7 +65,7 @@ def test_two_nodes_give_the_local_output_though_a_worker_is_killed(cli, cluster,
     (tmp_path / "in.jsonl").write_text(as_lines(ROWS))
     address, nodes = cluster
     command = ["run", embedder_file, tmp_path / "in.jsonl", "--keep", "id", "--on-error"]
-    with python("-m", "octavo", *command, "--ray", address, "-o", tmp_path / "ray.parquet") as job:
+    with python("-c", _WITHOUT_RAY_DATA, *command, "--ray", address, "-o", tmp_path / "ray.parquet") as job:
         for node in nodes:  # so each of them is seen to work
             while not (
                 any(path.stat().st_size for path in tmp_path.glob(".*/*.journal")) and (busy := scoring_workers(node))

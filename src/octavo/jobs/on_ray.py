@@ -1,7 +1,8 @@
-"""Scores a job's chunks on Ray Data.
+"""Scores a job's chunks as Ray tasks.
 
 Only the scoring moves. This process still reads, journals and writes, so the output is the local one, and the
-workers need no shared disk. Chunks go out in rounds, which bounds memory, and Ray runs a lost one again.
+workers need no shared disk. A few chunks for each worker are out at a time, which bounds memory, and Ray runs a lost
+one again. Ray Data is not used, since most of its versions cannot run under Ray Client (ray://).
 """
 
 from __future__ import annotations
@@ -10,10 +11,11 @@ import contextlib
 import itertools
 import logging
 import os
-import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from octavo.data.files import Row
 from octavo.errors import OctavoError, first_line, missing_extra
 from octavo.jobs import journal
 from octavo.jobs.job import Scored
@@ -22,7 +24,8 @@ from octavo.model import Model
 from octavo.support.version import __version__
 
 LOCAL = "local"
-_CHUNKS_PER_WORKER = 16  # in a round, at whose end the workers wait for the slowest
+_CHUNKS_PER_WORKER = 8  # enough that the others have work while the oldest is late
+_RETRIES = 20  # of a chunk whose worker dies
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 LOCAL_ENVIRONMENT = _NO_REPORTS | {
@@ -40,42 +43,26 @@ _fetched: dict[Any, Model] = {}
 def score_on_ray(address: str, model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
     """Scores chunks on Ray's workers, each of which has `model.threads` CPUs."""
     with _connected(address) as ray:
-        import pyarrow
-
         cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
         if 0 < max(cpus) < model.threads:
             raise OctavoError(
                 f"no node of the cluster has the {model.threads} CPUs that --threads asks for each worker"
             )
         shipped = {"reference": ray.put(model), "options": dict(options), "version": __version__}
-        chunks = iter(chunks)
+        task = ray.remote(num_cpus=model.threads, max_retries=_RETRIES)(_score_block)
+        chunks, running = iter(chunks), deque[tuple[list[Row], Any]]()
         while True:
             workers = max(1, int(ray.cluster_resources().get("CPU", 1)) // model.threads)
-            waiting = dict(enumerate(itertools.islice(chunks, _CHUNKS_PER_WORKER * workers)))
-            if not waiting:
+            for chunk in itertools.islice(chunks, max(0, _CHUNKS_PER_WORKER * workers - len(running))):
+                running.append((chunk.rows, task.remote(chunk.items, shipped)))
+            if not running:
                 return
-            blocks = [
-                pyarrow.table({"index": [index], "data": [pickle.dumps(chunk.items)]})
-                for index, chunk in waiting.items()
-            ]
-            scored = ray.data.from_arrow(blocks).map_batches(
-                _score_block,
-                batch_size=None,
-                batch_format="pyarrow",
-                fn_kwargs={"shipped": shipped},
-                num_cpus=model.threads,
-            )
-            early: dict[int, bytes] = {}
-            for block in scored.iter_batches(batch_size=None, batch_format="pyarrow"):
-                early.update(zip(block["index"].to_pylist(), block["data"].to_pylist(), strict=True))
-                while (first := next(iter(waiting), None)) in early:
-                    yield waiting.pop(first).rows, journal.unpack(early.pop(first))
-            if waiting:
-                raise OctavoError(f"Ray gave no result for {len(waiting)} chunks. Run the command again to resume.")
+            for _ in range(min(workers, len(running))):
+                rows, results = running.popleft()
+                yield rows, journal.unpack(ray.get(results))
 
 
-def _score_block(block: Any, shipped: Mapping[str, Any]) -> Any:
-    import pyarrow
+def _score_block(items: Sequence[Any], shipped: Mapping[str, Any]) -> bytes:
     import ray
 
     if shipped["version"] != __version__:
@@ -83,9 +70,7 @@ def _score_block(block: Any, shipped: Mapping[str, Any]) -> Any:
     if shipped["reference"] not in _fetched:
         _fetched.clear()
         _fetched[shipped["reference"]] = ray.get(shipped["reference"])
-    model = _fetched[shipped["reference"]]
-    results = [journal.pack(score(model, pickle.loads(data), shipped["options"])) for data in block["data"].to_pylist()]
-    return pyarrow.table({"index": block["index"], "data": results})
+    return journal.pack(score(_fetched[shipped["reference"]], items, shipped["options"]))
 
 
 @contextlib.contextmanager
@@ -93,19 +78,16 @@ def _connected(address: str) -> Iterator[Any]:
     os.environ.update(LOCAL_ENVIRONMENT if address == LOCAL else _NO_REPORTS)
     try:
         import ray
-        import ray.data
     except ImportError as error:
         raise missing_extra("--ray", "ray", error) from error
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     local_options = {"include_dashboard": False} if address == LOCAL else {}
     try:
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local_options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise OctavoError(f"cannot join Ray at {address}: {first_line(error)}") from error
-        ray.data.DataContext.get_current().enable_progress_bars = False
         yield ray
-    except ray.exceptions.RayError as error:
+    except (ray.exceptions.RayError, ConnectionError) as error:
         cause = getattr(error, "cause", None) or error
         raise OctavoError(
             f"Ray could not finish the job: {first_line(cause)}. Every node needs this version of Octavo."
