@@ -41,6 +41,10 @@ FILES = {
     "title with a comma.csv": ("Reviews, March\n" + CSV.replace("text,label", "review,stars")).encode(),
     "wrapped heading.csv": ("Survey\n" + CSV.replace("label", '"2023\n(1-5)"')).encode(),
     "one column.csv": ("text\n" + "\n\n".join(TEXTS)).encode(),
+    "lone header.txt": ("text\n" + "\n".join(TEXTS)).encode(),
+    "table with an id": b"id,review\n" + "".join(f"1,{line[:-2]}\n" for line in CSV.splitlines()[1:]).encode(),
+    "table of other names": CSV.replace("text,label", "Review Body,Stars").encode(),
+    "spaced table": 'id, body\n1, "Café, s’il vous plaît"\n2, 007\n3, "She said ""no"""\n4, NA\n'.encode(),
     "unquoted.tsv": ("text\tlabel\n" + "".join(f"{text}\t1\n" for text in TEXTS)).encode(),
 }
 
@@ -60,6 +64,7 @@ def test_files_as_people_save_them(tmp_path, name):
     [
         ("excel.csv", "read as Windows-1252"),
         ("titled.CSV", "'Reviews' above it"),
+        ("lone header.txt", "taken as a header"),
         ("other names.csv", "'review' is used"),
     ],
 )
@@ -96,6 +101,93 @@ def test_quotes_keep_their_meaning(tmp_path):
     with pytest.warns(DataWarning, match="line 4: quotes join 2 lines"):
         assert texts_in(tmp_path / "c.tsv") == ["two\nlines", "open\n3\tclosed"]
     assert texts_in(tmp_path)[:4] == ["two\nlines", "", '"an open quote', 'a "quoted" cell']
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Hello, world", "Well, it is 27", "Good morning, all"],
+        ["Nice image, text", "Bad image, 2"],
+        ["red,green", "blue,yellow"],
+        ["你好,世界", "好的,谢谢"],
+        ["yes,sir", "a good film", "a bad one, I think"],
+        ["score", "", "goal"],
+        ['"an open quote, text', "x" * 200_000],
+    ],
+)
+def test_lines_with_commas_are_not_a_table(tmp_path, lines):
+    (tmp_path / "a.txt").write_text("\n".join(lines), "utf-8")
+    assert texts_in(tmp_path) == lines
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize("middle", ["2,bad film", "2,bad, bad film", "\n2,bad film"])
+def test_stray_quotes_that_join_rows_are_told(tmp_path, delimiter, middle):
+    rows = f'1,"great film\n{middle}\n3,it is 27"\n'
+    (tmp_path / "a.csv").write_text(f"id,text\n{rows * 9}".replace(",", delimiter))
+    with pytest.warns(DataWarning, match="quotes join") as told:
+        assert len(texts_in(tmp_path)) == 9
+    assert len(told) == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cell_of_several_lines_of_prose_is_not_doubted(tmp_path):
+    (tmp_path / "a.csv").write_text('id,text\n1,"Dear sir, hello\nthanks, bye"\n')
+    assert texts_in(tmp_path) == ["Dear sir, hello\nthanks, bye"]
+
+
+def test_what_is_not_read_from_a_folder_is_listed(tmp_path):
+    for name in ("in/a.jsonl", "in/b.jsonl.bz2", "in/x/y/c.xlsx", "in/x/y/d.jsonl", "in/_SUCCESS", "other/e.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(name))
+    (tmp_path / "in/more").symlink_to(tmp_path / "other")
+    with pytest.warns(DataWarning, match=r": b.jsonl.bz2, more \(a link to a folder\), x.y.c.xlsx\. "):
+        assert texts_in(tmp_path / "in") == ["in/a.jsonl", "in/x/y/d.jsonl"]
+    with pytest.warns(DataWarning, match=r"x \(a folder\)"):
+        assert texts_in(tmp_path / "in/[ax]*") == ["in/a.jsonl"]
+    assert texts_in(tmp_path / "in/**/d.jsonl") == ["in/x/y/d.jsonl"]
+    (tmp_path / "in/x/y/d.jsonl").unlink()
+    with pytest.raises(OctavoError, match=r"found no data .* only y.c.xlsx"):
+        texts_in(tmp_path / "in/x")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("data", [[{"text": "a"}, {"text": "b"}], ["a", "b"], {"train": [{"body": "a"}]}])
+def test_the_name_of_a_document_is_not_its_text(tmp_path, data, indent):
+    (tmp_path / "a.json").write_text(json.dumps({"name": "reviews", "data": data}, indent=indent))
+    with pytest.raises(OctavoError, match="nested in 'data'"):
+        texts_in(tmp_path)
+    assert texts_in(tmp_path, "name") == ["reviews"]
+
+
+def test_rows_with_lists_still_give_their_only_text(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"review": "good", "topics": ["film"]}\n' * 2)
+    assert texts_in(tmp_path) == ["good", "good"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+def test_a_name_for_two_columns_is_an_error_only_when_it_is_used(tmp_path, suffix):
+    path, names, values = tmp_path / f"a{suffix}", ["id", "id", "Key", "KEY", "body", "body", "text"], "1234abc"
+    if suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table([[value] for value in values], names), path)
+    elif suffix == ".csv":
+        path.write_text(f"{','.join(names)}\n{','.join(values)}\n")
+    else:
+        path.write_text("{" + ",".join(f'"{name}":"{value}"' for name, value in zip(names, values, strict=True)) + "}")
+    (row,) = Data.find(path, kept=["Key"]).rows(TEXT)
+    assert (row.fields["text"], row.get("Key")) == ("c", "3")
+    for choices, kept in (([], ["id"]), ([], ["ID"]), ([], ["key"]), (["body"], [])):
+        with pytest.raises(OctavoError, match="twice"):
+            list(Data.find(path, choices, kept).rows(TEXT))
+
+
+def test_one_column_does_not_fill_both_texts(tmp_path):
+    (tmp_path / "a.csv").write_text("text_pair,score\ngood,1\n")
+    either = Wanted(("text", "text_pair"), 1)
+    with pytest.raises(OctavoError, match="no column 'text'"):
+        list(Data.find(tmp_path).rows(either))
+    (row,) = Data.find(tmp_path, ["text_pair"]).rows(either)
+    assert row.fields == {"text": "good", "score": "1"} and row.get("text_pair") == "good"
 
 
 def test_shards_are_read_in_name_order(tmp_path):
@@ -142,6 +234,7 @@ def test_columns_are_picked_by_name_and_never_between_two(tmp_path):
         ("a.json", b'["a", 42, "b"]', "it is 42"),
         ("a.txt", "é\n".encode() + "café\nb".encode("cp1252"), "are not text"),
         ("a.txt", b"a\n\x81\nb", "are not text"),
+        ("a.jsonl", b'"a"\n{"text": "x", "text": "y"}\n"b"\n', "'text' twice"),
         ("a.csv", b"text,label\na,1\none, two,1\nb,1\n", "3 cells"),
         ("a.csv", b'text,label\na,1\n"one" two,1\nb,1\n', "has a quote"),
     ],

@@ -95,8 +95,11 @@ class Job:
                 warnings.simplefilter("ignore", DataWarning)  # the survey gave them
                 try:
                     self._write(data.rows(wanted_by(self.model)), total, Journal(journal), writer)
-                finally:
                     writer.finish()
+                except BaseException:
+                    writer.abandon()
+                    raise
+                finally:
                     if stamps_of(paths) != stamps:
                         journal_path.unlink()
                         raise OctavoError("the data changed while the job ran. Run it again.")
@@ -124,7 +127,7 @@ class Job:
                 names.update(name for row in part for name in row.as_read)
                 writer.survey(list(map(self._kept_values, part)))
         self._check_kept(names)
-        if all(file.suffix == ".parquet" for file in data.files):
+        if all(file.name.lower().endswith(".parquet") for file in data.files):
             writer.inherit_types([file.path for file in data.files if file.path], self._kept)
         return total
 

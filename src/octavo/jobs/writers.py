@@ -42,6 +42,9 @@ class Writer(ABC):
     def finish(self) -> None:  # noqa: B027
         """Ends the file."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """Lets go of a file that will not be finished."""
+
 
 class JsonLines(Writer):
     def write(self, records: Sequence[Record]) -> None:

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import glob
 import gzip
+import itertools
 import os
-import re
 import sys
+import warnings
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from octavo.data.files.columns import Wanted, fill_fields, parse_choices
 from octavo.data.files.decoding import DAMAGED, Text, check_encoding, is_damaged
-from octavo.data.files.headers import starts_a_table
+from octavo.data.files.headers import header_of_text
 from octavo.data.files.images import IMAGE_SUFFIXES, image_row, with_image_paths
 from octavo.data.files.json_rows import holds_json, read_json
+from octavo.data.files.listing import DELIMITERS, JSON_SUFFIXES, SUFFIXES, File, list_files
 from octavo.data.files.parquet import read_parquet
 from octavo.data.files.row import Row
 from octavo.data.files.tables import read_table
-from octavo.errors import OctavoError, checked_path
+from octavo.errors import DataWarning, OctavoError, checked_path
 
 __all__ = ["Data", "File", "Row", "Wanted", "data_file", "without_faults"]
 
-_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}
-_JSON = (".jsonl", ".ndjson", ".json")
-_SUFFIXES = (*_JSON, *_DELIMITERS, ".txt", ".parquet")
+_SAMPLE_LINES = 32
 _UNREAD_SUFFIXES = (
     ".xlsx",
     ".xls",
@@ -42,19 +41,6 @@ _UNREAD_SUFFIXES = (
     ".bz2",
     ".xz",
 )
-# What Spark and others leave beside shards, and what people do.
-_NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
-
-
-class File(NamedTuple):
-    """A data file, or standard input if `path` is None. `name` is for messages, and its suffix gives the format."""
-
-    path: Path | None
-    name: str
-
-    @property
-    def suffix(self) -> str:
-        return Path(self.name.lower().removesuffix(".gz")).suffix
 
 
 @dataclass(frozen=True)
@@ -79,10 +65,9 @@ class Data:
         encoding: str | None = None,
     ) -> Data:
         """A file, a folder's or a pattern's files in name order, or standard input for "-"."""
-        source = checked_path(source)
         if encoding is not None:
             check_encoding(encoding)
-        found = [File(None, "standard input")] if source == "-" else [File(path, str(path)) for path in _paths(source)]
+        found = list_files(checked_path(source))
         images = [file for file in found if file.suffix in IMAGE_SUFFIXES]
         files = [file for file in found if file.suffix not in IMAGE_SUFFIXES] or images
         return cls(files, choices, kept, images, encoding)
@@ -93,12 +78,14 @@ class Data:
     def rows(self, wanted: Wanted | None = None) -> Iterator[Row]:
         wanted = wanted or Wanted()
         chosen, files = parse_choices(self.choices, wanted), self.as_read_for(wanted).files
-        takes_images, kept = "image" in wanted.fields, self.kept if len(files) > 1 else ()
-        for file in files:
+        takes_images, has_shards = "image" in wanted.fields, len(files) > 1
+        # A shard that is empty now may be where the results go, as with `| tee`.
+        for file in [file for file in files if not (has_shards and _is_empty_text(file))]:
             if file.suffix in IMAGE_SUFFIXES:
                 yield image_row(file.name, takes_images)
                 continue
-            rows = fill_fields(_read(file, list(chosen.values()), self.encoding), file.name, wanted, chosen, kept)
+            rows = _read(file, list(chosen.values()), self.encoding)
+            rows = fill_fields(rows, file.name, wanted, chosen, self.kept, has_shards)
             yield from with_image_paths(rows, Path(file.name).parent) if takes_images else rows
 
 
@@ -117,27 +104,10 @@ def without_faults(rows: Iterator[Row]) -> Iterator[Row]:
         yield row
 
 
-def _paths(source: str) -> list[Path]:
-    path = Path(source)
-    try:
-        if path.is_dir():
-            found = [
-                file
-                for file in path.rglob("*")
-                if File(file, file.name).suffix in _SUFFIXES + IMAGE_SUFFIXES
-                and not file.is_dir()
-                and not any(map(_NOT_DATA.fullmatch, file.relative_to(path).parts))
-            ]
-        else:
-            found = [path] if path.exists() else [Path(name) for name in glob.glob(source) if Path(name).is_file()]
-    except OSError as error:
-        raise OctavoError(f"cannot read {source}: {error.strerror or error}") from error
-    if not found:
-        raise OctavoError(
-            f"found no data in {source!r}. Give a file, a folder or a pattern of: {', '.join(_SUFFIXES)}, or images"
-        )
-    # Numbers in names count by value, so that part-2 comes before part-10.
-    return sorted(found, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)), file))
+def _is_empty_text(file: File) -> bool:
+    if file.path is None or file.suffix in (".parquet", *IMAGE_SUFFIXES):
+        return False
+    return os.path.isfile(file.path) and not os.path.getsize(file.path)
 
 
 def _read(file: File, columns: Collection[str], encoding: str | None) -> Iterator[Row]:
@@ -154,15 +124,15 @@ def _read(file: File, columns: Collection[str], encoding: str | None) -> Iterato
 
 def _read_stream(stream: IO[bytes], file: File, columns: Collection[str], encoding: str | None) -> Iterator[Row]:
     if file.suffix in _UNREAD_SUFFIXES:
-        raise OctavoError(f"cannot read {file.name}. Save it as one of: {', '.join(_SUFFIXES)}")
+        raise OctavoError(f"cannot read {file.name}. Save it as one of: {', '.join(SUFFIXES)}")
     if file.suffix == ".parquet":
         yield from read_parquet(stream, file.name)
         return
     text = Text(stream, file.name, encoding)
     try:
-        if file.suffix in _DELIMITERS:
-            yield from read_table(text, _DELIMITERS[file.suffix], columns)
-        elif file.suffix in _JSON or (file.suffix != ".txt" and holds_json(text)):
+        if file.suffix in DELIMITERS:
+            yield from read_table(text, DELIMITERS[file.suffix], columns)
+        elif file.suffix in JSON_SUFFIXES or (file.suffix != ".txt" and holds_json(text)):
             yield from read_json(text)
         else:
             yield from _read_text(text, columns)
@@ -171,9 +141,12 @@ def _read_stream(stream: IO[bytes], file: File, columns: Collection[str], encodi
 
 
 def _read_text(text: Text, columns: Collection[str]) -> Iterator[Row]:
-    text.give_back([first := text.line()])
-    if starts_a_table(first[:10_000], _DELIMITERS[".csv"], columns):
-        yield from read_table(text, _DELIMITERS[".csv"], columns)
+    text.give_back(head := list(itertools.islice(text, _SAMPLE_LINES)))
+    if header := header_of_text(head, DELIMITERS[".csv"], columns):
+        if len(header.cells) == 1 and not columns:
+            message = f"{text.name}: its first line, {header.cells[0]!r}, is taken as a header and not as an item"
+            warnings.warn(message, DataWarning, stacklevel=1)
+        yield from read_table(text, DELIMITERS[".csv"], columns)
         return
     for number, line in enumerate(text, 1):
         where = f"{text.name}, line {number}"

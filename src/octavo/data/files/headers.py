@@ -11,6 +11,9 @@ from octavo.data.files.row import KNOWN_FIELDS, field_name
 
 NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?\s*")
 
+_WORD = re.compile(r"[^\W\d][\w.-]*|")
+# Names that mark a first line of plain text as a header: among other cells, and by themselves.
+_TELLING_NAMES, _LONE_NAMES = (*KNOWN_FIELDS, "id"), ("text", "question", "context", "image")
 _TITLE_LINES = 10  # how far down the header may be
 
 
@@ -29,15 +32,25 @@ class Record(NamedTuple):
         return any(cell.strip() for cell in self.cells[1:])
 
     @property
+    def is_prose(self) -> bool:
+        """Whether its delimiters are a sentence's commas, with spaces after them and no quotes around them."""
+        return self.is_spaced and not any(self.delimiter in cell for cell in self.cells)
+
+    @property
     def has_only_names(self) -> bool:
         names = [cell.strip() for cell in self.cells]
         return not any(name[:1].isdigit() or NUMBER.fullmatch(name) or len(name.split()) > 6 for name in names)
+
+    @property
+    def has_only_words(self) -> bool:
+        return all(_WORD.fullmatch(cell.strip()) for cell in self.cells)
 
     def names(self, fields: Collection[str]) -> bool:
         return any(field_name(cell) in fields for cell in self.cells)
 
 
 def _records(lines: Sequence[str], delimiter: str) -> Iterator[Record]:
+    csv.field_size_limit(2**31 - 1)
     reader = csv.reader((line.replace("\0", "") for line in lines), delimiter=delimiter, skipinitialspace=True)
     start = 0
     for cells in reader:
@@ -57,14 +70,32 @@ def find_header(lines: Sequence[str], delimiters: str, columns: Collection[str])
     return _likely_header(max(tables, key=_evenness)) if tables else None
 
 
-def starts_a_table(line: str, delimiters: str, columns: Collection[str]) -> bool:
-    """Whether the first line of what might be plain text is clearly a header."""
+def header_of_text(lines: Sequence[str], delimiters: str, columns: Collection[str]) -> Record | None:
+    """The first record of what might be plain text, if it is clearly a table's header."""
     chosen = set(map(field_name, columns))
-    return any(
-        record.names(chosen) or (record.is_solid and not record.is_spaced and record.names(KNOWN_FIELDS))
-        for delimiter in delimiters
-        for record in _records([line], delimiter)
-    )
+    for delimiter in delimiters:
+        records = _records(lines, delimiter)
+        header = next(records, None)
+        if header is None or header.end > header.start + 1:
+            continue
+        is_tight = header.is_solid and not header.is_spaced
+        telling = _LONE_NAMES if len(header.cells) == 1 else _TELLING_NAMES if is_tight else ()
+        if header.names({*chosen, *telling}) or _heads(header, records):
+            return header
+    return None
+
+
+def _heads(header: Record, records: Iterator[Record]) -> bool:
+    """Whether most of the records have the header's shape, and it is more like a row of names than they are."""
+    if not header.is_solid or not header.has_only_names:
+        return False
+    below = list(records)
+    alike = [row for row in below if len(row.cells) == len(header.cells) and (header.is_spaced or not row.is_prose)]
+    if 2 * len(alike) <= len(below):
+        return False
+    if header.is_spaced:
+        return header.has_only_words and header.names(_TELLING_NAMES)
+    return not all(row.has_only_words if header.has_only_words else row.has_only_names for row in alike)
 
 
 def _named_header(records: Sequence[Record], chosen: Collection[str]) -> Record | None:

@@ -9,13 +9,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from octavo.data.files.decoding import DAMAGED, Text, is_damaged
-from octavo.data.files.row import Row
+from octavo.data.files.row import Row, repeated_names
 from octavo.errors import OctavoError, first_line
 
 _PIECE = 1 << 16  # characters, for an array that is all on one line
 _LARGEST_VALUE = 1 << 26  # characters, past which a value that does not parse is broken, and not just unfinished
-_DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"\s*")
+
+
+class _RepeatingObject(dict[str, Any]):
+    """A JSON object that has a key twice, which a dict alone would hide."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.names = [name for name, _ in pairs]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    return found if len(found) == len(pairs) else _RepeatingObject(pairs)
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
 
 
 def holds_json(text: Text) -> bool:
@@ -64,7 +79,7 @@ def _row(where: str, value: Any, source: str) -> Row:
         return Row(where, {"text": value})
     if not isinstance(value, dict):
         return Row(where, {}, f"it is {source.strip()[:40]}, but a row must be an object or a text")
-    return Row.of(where, value)
+    return Row.of(where, value, repeated_names(tuple(value.names if isinstance(value, _RepeatingObject) else value)))
 
 
 class _Values:

@@ -7,21 +7,21 @@ import itertools
 import math
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from octavo.data.files.decoding import DAMAGED, Text, is_damaged
 from octavo.data.files.headers import Record, find_header
-from octavo.data.files.row import KNOWN_FIELDS, Row, field_name
+from octavo.data.files.row import KNOWN_FIELDS, Row, field_name, repeated_names
 from octavo.errors import DataWarning, OctavoError
 
 _SAMPLE_LINES = 40
 _LENIENT_LINES = 1000  # how far a quote that may be only text is followed
+_WARNED_JOINS = 5
 _WHOLE_LINE = "\x1f"  # the delimiter of a table with one column, whose commas need no quotes
 
 
 def read_table(text: Text, delimiters: str, columns: Collection[str]) -> Iterator[Row]:
     """The rows of a CSV or TSV file. `columns`, which the user named, mark the header as known fields do."""
-    csv.field_size_limit(2**31 - 1)
     head = list(itertools.islice(text, _SAMPLE_LINES))
     if not "".join(head).strip():
         return
@@ -47,6 +47,7 @@ def _rows(text: Text, header: Record, is_lenient: bool) -> Iterator[Row]:
     """Parses records. If `is_lenient`, quotes that make no sense as quoting are text, as they often are in TSV."""
     names, width, number = [name.strip() for name in header.cells], len(header.cells), header.end + 1
     delimiter = header.delimiter if width > 1 else _WHOLE_LINE
+    repeated, joins = repeated_names(tuple(names)), 0
 
     def more(record: list[str], most: float) -> Iterator[str]:
         while len(record) < most and (line := text.line()):
@@ -70,9 +71,11 @@ def _rows(text: Text, header: Record, is_lenient: bool) -> Iterator[Row]:
                 raise OctavoError(f"{where}: {fault}")
             elif not fault:
                 cells = unquoted
-                if may_be_plain and len(record) > 1 and all(line.count(delimiter) == width - 1 for line in record):
+                if len(record) > 1 and joins < _WARNED_JOINS and _could_be_rows(record, header):
+                    joins += 1
                     message = f"{where}: quotes join {len(record)} lines into one row, though each could be a row"
-                    warnings.warn(message, DataWarning, stacklevel=1)
+                    ending = ". Later rows like it are not listed" if joins == _WARNED_JOINS else ""
+                    warnings.warn(message + ending, DataWarning, stacklevel=1)
         number += len(record)
         if any(map(is_damaged, record)):
             fault = DAMAGED
@@ -81,4 +84,14 @@ def _rows(text: Text, header: Record, is_lenient: bool) -> Iterator[Row]:
         if not fault and (any(cells[width:]) or any(names[len(cells) :])):
             fault = f"it has {len(cells)} cells, but the header has {width}. Quote text that holds {delimiter!r}."
         # In a bad row, only the first cell, which is often the id, is sure to be in its column.
-        yield Row.of(where, dict(zip(names, cells[:1] if fault else cells, strict=False)))._replace(fault=fault)
+        columns = dict(zip(names, cells[:1] if fault else cells, strict=False))
+        yield Row.of(where, columns, repeated)._replace(fault=fault)
+
+
+def _could_be_rows(lines: Sequence[str], header: Record) -> bool:
+    """Whether each of a record's lines has a row's delimiters, as when two stray quotes have paired up."""
+    delimiter = header.delimiter
+    is_prose_spaced = delimiter != "\t" and not header.is_spaced  # so a space after one marks it as text
+    filled = [line for line in lines if not line.isspace()]
+    counts = [line.count(delimiter) - (line.count(f"{delimiter} ") if is_prose_spaced else 0) for line in filled]
+    return min(counts) >= len(header.cells) - 1

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from octavo.data.files import Data, Row, Wanted, without_faults
+from octavo.data.files.cells import unpacked_texts
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.quantization.observe import Sample
@@ -23,6 +24,11 @@ from octavo.tasks.task import TextTask
 _LONG_INPUT = 512
 _TOKENS_AT_ONCE = 1024  # calibration returns every layer's input, so a large batch is taken in parts
 _FLOATS_AT_ONCE = 1 << 17  # about one image
+
+
+def _joined_tokens(tokens: Any) -> str:
+    words = unpacked_texts(tokens, "'tokens'")
+    return words if isinstance(words, str) else " ".join(map(str, words))
 
 
 class InputReader:
@@ -94,7 +100,7 @@ class InputReader:
                     "it is text, and the model has no tokenizer. Give one, or give inputs as run takes them."
                 )
             if isinstance(item, Mapping) and "tokens" in item and "text" not in item:
-                item = " ".join(map(str, item["tokens"]))
+                item = _joined_tokens(item["tokens"])
             yield from self.encode([self.task.texts(item)])
             return
         if isinstance(item, list) and all(hasattr(value, "shape") for value in item):
