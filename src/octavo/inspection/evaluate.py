@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from octavo.data.files import Row
+from octavo.data.files.cells import unpacked_texts
 from octavo.errors import OctavoError
 from octavo.inspection import metrics
+from octavo.inspection.labels import expected_labels
 from octavo.model import Model, entry_of
 from octavo.tasks.language_modeling import perplexity
 
 # Predicts an item for each row, and blames the row if that fails.
 Predict = Callable[..., list[Any]]
 
-_LISTED_LABELS = 20
 _ENTITY_ALIASES = {"person": "per", "location": "loc", "organization": "org", "organisation": "org"}
 
 
@@ -54,6 +55,8 @@ def has_labels(model: Model, rows: Sequence[Row]) -> bool:
 
 def _field(row: Row, *names: str) -> Any:
     for name in names:
+        if name in row.repeated:
+            raise OctavoError(f"{row.where} names the column {name!r} twice. Rename one.")
         if row.fields.get(name) is not None:
             return row.fields[name]
     raise OctavoError(
@@ -63,6 +66,8 @@ def _field(row: Row, *names: str) -> Any:
 
 def _strings(row: Row, *names: str) -> list[str]:
     value = _field(row, *names)
+    if not (isinstance(value, str) and value in str(row.fields.get("context", ""))):  # an answer may look like a list
+        value = unpacked_texts(value, f"{row.where}: {names[0]!r}")
     value = value.get("text", value) if isinstance(value, dict) else value  # as SQuAD is on the hub
     values: list[Any] = (
         [item.get("text") if isinstance(item, dict) else item for item in value] if isinstance(value, list) else [value]
@@ -86,31 +91,11 @@ def _points(values: Sequence[float]) -> float:
     return 100 * float(np.mean(values))
 
 
-def _label_name(labels: list[str], row: Row, given: Any) -> str:
-    """The label that a row means by a name in any case, an index, or a synonym as in "tench, Tinca tinca"."""
-    spelled = str(int(given) if isinstance(given, bool) else given).strip()
-    by_name = [label for label in labels if label == spelled] or [
-        label for label in labels if label.lower() == spelled.lower()
-    ]
-    index = spelled.removesuffix(".0")
-    if by_name or (index.isdecimal() and int(index) < len(labels)):
-        return by_name[0] if by_name else labels[int(index)]
-    by_synonym = [label for label in labels if spelled.lower().replace("_", " ") in label.lower().split(", ")]
-    if len(by_synonym) == 1:
-        return by_synonym[0]
-    listed = ", ".join(labels[:_LISTED_LABELS]) + (" and more" if len(labels) > _LISTED_LABELS else "")
-    raise OctavoError(f"{row.where} has the label {given!r}. The model's are {listed}, or 0 to {len(labels) - 1}.")
-
-
 def _classification(model: Model, rows: Sequence[Row], predict: Predict, top_5: bool = False) -> Evaluation:
     labels = model.labels or []
     if len(labels) == 1:
         return _correlation([result["score"] for result in predict(rows)], rows)
-    given = [_field(row, "label") for row in rows]
-    expected = [
-        {_label_name(labels, row, one) for one in (label if isinstance(label, list) else [label])}
-        for row, label in zip(rows, given, strict=True)
-    ]
+    expected = expected_labels(labels, rows, [_field(row, "label") for row in rows])
     if entry_of(model).predictor.task.settings.activation != "sigmoid":
         counts = {"accuracy": 1, "top_5_accuracy": 5} if top_5 else {"accuracy": 1}
         ranked = list(zip(predict(rows, top_k=max(counts.values())), expected, strict=True))
@@ -154,6 +139,8 @@ def _embeddings(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluati
     if "question" not in rows[0].fields:
         for row in rows:
             _number(row, "score", "label")  # before the long part
+        if all(_field(row, "text") == _field(row, "text_pair") for row in rows):
+            raise OctavoError("'text' and 'text_pair' are the same in every row. Name two columns with --column.")
         cosines = (_unit_vectors(rows, "text", predict) * _unit_vectors(rows, "text_pair", predict)).sum(axis=1)
         return _correlation(cosines.tolist(), rows)
     passages = {_strings(row, "context")[0]: row for row in rows}
