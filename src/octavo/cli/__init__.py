@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import sys
 import warnings
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ import typer
 
 import octavo
 from octavo.cli import bench, cache, compare, compile, evaluate, export, inspect, prune, run, serve, tune
+from octavo.cli.streams import guarded_streams
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -46,12 +47,19 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
     complain("warning", str(message))
 
 
-def main() -> None:
-    warnings.showwarning = _show_warning
+def _run_command() -> None:
     try:
         app()
-    except octavo.OctavoError as error:
-        complain("error", str(error))
-        sys.exit(USER_ERROR)
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        with contextlib.suppress(BrokenPipeError):  # the reader, such as `head`, has all that it wants
+            sys.stdout.flush()
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    with guarded_streams():
+        try:
+            _run_command()
+        except (octavo.OctavoError, OSError) as error:
+            complain("error", str(error))
+            sys.exit(USER_ERROR)

@@ -1,12 +1,15 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
+import stat
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -94,9 +97,8 @@ def command(
         raise unknown("value of --on-error", on_error, _ON_ERROR)
     kept = [name.strip() for names in keep or () for name in names.split(",")]
     found = None if data is None else Data.find(data, column or (), kept, encoding=encoding)
-    read = [file, *(part.path for part in (found.files if found else ()) if part.path)]
-    if output is not None and output.exists() and any(path.exists() and output.samefile(path) for path in read):
-        raise OctavoError(f"the output {output} is also an input. Name another file.")
+    to_stdout = output is None or str(output) == "-"
+    _refuse_own_output([File(file, str(file)), *(found.files if found else ())], None if to_stdout else output)
     chosen = options.given(
         prompt=prompt,
         prompt_name=prompt_name,
@@ -113,7 +115,6 @@ def command(
         chosen["top_k"] = None if top_k.lower() in ("all", "none") else int(top_k) if top_k.isdecimal() else top_k
 
     model = load(file, 1 if threads is None and ray else threads)
-    to_stdout = output is None or str(output) == "-"
     # A bar would be torn by results on the same terminal.
     with JobProgress(shown=not typed and not (to_stdout and sys.stdout.isatty())) as progress:
         scorer = functools.partial(score_on_ray, ray) if ray else score_here
@@ -126,6 +127,25 @@ def command(
             job.to_stream(
                 found.rows(wanted_by(model)), _count(found, job) if progress.has_bar else None, sys.stdout.buffer
             )
+
+
+def _refuse_own_output(inputs: Sequence[File], output: Path | None) -> None:
+    """Stops a job that would overwrite an input, or read its own results or messages without end."""
+    results = {f"the output {output}": output} if output else {"standard output": sys.stdout}
+    targets: dict[str, Path | IO[str]] = {**results, "standard error": sys.stderr}
+    written = {identity: name for name, target in targets.items() if (identity := _identity(target))}
+    for file in inputs if written else ():
+        if name := written.get(_identity(file.path or sys.stdin)):
+            raise OctavoError(f"{name} is also an input: {file.name}. Write to a file outside the data.")
+
+
+def _identity(file: Path | IO[str]) -> tuple[int, ...]:
+    """A regular file's device and inode, by whatever name it is reached. Empty for anything else."""
+    try:
+        status = os.stat(file if isinstance(file, Path) else file.fileno())
+    except (OSError, ValueError):
+        return ()
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else ()
 
 
 def _to_file(job: Job, data: Data | None, typed: list[Row], output: Path) -> None:
