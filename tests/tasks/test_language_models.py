@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import transformers
 
 import octavo
 from octavo.tasks import language_modeling
+from octavo.tasks.tokenizer import Tokens
 
 TEXTS = [text for text in tiny.TEXTS[:-1] if text]
 
@@ -50,6 +52,14 @@ def test_a_prompt_is_only_context(decoder):
     (found,) = model.predict(["on the mat"], prompt="the cat sat ")
     expected = log_probabilities(built, tiny.tokenizer()("the cat sat on the mat").input_ids)[3:]
     assert (found["tokens"], found["log_probability"]) == (4, pytest.approx(sum(expected), rel=1e-4))
+
+
+def test_a_prompts_end_is_found_once_however_many_windows_there_are(decoder):
+    _, _, model = decoder
+    prompt, text = "the " * 50, "cat " * 50
+    with mock.patch.object(Tokens, "span", autospec=True, side_effect=Tokens.span) as span:
+        (found,) = model.predict([text], prompt=prompt, max_length=9)
+    assert found["tokens"] == 51 and span.call_count == 52
 
 
 def test_long_text_has_each_token_scored_once_in_windows_that_overlap_by_half(decoder):

@@ -80,7 +80,8 @@ def test_fill_mask(folders):
     model, reference = folders.compiled("masked"), transformers.pipeline("fill-mask", folders.folder("masked"))
     texts = ["the [MASK] sat.", "[MASK] is in [MASK]"]
     assert_alike(model.predict(texts), reference(texts))
-    assert_alike(model.predict(texts, top_k=2), reference(texts, top_k=2))
+    assert_alike(found := model.predict(texts, top_k=2, return_sequence=True), reference(texts, top_k=2))
+    assert "sequence" in found[0][0] and "sequence" in found[1][0][0]
     for text, message in (("no blank", r"has no \[MASK\]"), ("cat " * 200 + "[MASK]", "mask lies outside")):
         with pytest.raises(octavo.OctavoError, match=f"item 1: .*{message}"):
             model.predict([texts[0], text])

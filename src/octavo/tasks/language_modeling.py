@@ -70,11 +70,12 @@ class LanguageModeling(TextTask):
     def outputs(self) -> dict[str, str]:
         return {"features": self._features}
 
-    def windows(self, tokens: Tokens, request: Request) -> list[Window]:
+    def windows(self, tokens: Tokens, request: Request) -> Sequence[Window]:
         """Windows that overlap by half. Each starts with the special tokens that the text does."""
         if request.max_length is None or len(tokens.ids) <= request.max_length:
             return [tokens.whole()]
-        leading = len(list(itertools.takewhile(lambda sequence: sequence is None, tokens.encoding.sequence_ids)))
+        _, text, _ = tokens.parts()
+        leading = text[0] if text else len(tokens.ids)
         room = request.max_length - leading
         if room < 2:
             raise OctavoError(f"max_length is {request.max_length}, which leaves no room for a token and its context")
@@ -82,10 +83,9 @@ class LanguageModeling(TextTask):
 
     def _first_scored(self, item: Item, place: int) -> int:
         """The index of a window's first token that is not the text's first, the prompt's, or an earlier window's."""
-        first, prompt = item.windows[place - 1].places[-1] + 1 if place else 1, len(item.request.prompt)
-        if prompt:
-            ends = (end for _, end in item.tokens.encoding.offsets)
-            first = max(first, next((at for at, end in enumerate(ends) if end > prompt), len(item.tokens.ids)))
+        first = item.windows[place - 1].places[-1] + 1 if place else 1
+        if item.request.prompt:
+            first = max(first, item.tokens.first_past(len(item.request.prompt)))
         return bisect.bisect_left(item.windows[place].places, first)
 
     def by_window(
@@ -118,9 +118,7 @@ class LanguageModeling(TextTask):
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         results = []
         for item in items:
-            scores = [score for (window,) in item.outputs for score in window.tolist()]
-            total = math.fsum(scores)
-            results.append(
-                {"log_probability": total, "tokens": len(scores), "perplexity": perplexity(total, len(scores))}
-            )
+            count = sum(len(scores) for (scores,) in item.outputs)
+            total = math.fsum(score for (scores,) in item.outputs for score in scores.tolist())
+            results.append({"log_probability": total, "tokens": count, "perplexity": perplexity(total, count)})
         return results

@@ -122,7 +122,7 @@ class TextPredictor(Predictor[TextTask]):
                     self._compute_batch([part], threads)
             return
         for (item, place), outputs in zip(parts, kept, strict=True):
-            item.outputs[place] = outputs
+            item.outputs[place] = tuple(outputs)  # which, unlike a list, the garbage collector stops visiting
 
 
 def _chunks(estimates: Mapping[int, float], budget: int) -> list[list[int]]:

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from octavo.errors import positive_integer
 from octavo.graph.builder import Builder
-from octavo.graph.ir import Graph, Origin
+from octavo.graph.ir import Array, Graph, Origin
 from octavo.tasks.task import Item, Request, TextTask
 from octavo.tasks.tokenizer import Tokens, Window, room_for_text
 
 # What SQuAD models are trained and scored with.
 _WINDOW, _OVERLAP, _LONGEST_ANSWER = 384, 128, 30
+
+
+@dataclass
+class _Span:
+    """A window's best answer. `first` and `last` index `inside`, the window's tokens that are the context's."""
+
+    logit: float
+    first: int
+    last: int
+    inside: list[int]
+    window: Window
+    logits: Sequence[Array]  # of each token as a start, and as an end
 
 
 class QuestionAnswering(TextTask):
@@ -56,7 +68,7 @@ class QuestionAnswering(TextTask):
         }
         return replace(request, options=limits)
 
-    def windows(self, tokens: Tokens, request: Request) -> list[Window]:
+    def windows(self, tokens: Tokens, request: Request) -> Sequence[Window]:
         if len(tokens.ids) <= request.options["window"]:
             return [tokens.whole()]
         special, question, context = tokens.parts()
@@ -69,28 +81,28 @@ class QuestionAnswering(TextTask):
 
     def _answer(self, item: Item, longest: int) -> dict[str, Any]:
         """The span of any window with the highest sum of logits. Its score is its probability in that window."""
-        context, sequences = item.pair or "", item.tokens.encoding.sequence_ids
-        spans = []
-        for window, (starts, ends) in zip(item.windows, item.outputs, strict=True):
-            inside = [index for index, place in enumerate(window.places) if sequences[place] == 1]
-            if not inside:
-                return {"answer": "", "start": 0, "end": 0, "score": 0.0}
-            width = min(longest, len(inside))
-            later_ends = np.concatenate([ends[inside], np.full(width - 1, -np.inf, np.float32)])
-            sums = starts[inside][:, None] + np.lib.stride_tricks.sliding_window_view(later_ends, width)
-            first, extra = divmod(int(sums.argmax()), width)
-            last = min(first + extra, len(inside) - 1)
-            spans.append((sums[first, extra], first, last, inside, window, np.stack([starts, ends])))
-        _, first, last, inside, window, logits = max(spans, key=lambda span: span[0])
-
+        best = max(_best_spans(item, longest), key=lambda span: span.logit, default=None)
+        if best is None:
+            return {"answer": "", "start": 0, "end": 0, "score": 0.0}
         # The first token competes too: it is where models point when a window has no answer.
-        chances = self.scores("softmax", logits[:, [*inside, 0]])
-        offsets = item.tokens.encoding.offsets
-        start, end = offsets[window.places[inside[first]]][0], offsets[window.places[inside[last]]][1]
+        chances = self.scores("softmax", np.stack(best.logits)[:, [*best.inside, 0]])
+        first, last = (best.window.places[best.inside[index]] for index in (best.first, best.last))
+        context, start, end = item.pair or "", item.tokens.span(first)[0], item.tokens.span(last)[1]
         start = end - len(context[start:end].lstrip())  # some tokenizers count the space before a word
         return {
             "answer": context[start:end],
             "start": start,
             "end": end,
-            "score": float(chances[0, first]) * float(chances[1, last]),
+            "score": float(chances[0, best.first]) * float(chances[1, best.last]),
         }
+
+
+def _best_spans(item: Item, longest: int) -> Iterator[_Span]:
+    _, _, context = item.tokens.parts()
+    for window, (starts, ends) in zip(item.windows, item.outputs, strict=True):
+        if inside := [index for index, place in enumerate(window.places) if place in context]:
+            width = min(longest, len(inside))
+            later_ends = np.concatenate([ends[inside], np.full(width - 1, -np.inf, np.float32)])
+            sums = starts[inside][:, None] + np.lib.stride_tricks.sliding_window_view(later_ends, width)
+            first, extra = divmod(int(sums.argmax()), width)
+            yield _Span(sums[first, extra], first, min(first + extra, len(inside) - 1), inside, window, (starts, ends))

@@ -48,7 +48,7 @@ class Item:
     text: str
     pair: str | None
     tokens: Tokens
-    windows: list[Window]
+    windows: Sequence[Window]
     outputs: list[Sequence[Array]]  # for each window, its row of each of the task's outputs
     error: str | None = None
 
@@ -89,6 +89,7 @@ class Task:
     # Serving Hugging Face's Inference API. Every text task is also served at /run.
     inference_parameters: ClassVar[Mapping[str, str] | None] = None  # the option that each one is. None: not served
     implied_parameters: ClassVar[Mapping[str, Any]] = {}  # accepted with just this value
+    inference_options: ClassVar[Mapping[str, Any]] = {}  # those that make a result the API's
 
     def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         self.graph, self.settings, self.scores = graph, settings, scores
@@ -232,14 +233,14 @@ class TextTask(Task, ABC):
     def _item(self, text: str, pair: str | None, tokens: Tokens, request: Request) -> Item:
         if not request.truncate and request.max_length is not None and len(tokens.ids) > request.max_length:
             raise OctavoError(
-                f"the text has {len(tokens.ids)} tokens, over the limit of {request.max_length}, and truncate is off"
+                f"the text has {tokens.amount}, over the limit of {request.max_length}, and truncate is off"
             )
         if not tokens.ids:
             raise OctavoError("the text has no tokens, and this tokenizer adds none of its own")
         windows = self.windows(tokens, request)
         return Item(request, text, pair, tokens, windows, [()] * len(windows))
 
-    def windows(self, tokens: Tokens, request: Request) -> list[Window]:
+    def windows(self, tokens: Tokens, request: Request) -> Sequence[Window]:
         return [tokens.truncated(request.max_length, request.truncates_left)]
 
     def by_window(
@@ -254,6 +255,10 @@ class TextTask(Task, ABC):
     @abstractmethod
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         """What `predict` returns for each item, once its windows have their outputs."""
+
+    def lazy_results(self, items: Sequence[Item], request: Request) -> list[Any]:
+        """`results`, with a LazyList for any that can be far larger than its item."""
+        return self.results(items, request)
 
 
 def _check_takes_images(graph: Graph, image: Preparation) -> None:
