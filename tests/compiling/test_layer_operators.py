@@ -136,9 +136,15 @@ def grid_sampling(x, y):
 
 def uneven_resizing(x, _):
     targets = [{"size": (3, 11)}, {"scale_factor": (0.7, 2.1)}]
-    options = [{"mode": "nearest"}, {"mode": "area"}, {"mode": "bicubic", "align_corners": True}]
+    options = [
+        {"mode": "nearest"},
+        {"mode": "nearest-exact"},
+        {"mode": "area"},
+        {"mode": "bicubic", "align_corners": True},
+    ]
     options += [{"mode": mode, "antialias": smooth} for mode in ("bilinear", "bicubic") for smooth in (False, True)]
-    return [F.interpolate(x, **target, **own) for target in targets for own in options]
+    barely = [F.interpolate(x, scale_factor=1.1, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear")]
+    return [*barely, *(F.interpolate(x, **target, **chosen) for target in targets for chosen in options)]
 
 
 STACK, MATRIX = weight(2, 20, 40), weight(40, WIDTH)

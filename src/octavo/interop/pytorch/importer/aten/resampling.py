@@ -19,27 +19,38 @@ from octavo.interop.pytorch.importer.aten.filters import CUBIC, antialias_along,
 from octavo.interop.pytorch.importer.aten.registry import as_value, count_from, handles
 
 _ANTIALIASED_CUBIC = -0.5  # Keys' parameter, as Pillow has it
+_SMALL_IMAGE = 128  # the height plus width up to which PyTorch uses its other kernel for nearest neighbours
 
 
-def _resize_along(b: Builder, mode: str, x: str, axis: int, after: Size, factor: float | None, corners: bool) -> str:
-    spans = [length - int(corners) for length in (b.shape(x)[axis], after)]
-    if factor and not corners:
-        stride = b.scalar(1 / factor, "float32")
-        if mode != "cubic" and 1 < factor < 2 and not isinstance(after, int):  # an axis that keeps its size is copied
-            stride = b.apply("where", b.apply("equal", *map(b.size_value, spans)), 1.0, stride)
-    elif corners and after == 1:
-        stride = b.scalar(0, "float32")
-    else:
-        stride = b.apply(
-            "div", as_value(b, spans[0], "float32"), b.apply("maximum", as_value(b, spans[1], "float32"), 1)
-        )
+def _stride(b: Builder, mode: str, out: Type, axis: int, before: Size, factor: float | None, corners: bool) -> str:
+    """How far the input moves for each place in the result."""
+    after = out.shape[axis]
+    if corners and after == 1:
+        return b.scalar(0, "float32")
+    input_span, result_span = (as_value(b, length - int(corners), "float32") for length in (before, after))
+    by_sizes = b.apply("div", input_span, b.apply("maximum", result_span, 1))
+    if corners or not factor:
+        return by_sizes
+    # Some of PyTorch's kernels ignore the factor where an axis comes out as long as it was, or twice that.
+    ignores = None
+    if 1 < factor < 2 and mode in ("linear", "linear_aa", "cubic_aa"):
+        ignores = b.apply("equal", by_sizes, 1)
+    elif 1 < factor < 3 and factor != 2 and (mode, out.rank) == ("nearest", 4):
+        is_small = b.apply("less_equal", b.size_value(out.shape[2] + out.shape[3]), _SMALL_IMAGE)
+        ignores = b.apply("and", is_small, b.apply("equal", by_sizes, 1 / int(factor)))
+    return b.scalar(1 / factor, "float32") if ignores is None else b.apply("where", ignores, by_sizes, 1 / factor)
+
+
+def _resize_along(b: Builder, mode: str, out: Type, x: str, axis: int, factor: float | None, corners: bool) -> str:
+    before, after = b.shape(x)[axis], out.shape[axis]
+    stride = _stride(b, mode, out, axis, before, factor, corners)
     places = b.convert(count_from(b, 0, after), "float32")
     starts, centres = b.apply("mul", places, stride), b.apply("mul", b.apply("add", places, 0.5), stride)
     if mode.startswith("nearest"):
         return nearest_along(b, x, axis, starts if mode == "nearest" else centres)
     sources = b.apply("sub", centres, 0.5)
     if mode.endswith("_aa"):
-        most_stride = sizes.apply("floordiv", spans[0], sizes.apply("max", spans[1], 1)) + 1
+        most_stride = sizes.apply("floordiv", before, sizes.apply("max", after - int(corners), 1)) + 1
         return antialias_along(
             b, x, axis, sources, stride, most_stride, _ANTIALIASED_CUBIC if "cubic" in mode else None
         )
@@ -56,8 +67,8 @@ def _interpolate(mode: str, b: Builder, out: Type, x: str, _size: Any, *options:
     factors = [*(factors[0] if factors and isinstance(factors[0], Sequence) else factors), *[None] * out.rank]
     for axis in reversed(range(2, out.rank)):
         factor = factors[axis - 2]
-        if b.shape(x)[axis] != out.shape[axis] or (mode == "cubic" and factor):
-            x = _resize_along(b, mode, x, axis, out.shape[axis], factor, corners)
+        if b.shape(x)[axis] != out.shape[axis] or factor not in (None, 1):
+            x = _resize_along(b, mode, out, x, axis, factor, corners)
     return x
 
 
