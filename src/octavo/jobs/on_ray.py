@@ -85,7 +85,10 @@ def _connected(address: str) -> Iterator[Any]:
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local_options)
         except (ConnectionError, ValueError, RuntimeError) as error:
-            raise OctavoError(f"cannot join Ray at {address}: {first_line(error)}") from error
+            reason = first_line(error)
+            if reason.endswith(":"):  # the server's traceback follows, and ends with the cause
+                reason += f" {str(error).strip().splitlines()[-1]}"
+            raise OctavoError(f"cannot join Ray at {address}: {reason}") from error
         yield ray
     except (ray.exceptions.RayError, ConnectionError) as error:
         cause = getattr(error, "cause", None) or error
