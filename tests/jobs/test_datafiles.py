@@ -44,6 +44,7 @@ FILES = {
     "lone header.txt": ("text\n" + "\n".join(TEXTS)).encode(),
     "table with an id": b"id,review\n" + "".join(f"1,{line[:-2]}\n" for line in CSV.splitlines()[1:]).encode(),
     "table of other names": CSV.replace("text,label", "Review Body,Stars").encode(),
+    "titled table": ("Reviews of May\n\n" + CSV).encode(),
     "spaced table": 'id, body\n1, "Café, s’il vous plaît"\n2, 007\n3, "She said ""no"""\n4, NA\n'.encode(),
     "unquoted.tsv": ("text\tlabel\n" + "".join(f"{text}\t1\n" for text in TEXTS)).encode(),
 }
@@ -254,6 +255,7 @@ def test_a_bad_row_keeps_its_place(tmp_path, name, content, message):
         ("a.csv", b'text,label\n"open,1\nb,0\n', "line 2: it has a quote"),
         ("a.csv", b"good film,1\n", "needs a header row"),
         ("a.csv", b"text,Text\na,b\n", "twice"),
+        ("a.tsv", b"id,text\n1,a\n", "not by tabs"),
         ("a.txt", "abc".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cannot read"),
         ("a.xlsx", b"PK", "Save it as"),

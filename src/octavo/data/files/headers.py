@@ -71,31 +71,38 @@ def find_header(lines: Sequence[str], delimiters: str, columns: Collection[str])
 
 
 def header_of_text(lines: Sequence[str], delimiters: str, columns: Collection[str]) -> Record | None:
-    """The first record of what might be plain text, if it is clearly a table's header."""
+    """The header of what might be plain text, if it is clearly a table."""
     chosen = set(map(field_name, columns))
     for delimiter in delimiters:
-        records = _records(lines, delimiter)
-        header = next(records, None)
-        if header is None or header.end > header.start + 1:
-            continue
-        is_tight = header.is_solid and not header.is_spaced
-        telling = _LONE_NAMES if len(header.cells) == 1 else _TELLING_NAMES if is_tight else ()
-        if header.names({*chosen, *telling}) or _heads(header, records):
-            return header
+        records = list(_records(lines, delimiter))
+        for index, record in enumerate(records[:_TITLE_LINES]):
+            below = records[index + 1 :]
+            is_header = _is_header_under_title(record, below) if index else _is_first_header(record, below, chosen)
+            if is_header and record.end == record.start + 1:
+                return record
     return None
 
 
-def _heads(header: Record, records: Iterator[Record]) -> bool:
-    """Whether most of the records have the header's shape, and it is more like a row of names than they are."""
-    if not header.is_solid or not header.has_only_names:
-        return False
-    below = list(records)
+def _is_first_header(record: Record, below: Sequence[Record], chosen: Collection[str]) -> bool:
+    """Whether a first record has a telling name, or is more like a row of names than the rows of its shape below."""
+    is_tight = record.is_solid and not record.is_spaced
+    telling = _LONE_NAMES if len(record.cells) == 1 else _TELLING_NAMES if is_tight else ()
+    if record.names({*chosen, *telling}):
+        return True
+    rows = _rows_under(record, below)
+    if not is_tight:
+        return bool(rows) and record.has_only_words and record.names(_TELLING_NAMES)
+    return not all(row.has_only_words if record.has_only_words else row.has_only_names for row in rows)
+
+
+def _is_header_under_title(record: Record, below: Sequence[Record]) -> bool:
+    return not record.is_spaced and record.names(_TELLING_NAMES) and bool(_rows_under(record, below))
+
+
+def _rows_under(header: Record, below: Sequence[Record]) -> list[Record]:
+    """The records that have a header's shape, or none unless it is a row of several names and most of them do."""
     alike = [row for row in below if len(row.cells) == len(header.cells) and (header.is_spaced or not row.is_prose)]
-    if 2 * len(alike) <= len(below):
-        return False
-    if header.is_spaced:
-        return header.has_only_words and header.names(_TELLING_NAMES)
-    return not all(row.has_only_words if header.has_only_words else row.has_only_names for row in alike)
+    return alike if header.is_solid and header.has_only_names and 2 * len(alike) > len(below) else []
 
 
 def _named_header(records: Sequence[Record], chosen: Collection[str]) -> Record | None:

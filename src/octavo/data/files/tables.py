@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from octavo.data.files.decoding import DAMAGED, Text, is_damaged
-from octavo.data.files.headers import Record, find_header
+from octavo.data.files.headers import Record, find_header, header_of_text
 from octavo.data.files.row import KNOWN_FIELDS, Row, field_name, repeated_names
 from octavo.errors import DataWarning, OctavoError
 
@@ -31,6 +31,10 @@ def read_table(text: Text, delimiters: str, columns: Collection[str]) -> Iterato
             f"{text.name} needs a header row that names its columns, such as: {', '.join(columns or KNOWN_FIELDS)}."
             + ("" if columns else " If it has one, name its column with --column.")
         )
+    if delimiters == "\t" and len(header.cells) == 1 and not header.names(set(map(field_name, columns))):
+        other = header_of_text(head, ",;", ())
+        if other and other.is_solid and other.start == header.start:
+            raise OctavoError(f"{text.name} is separated by {other.delimiter!r} and not by tabs. Name it .csv.")
     if title := "".join(head[: header.start]).strip():
         message = (
             f"{text.name}: the header is on line {header.start + 1}, and {title[:40]!r} above it is taken as a title"
