@@ -51,6 +51,10 @@ def test_a_job_that_runs_out_of_room_says_so_and_resumes(shell, cli, embedder_fi
     assert "resuming" in cli("run", embedder_file, tmp_path / "in", "-o", tmp_path / "out.parquet").err
 
 
+def test_a_reader_that_stops_early_is_no_failure(shell):
+    assert shell("{ octavo run MODEL in --on-error; echo status $? >&2; } | true").stderr.endswith("status 0\n")
+
+
 def test_a_shard_that_starts_empty_is_not_read_once_it_fills(shell, tmp_path):
     done = shell(": > in/z.jsonl; octavo run MODEL in --on-error --keep text | tee in/z.jsonl")
     assert len(from_lines(done.stdout)) == 202

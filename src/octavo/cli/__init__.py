@@ -51,7 +51,7 @@ def _run_command() -> None:
     try:
         app()
     finally:
-        with contextlib.suppress(BrokenPipeError):  # the reader, such as `head`, has all that it wants
+        with contextlib.suppress(BrokenPipeError):  # which must not change the exit status
             sys.stdout.flush()
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -121,12 +122,10 @@ def command(
         job = Job(model, chosen, progress, kept, on_error == "null", scorer)
         if output is not None and not to_stdout:
             _to_file(job, found, typed, output)
-        elif found is None:
-            job.to_stream(typed, None, sys.stdout.buffer)
-        else:
-            job.to_stream(
-                found.rows(wanted_by(model)), _count(found, job) if progress.has_bar else None, sys.stdout.buffer
-            )
+            return
+        rows = typed if found is None else found.rows(wanted_by(model))
+        with contextlib.suppress(BrokenPipeError):  # the reader, such as `head`, has all that it wants
+            job.to_stream(rows, _count(found, job) if found and progress.has_bar else None, sys.stdout.buffer)
 
 
 def _refuse_own_output(inputs: Sequence[File], output: Path | None) -> None:
