@@ -344,8 +344,11 @@ def test_compiling_leaves_a_table_with_max_norm_as_it_was_and_refuses_one_that_i
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x, _: x.prod(0), "prod.*one that varies"),
-        (lambda x, _: torch.native_layer_norm(x, [6], None, None, 1e-5)[1], "result number 2 is used"),
+        (lambda x, _: x.prod(0), "prod.*axis that varies"),
+        (
+            lambda x, _: torch.embedding_bag(MATRIX, x.flatten().long() * 0, torch.tensor([0]))[1],
+            "result number 2 is used",
+        ),
     ],
 )
 def test_what_is_missing_is_named(function, cause):

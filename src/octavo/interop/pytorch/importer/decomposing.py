@@ -20,8 +20,6 @@ _MOST_ROUNDS = 5  # a decomposition may give operators that need their own
 
 def handler_of(target: Any) -> Handler | None:
     namespace, _, name = str(target).partition(".")
-    if namespace == "prims":
-        return HANDLERS.get(f"prims.{name.split('.')[0]}")
     return HANDLERS.get(name) or HANDLERS.get(name.split(".")[0]) if namespace == "aten" else None
 
 

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Input, Origin, Type
+from octavo.graph.ops.record import expect
 from octavo.interop.pytorch.importer.aten import Handler
 from octavo.interop.pytorch.importer.aten.registry import as_value
 from octavo.interop.pytorch.importer.decomposing import handler_of, in_known_operators
@@ -64,7 +65,7 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     for spec, node in zip(signature.output_specs, program.graph.output_node().args[0], strict=True):
         if spec.kind.name == "USER_OUTPUT":
             results += [node] if isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"]) else []
-        elif not _only_renorms_lookups(node):
+        elif spec.kind.name != "TOKEN" and not _only_renorms_lookups(node):  # a token only orders PyTorch's checks
             raise OctavoError(f"the module changes {spec.target!r} while it runs, and a compiled model keeps no state")
     stored = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
     tensors = {**program.state_dict, **program.constants}
@@ -131,6 +132,9 @@ def _call(
 ) -> Any:
     """A handler's results, as the types that PyTorch gives them. Along an axis, a 0-d tensor is a vector of one."""
     parameters, given = node.target._schema.arguments, out
+    if "as_strided" in str(node.target):
+        source = node.args[0].meta["val"]
+        expect(source.is_contiguous() and not source.storage_offset(), "on a view, whose memory is laid out otherwise")
     takes_axis = any(parameter.name in _AXIS_ARGUMENTS for parameter in parameters)
     if takes_axis and str(parameters[0].type) == "Tensor" and b.types[arguments[0]].rank == 0:
         arguments = [b.with_rank(arguments[0], 1), *arguments[1:]]

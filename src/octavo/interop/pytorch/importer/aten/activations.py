@@ -41,7 +41,7 @@ handles("celu")(lambda b, out, x, alpha=1: _elu(b, out, x, alpha, 1, 1 / alpha))
 @handles("softplus")
 def _softplus(b: Builder, out: Type, x: str, beta: float = 1, threshold: float = 20) -> str:
     scaled = b.apply("mul", x, beta)
-    curved = b.apply("div", log1p(b, out, b.apply("exp", scaled)), beta)
+    curved = b.apply("div", log1p(b, b.apply("exp", scaled)), beta)
     return b.apply("where", b.apply("less", threshold, scaled), x, curved)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
 from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.graph.ops.record import expect
-from octavo.interop.pytorch.importer.aten.registry import WIDTH, as_value, common_dtype, handles
+from octavo.interop.pytorch.importer.aten.registry import WIDTH, Handler, as_value, common_dtype, handles
 
 
 def call_function(name: str, b: Builder, out: Type, *operands: Any) -> str:
@@ -19,6 +20,24 @@ def call_function(name: str, b: Builder, out: Type, *operands: Any) -> str:
     if dtype not in takes:
         dtype = next((wider for wider in reversed(takes) if WIDTH[wider] > WIDTH[dtype]), takes[0])
     return b.convert(b.apply(name, *(as_value(b, x, dtype) for x in operands)), out.dtype)
+
+
+def of_floats(names: str) -> Callable[[Handler], Handler]:
+    """Registers a function of a builder and float values as the handler of ATen operators that take any numbers."""
+
+    def register(function: Handler) -> Handler:
+        handles(names)(lambda b, out, *operands: function(b, *(as_value(b, x, "float32") for x in operands)))
+        return function
+
+    return register
+
+
+def polynomial(b: Builder, x: str, coefficients: Sequence[float]) -> str:
+    """Horner's rule, with the highest power's coefficient first."""
+    total = b.scalar(coefficients[0], "float32")
+    for coefficient in coefficients[1:]:
+        total = b.apply("add", b.apply("mul", total, x), coefficient)
+    return total
 
 
 for _name, _record in FUNCTIONS.items():
@@ -91,19 +110,17 @@ def truncate(b: Builder, out: Type, x: str) -> str:
     return b.apply("mul", sign(b, out, x), b.apply("floor", b.apply("abs", x))) if out.dtype == "float32" else x
 
 
-@handles("log1p")
-def log1p(b: Builder, out: Type, x: str) -> str:
+@of_floats("log1p")
+def log1p(b: Builder, x: str) -> str:
     """`log(1 + x)`. Near zero, the last term puts back what rounding took from the sum."""
-    x = b.convert(x, "float32")
     total = b.apply("add", x, 1)
     lost = b.apply("div", b.apply("sub", x, b.apply("sub", total, 1)), total)
     return b.apply("add", b.apply("log", total), b.apply("where", b.apply("less", b.apply("abs", x), 1), lost, 0.0))
 
 
-@handles("expm1")
-def _expm1(b: Builder, out: Type, x: str) -> str:
+@of_floats("expm1")
+def _expm1(b: Builder, x: str) -> str:
     """`exp(x) - 1`, through tanh so that nothing cancels near zero."""
-    x = b.convert(x, "float32")
     return b.apply("mul", b.apply("tanh", b.apply("mul", x, 0.5)), b.apply("add", b.apply("exp", x), 1))
 
 
@@ -123,6 +140,17 @@ def _pow(b: Builder, out: Type, x: Any, exponent: Any) -> str:
         return b.apply("sqrt", base) if exponent > 0 else b.apply("div", 1, b.apply("sqrt", base))
     expect(out.dtype == "float32", "on integers")
     return b.apply("pow", base, as_value(b, exponent, "float32"))
+
+
+def _extreme_of_numbers(name: str, b: Builder, out: Type, x: Any, y: Any) -> str:
+    """A maximum or minimum that passes over NaN."""
+    x, y = as_value(b, x, out.dtype), as_value(b, y, out.dtype)
+    extreme = b.apply("where", b.apply("equal", y, y), call_function(name, b, out, x, y), x)
+    return b.apply("where", b.apply("equal", x, x), extreme, y)
+
+
+handles("fmax")(functools.partial(_extreme_of_numbers, "maximum"))
+handles("fmin")(functools.partial(_extreme_of_numbers, "minimum"))
 
 
 @handles("clamp clip")

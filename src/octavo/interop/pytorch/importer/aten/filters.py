@@ -7,6 +7,7 @@ import functools
 from octavo.graph.builder import Builder
 from octavo.graph.ops.record import resized
 from octavo.graph.sizes import Size
+from octavo.interop.pytorch.importer.aten.elementwise import polynomial
 from octavo.interop.pytorch.importer.aten.registry import along, as_value, count_from
 
 CUBIC = -0.75  # PyTorch's usual choice of Keys' parameter, and ONNX's default
@@ -35,11 +36,7 @@ def taps(b: Builder, sources: str, cubic: float | None = None) -> list[tuple[str
 
 def _keys(b: Builder, distance: str, a: float, inner: bool) -> str:
     """Keys' cubic in the distance, up to 1 or from 1 to 2."""
-    first, *others = [a + 2, -(a + 3), 0, 1] if inner else [a, -5 * a, 8 * a, -4 * a]
-    total = b.scalar(first, "float32")
-    for coefficient in others:
-        total = b.apply("add", b.apply("mul", total, distance), coefficient)
-    return total
+    return polynomial(b, distance, [a + 2, -(a + 3), 0, 1] if inner else [a, -5 * a, 8 * a, -4 * a])
 
 
 def nearest_along(b: Builder, x: str, axis: int, sources: str) -> str:

@@ -32,6 +32,14 @@ def _addmm(b: Builder, out: Type, bias: str, left: str, right: str, beta: float 
     return b.apply("add", product, b.apply("mul", bias, beta)) if beta else product
 
 
+@handles("addbmm")
+def _addbmm(b: Builder, out: Type, bias: str, left: str, right: str, **factors: float) -> str:
+    """A sum of products, which is one product along their joined depths."""
+    depth = sizes.product(b.shape(right)[:2])
+    left, right = b.reshape(b.swap_axes(left, 0, 1), (out.shape[0], depth)), b.reshape(right, (depth, out.shape[1]))
+    return _addmm(b, out, bias, left, right, **factors)
+
+
 @handles("bilinear")
 def _bilinear(b: Builder, out: Type, left: str, right: str, weight: str, bias: str | None = None) -> str:
     outputs, width, depth = b.shape(weight)

@@ -18,9 +18,8 @@ handles("view.default _unsafe_view reshape squeeze unsqueeze flatten unflatten v
 handles("expand expand_as broadcast_to")(lambda b, out, x, *_, **__: b.broadcast(x, out.shape))
 handles("permute")(lambda b, out, x, dims: b.transpose(x, [axis_of(b, x, dim) for dim in dims]))
 handles("transpose swapaxes")(lambda b, out, x, first, second: b.swap_axes(x, first, second))
-handles("numpy_T")(lambda b, out, x: b.transpose(x, range(out.rank)[::-1]))
 handles("mT")(lambda b, out, x: b.swap_axes(x, -1, -2))
-handles("t")(lambda b, out, x: b.swap_axes(x, 0, -1))
+handles("t numpy_T")(lambda b, out, x: b.transpose(x, range(out.rank)[::-1]))
 
 
 def counts_from_end(index: Size) -> bool:
@@ -117,6 +116,8 @@ def _flip(b: Builder, out: Type, x: str, dims: list[int]) -> str:
 
 @handles("roll")
 def _roll(b: Builder, out: Type, x: str, shifts: list[Size], dims: Sequence[int] = ()) -> str:
+    if 0 in out.shape:
+        return x
     x = x if dims else b.reshape(x, (sizes.product(out.shape),))
     for shift, dim in zip(shifts, dims or [0], strict=True):
         axis, length = axis_of(b, x, dim), b.shape(x)[dim]
@@ -127,6 +128,8 @@ def _roll(b: Builder, out: Type, x: str, shifts: list[Size], dims: Sequence[int]
 
 @handles("unfold")
 def _unfold(b: Builder, out: Type, x: str, dim: int, size: int, step: int) -> str:
+    if out.rank == 1:  # of a 0-d tensor
+        return b.slice(x, 0, 0, size)
     axis = axis_of(b, x, dim)
     places = b.apply("add", along(b, count_from(b, 0, out.shape[axis], step), 0, 2), count_from(b, 0, size))
     return b.transpose(b.emit("gather", x, places, axis=axis), sorted(range(out.rank), key=lambda at: at == axis + 1))
@@ -177,4 +180,11 @@ def take_along(b: Builder, x: str, axis: int, index: str) -> str:
     return b.emit("gather", x, *counts, axis=0)
 
 
-handles("gather")(lambda b, out, x, dim, index, sparse_grad=False: take_along(b, x, axis_of(b, x, dim), index))
+@handles("gather")
+def _gather(b: Builder, out: Type, x: str, dim: int, index: str, sparse_grad: bool = False) -> str:
+    if 0 in out.shape:  # an empty index may have any rank
+        return b.broadcast(b.scalar(0, out.dtype), out.shape)
+    return take_along(b, x, axis_of(b, x, dim), b.with_rank(index, b.types[x].rank))
+
+
+handles("take")(lambda b, out, x, index: b.emit("gather", b.reshape(x, (sizes.product(b.shape(x)),)), index, axis=0))

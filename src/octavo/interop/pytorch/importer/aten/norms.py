@@ -31,7 +31,6 @@ def norm(
 handles("layer_norm")(
     lambda b, out, x, shape, weight=None, bias=None, eps=1e-5, *_: norm(b, x, shape, weight, bias, eps, True)
 )
-handles("native_layer_norm")(lambda b, out, x, shape, weight, bias, eps: [norm(b, x, shape, weight, bias, eps, True)])
 handles("rms_norm")(
     lambda b, out, x, shape, weight=None, eps=None: norm(
         b, x, shape, weight, None, 2**-23 if eps is None else eps, False
@@ -77,14 +76,6 @@ def _channel_norm(
 
 handles("batch_norm")(functools.partial(_channel_norm, [0]))
 handles("instance_norm")(functools.partial(_channel_norm, []))
-handles("_native_batch_norm_legit_no_training")(
-    lambda b, out, x, weight, bias, mean, variance, momentum, eps: [
-        _channel_norm([0], b, out[0], x, weight, bias, mean, variance, False, momentum, eps)
-    ]
-)
-handles("_native_batch_norm_legit.no_stats")(
-    lambda b, out, x, weight, bias, *rest: [_channel_norm([0], b, out[0], x, weight, bias, None, None, *rest)]
-)
 
 
 @handles("group_norm")
@@ -100,8 +91,40 @@ def _group_norm(
     return _standardised(b, x, mean, weight, bias, eps)
 
 
-handles("native_group_norm")(
-    lambda b, out, x, weight, bias, batch, channels, places, groups, eps: [
-        _group_norm(b, out[0], x, groups, weight, bias, eps)
-    ]
-)
+# The forms that give their statistics too.
+
+
+def _statistics(b: Builder, out: Type, x: str, axes: Sequence[int], epsilon: float) -> list[str]:
+    """The mean, and the reciprocal of the deviation."""
+    mean = mean_over(b, x, axes)
+    centred = b.apply("sub", x, mean)
+    deviation = b.apply("sqrt", b.apply("add", mean_over(b, b.apply("mul", centred, centred), axes), epsilon))
+    return [b.reshape(mean, out.shape), b.reshape(b.apply("div", 1, deviation), out.shape)]
+
+
+@handles("native_layer_norm")
+def _native_layer_norm(
+    b: Builder, out: list[Type], x: str, shape: list[Size], gain: Any, shift: Any, eps: float
+) -> Any:
+    axes = range(out[0].rank - len(shape), out[0].rank)
+    return [norm(b, x, shape, gain, shift, eps, True), *_statistics(b, out[1], x, axes, eps)]
+
+
+@handles("native_group_norm")
+def _native_group_norm(b: Builder, out: list[Type], x: str, weight: Any, bias: Any, *settings: Any) -> list[str]:
+    batch, channels, places, groups, eps = settings
+    grouped = b.reshape(x, (batch, groups, sizes.divide_exactly(channels, groups) * places))
+    return [_group_norm(b, out[0], x, groups, weight, bias, eps), *_statistics(b, out[1], grouped, [2], eps)]
+
+
+@handles("_native_batch_norm_legit.no_stats")
+def _measuring_batch_norm(b: Builder, out: list[Type], x: str, weight: Any, bias: Any, *settings: Any) -> list[str]:
+    result = _channel_norm([0], b, out[0], x, weight, bias, None, None, *settings)
+    return [result, *_statistics(b, out[1], x, [0, *range(2, out[0].rank)], settings[-1])]
+
+
+@handles("_native_batch_norm_legit_no_training")
+def _stored_batch_norm(b: Builder, out: list[Type], x: str, *arguments: Any) -> list[str]:
+    weight, bias, mean, variance, momentum, eps = arguments
+    result = _channel_norm([0], b, out[0], x, weight, bias, mean, variance, False, momentum, eps)
+    return [result, *(filled(b, empty, 0) for empty in out[1:])]

@@ -50,9 +50,7 @@ for _names, _name in (
     handles(_names)(functools.partial(reduce, _name))
 
 
-def _first_place_of(
-    reduction: str, b: Builder, out: Type, x: str, dim: int | None = None, keepdim: bool = False
-) -> str:
+def first_place_of(reduction: str, b: Builder, out: Type, x: str, dim: int | None = None, keepdim: bool = False) -> str:
     x = b.reshape(x, (sizes.product(b.shape(x)),)) if dim is None else x
     x, axis = b.convert(x, common_dtype(b, [x, 0])), axis_of(b, x, dim or 0)
     length = b.shape(x)[axis]
@@ -64,16 +62,16 @@ def _first_place_of(
 def _extreme_and_place(
     reduction: str, b: Builder, out: list[Type], x: str, dim: int, keepdim: bool = False
 ) -> list[str]:
-    return [reduce(reduction, b, out[0], x, dim), _first_place_of(reduction, b, out[1], x, dim)]
+    return [reduce(reduction, b, out[0], x, dim), first_place_of(reduction, b, out[1], x, dim)]
 
 
 for _name in ("max", "min"):
-    handles(f"arg{_name}")(functools.partial(_first_place_of, _name))
+    handles(f"arg{_name}")(functools.partial(first_place_of, _name))
     handles(f"{_name}.dim")(functools.partial(_extreme_and_place, _name))
 
 
 @handles("linalg_vector_norm")
-def _vector_norm(
+def vector_norm(
     b: Builder, out: Type, x: str, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> str:
     if math.isinf(ord):
@@ -114,11 +112,13 @@ for _name in ("var", "std"):
 
 
 @handles("prod")
-def _prod(b: Builder, out: Type, x: str, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> str:
+def product(b: Builder, out: Type, x: str, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> str:
     """The product along axes: one half is multiplied by the other, until one place is left."""
     x = b.convert(x, out.dtype)
     for axis in _axes(b, x, dim):
-        expect(isinstance(b.shape(x)[axis], int) and b.shape(x)[axis], "along an empty axis or one that varies")
+        expect(isinstance(b.shape(x)[axis], int), "along an axis that varies")
+        if b.shape(x)[axis] == 0:
+            return b.broadcast(b.scalar(1, out.dtype), out.shape)
         while (length := sizes.evaluate(b.shape(x)[axis], {})) > 1:
             half = length // 2
             pairs = b.apply("mul", b.slice(x, axis, 0, half), b.slice(x, axis, half, half))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Type
 from octavo.graph.ops.record import expect, resized
 from octavo.graph.sizes import Shape, Size
-from octavo.interop.pytorch.importer.aten.registry import as_value, handles
+from octavo.interop.pytorch.importer.aten.registry import along, as_value, handles
 
 Ints = tuple[int, ...]
 
@@ -60,7 +60,7 @@ def convolve(
     if isinstance(padding, str):
         totals = [gap * (size - 1) if padding == "same" else 0 for gap, size in zip(dilation, kernel, strict=True)]
         padding = [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
-    window = _window(axes, kernel, stride, padding, dilation, ceil_mode=False)
+    window = window_of(axes, kernel, stride, padding, dilation, ceil_mode=False)
     result = b.emit("conv", _channels_last(b, x, axes), _as_matrix(b, weight), bias, groups=groups, **window)
     return _channels_first(b, result, out)
 
@@ -70,7 +70,7 @@ def _phase_filters(weight: Array, stride: Ints, dilation: Ints, groups: int) -> 
     axes = len(stride)
     taps = [gap * (size - 1) // step + 1 for size, step, gap in zip(weight.shape[2:], stride, dilation, strict=True)]
     spread = np.zeros(
-        (*weight.shape[:2], *(count * step for count, step in zip(taps, stride, strict=True))), np.float32
+        (*weight.shape[:2], *(count * step for count, step in zip(taps, stride, strict=True))), weight.dtype
     )
     places = [slice(0, gap * size, gap) for size, gap in zip(weight.shape[2:], dilation, strict=True)]
     spread[(slice(None), slice(None), *places)] = weight
@@ -96,20 +96,20 @@ def convolve_transposed(
     dilation: Any = 1,
 ) -> str:
     """A transposed convolution: an ordinary one gives each place within a stride as channels, which are spread out."""
-    values = _known(b, weight)
-    axes, channels = values.ndim - 2, values.shape[1] * groups
+    shape = _each(b.shape(weight), 1)
+    axes, channels = len(shape) - 2, shape[1] * groups
     stride, padding, extra, dilation = (_each(given, axes) for given in (stride, padding, output_padding, dilation))
-    filters = _phase_filters(values, stride, dilation, groups)
+    filters = _rearranged(b, weight, lambda values: _phase_filters(values, stride, dilation, groups))
     lengths = [
         (size - 1) * step + gap * (kernel - 1) + 1 - first - last + more
         for size, step, gap, kernel, first, last, more in zip(
-            b.shape(x)[-axes:], stride, dilation, values.shape[2:], padding[:axes], padding[-axes:], extra, strict=True
+            b.shape(x)[-axes:], stride, dilation, shape[2:], padding[:axes], padding[-axes:], extra, strict=True
         )
     ]
-    before = [taps - 1 for taps in filters.shape[2:]]
+    before = [taps - 1 for taps in _each(b.shape(filters)[2:], axes)]
     after = [first + -(-more // step) for first, more, step in zip(before, extra, stride, strict=True)]
-    bias = bias and b.constant(np.repeat(_known(b, bias), math.prod(stride)), f"{bias}:phases")
-    x = convolve(b, None, x, b.constant(filters, f"{weight}:phases"), bias, 1, before + after, 1, groups)
+    bias = bias and _rearranged(b, bias, lambda values: np.repeat(values, math.prod(stride)))
+    x = convolve(b, None, x, filters, bias, 1, before + after, 1, groups)
     batch, _, *places = b.shape(x)
     x = b.reshape(x, (batch * channels, *stride, *places))
     x = b.transpose(x, (0, *(first + axis for axis in range(axes) for first in (1 + axes, 1))))
@@ -119,10 +119,15 @@ def convolve_transposed(
     return x if out is None or out.rank == axes + 2 else b.reshape(x, b.shape(x)[1:])
 
 
-def _known(b: Builder, value: str) -> Any:
+def _rearranged(b: Builder, value: str, move: Callable[[Array], Array]) -> str:
+    """A parameter with its elements moved, repeated or padded with zeros: a constant, unless the input decides it."""
     graph = b.graph({"value": value})
-    expect(graph.ancestors([value]).isdisjoint(graph.inputs), "with weights that depend on the input")
-    return evaluate(graph, [value], {}, {})[0]
+    if graph.ancestors([value]).isdisjoint(graph.inputs):
+        return b.constant(move(evaluate(graph, [value], {}, {})[0]), f"{value}:phases")
+    shape = _each(b.shape(value), 1)
+    places = move(np.arange(1, math.prod(shape) + 1).reshape(shape))
+    padded = b.emit("concat", b.constant(np.zeros(1, np.float32)), b.reshape(value, (math.prod(shape),)), axis=0)
+    return b.emit("gather", padded, b.constant(places), axis=0)
 
 
 @handles("convolution _convolution")
@@ -133,7 +138,7 @@ def _convolution(b: Builder, out: Type, x: str, weight: str, bias: Any, *setting
     return convolve(b, out, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _window(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> dict[str, Any]:
+def window_of(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> dict[str, Any]:
     kernel, padding, dilation = (_each(given, axes) for given in (kernel, padding, dilation))
     stride, after = _each(stride or kernel, axes), padding[-axes:]
     if ceil_mode:  # a last window may hang over the end, if it starts inside
@@ -142,21 +147,19 @@ def _window(axes: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ce
     return {"kernel": kernel, "stride": stride, "dilation": dilation, "before": padding[:axes], "after": after}
 
 
-def _max_pool(
+def max_pool(
     axes: int,
     b: Builder,
-    out: Any,
+    out: Type | None,
     x: str,
     kernel: Any,
     stride: Any = (),
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
-) -> Any:
-    if isinstance(out, list):  # the places of the largest are not given
-        return [_max_pool(axes, b, out[0], x, kernel, stride, padding, dilation, ceil_mode)]
+) -> str:
     expect(b.dtype(x) == "float32", "on integers")
-    window = _window(axes, kernel, stride, padding, dilation, ceil_mode)
+    window = window_of(axes, kernel, stride, padding, dilation, ceil_mode)
     return _channels_first(b, b.emit("pool", _channels_last(b, x, axes), reduction="max", **window), out)
 
 
@@ -173,7 +176,7 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> str:
     expect(b.dtype(x) == "float32", "on integers")
-    window, x = _window(axes, kernel, stride, padding, 1, ceil_mode), _channels_last(b, x, axes)
+    window, x = window_of(axes, kernel, stride, padding, 1, ceil_mode), _channels_last(b, x, axes)
     counted, places, given = dict(window), b.shape(x)[1:-1], _each(padding, axes)
     if count_include_pad:  # but not what hangs over the padding
         places = tuple(size + first + last for size, first, last in zip(places, given, given[-axes:], strict=False))
@@ -185,30 +188,35 @@ def _avg_pool(
     return _channels_first(b, b.apply("div", b.emit("pool", x, reduction="sum", **window), count), out)
 
 
-def _adaptive_along(b: Builder, x: str, axis: int, count: Size, reduction: str) -> str:
-    """Adaptive pooling on one axis: place i takes from floor(i * length / count) to ceil((i + 1) * length / count)."""
-    length, rank = b.shape(x)[axis], b.types[x].rank
-    if count == 1:
-        total = b.reduce(reduction, x, axis)
-        return total if reduction == "max" else b.apply("div", total, as_value(b, length, "float32"))
+def adaptive_reach(b: Builder, length: Size, count: Size) -> tuple[str, str]:
+    """For each adaptive window, a row of places from its first, and its last.
+
+    Window i is from floor(i * length / count) to ceil((i + 1) * length / count).
+    """
     widest = sizes.apply("floordiv", length + count - 1, count) + 1
     places, size, parts = b.reshape(b.range(count), (count, 1)), b.size_value(length), b.size_value(count)
     first = b.apply("floor_div", b.apply("mul", places, size), parts)
     last = b.apply("floor_div", b.apply("sub", b.apply("mul", b.apply("add", places, 1), size), 1), parts)
-    reached = b.apply("add", first, b.range(widest))
+    return b.apply("add", first, b.range(widest)), last
+
+
+def _adaptive_along(b: Builder, x: str, axis: int, count: Size, reduction: str) -> str:
+    length, rank = b.shape(x)[axis], b.types[x].rank
+    if count == 1:
+        total = b.reduce(reduction, x, axis)
+        return total if reduction == "max" else b.apply("div", total, as_value(b, length, "float32"))
+    reached, last = adaptive_reach(b, length, count)
     taken = b.emit("gather", x, b.apply("minimum", reached, last), axis=axis)
     shape: Shape = resized(b.shape(x), axis, count)
     if reduction == "max":
         return b.reshape(b.reduce("max", taken, axis + 1), shape)
-    inside = b.reshape(b.apply("less_equal", reached, last), (count, widest, *[1] * (rank - axis - 1)))
+    inside = along(b, b.apply("less_equal", reached, last), axis, rank)
     total = b.reshape(b.reduce("sum", b.apply("where", inside, taken, 0.0), axis + 1), shape)
-    widths = b.convert(b.apply("add", b.apply("sub", last, first), 1), "float32")
+    widths = b.convert(b.apply("add", b.apply("sub", last, b.slice(reached, 1, 0, 1)), 1), "float32")
     return b.apply("div", total, b.reshape(widths, (count, *[1] * (rank - axis - 1))))
 
 
-def _adaptive_pool(axes: int, reduction: str, b: Builder, out: Any, x: str, *_: Any) -> Any:
-    if isinstance(out, list):
-        return [_adaptive_pool(axes, reduction, b, out[0], x)]
+def adaptive_pool(axes: int, reduction: str, b: Builder, out: Type, x: str, *_: Any) -> str:
     expect(b.dtype(x) == "float32", "on integers")
     x = _channels_last(b, x, axes)
     for axis, count in enumerate(out.shape[-axes:], 1):
@@ -217,7 +225,6 @@ def _adaptive_pool(axes: int, reduction: str, b: Builder, out: Any, x: str, *_: 
 
 
 for _axes in (1, 2, 3):
-    handles(f"max_pool{_axes}d max_pool{_axes}d_with_indices")(functools.partial(_max_pool, _axes))
+    handles(f"max_pool{_axes}d")(functools.partial(max_pool, _axes))
     handles(f"avg_pool{_axes}d")(functools.partial(_avg_pool, _axes))
-    handles(f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d")(functools.partial(_adaptive_pool, _axes, "sum"))
-    handles(f"adaptive_max_pool{_axes}d")(functools.partial(_adaptive_pool, _axes, "max"))
+    handles(f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d")(functools.partial(adaptive_pool, _axes, "sum"))
