@@ -4,8 +4,10 @@ import numpy as np
 import openai
 import pytest
 import tiny
+import transformers
 from checks import assert_same_bits
 from huggingface_hub import InferenceClient
+from sentence_transformers import SentenceTransformer
 from servers import serving
 
 import octavo
@@ -85,6 +87,49 @@ def test_the_hugging_face_client_does_the_other_tasks(server, models):
     assert client().sentence_similarity(text, TEXTS) == pytest.approx(vectors[1:] @ vectors[0], abs=1e-6)
 
 
+def test_fill_mask_gives_the_pipelines_sequences(server, folders):
+    reference = transformers.pipeline("fill-mask", folders.folder("masked"))
+    fills = InferenceClient(f"{server.url}/models/masked-float", token="unused").fill_mask("The cat [MASK], Lyon.")
+    assert [fill.sequence for fill in fills] == [fill["sequence"] for fill in reference("The cat [MASK], Lyon.")]
+
+
+def test_input_type_and_a_similaritys_parameters_pick_the_prompt(server, folders):
+    reference, texts = SentenceTransformer(folders.folder("embedder"), device="cpu"), TEXTS[:3]
+    queries, documents = reference.encode_query(texts), reference.encode_document(texts)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+    for kind, expected in (("query", queries), ("search_document", documents)):
+        found = client.embeddings.create(model="any", input=texts, user="someone", extra_body={"input_type": kind})
+        np.testing.assert_allclose([entry.embedding for entry in found.data], expected, atol=1e-5)
+        for path in ("/", "/embed"):
+            np.testing.assert_allclose(post(server, path, inputs=texts, input_type=kind), expected, atol=1e-5)
+    inputs = {"source_sentence": texts[0], "sentences": texts[1:]}
+    for path in ("/", "/similarity"):
+        found = post(server, path, inputs=inputs, parameters={"prompt_name": "query"})
+        np.testing.assert_allclose(found, queries[1:] @ queries[0], atol=1e-5)
+
+
+def test_a_field_is_honoured_wherever_clients_put_it(server, models):
+    expected = [vector.tolist() for vector in models["embedder"].predict(["a cat"], dimensions=8, normalize=False)]
+    assert post(server, "/embed", inputs="a cat", parameters={"dimensions": 8}, normalize=0) == expected
+    body = '{"inputs": "a cat", "dimensions": 8, "normalize": "false", "task": null, "options": {"use_cache": false}}'
+    for encoding in ("utf-8-sig", "utf-16"):
+        response = server.post("/", content=body.encode(encoding), headers={"Content-Type": "application/json"})
+        assert response.json() == expected
+    assert post(server, "/models/classifier-float", inputs=TEXTS[-1], raw_scores=True, truncation_direction="Left") == (
+        models["classifier"].predict(TEXTS[-1:], top_k=None, activation="none", truncation_side="left")
+    )
+    assert server.post("/embed", content=body, headers={"Content-Type": "text/plain"}).status_code == 422
+
+
+def test_long_texts_and_large_answers_keep_their_bits(server, models):
+    """These are tokenized by the library's batch call, and read or written off the event loop."""
+    text = " ".join(TEXTS) * 10
+    for kind, item in (("tagger", text), ("answerer", {"question": "who?", "context": text})):
+        assert post(server, "/run", model=f"{kind}-float", inputs=[item]) == models[kind].predict([item])
+    texts = [text * 10, *TEXTS * 20]
+    assert post(server, "/embed", inputs=texts) == [vector.tolist() for vector in models["embedder"].predict(texts)]
+
+
 def test_embed_takes_token_ids(server, models):
     model = models["embedder"]
     ids = [model.tokenizer.encode(text).ids for text in TEXTS]
@@ -145,7 +190,21 @@ def test_run_is_predict(server, models, kind, items, options):
         ("/models/tagger-float", '{"inputs": "a", "parameters": {"stride": 1}}', 422, "unknown parameter"),
         ("/", '{"query": 1}', 422, "query"),
         ("/nowhere", "{}", 404, "Not Found"),
+        ("/embed", '{"inputs": ["a", 1]}', 422, "inputs has the wrong type"),
+        ("/embed", '{"inputs": [1, "a"]}', 422, "inputs has the wrong type"),
+        ("/embed", '{"inputs": [["1"]]}', 422, "inputs has the wrong type"),
+        ("/predict", '{"inputs": [["a"], "b"]}', 422, "inputs has the wrong type"),
+        ("/embed", '{"inputs": "a", "dimension": 8}', 422, "Did you mean 'dimensions'"),
+        ("/embed", '{"inputs": "a", "options": {"prompt": "b"}}', 422, "unknown parameter 'options'"),
+        ("/embed", '{"inputs": "a", "input_type": "clustering"}', 422, "unknown input_type"),
+        ("/embed", '{"inputs": "a", "dimensions": 8, "parameters": {"dimensions": 4}}', 422, "given twice"),
+        ("/", '{"inputs": {"source_sentence": "a", "sentences": []}, "parameters": {"p": 1}}', 422, "unknown param"),
+        ("/models/answerer-float", '{"inputs": {"question": "a"}, "top_k": 2}', 422, "unknown parameter"),
+        ("/embed", f'{{"inputs": [{"null," * 300_000}null]}}', 422, "limit of 2,048 items"),
+        ("/run", f'{{"inputs": [{"[]," * 300_000}[]]}}', 422, "limit of 2,048 items"),
+        ("/run", f'{{"inputs": {"[" * 900}{"]" * 900}}}', 422, "nested more than 64 deep"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_bad_request_is_told_why(server, path, body, status, message):
     response = server.post(path, content=body, headers={"Content-Type": "application/json"})
@@ -159,6 +218,11 @@ def test_the_server_describes_itself(server):
     assert {"/v1/embeddings", "/embed", "/rerank", "/predict", "/run"} <= server.get("/openapi.json").json()[
         "paths"
     ].keys()
+    assert info["served_model_name"] == "embedder-float"
+    assert server.get("/").json() == server.get("/ping").json() == server.get("/health").json()
+    body = server.get("/openapi.json").json()["paths"]["/similarity"]["post"]["requestBody"]
+    fields = body["content"]["application/json"]["schema"]["properties"]
+    assert "prompt_name" in fields and fields["inputs"]["required"] == ["source_sentence", "sentences"]
     assert "swagger" in server.get("/docs").text
     before = server.metric("octavo_items_total")
     post(server, "/embed", inputs=["a", "b"])

@@ -1,6 +1,7 @@
 """Limits, keys, clients that leave, and stopping."""
 
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +36,9 @@ def test_limits_and_the_key(embedder_file):
     flags = ["--max-body-bytes", 1000, "--max-items", 3, "--max-requests", 1, "--api-key", "secret"]
     with serving(embedder_file, *flags) as server:
         assert server.get("/health").status_code == 200 and server.get("/info").status_code == 401
+        assert server.get("/").status_code == server.get("/ping").status_code == 200
+        assert server.post("/", json={"inputs": "a"}).status_code == 401
+        assert "key" in server.get("/openapi.json").json()["components"]["securitySchemes"]
         assert server.post("/embed", json={"inputs": "a"}, headers={"Authorization": "Bearer secre"}).status_code == 401
         server.headers["Authorization"] = "Bearer secret"
         assert server.post("/embed", json={"inputs": ["a"] * 3}).status_code == 200
@@ -80,6 +84,16 @@ def test_sigterm_finishes_what_was_accepted(slow_server):
         head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 200") and len(json.loads(body)) == 600
     assert slow_server.process.wait() == 0
+
+
+@pytest.mark.parametrize(("seconds", "signals"), [(1, [signal.SIGTERM]), (3600, [signal.SIGINT, signal.SIGTERM])])
+def test_a_client_that_stalls_does_not_keep_the_server_from_stopping(embedder_file, seconds, signals):
+    with serving(embedder_file, "--shutdown-seconds", seconds) as server, begin(server, {}, length=99) as connection:
+        server.wait_for("octavo_open_requests", lambda count: count == 1)
+        for number in signals:
+            server.process.send_signal(number)
+        assert server.process.wait(60) == 0
+        assert connection.recv(1) == b""  # and not the 408 that waiting for its body would end in
 
 
 def test_a_port_in_use_is_one_message(cli, embedder_file):

@@ -27,13 +27,21 @@ def command(
     max_queued_items: Annotated[int, typer.Option(help="Past this many items in them, 429.")] = Limits.max_queued_items,
     batch_tokens: Annotated[int, typer.Option(help="The tokens in a batch, for each thread.")] = Limits.batch_tokens,
     threads: options.Threads = None,
+    max_answer_bytes: Annotated[
+        int, typer.Option(help="A request whose answer would be larger gets 422. Vectors do not count.")
+    ] = Limits.max_answer_bytes,
+    shutdown_seconds: Annotated[
+        int, typer.Option(help="How long open requests get to finish after SIGTERM or Ctrl-C.")
+    ] = Limits.shutdown_seconds,
 ) -> None:
     """Serve models over HTTP, to clients of OpenAI, text-embeddings-inference and Hugging Face."""
     try:
         from octavo.server.listening import serve
     except ImportError as error:
         raise missing_extra("serving", "serve", error) from error
-    limits = Limits(max_body_bytes, max_items, max_requests, max_queued_items, batch_tokens)
+    limits = Limits(
+        max_body_bytes, max_items, max_requests, max_queued_items, batch_tokens, max_answer_bytes, shutdown_seconds
+    )
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OctavoError("the API key must not be empty, or start or end with a space")
     paths = {file.name.removesuffix(".octavo"): file for file in files}

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from octavo.errors import OctavoError
@@ -24,14 +20,14 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
     app.state.service = service
     for router in _ROUTERS:
         app.include_router(router)
-    for kind in (Refusal, OctavoError, RequestValidationError, ValidationError, HTTPException, Exception):
+    for kind in (Refusal, OctavoError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     routes = {getattr(route, "path", "") for router in _ROUTERS for route in router.routes}
     # By name, since older versions of Starlette put positional arguments in the app's place.
     app.add_middleware(Gate, limits=service.limits, api_key=api_key, metrics=service.metrics, routes=routes)
     if api_key is not None:  # gives the OpenAPI page its place for the key
         schema = app.openapi()
-        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"key": []}]
     return app
 
@@ -42,20 +38,8 @@ async def _explain(http: Request, error: Exception) -> Response:
         refusal = error
     elif isinstance(error, OctavoError):
         refusal = invalid(path, str(error)[:2000])
-    elif isinstance(error, RequestValidationError | ValidationError):
-        refusal = invalid(path, _first_fault(error.errors()[0]))
     elif isinstance(error, HTTPException):
         refusal = Refusal(error.status_code, error.detail)
     else:
         refusal = Refusal(500, "the server failed. Its log has the cause.")
     return refuse(path, refusal)
-
-
-def _first_fault(fault: Any) -> str:
-    """The first validation error, without the input, which may be large or private."""
-    field = next((part for part in fault["loc"] if part != "body"), None)
-    if not isinstance(field, str):
-        return "the body must be a JSON object, sent with Content-Type: application/json"
-    if len(fault["loc"]) > fault["loc"].index(field) + 1 and fault["type"] != "string_unicode":
-        return f"{field} has the wrong type or shape. /docs describes it."
-    return f"{field[:80]}: {fault['msg'].lower()}"

@@ -7,15 +7,16 @@ tokenized only as their turn comes.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from octavo.errors import ItemError, OctavoError
+from octavo.server.answer import Answer
 from octavo.tasks.predictor import TextPredictor
 from octavo.tasks.task import Item, ItemWindow, Request
 
@@ -27,17 +28,11 @@ class TokenIds(list[int]):
 
 
 @dataclass
-class Answer:
-    results: list[Any] = field(default_factory=list)
-    tokens: int = 0
-
-
-@dataclass
 class _Job:
     parts: Iterator[ItemWindow]
     size: int
+    answer: Answer
     future: Future[Answer] = field(default_factory=Future)
-    answer: Answer = field(default_factory=Answer)
     completed: list[Item] = field(default_factory=list)  # the items whose last window is in this batch
 
     def settle(self, error: Exception | None = None) -> None:
@@ -62,9 +57,11 @@ class Batcher:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, items: Sequence[Texts | TokenIds], request: Request) -> Future[Answer]:
+    def submit(
+        self, items: Sequence[Texts | TokenIds], request: Request, max_bytes: float = math.inf
+    ) -> Future[Answer]:
         """Queues one item or more. Cancelling the future drops the work that is left."""
-        job = _Job(self._parts(items, request), len(items))
+        job = _Job(self._parts(items, request), len(items), Answer(max_bytes))
         self._arrivals.append(job)
         self._wake.set()
         return job.future
@@ -108,8 +105,9 @@ class Batcher:
                 continue
             item, place = part
             parts.append(part)
-            tokens += len(item.windows[place].ids)
-            job.answer.tokens += len(item.windows[place].ids)
+            length = len(item.windows[place].ids)
+            tokens += length
+            job.answer.tokens += length
             if place == len(item.windows) - 1:
                 job.completed.append(item)
             served[id(job)] = job
@@ -133,7 +131,8 @@ class Batcher:
             for index, item in enumerate(items, len(results)):
                 if item.error:
                     raise ItemError(index, item.error)
-            results += self._predictor.task.results(items, items[0].request) if items else []
+            if items:
+                job.answer.add(self._predictor.task.lazy_results(items, items[0].request))
         except Exception as error:
             job.settle(error)
         if len(results) == job.size:

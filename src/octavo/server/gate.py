@@ -15,8 +15,8 @@ from octavo.server.replies import Refusal, overloaded, refuse
 
 CLIENT_LEFT = 499
 # Probes and scrapers have no key, and these hold nobody's text, and of the models only their names.
-_OPEN_PATHS = ("/health", "/metrics", "/docs", "/openapi.json")
-_BODY_SECONDS = 30  # a client that stalls must not hold its place, or a shutdown, for ever
+_OPEN_PATHS = ("/health", "/ping", "/metrics", "/docs", "/openapi.json")
+_BODY_SECONDS = 30  # a client that stalls must not hold its place for ever
 
 
 class Gate:
@@ -39,7 +39,7 @@ class Gate:
             await send(message)
 
         try:
-            if path not in _OPEN_PATHS:
+            if path not in _OPEN_PATHS and (path, scope["method"]) != ("/", "GET"):
                 self._check_key(headers.get(b"authorization", b""))
             if scope["method"] == "POST":
                 await self._admit(int(headers.get(b"content-length", 0)), scope, receive, send_and_note)

@@ -9,13 +9,15 @@ from octavo.errors import positive_integer
 
 @dataclass(frozen=True)
 class Limits:
-    """The server's limits. The first two are for one request, and the next two for all that await an answer."""
+    """The server's limits. `max_requests` and `max_queued_items` are for all the requests that await an answer."""
 
     max_body_bytes: int = 4_000_000
     max_items: int = 2048
     max_requests: int = 512
     max_queued_items: int = 16_384
     batch_tokens: int = 256  # for each thread: enough to run at full speed, and a short wait for the next batch
+    max_answer_bytes: int = 16_000_000  # vectors aside, which `max_items` bounds
+    shutdown_seconds: int = 20  # less than the 30 after which Kubernetes kills
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -24,6 +26,11 @@ class Limits:
     @property
     def max_queued_bytes(self) -> int:
         return 16 * self.max_body_bytes
+
+    @property
+    def max_values(self) -> int:
+        """The most keys and values, other than numbers, in a body. An item may be an object with fields to spare."""
+        return 32 * max(self.max_items, Limits.max_items)
 
     @property
     def max_characters(self) -> int:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Mapping
+from types import FrameType
 
 import uvicorn
 
@@ -14,9 +17,26 @@ from octavo.model import Model
 from octavo.server.app import make_app
 from octavo.server.limits import Limits
 from octavo.server.service import Service
+from octavo.support import system
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
+_UNREAD_SECONDS = 30  # an answer that nobody reads must not stay in memory for ever
+
+
+class _Server(uvicorn.Server):
+    """Ends the process at a second signal, or `seconds` after the first, whatever its clients and threads are doing."""
+
+    def __init__(self, config: uvicorn.Config, seconds: int) -> None:
+        super().__init__(config)
+        self.deadline = threading.Timer(min(seconds, threading.TIMEOUT_MAX), os._exit, [0])
+        self.deadline.daemon = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            os._exit(0)
+        self.should_exit = True
+        self.deadline.start()
 
 
 def serve(
@@ -27,7 +47,8 @@ def serve(
     api_key: str | None,
     on_ready: Callable[[str], None],
 ) -> None:
-    """Serves until SIGTERM or Ctrl-C, and then answers the requests that it has accepted before it returns."""
+    """Serves until SIGTERM or Ctrl-C, and then answers the requests that it has accepted, within the limits' time."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a pool of threads is no use for one text at a time
     with _listen(host, port) as listener, contextlib.closing(Service(models, limits)) as service:
         config = uvicorn.Config(
             make_app(service, api_key),
@@ -38,13 +59,13 @@ def serve(
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
-        server = uvicorn.Server(config)
-        # These hold before uvicorn sets its own, and afterwards, when it raises the signal again.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        server = _Server(config, limits.shutdown_seconds)
+        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn sets these only while it runs
+            signal.signal(number, server.handle_exit)
         address, port = listener.getsockname()[:2]
         on_ready(f"http://{f'[{address}]' if ':' in address else address}:{port}")
         server.run([listener])
+    server.deadline.cancel()
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -54,6 +75,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if it is given the protocol
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        system.limit_unread_time(listener, _UNREAD_SECONDS)
         listener.bind(address)
         listener.listen(_BACKLOG)
     except (OSError, UnicodeError) as error:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import base64
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, StrictInt
 
+from octavo.server.bodies import described, misshapen, read_body
+from octavo.server.embedding_fields import EmbeddingBody
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import check_not_empty, service_of
 from octavo.tasks.registry import tasks_with
@@ -16,41 +17,41 @@ from octavo.tasks.task import Role
 router = APIRouter(tags=["OpenAI"])
 
 
-class EmbeddingsRequest(BaseModel):
-    input: str | list[str] | list[StrictInt] | list[list[StrictInt]]
-    model: str | None = None
+class EmbeddingsRequest(EmbeddingBody, kw_only=True):
+    input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: StrictInt | None = None
-    prompt_name: str | None = None
 
 
-@router.post("/v1/embeddings")
+@router.post("/v1/embeddings", openapi_extra=described(EmbeddingsRequest))
 @router.post("/embeddings", include_in_schema=False)
-async def embeddings(body: EmbeddingsRequest, http: Request) -> Response:
+async def embeddings(http: Request) -> Response:
     """Vectors of unit length."""
-    service, texts = service_of(http), [body.input] if isinstance(body.input, str) else body.input
+    service, body = service_of(http), await read_body(http, EmbeddingsRequest)
+    texts = [body.input] if isinstance(body.input, str) else body.input
     if texts and not isinstance(texts[0], str):
         raise Refusal(
             400,
             "the input is token ids, which may be from OpenAI's vocabulary and mean nothing to this model. Send text. "
             "In LangChain, set check_embedding_ctx_length=False.",
         )
+    service.check_count(texts)
+    if not all(isinstance(text, str) for text in texts):
+        raise misshapen("input")
     check_not_empty(texts)
     served = service.pick(http, body.model, tasks_with(Role.EMBEDDER))
-    answer = await service.predict(
-        http, served, texts, normalize=True, dimensions=body.dimensions, prompt_name=body.prompt_name
-    )
-    vectors = answer.results
-    if body.encoding_format == "base64":
-        vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
-    return reply(
-        {
+    answer = await service.predict(http, served, texts, normalize=True, **body.options(served.model.prompts))
+
+    def content(vectors: list[Any]) -> dict[str, Any]:
+        if body.encoding_format == "base64":
+            vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+        return {
             "object": "list",
             "data": [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(vectors)],
             "model": served.name,
             "usage": {"prompt_tokens": answer.tokens, "total_tokens": answer.tokens},
         }
-    )
+
+    return await service.reply(answer, content)
 
 
 @router.get("/v1/models")

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import Response
 
 from octavo.errors import ItemError, OctavoError
 from octavo.model import Model, contents_of, entry_of
-from octavo.server.batcher import Answer, Batcher, Texts, TokenIds
+from octavo.server.answer import Answer
+from octavo.server.batcher import Batcher, Texts, TokenIds
 from octavo.server.gate import CLIENT_LEFT
 from octavo.server.limits import Limits
 from octavo.server.metrics import Metrics
-from octavo.server.replies import Refusal, invalid, overloaded
+from octavo.server.replies import Refusal, invalid, overloaded, reply
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Task
+
+T = TypeVar("T")
+
+_BYTES_ON_THE_LOOP = 100_000  # JSON that takes a few milliseconds at most to read or write
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Service:
                 raise OctavoError(f"{name} takes images, and the server only takes text. Use octavo run, or predict.")
         self.served = [Served(name, model, self._batcher(name, model)) for name, model in models.items()]
         self._listing = ", ".join(f"{name} ({model.task})" for name, model in models.items())
+        self._json_thread = ThreadPoolExecutor(1, "octavo json")  # one, since each would take turns with the GIL
 
     def _batcher(self, name: str, model: Model) -> Batcher:
         items, tokens = self.metrics.items.labels(name), self.metrics.batch_tokens.labels(name)
@@ -53,13 +61,29 @@ class Service:
             tokens.observe(token_count)
 
         _ = entry_of(model).predictor.plan  # lowered now, so that no request waits for it
-        return Batcher(
-            entry_of(model).text_predictor, model.threads, self.limits.batch_tokens * model.threads, on_batch
-        )
+        predictor = entry_of(model).text_predictor
+        predictor.task.tokenizer.releases_gil = True
+        return Batcher(predictor, model.threads, self.limits.batch_tokens * model.threads, on_batch)
 
     def close(self) -> None:
         for served in self.served:
             served.batcher.close()
+        self._json_thread.shutdown(cancel_futures=True)
+
+    async def aside(self, size: int, work: Callable[[], T]) -> T:
+        """Does work on `size` bytes of JSON, off the event loop if they are many, so that the loop keeps answering."""
+        if size <= _BYTES_ON_THE_LOOP:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._json_thread, work)
+
+    async def reply(self, answer: Answer, content: Callable[[list[Any]], object] = lambda results: results) -> Response:
+        """The response whose JSON is `content` of the results."""
+        return await self.aside(answer.size, lambda: reply(content(answer.results)))
+
+    def check_count(self, items: Sequence[Any]) -> None:
+        """Refuses too many items. A route calls this before it does anything for each."""
+        if len(items) > self.limits.max_items:
+            raise Refusal(422, f"the request has {len(items):,} items, over the limit of {self.limits.max_items:,}")
 
     def pick(self, http: Request, name: str | None, tasks: Sequence[str] = ()) -> Served:
         """The model for a request: the named one, or else the first that does the earliest of any `tasks`.
@@ -83,8 +107,7 @@ class Service:
         limits, task = self.limits, entry_of(served.model).text_predictor.task
         if not items:
             raise Refusal(400, "the input is empty", "empty")
-        if len(items) > limits.max_items:
-            raise Refusal(422, f"the request has {len(items):,} items, over the limit of {limits.max_items:,}")
+        self.check_count(items)
         request = task.request(options)
         given: list[Texts | TokenIds] = []
         for index, item in enumerate(items):
@@ -99,7 +122,7 @@ class Service:
             raise overloaded()
 
         self._queued_items += len(given)
-        answer = asyncio.wrap_future(served.batcher.submit(given, request))
+        answer = asyncio.wrap_future(served.batcher.submit(given, request, limits.max_answer_bytes))
         # The body has been read, so the only message that can come is that the client left.
         leaving = asyncio.ensure_future(http.receive())
         try:

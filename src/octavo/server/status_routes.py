@@ -16,9 +16,11 @@ from octavo.tasks.task import Role
 router = APIRouter(tags=["Status"])
 
 
+@router.get("/", include_in_schema=False)
+@router.get("/ping", include_in_schema=False)
 @router.get("/health")
 async def health(http: Request) -> Response:
-    """200 if every model can answer."""
+    """200 if every model can answer. `/` and `/ping` are the same."""
     if not all(served.batcher.is_alive for served in service_of(http).served):
         raise Refusal(503, "a model's thread has stopped", "unhealthy")
     return reply({"status": "ok"})
@@ -39,6 +41,7 @@ async def info(http: Request) -> Response:
     return reply(
         {
             "model_id": first.name,
+            "served_model_name": first.name,
             "model_dtype": first.model.recipe.base,
             "model_type": {(first.task.role or Role.CLASSIFIER).value: details},
             "max_input_length": first.model.max_length,

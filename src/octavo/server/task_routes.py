@@ -2,112 +2,103 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
+import msgspec
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
 
-from octavo.errors import OctavoError, positive_integer, unknown
+from octavo.errors import OctavoError, unknown
 from octavo.server import tei_routes
-from octavo.server.replies import reply
+from octavo.server.bodies import Body, TruncatingBody, as_body, as_type, described, flattened, read_body, read_fields
 from octavo.server.service import Served, service_of
 from octavo.tasks.registry import TASKS, tasks_with
 from octavo.tasks.task import Role
 
 router = APIRouter(tags=["Any task"])
 
-_EMBEDDING_FIELDS = {"normalize", "dimensions", "prompt_name"}
+_EMBEDDING_FIELDS = {"normalize", "dimensions", "prompt_name", "input_type"}
+_MODEL_IN_PATH = {"parameters": [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]}
 
 
-class RunRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class RunRequest(Body, kw_only=True):
     inputs: list[Any]
-    model: str | None = None
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-class InferenceRequest(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class InferenceRequest(TruncatingBody, kw_only=True):
     inputs: Any = None
     parameters: dict[str, Any] | None = None
+    raw_scores: bool | None = False
 
 
-@router.post("/run")
-async def run(body: RunRequest, http: Request) -> Response:
+@router.post("/run", openapi_extra=described(RunRequest))
+async def run(http: Request) -> Response:
     """`model.predict(inputs, **options)`, for any task. `model` is needed if several are served."""
-    service = service_of(http)
+    service, body = service_of(http), await read_body(http, RunRequest)
     if body.model is None and len(service.served) > 1:
         raise OctavoError(f"name the model, from: {', '.join(served.name for served in service.served)}")
-    return reply((await service.predict(http, service.pick(http, body.model), body.inputs, **body.options)).results)
+    return await service.reply(await service.predict(http, service.pick(http, body.model), body.inputs, **body.options))
 
 
-@router.post("/")
-@router.post("/models/{model:path}")
-async def infer(body: InferenceRequest, http: Request) -> Response:
+@router.post("/", openapi_extra=described(InferenceRequest))
+@router.post("/models/{model:path}", openapi_extra=described(InferenceRequest) | _MODEL_IN_PATH)
+async def infer(http: Request) -> Response:
     """As Hugging Face's Inference API. With no model in the path, it goes to one whose task suits the body."""
-    service, inputs, extra = service_of(http), body.inputs, body.model_extra or {}
-    name = http.path_params.get("model") or extra.get("model")
-    if not isinstance(name, str | None):
-        raise OctavoError("model must be a name")
-    fields = {**extra, **(body.parameters or {}), "inputs": inputs, "model": name}
-    if "query" in extra:
-        return await tei_routes.rerank(tei_routes.RerankRequest.model_validate(fields), http)
-    if isinstance(inputs, dict) and "source_sentence" in inputs:
-        return await _similarities(http, service.pick(http, name, tasks_with(Role.EMBEDDER)), inputs)
-    served = _pick(http, name, body)
+    given = await read_fields(http)
+    fields = flattened(given)
+    name = fields["model"] = http.path_params.get("model") or as_type("model", fields.get("model"), str | None)
+    if "query" in given:
+        return await tei_routes.ranking(http, as_body(fields, tei_routes.RerankRequest))
+    if isinstance(fields.get("inputs"), dict) and "source_sentence" in fields["inputs"]:
+        return await tei_routes.similarities(http, as_body(fields, tei_routes.SimilarityRequest))
+    served = _pick(http, name, given)
     if served.task.role is Role.EMBEDDER:
-        return await tei_routes.embed(tei_routes.EmbedRequest.model_validate(fields), http)
+        return await tei_routes.vectors(http, as_body(fields, tei_routes.EmbedRequest))
+    return await _results(http, served, fields)
 
-    known, implied = served.task.inference_parameters or {}, served.task.implied_parameters
-    options = {}
-    for key, value in (body.parameters or {}).items():
-        if value not in (None, implied.get(key)):
+
+async def _results(http: Request, served: Served, fields: dict[str, Any]) -> Response:
+    service, known, implied = service_of(http), served.task.inference_parameters or {}, served.task.implied_parameters
+    body = as_body(fields, InferenceRequest, [*known, *implied])
+    options = {**served.task.inference_options, **body.truncation()}
+    if body.raw_scores:
+        options["activation"] = "none"
+    for key in (*known, *implied):
+        if fields.get(key) not in (None, implied.get(key)):
             if key not in known:
                 raise unknown(f"parameter for {served.model.task}", key, known)
-            options[known[key]] = value
-    items = inputs if isinstance(inputs, list) else [inputs]
+            options[known[key]] = fields[key]
+    is_batch = isinstance(body.inputs, list)
+    items = body.inputs if is_batch else [body.inputs]
     if served.task.role in (Role.CLASSIFIER, Role.RERANKER):
-        kept = positive_integer("top_k", options["top_k"]) if "top_k" in options else None
-        scores = await tei_routes.class_scores(http, served, items, options.get("activation"))
-        return reply([labels[:kept] for labels in scores])
-    results = (await service.predict(http, served, items, **options)).results
-    return reply(results if isinstance(inputs, list) else results[0])
+        return await service.reply(await tei_routes.class_scores(http, served, items, **options))
+    answer = await service.predict(http, served, items, **options)
+    return await service.reply(answer, lambda results: results if is_batch else results[0])
 
 
-def _pick(http: Request, name: str | None, body: InferenceRequest) -> Served:
+def _pick(http: Request, name: str | None, body: dict[str, Any]) -> Served:
     service, tasks = service_of(http), _tasks_for(body)
     present = {served.model.task for served in service.served}
     # The client's embedding calls are the only ones that never have parameters.
     embedders = [task for task in tasks_with(Role.EMBEDDER) if task in present and task in tasks]
-    if name is None and body.parameters is None and embedders:
+    if name is None and body.get("parameters") is None and embedders:
         tasks = embedders
     if name is None and len(suited := [task for task in tasks[:-1] if task in present]) > 1:
         raise OctavoError(f"this request could be for any of {', '.join(suited)}. Post it to /models/NAME.")
     return service.pick(http, name, tasks)
 
 
-def _tasks_for(body: InferenceRequest) -> list[str]:
+def _tasks_for(body: dict[str, Any]) -> list[str]:
     """The tasks that the body suits equally, and last the one that it goes to if no model does those."""
-    first = body.inputs[0] if isinstance(body.inputs, list) and body.inputs else body.inputs
+    inputs = body.get("inputs")
+    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
     offered = {task: known for task in TASKS.values() if (known := task.inference_parameters) is not None}
     if isinstance(first, dict):
         pairs = {task.name: task.fields[0] for task in offered if task.fields[1]}
         named = [name for name, field in pairs.items() if field != "text" and field in first]
         return named or [name for name, field in pairs.items() if field == "text"]
-    if _EMBEDDING_FIELDS & (body.model_extra or {}).keys():
+    if _EMBEDDING_FIELDS & body.keys():
         return tasks_with(Role.EMBEDDER)
     singles = {task.name: known for task, known in offered.items() if not task.needs_pair}
-    suited = [name for name, known in singles.items() if (body.parameters or {}).keys() <= known.keys()]
+    suited = [name for name, known in singles.items() if (body.get("parameters") or {}).keys() <= known.keys()]
     return [*(suited or singles), *tasks_with(Role.EMBEDDER)]
-
-
-async def _similarities(http: Request, served: Served, inputs: dict[str, Any]) -> Response:
-    if not isinstance(inputs.get("sentences"), list):
-        raise OctavoError("source_sentence goes with a list of sentences")
-    texts = [inputs["source_sentence"], *inputs["sentences"]]
-    source, *others = (await service_of(http).predict(http, served, texts, normalize=True)).results
-    return reply([math.fsum((source.astype(np.float64) * other).tolist()) for other in others])

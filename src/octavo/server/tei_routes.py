@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import math
+from typing import Any
 
+import msgspec
+import numpy as np
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, StrictInt
 
 from octavo.errors import OctavoError, positive_integer
+from octavo.server.answer import Answer
 from octavo.server.batcher import TokenIds
-from octavo.server.replies import reply
+from octavo.server.bodies import TruncatingBody, as_type, described, misshapen, read_body
+from octavo.server.embedding_fields import EmbeddingBody
 from octavo.server.service import Served, check_not_empty, service_of
 from octavo.tasks.registry import tasks_with
 from octavo.tasks.task import Role
@@ -17,93 +21,125 @@ from octavo.tasks.task import Role
 router = APIRouter(tags=["text-embeddings-inference"])
 
 
-class _Truncating(BaseModel):
-    model: str | None = None
-    truncate: bool | None = True
-    truncation_direction: Literal["left", "right", "Left", "Right"] | None = "right"
-
-    def truncation(self) -> dict[str, Any]:
-        return {"truncate": self.truncate, "truncation_side": (self.truncation_direction or "right").lower()}
-
-
-class EmbedRequest(_Truncating):
-    inputs: str | list[StrictInt] | list[str | list[StrictInt]]
+class EmbedRequest(EmbeddingBody, kw_only=True):
+    inputs: str | list[str | int | list[int]]
     normalize: bool | None = True
-    dimensions: StrictInt | None = None
-    prompt_name: str | None = None
+
+    default_side = "right"
 
 
-class RerankRequest(_Truncating):
+class Sentences(msgspec.Struct, forbid_unknown_fields=True):
+    source_sentence: str
+    sentences: list[str]
+
+
+class SimilarityRequest(EmbeddingBody, kw_only=True):
+    inputs: Sentences
+
+
+class RerankRequest(TruncatingBody, kw_only=True):
     query: str
     texts: list[str]
     raw_scores: bool = False
     return_text: bool = False
-    top_n: StrictInt | None = None
+    top_n: int | None = None
+
+    default_side = "right"
 
 
-class PredictRequest(_Truncating):
-    inputs: str | list[str] | list[list[str]]
+class PredictRequest(TruncatingBody, kw_only=True):
+    inputs: str | list[str | list[str]]
     raw_scores: bool = False
 
+    default_side = "right"
 
-@router.post("/embed")
-async def embed(body: EmbedRequest, http: Request) -> Response:
-    """A list of vectors, even for one text."""
+
+@router.post("/embed", openapi_extra=described(EmbedRequest))
+async def embed(http: Request) -> Response:
+    """A list of vectors, even for one text. `inputs` is a text, a text's token ids, or a list of either."""
+    return await vectors(http, await read_body(http, EmbedRequest))
+
+
+async def vectors(http: Request, body: EmbedRequest) -> Response:
     service, inputs = service_of(http), body.inputs
-    listed: list[Any] = [inputs] if isinstance(inputs, str) or (inputs and isinstance(inputs[0], int)) else inputs
-    items = [item if isinstance(item, str) else TokenIds(item) for item in listed]
+    if isinstance(inputs, str):
+        inputs = [inputs]
+    elif inputs and isinstance(inputs[0], int):
+        inputs = [as_type("inputs", inputs, list[int])]
+    service.check_count(inputs)
+    if any(isinstance(item, int) for item in inputs):
+        raise misshapen("inputs")
+    items: list[Any] = [TokenIds(item) if isinstance(item, list) else item for item in inputs]
     check_not_empty(items)
-    answer = await service.predict(
-        http,
-        service.pick(http, body.model, tasks_with(Role.EMBEDDER)),
-        items,
-        normalize=body.normalize is not False,
-        dimensions=body.dimensions,
-        prompt_name=body.prompt_name,
-        **body.truncation(),
+    served = service.pick(http, body.model, tasks_with(Role.EMBEDDER))
+    options = body.options(served.model.prompts)
+    return await service.reply(
+        await service.predict(http, served, items, normalize=body.normalize is not False, **options)
     )
-    return reply(answer.results)
 
 
-@router.post("/rerank")
-async def rerank(body: RerankRequest, http: Request) -> Response:
+@router.post("/similarity", openapi_extra=described(SimilarityRequest))
+async def similarity(http: Request) -> Response:
+    """The cosine of each sentence with the source. A prompt goes before all of them."""
+    return await similarities(http, await read_body(http, SimilarityRequest))
+
+
+async def similarities(http: Request, body: SimilarityRequest) -> Response:
+    service, texts = service_of(http), [body.inputs.source_sentence, *body.inputs.sentences]
+    served = service.pick(http, body.model, tasks_with(Role.EMBEDDER))
+    answer = await service.predict(http, served, texts, normalize=True, **body.options(served.model.prompts))
+    source = answer.results[0].astype(np.float64)
+    return await service.reply(answer, lambda found: [math.fsum((source * other).tolist()) for other in found[1:]])
+
+
+@router.post("/rerank", openapi_extra=described(RerankRequest))
+async def rerank(http: Request) -> Response:
     """Each text's index and score, best first. A score is the sigmoid of the logit, unless `raw_scores` is set."""
-    service, pairs = service_of(http), [(body.query, text) for text in body.texts]
+    return await ranking(http, await read_body(http, RerankRequest))
+
+
+async def ranking(http: Request, body: RerankRequest) -> Response:
+    service = service_of(http)
+    service.check_count(body.texts)
+    pairs = [(body.query, text) for text in body.texts]
     check_not_empty(pairs)
     kept = None if body.top_n is None else positive_integer("top_n", body.top_n)
-    served, activation = (
-        service.pick(http, body.model, tasks_with(Role.RERANKER)),
-        "none" if body.raw_scores else "sigmoid",
-    )
+    served = service.pick(http, body.model, tasks_with(Role.RERANKER))
+    activation = "none" if body.raw_scores else "sigmoid"
     answer = await service.predict(http, served, pairs, activation=activation, **body.truncation())
-    ranking = [
+    ranks = [
         {"index": index, **result, **({"text": text} if body.return_text else {})}
         for index, (result, text) in enumerate(zip(answer.results, body.texts, strict=True))
     ]
-    return reply(sorted(ranking, key=lambda entry: entry["score"], reverse=True)[:kept])
+    return await service.reply(answer, lambda _: sorted(ranks, key=lambda rank: rank["score"], reverse=True)[:kept])
 
 
-@router.post("/predict")
-async def predict(body: PredictRequest, http: Request) -> Response:
+@router.post("/predict", openapi_extra=described(PredictRequest))
+async def predict(http: Request) -> Response:
     """Every label and its score, best first. `["a", "b"]` is one pair of texts, and `[["a"], ["b"]]` is a batch."""
-    service, inputs = service_of(http), body.inputs
-    is_batch = not isinstance(inputs, str) and (not inputs or isinstance(inputs[0], list))
-    groups: list[Any] = list(inputs) if is_batch else [[inputs] if isinstance(inputs, str) else inputs]
+    service, body = service_of(http), await read_body(http, PredictRequest)
+    inputs = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    is_batch = not inputs or isinstance(inputs[0], list)
+    groups = as_type("inputs", inputs if is_batch else [inputs], list[list[str]])
+    service.check_count(groups)
     if any(len(group) > 2 for group in groups):
         raise OctavoError('an input is one text or a pair. Send a batch as [["first"], ["second"], ["third"]].')
     check_not_empty(groups)
     served = service.pick(http, body.model, tasks_with(Role.CLASSIFIER, Role.RERANKER))
     items = [tuple(group) if len(group) == 2 else group[0] for group in groups]
-    labels = await class_scores(http, served, items, "none" if body.raw_scores else None, **body.truncation())
-    return reply(labels if is_batch else labels[0])
+    answer = await class_scores(http, served, items, "none" if body.raw_scores else None, **body.truncation())
+    return await service.reply(answer, lambda labels: labels if is_batch else labels[0])
 
 
 async def class_scores(
-    http: Request, served: Served, items: list[Any], activation: str | None, **options: Any
-) -> list[list[dict[str, Any]]]:
-    """All of each item's labels. A reranker counts as a classifier with one."""
+    http: Request, served: Served, items: list[Any], activation: str | None = None, top_k: Any = None, **options: Any
+) -> Answer:
+    """Each item's labels, best first. A reranker counts as a classifier with one."""
     service, model = service_of(http), served.model
     if served.task.role is not Role.RERANKER:
-        return (await service.predict(http, served, items, top_k=None, activation=activation, **options)).results
+        return await service.predict(http, served, items, top_k=top_k, activation=activation, **options)
+    if top_k is not None:
+        positive_integer("top_k", top_k)
     answer = await service.predict(http, served, items, activation=activation or "sigmoid", **options)
-    return [[{"label": (model.labels or [""])[0], **result}] for result in answer.results]
+    answer.results = [[{"label": (model.labels or [""])[0], **result}] for result in answer.results]
+    return answer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import socket
 import struct
 import sys
 from pathlib import Path
@@ -25,6 +26,12 @@ def memory_bytes() -> int:
     limits = [_read(group / "memory.max") for group in _cgroups("")]
     limits += [_read(group / "memory.limit_in_bytes") for group in _cgroups("memory")]
     return min([_installed_memory(), *map(int, filter(_is_count, limits))])
+
+
+def limit_unread_time(listener: socket.socket, seconds: int) -> None:
+    """Has Linux drop each connection of this listener whose peer takes none of what is sent for so long."""
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
 
 
 def _installed_memory() -> int:
