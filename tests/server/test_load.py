@@ -45,6 +45,9 @@ def test_limits_and_the_key(embedder_file):
         assert server.post("/embed", json={"inputs": ["a"] * 4}).status_code == 422
         assert server.post("/embed", json={"inputs": "a" * 1000}).status_code == 413
         assert server.post("/embed", content=(b" " * 600 for _ in range(2))).status_code == 413
+        with socket.create_connection((server.base_url.host, server.base_url.port), timeout=60) as connection:
+            connection.sendall(b"GET /health HTTP/1.1\r\nPadding: ".ljust(256_001, b"a"))
+            assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_a_full_server_says_429_and_recovers(embedder_file):

@@ -137,8 +137,10 @@ def test_decoding_in_runs_gives_the_text_of_one_call(kind, text):
         ("reranker", ("北京" * 300_000, "a"), {"truncation_side": "left"}, None),
         ("masked", "a [MASK] " + "cat " * 200_000, {}, None),
         ("masked", "a [MASK] " + "cat " * 200_000 + "[MASK]", {}, "mask lies outside"),
+        ("reranker", ("a", "cat " * 200_000), {"truncate": False}, "tokens or more, over the limit"),
+        ("tagger", "cat " * 200_000, {"truncate": False}, "tokens or more, over the limit"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_little_of_a_long_text_is_tokenized_where_only_an_end_is_kept(folders, kind, item, options, refusal):
     model = folders.compiled(kind)

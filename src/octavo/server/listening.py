@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from octavo.errors import OctavoError
 from octavo.model import Model
@@ -22,6 +23,27 @@ from octavo.support import system
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
 _UNREAD_SECONDS = 30  # an answer that nobody reads must not stay in memory for ever
+_HEADER_BYTES = 256_000
+
+
+class _Protocol(HttpToolsProtocol):
+    """Refuses headers that go on and on, which httptools would keep gathering on the event loop."""
+
+    _header_bytes = 0  # received since the last headers ended, or the last part of a body came
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > _HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
 
 
 class _Server(uvicorn.Server):
@@ -55,6 +77,7 @@ def serve(
             log_level="warning",
             access_log=False,
             lifespan="off",
+            http=_Protocol,
             ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -17,7 +17,7 @@ from octavo.tasks.tokenizer import Tokens
 
 class SentenceTask(TextTask):
     def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
-        if request.max_length is None or not request.truncate:
+        if request.max_length is None:
             return super().encode(text, pair, request)
         return self.tokenizer.encode_enough(request.prompt + text, pair, request.max_length, request.truncates_left)
 

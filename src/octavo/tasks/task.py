@@ -220,7 +220,10 @@ class TextTask(Task, ABC):
         return text, pair
 
     def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
-        return self.tokenizer.encode(request.prompt + text, pair)
+        if request.max_length is None or request.truncate:
+            return self.tokenizer.encode(request.prompt + text, pair)
+        # Enough to refuse a text that is too long.
+        return self.tokenizer.encode_enough(request.prompt + text, pair, request.max_length, request.truncates_left)
 
     def tokenize(self, text: str, pair: str | None, request: Request) -> Item:
         return self._item(text, pair, self.encode(text, pair, request), request)

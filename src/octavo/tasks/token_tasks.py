@@ -175,12 +175,12 @@ class FillMask(_ListingTask):
         return self.tokenizer.backend.get_added_tokens_decoder().get(self.settings.mask_id)
 
     def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
-        mask = self._mask_token
-        if request.max_length is None or mask is None:
+        mask, mask_id = self._mask_token, self.settings.mask_id
+        if request.max_length is None or mask is None or mask_id is None:
             return super().encode(text, pair, request)
         whole = request.prompt + text
         tokens = self.tokenizer.encode_enough(whole, None, request.max_length, request.truncates_left)
-        if not tokens.is_partial or tokens.ids.count(self.settings.mask_id) >= _spellings(mask, whole):
+        if not tokens.is_partial or tokens.ids.count(mask_id) >= _spellings(mask, whole):
             return tokens
         if mask.normalized or mask.single_word:  # only the tokenizer can tell which of its spellings are masks
             return super().encode(text, pair, request)
