@@ -4,6 +4,7 @@ import functools
 import string
 
 import sentence_transformers
+import tokenizers
 import torch
 import transformers
 from sentence_transformers.sentence_transformer import modules
@@ -54,6 +55,16 @@ def model(head="Model", family="Bert", **overrides):
 def save(built, folder, **tokenizer_options):
     built.save_pretrained(folder)
     tokenizer(**tokenizer_options).save_pretrained(folder)
+    return str(folder)
+
+
+def save_decoder(folder, head="Model", chat_template=None, **overrides):
+    """A Llama whose tokenizer, like GPT-2's with no merges, has a token for each byte and an end token."""
+    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    options = {"pad_token": alphabet[-1], "model_max_length": POSITIONS, "chat_template": chat_template}
+    vocabulary = {token: index for index, token in enumerate(alphabet)}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[], **options).save_pretrained(folder)
+    model(head, "Llama", vocab_size=len(alphabet), num_hidden_layers=1, **overrides).save_pretrained(folder)
     return str(folder)
 
 

@@ -9,7 +9,7 @@ from octavo.compression.pruning import prune
 from octavo.compression.tuning import tune
 from octavo.data.files import data_file
 from octavo.debugging import compare
-from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError
+from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError, SourceWarning
 from octavo.formats import Format, cast
 from octavo.jobs.batch_predictor import BatchPredictor
 from octavo.model import Model, load
@@ -28,6 +28,7 @@ __all__ = [
     "OctavoError",
     "Recipe",
     "Rule",
+    "SourceWarning",
     "cast",
     "compare",
     "compile",

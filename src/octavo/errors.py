@@ -22,6 +22,10 @@ class AccuracyWarning(UserWarning):
     """A compiled model is far from its float source."""
 
 
+class SourceWarning(UserWarning):
+    """A part of a model's files was not used, or the model could not be checked against its own library."""
+
+
 class DataWarning(UserWarning):
     """Something was assumed about a data file, or a row of it was passed over."""
 

@@ -116,6 +116,7 @@ def test_version_1_migrates_with_nothing_lost(path, tmp_path):
         (schema.Graph, ir.Graph, {"types", "codes"}),
         (schema.Settings, task_settings.TaskSettings, set()),
         (schema.Image, image_settings.Preparation, set()),
+        (schema.Chat, task_settings.ChatFormat, set()),
         (schema.Entry, contents.Entry, set()),
         *((getattr(schema, name), getattr(ir, name), set()) for name in ("Input", "Limits", "Cast", "Origin", "Node")),
     ],

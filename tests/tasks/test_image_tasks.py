@@ -17,7 +17,7 @@ from torch.nn import functional
 import octavo
 from octavo.data.samples.sample_images import made_up_image
 from octavo.data.samples.user_data import InputReader
-from octavo.interop.huggingface import text_model
+from octavo.interop.huggingface import checkpoint
 
 LABELS = ["tench, Tinca tinca", "cat", "dog", "fox", "owl", "yak", "eel"]
 IMAGES = [Image.fromarray(made_up_image(seed, 40 + 3 * seed, 61 - 2 * seed)) for seed in range(9)]
@@ -188,7 +188,7 @@ def timm_resnet(x, kernels, weights):
 
 @pytest.mark.parametrize(("architecture", "kernels"), [("resnet18", (3, 3)), ("resnet50", (1, 3, 1))])
 def test_a_plain_timm_resnet_needs_no_timm(architecture, kernels, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_model, "timm_works", lambda: False)
+    monkeypatch.setattr(checkpoint, "timm_works", lambda: False)
     torch.manual_seed(0)
     # 40x61 pixels become 35x53, and torchvision rounds the margins of 1.5 and 10.5 to even.
     pixels = np.asarray(IMAGES[0].resize((53, 35), Image.Resampling.BICUBIC))[2:34, 10:42] / 255

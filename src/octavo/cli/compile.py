@@ -66,6 +66,7 @@ def command(
     size = output.stat().st_size if passed else sum(array.nbytes for array in model.graph.stored.values())
     worst = [] if passed and not check.warning else compiled.noisiest_layers()
     clipped = max(contents_of(model).main.clipped.values(), default=None)
+    agreed = contents_of(model).main.checked_against
     emulated = len(emulated_layers(model))
     if as_json:
         report = {
@@ -79,6 +80,7 @@ def command(
             "clipped": clipped,
             "emulated_layers": emulated,
             "checked_on": check.checked_on,
+            "checked_against": agreed,
             "warning": check.warning,
             "noisiest_layers": dict(worst),
         }
@@ -90,6 +92,7 @@ def command(
             ("Speed-up", f"{speed_up:.1f}x over {check.runs_in} in float ({model.isa}, threads: {model.threads})"),
             ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
         ]
+        rows.append(("End to end", f"in float it agrees with {agreed}" if agreed else "not checked against a library"))
         if clipped is not None:
             rows.append(("Clipped", f"at most {clipped:.4%} of the calibration values under a static scale"))
         if emulated:

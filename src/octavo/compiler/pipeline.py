@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from octavo.compiler.agreement import check_agreement
 from octavo.compiler.check import Check, Reference, check_against_source
 from octavo.compiler.passes import run_passes
 from octavo.data.samples import Samples
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Graph
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
@@ -23,8 +26,9 @@ from octavo.quantization.recipe import Recipe, as_recipe
 from octavo.runtime import Engine
 from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.support.noise import SignalAndNoise
+from octavo.tasks.loaded_entry import LoadedEntry
 
-STAGES = ("Capturing the model", "Simplifying its graph", "Quantizing", "Checking against the float model")
+STAGES = ("Capturing the model", "Checking it against its library", "Quantizing", "Checking against the float model")
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,18 @@ class Source:
 
     imported: Imported
     graph: Graph
+    checked_against: str | None = None
 
     @classmethod
     def of(cls, imported: Imported) -> Source:
         return cls(imported, run_passes(imported.graph, imported.has_inner_casts))
+
+    def checked(self, threads: int | None) -> Source:
+        """The same source, once it has been seen to answer as its own library does."""
+        imported = self.imported
+        entry = LoadedEntry(Engine(self.graph, threads), imported.settings)
+        verdict = check_agreement(imported.name, entry, imported.judges, lambda: self.samples(None).for_checking())
+        return replace(self, checked_against=verdict)
 
     @cached_property
     def in_float(self) -> Graph:
@@ -71,7 +83,7 @@ class Source:
     def model(
         self, graph: Graph, recipe: Recipe, threads: int | None, clipped: Mapping[str, float] | None = None
     ) -> Model:
-        entry = Entry(graph, self.imported.settings, clipped=clipped or {})
+        entry = Entry(graph, self.imported.settings, clipped=clipped or {}, checked_against=self.checked_against)
         return Model(Contents(self.imported.name, recipe.to_dict(), {MAIN: entry}), threads)
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
@@ -97,13 +109,25 @@ def compile_and_check(
             f"the recipe {str(recipe)!r} has static scales, which need calibration data: a hundred or so inputs like "
             'your real ones. Give them with the calibration option, or use "int8", which needs none.'
         )
-    on_stage(STAGES[0])
-    imported = import_source(source, example, SourceOptions(**source_options))
-    on_stage(STAGES[1])
-    source = Source.of(imported)
-    if source.graph.has_casts and not chose_recipe:
-        recipe = Recipe(KEEP_SOURCE)
-    return quantize_and_check(source, recipe, calibration, threads, on_stage)
+    with naming_failures(source):
+        on_stage(STAGES[0])
+        opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
+        on_stage(STAGES[1])
+        if opened.graph.has_casts and not chose_recipe:
+            recipe = Recipe(KEEP_SOURCE)
+        return quantize_and_check(opened.checked(threads), recipe, calibration, threads, on_stage)
+
+
+@contextlib.contextmanager
+def naming_failures(source: object) -> Iterator[None]:
+    """Turns any other library's failure into an OctavoError that names the model, and has that failure as its cause."""
+    try:
+        yield
+    except (OctavoError, Warning, BrokenPipeError):  # a warning is raised only if the caller asked for that
+        raise
+    except Exception as error:
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+        raise OctavoError(f"cannot compile {name}: {type(error).__name__}: {first_line(error)}") from error
 
 
 def quantize_and_check(

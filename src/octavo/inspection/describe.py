@@ -56,6 +56,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "task": model.task,
         "recipe": str(model.recipe),
         "sqnr": contents.main.sqnr,
+        "checked_against": contents.main.checked_against,
         "isa": model.isa,
         "inputs": {name: str(graph.types[name]) for name in model.inputs},
         "outputs": {name: str(graph.types[value]) for name, value in graph.outputs.items()},

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
+from octavo.interop.judge import Judge
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.registry import task_class
 
 PROCESSOR_FILE = "preprocessor_config.json"
+JOINT_PROCESSOR_FILE = "processor_config.json"  # where a processor of text and images saves that part
 TOKENIZER_FILES = (
     "tokenizer.json",
     "vocab.txt",
@@ -53,6 +56,18 @@ class SourceOptions:
                 raise OctavoError(f"{option} needs a tokenizer, and {name} {advice}.")
 
 
+def is_transformer(module: object) -> bool:
+    modelling = sys.modules.get("transformers.modeling_utils")  # slow to import, and already there if it is one
+    return modelling is not None and isinstance(module, modelling.PreTrainedModel)
+
+
+def is_sentence_model(module: object) -> bool:
+    """Whether it is a SentenceTransformer, a CrossEncoder or another model of that library."""
+    return any(kind.__module__.startswith("sentence_transformers.") for kind in type(module).__mro__) and hasattr(
+        module, "prompts"
+    )
+
+
 def source_options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a function's arguments that are fields of `SourceOptions`."""
     return {field.name: arguments[field.name] for field in fields(SourceOptions) if field.name in arguments}
@@ -67,5 +82,5 @@ class Imported:
     settings: TaskSettings | None
     reference: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None  # runs the source in PyTorch
     example: dict[str, Array] | None = None  # the caller's, if there was one
-
+    judges: Sequence[Judge] = ()  # the libraries that define its answers, the most complete first
     has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from octavo.graph.ir import Graph
-from octavo.interop.imported import PROCESSOR_FILE, TOKENIZER_FILES, Imported, SourceOptions
+from octavo.interop.imported import JOINT_PROCESSOR_FILE, PROCESSOR_FILE, TOKENIZER_FILES, Imported, SourceOptions
+from octavo.interop.judge import Encode
 from octavo.interop.neural_engine import importer as neural_engine
 from octavo.support.extras import importing_extra
 
@@ -44,29 +45,35 @@ def import_source(source: Any, example: Any, options: SourceOptions) -> Imported
     kind = kind_of(source)
     if kind is SourceKind.NEURAL_ENGINE and (folder := neural_engine.folder_of(Path(os.path.expanduser(source)))):
         graph = neural_engine.read(folder, options.task is not None)
-        return _with_text(folder.resolve().name, graph, [folder], options)
+        return _with_text(folder.resolve().name, graph, [folder], options)[0]
     if kind is SourceKind.ONNX:
         return _import_onnx(Path(os.path.expanduser(source)), example, options)
     with importing_extra("compiling", "torch"):
         from octavo.interop.torch_source import import_checkpoint, import_exported, open_checkpoint
     if kind is SourceKind.PROGRAM:
         return import_exported(source, example, options)
-    return import_checkpoint(open_checkpoint(source, options), example, options)
+    return import_checkpoint(open_checkpoint(source, options, example is not None), example, options)
 
 
 def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
     with importing_extra("reading an ONNX model", "onnx"):
         from octavo.interop.onnx import importer as onnx
+        from octavo.interop.onnx.judge import RuntimeJudge
     graph, folder = onnx.read(path), path.absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
     takes_text = options.tokenizer is not None or any(spec.type.dtype == "int64" for spec in graph.inputs.values())
-    with_processor = [folder for folder in folders if (folder / PROCESSOR_FILE).is_file()]
+    with_processor = [
+        folder
+        for folder in folders
+        if any((folder / file).is_file() for file in (PROCESSOR_FILE, JOINT_PROCESSOR_FILE))
+    ]
     takes_images = [spec.type.rank for spec in graph.inputs.values()] == [4]
     if options.image_processor is not None or (with_processor and takes_images):
-        imported = _with_images(path.stem, graph, [*with_processor, *folders][0], options)
+        imported, encode = _with_images(path.stem, graph, [*with_processor, *folders][0], options), None
     else:
-        imported = _with_text(path.stem, graph, folders if takes_text else [], options)
-    return replace(imported, example=example, has_inner_casts=True)
+        imported, encode = _with_text(path.stem, graph, folders if takes_text else [], options)
+    judge = RuntimeJudge(path, imported.graph, imported.settings.task if imported.settings else None, encode)
+    return replace(imported, example=example, judges=[judge], has_inner_casts=True)
 
 
 def _with_images(name: str, graph: Graph, folder: Path, options: SourceOptions) -> Imported:
@@ -75,12 +82,15 @@ def _with_images(name: str, graph: Graph, folder: Path, options: SourceOptions) 
     return Imported(name, *images_from_folder(name, graph, folder, options))
 
 
-def _with_text(name: str, graph: Graph, folders: Sequence[Path], options: SourceOptions) -> Imported:
+def _with_text(
+    name: str, graph: Graph, folders: Sequence[Path], options: SourceOptions
+) -> tuple[Imported, Encode | None]:
     """Adds text settings to a file's graph, from the tokenizer option or the first folder that has a tokenizer."""
     with_tokenizer = [folder for folder in folders if any((folder / file).is_file() for file in TOKENIZER_FILES)]
     if options.tokenizer is None and not with_tokenizer:
         options.refuse_text_options(name)
-        return Imported(name, graph, None)
+        return Imported(name, graph, None), None
     with importing_extra("reading a tokenizer", "torch"):
         from octavo.interop.huggingface.beside import text_from_folder
-    return Imported(name, *text_from_folder(name, graph, [*with_tokenizer, *folders][0], options))
+    graph, settings, encode = text_from_folder(name, graph, [*with_tokenizer, *folders][0], options)
+    return Imported(name, graph, settings), encode

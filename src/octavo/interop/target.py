@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
-from octavo.storage.task_settings import EMBEDDING, TaskSettings
+from octavo.storage.task_settings import EMBEDDING, SCORES, TaskSettings
 
 Arrays = Mapping[str, Array]
 
@@ -38,9 +38,12 @@ class Export:
 
     @property
     def outputs(self) -> dict[str, str]:
-        """The outputs to write: the source's, and an embedder's vector unless that needs an input of its own."""
+        """The outputs to write: the source's, and a pooled vector or score unless that needs an input of its own."""
         graph, pooled = self.graph, EMBEDDING in self.graph.extra_outputs and not self.graph.extra_inputs
-        return {**graph.outputs, **({"sentence_embedding": graph.extra_outputs[EMBEDDING]} if pooled else {})}
+        added = {"sentence_embedding": graph.extra_outputs[EMBEDDING]} if pooled else {}
+        if SCORES in graph.extra_outputs and not graph.extra_inputs:
+            added[SCORES] = graph.extra_outputs[SCORES]
+        return {**graph.outputs, **added}
 
 
 class Target(Protocol):

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
+import weakref
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,37 +15,58 @@ import torch
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.interop.huggingface import text_model
+from octavo.interop.huggingface.checkpoint import (
+    Checkpoint,
+    image_channels,
+    infer_task,
+    load_checkpoint,
+    refuse_two_towers,
+)
+from octavo.interop.huggingface.decoder_heads import finding_last_token_by_mask, lacks_pad_id
 from octavo.interop.huggingface.image_processor import load_preparation
 from octavo.interop.huggingface.image_settings import prepare_for_images
+from octavo.interop.huggingface.judges import library_judges, tokenizing_with
 from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.static_embedding import StaticEmbedding
 from octavo.interop.huggingface.task_settings import prepare_for_text
-from octavo.interop.huggingface.text_model import Checkpoint
 from octavo.interop.huggingface.tokenizer import load_tokenizer
-from octavo.interop.imported import Imported, SourceOptions
+from octavo.interop.imported import Imported, SourceOptions, is_sentence_model, is_transformer
+from octavo.interop.judge import OutputJudge
 from octavo.interop.pytorch.importer.capture import capture
 from octavo.interop.pytorch.importer.program import import_program, load_program
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.storage.task_settings import TaskSettings
 from octavo.support.extras import importing_extra
+from octavo.support.quiet import quiet
 from octavo.tasks.registry import task_class
 
 _REMEMBERED = "_octavo_checkpoint"
 
 
-def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
+def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = False) -> Checkpoint:
+    if is_sentence_model(source) and not has_example:
+        # Its saved form says all that it does, and lives as long as the repository that reads it.
+        folder = tempfile.mkdtemp(prefix="octavo-")
+        weakref.finalize(repository := Repository(folder, None, options.trust_remote_code), shutil.rmtree, folder, True)
+        with quiet():
+            source.save(folder, create_model_card=False)
+        checkpoint = load_checkpoint(repository, options.task, options.image_processor is None)
+        return _with_options(replace(checkpoint, name=type(source).__name__, original=source), options)
     if isinstance(source, str | os.PathLike):
         repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
         if Path(repository.name).is_file():
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         with importing_extra("compiling", "torch"):
             import transformers.modeling_utils  # noqa: F401
-        checkpoint = text_model.load_checkpoint(repository, options.task, options.image_processor is None)
+        checkpoint = load_checkpoint(repository, options.task, options.image_processor is None)
     elif isinstance(source, torch.nn.Module):
-        name, is_transformer = type(source).__name__, text_model.is_transformer(source)
+        name = type(source).__name__
+        if is_transformer(source) and not has_example:
+            refuse_two_towers(name, source.config)
         known = getattr(source, _REMEMBERED, None) or Checkpoint(
-            name, None, text_model.infer_task(source.config, name) if is_transformer else None
+            name, None, infer_task(source.config, name) if is_transformer(source) else None
         )
-        checkpoint = replace(known, model=source, task=options.task or known.task)
+        checkpoint = replace(known, model=source, task=options.task or known.task, is_whole=False)
     else:
         raise OctavoError(
             f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
@@ -52,11 +76,12 @@ def open_checkpoint(source: Any, options: SourceOptions) -> Checkpoint:
 
 def _with_options(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
     if options.image_processor is not None:
-        channels = text_model.image_channels(checkpoint.config)
+        channels = image_channels(checkpoint.config)
         image = load_preparation(options.image_processor, options.trust_remote_code, channels)
-        checkpoint = replace(checkpoint, image=image, tokenizer=None)
+        checkpoint = replace(checkpoint, image=image, tokenizer=None, is_whole=False)
     if options.tokenizer is not None:
-        checkpoint = replace(checkpoint, tokenizer=load_tokenizer(options.tokenizer, options.trust_remote_code))
+        tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code)
+        checkpoint = replace(checkpoint, tokenizer=tokenizer, is_whole=False)
     if checkpoint.tokenizer is None:
         options.refuse_text_options(checkpoint.name, takes_images=checkpoint.image is not None)
     return checkpoint
@@ -72,27 +97,33 @@ def _prepared(graph: Graph, checkpoint: Checkpoint, options: SourceOptions) -> t
 
 def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
     """Attaches a checkpoint to a module, which then compiles with its tokenizer, task and pooling."""
-    setattr(module, _REMEMBERED, replace(checkpoint, model=None))
+    setattr(module, _REMEMBERED, replace(checkpoint, model=None, original=None))
 
 
 def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions) -> Imported:
     name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
-    is_transformer = text_model.is_transformer(checkpoint.model)
-    given = example
-    if example is None and is_transformer:
+    from_transformers, given = is_transformer(checkpoint.model), example
+    if from_transformers and lacks_pad_id(checkpoint.model):
+        checkpoint = replace(checkpoint, model=finding_last_token_by_mask(checkpoint.model))
+    if example is None and isinstance(checkpoint.model, StaticEmbedding):
+        given = {
+            "input_ids": torch.zeros(2, 7, dtype=torch.int64),
+            "attention_mask": torch.ones(2, 7, dtype=torch.int64),
+        }
+    elif example is None and from_transformers:
         given = text_model.made_up_example(checkpoint.model, checkpoint.image)
     elif example is None and checkpoint.image is not None:
         given = (torch.randn(2, *checkpoint.image.shape, generator=torch.Generator().manual_seed(0)),)
     elif example is None:
         raise OctavoError(f"compiling {name} needs an example: a tuple or dict of the tensors that its forward takes")
     model = TorchModel(checkpoint.model, given)
-    if is_transformer:
+    if from_transformers:
         if example is None or dynamic_shapes is None:
             model = text_model.with_optional_inputs(model)
         model, dynamic_shapes = text_model.without_cache(model, dynamic_shapes)
-    graph = capture(model, dynamic_shapes, text=is_transformer or checkpoint.tokenizer is not None)
+    graph = capture(model, dynamic_shapes, text=from_transformers or checkpoint.tokenizer is not None)
     graph = text_model.with_position_limit(graph, checkpoint.config)
-    if is_transformer:
+    if from_transformers:
         graph = text_model.without_untrained_outputs(graph, checkpoint)
         takes_text = checkpoint.model.main_input_name == "input_ids"
         if takes_text and text_model.ignores_segments(checkpoint.model) and "token_type_ids" not in graph.inputs:
@@ -103,7 +134,10 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
             raise OctavoError(f"{name} lets a token see those after it, so it cannot score text. Use a causal model.")
         checkpoint = replace(checkpoint, task=None)
     graph, text = _prepared(graph, checkpoint, options)
-    return Imported(name, graph, text, model, None if example is None else model.example)
+    judges = library_judges(checkpoint, text, options.max_length)
+    if text is not None and checkpoint.tokenizer is not None:
+        judges.append(OutputJudge("torch", lambda: model, graph, text.task, tokenizing_with(checkpoint, text)))
+    return Imported(name, graph, text, model, None if example is None else model.example, judges)
 
 
 def import_exported(source: Any, example: Any, options: SourceOptions) -> Imported:

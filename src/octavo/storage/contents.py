@@ -20,6 +20,7 @@ class Entry:
     sqnr: float | None = None  # against the source, in dB
     # For each node with a static cast, the largest share of calibration values that one of its casts clips.
     clipped: Mapping[str, float] = field(default_factory=dict)
+    checked_against: str | None = None  # the library that the model in float agreed with, end to end
 
 
 @dataclass(frozen=True)

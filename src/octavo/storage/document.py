@@ -19,7 +19,7 @@ from octavo.storage.blocks import Blocks, from_blocks, to_blocks
 from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.storage.image_settings import Preparation
 from octavo.storage.migrations import Json, migrated
-from octavo.storage.task_settings import TaskSettings
+from octavo.storage.task_settings import ChatFormat, TaskSettings
 from octavo.support import limits
 
 Tensors = Mapping[str, ir.Array]
@@ -56,7 +56,7 @@ class _Writer:
 
     def entry(self, entry: Entry) -> schema.Entry:
         settings = self._settings(entry.settings) if entry.settings else None
-        return schema.Entry(self._graph(entry.graph), settings, entry.sqnr, dict(entry.clipped))
+        return schema.Entry(self._graph(entry.graph), settings, entry.sqnr, dict(entry.clipped), entry.checked_against)
 
     def _graph(self, graph: ir.Graph) -> schema.Graph:
         return schema.Graph(
@@ -87,6 +87,7 @@ class _Writer:
             tokenizer=None if text is None else self._tokenizers[text],
             prompts=dict(settings.prompts),
             image=settings.image and _as(schema.Image, settings.image),
+            chat=settings.chat and _as(schema.Chat, settings.chat, variables=dict(settings.chat.variables)),
         )
 
     def _pooled(self, wanted: str, constant: ir.Array | Codes) -> str:
@@ -237,4 +238,5 @@ def _read_settings(written: schema.Settings, tensors: Tensors) -> TaskSettings:
         written,
         tokenizer=None if tokenizer is None else tokenizer.tobytes().decode(errors="replace"),
         image=written.image and _as(Preparation, written.image),
+        chat=written.chat and _as(ChatFormat, written.chat),
     )

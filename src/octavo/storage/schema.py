@@ -88,6 +88,13 @@ class Image(Record, frozen=True):
     reverses_channels: bool = False
 
 
+class Chat(Record, frozen=True):
+    template: str
+    variables: dict[str, object] = {}
+    has_parts: bool = False
+    restores_suffix: bool = True
+
+
 class Settings(Record, frozen=True):
     tokenizer: str | None = None  # the name of the tensor that holds it
     task: str | None = None
@@ -103,6 +110,10 @@ class Settings(Record, frozen=True):
     pooling: tuple[str, ...] = ()
     normalized: bool = False
     image: Image | None = None
+    adds_special_tokens: bool = True
+    splits_special_tokens: bool = False
+    truncation: str = "longest_first"
+    chat: Chat | None = None
 
 
 class Entry(Record, frozen=True):
@@ -110,6 +121,7 @@ class Entry(Record, frozen=True):
     settings: Settings | None = None
     sqnr: float | None = None
     clipped: dict[str, float] = {}
+    checked_against: str | None = None
 
 
 class Constant(Record, frozen=True):

@@ -11,6 +11,24 @@ from octavo.storage.image_settings import Preparation
 # leaves its prompt out of pooling.
 EMBEDDING, UNNORMALIZED = "embedding", "unnormalized_embedding"
 PROMPT_LENGTH = "prompt_length"
+SCORES = "scores"  # the extra output of a reranker or a classifier whose head is made of sentence-transformers' modules
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How a text or a pair becomes the messages of a chat template, as in sentence-transformers."""
+
+    template: str
+    variables: Mapping[str, object] = field(default_factory=dict)
+    has_parts: bool = False  # whether a message's content is a list of typed parts, and not a string
+    restores_suffix: bool = True  # whether a truncated sequence still ends as the template does
+
+    def messages(self, prompt: str, text: str, pair: str | None) -> list[dict[str, object]]:
+        turns = {"user": text} if pair is None else {"query": text, "document": pair}
+        return [
+            {"role": role, "content": [{"type": "text", "text": content}] if self.has_parts else content}
+            for role, content in (({"system": prompt} if prompt else {}) | turns).items()
+        ]
 
 
 @dataclass(frozen=True)
@@ -35,3 +53,7 @@ class TaskSettings:
     pooling: tuple[str, ...] = ()
     normalized: bool = False
     image: Preparation | None = None
+    adds_special_tokens: bool = True
+    splits_special_tokens: bool = False  # whether "[SEP]" in a text is ordinary characters
+    truncation: str = "longest_first"  # which text of a pair is cut, by transformers' names
+    chat: ChatFormat | None = None

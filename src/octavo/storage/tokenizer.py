@@ -25,6 +25,7 @@ def parse_tokenizer(settings: TaskSettings) -> Any:
     tokenizer = in_tokenizer("the model's tokenizer cannot be read", tokenizers.Tokenizer.from_str, settings.tokenizer)
     tokenizer.no_padding()
     tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = settings.splits_special_tokens
     stages = [tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder]
     growth = max(_growth(json.loads(stage.__getstate__())) if stage is not None else 1 for stage in stages)
     limits.check(growth, limits.TOKENIZER_GROWTH, "the tokenizer", "characters for one, at its worst")

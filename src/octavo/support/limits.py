@@ -13,6 +13,9 @@ NESTING = 64  # of a YAML file
 YAML_BYTES = 8 << 20
 YAML_VALUES = 1_000_000  # with every alias written out
 RULES = 10_000
+TEMPLATE_CHARACTERS = 100_000  # of a chat template
+TEMPLATE_SECONDS = 2  # of CPU time, for one rendering
+TEMPLATE_VALUE = 1 << 20  # characters in one of its values, beyond a multiple of its input
 TOKENIZER_GROWTH = 2**16
 COMPUTED_ELEMENTS = 2**26  # that importing may work out, beyond a few times what the file holds
 

@@ -11,6 +11,7 @@ from octavo.tasks.image_tasks import ImageTask
 from octavo.tasks.predictor import ImagePredictor, TextPredictor
 from octavo.tasks.registry import task_class
 from octavo.tasks.scores import Scores
+from octavo.tasks.sentence_tasks import TextClassification
 from octavo.tasks.task import TextTask
 
 
@@ -42,6 +43,14 @@ class LoadedEntry:
                 "and with a tokenizer or an image_processor."
             )
         return self._predictor
+
+    @property
+    def text_task(self) -> TextTask:
+        """The task that reads text. A model with a tokenizer and no task reads it as a classifier does."""
+        if self._predictor is not None:
+            return self.text_predictor.task
+        assert self.settings is not None
+        return TextClassification(self.graph, self.settings, Scores(self.engine.isa))
 
     @property
     def text_predictor(self) -> TextPredictor:

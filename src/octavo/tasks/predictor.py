@@ -109,7 +109,7 @@ class TextPredictor(Predictor[TextTask]):
     def _compute_batch(self, parts: Sequence[ItemWindow], threads: int) -> None:
         graph, windows = self.plan.lowered.graph, [item.windows[place] for item, place in parts]
         inputs = batching.pad(windows, graph, self.task.settings)
-        if PROMPT_LENGTH in graph.inputs:
+        if PROMPT_LENGTH in graph.inputs and not self.task.settings.chat:  # a template's system turn is pooled too
             length_of = functools.cache(self.task.tokenizer.prompt_length)
             inputs[PROMPT_LENGTH] = np.array([length_of(item.request.prompt) for item, _ in parts])
         try:

@@ -8,18 +8,49 @@ from typing import Any
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.storage.task_settings import TaskSettings
+from octavo.graph.ir import Graph
+from octavo.storage.task_settings import ChatFormat, TaskSettings
 from octavo.tasks.answers import LABEL_FIELDS, Embedder, best_labels
 from octavo.tasks.columns import ColumnType, Records
+from octavo.tasks.scores import Scores
 from octavo.tasks.task import Item, Request, Role, TextTask
 from octavo.tasks.tokenizer import Tokens
 
+_UNLIKE_TEXTS = ("0", "1 2 3 4")  # what a template puts after both of these is its suffix
+
 
 class SentenceTask(TextTask):
+    """A task that reads one truncated sequence for each item, wrapped in the model's chat template if it has one."""
+
+    def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
+        super().__init__(graph, settings, scores)
+        if settings.chat:
+            from octavo.tasks.chat_template import ChatTemplate  # here, since few models need Jinja
+
+            self._template = ChatTemplate(settings.chat.template, settings.chat.variables)
+
     def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
+        chat = self.settings.chat
+        if chat is None:
+            return self._enough_tokens(request.prompt + text, pair, request)
+        tokens = self._enough_tokens(self._template.render(chat.messages(request.prompt, text, pair)), None, request)
+        if chat.restores_suffix and len(tokens.ids) > (request.max_length or len(tokens.ids)):
+            tokens.suffix = self._suffix(chat, request.prompt, pair is not None)
+        return tokens
+
+    def _enough_tokens(self, text: str, pair: str | None, request: Request) -> Tokens:
         if request.max_length is None:
-            return super().encode(text, pair, request)
-        return self.tokenizer.encode_enough(request.prompt + text, pair, request.max_length, request.truncates_left)
+            return self.tokenizer.encode(text, pair)
+        return self.tokenizer.encode_enough(text, pair, request.max_length, request.truncates_left)
+
+    def _suffix(self, chat: ChatFormat, prompt: str, has_pair: bool) -> list[int]:
+        """The ids that the template ends with, whatever the text. A decoder's answer is read at the last of them."""
+        first, second = (
+            self.tokenizer.encode(self._template.render(chat.messages(prompt, text, text if has_pair else None))).ids
+            for text in _UNLIKE_TEXTS
+        )
+        from_the_end = enumerate(zip(reversed(first), reversed(second), strict=False))
+        return first[len(first) - next((count for count, ids in from_the_end if ids[0] != ids[1]), 0) :]
 
 
 class SequenceScorer(SentenceTask):
@@ -79,6 +110,7 @@ class Embedding(Embedder, SentenceTask):
     heads = ("Model", "ModelWithProjection", "Encoder", "Stack")
     role = Role.EMBEDDER
     for_images = "image-embedding"
+    implied_prompts = {"query": "", "document": ""}  # as in sentence-transformers
     argmax_is_answer = False
 
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:

@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph.ir import Array, Graph
+from octavo.graph.sizes import Size
 from octavo.runtime import Engine
 from octavo.storage.image_settings import Preparation
-from octavo.storage.task_settings import TaskSettings
+from octavo.storage.task_settings import SCORES, TaskSettings
 from octavo.tasks.columns import ColumnType
 from octavo.tasks.scores import Scores
-from octavo.tasks.tokenizer import TextTokenizer, Tokens, Window
+from octavo.tasks.tokenizer import TRUNCATIONS, TextTokenizer, Tokens, Window
 
 _ACTIVATIONS = ("softmax", "sigmoid", "none")
 _SIDES = ("left", "right")
@@ -65,8 +66,10 @@ class Task:
     takes_images: ClassVar[bool] = False
     fields: ClassVar[tuple[str, str | None]] = ("text", None)
     needs_pair: ClassVar[bool] = False
+    needs_mask: ClassVar[bool] = False  # whether a text must hold the mask token
     options: ClassVar[tuple[str, ...]] = ()
     shared_options: ClassVar[tuple[str, ...]] = ()
+    implied_prompts: ClassVar[Mapping[str, str]] = {}  # those that a model has unless it declares them
     result_columns: ClassVar[Mapping[str, ColumnType]] = {}  # a dict's fields, or one column for any other result
 
     # The model, as it is imported and exported.
@@ -104,13 +107,30 @@ class Task:
         """Raises an error with advice if a source lacks something that the task needs."""
 
     @classmethod
+    def source_outputs(cls, graph: Graph) -> list[str]:
+        """The source's outputs that the task's answers come from. With no task, all of them count."""
+        return list(graph.outputs)[: None if cls is Task else len(cls.output_ranks) or 1]
+
+    @classmethod
+    def outputs_of(cls, graph: Graph) -> dict[str, str]:
+        """The graph's values that the task reads, by name."""
+        if SCORES in graph.extra_outputs:
+            return {SCORES: graph.extra_outputs[SCORES]}
+        return {name: graph.outputs[name] for name in cls.source_outputs(graph)}
+
+    @classmethod
     def fits_outputs(cls, graph: Graph) -> bool:
-        ranks = tuple(graph.types[value].rank for value in graph.outputs.values())
+        ranks = tuple(graph.types[value].rank for value in cls.outputs_of(graph).values())
         return ranks[: len(cls.output_ranks)] == cls.output_ranks
 
     @classmethod
+    def last_axis(cls, graph: Graph) -> Size:
+        """The length of the last axis of the first output that the task reads, such as the number of classes."""
+        return graph.types[next(iter(cls.outputs_of(graph).values()))].shape[-1]
+
+    @classmethod
     def fits_settings(cls, settings: TaskSettings, graph: Graph) -> bool:
-        return not cls.has_labels or len(settings.labels) == graph.types[next(iter(graph.outputs.values()))].shape[-1]
+        return not cls.has_labels or len(settings.labels) == cls.last_axis(graph)
 
     @classmethod
     def check_graph(cls, graph: Graph, image: Preparation | None = None) -> None:
@@ -127,6 +147,8 @@ class Task:
         """Checks that a file's settings suit the task and its graph."""
         if settings.activation not in _ACTIVATIONS:
             raise unknown("activation", settings.activation, _ACTIVATIONS)
+        if settings.truncation not in TRUNCATIONS:
+            raise unknown("truncation", settings.truncation, TRUNCATIONS)
         if cls.takes_images != (settings.image is not None):
             raise OctavoError(f"the model's settings do not suit {cls.name}")
         cls.check_graph(graph, settings.image)
@@ -143,8 +165,7 @@ class Task:
         return tuple(filter(None, self.fields))
 
     def outputs(self) -> dict[str, str]:
-        """The graph's values that the task reads, by name."""
-        return dict(list(self.graph.outputs.items())[: len(self.output_ranks) or 1])
+        return self.outputs_of(self.graph)
 
     def columns(self, options: Mapping[str, Any]) -> dict[str, ColumnType]:
         """The columns that a batch job writes for these options."""
@@ -172,6 +193,7 @@ class TextTask(Task, ABC):
     def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         super().__init__(graph, settings, scores)
         self.tokenizer = TextTokenizer(settings)
+        self._takes_no_tokens = self.pools and not any(graph.nodes_of("attention")) and "attention_mask" in graph.inputs
 
     def request(self, options: Mapping[str, Any]) -> Request:
         settings, checked = self.settings, self.checked_options(options)
@@ -180,9 +202,10 @@ class TextTask(Task, ABC):
             raise OctavoError("give either prompt, as text, or prompt_name")
         if prompt is None:
             name = settings.default_prompt if name is None else name
-            if name is not None and name not in list(settings.prompts):
-                raise unknown("prompt", name, settings.prompts)
-            prompt = "" if name is None else settings.prompts[name]
+            prompts = {**self.implied_prompts, **settings.prompts}
+            if name is not None and name not in list(prompts):
+                raise unknown("prompt", name, prompts)
+            prompt = "" if name is None else prompts[name]
 
         limit = settings.max_length
         if options.get("max_length") is not None:
@@ -238,13 +261,13 @@ class TextTask(Task, ABC):
             raise OctavoError(
                 f"the text has {tokens.amount}, over the limit of {request.max_length}, and truncate is off"
             )
-        if not tokens.ids:
+        if not tokens.ids and not self._takes_no_tokens:
             raise OctavoError("the text has no tokens, and this tokenizer adds none of its own")
         windows = self.windows(tokens, request)
         return Item(request, text, pair, tokens, windows, [()] * len(windows))
 
     def windows(self, tokens: Tokens, request: Request) -> Sequence[Window]:
-        return [tokens.truncated(request.max_length, request.truncates_left)]
+        return [tokens.truncated(request.max_length, request.truncates_left, self.settings.truncation)]
 
     def by_window(
         self, arrays: Sequence[Array], batch: Sequence[ItemWindow], engine: Engine, threads: int

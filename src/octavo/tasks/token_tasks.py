@@ -150,7 +150,7 @@ class FillMask(_ListingTask):
     result_columns = {"labels": object}
     output_ranks = (3,)
     heads = ("ForMaskedLM",)
-    per_token = gives_logits = True
+    needs_mask = per_token = gives_logits = True
     argmax_is_answer = False
     summary_options = {"top_k": 1}
     inference_parameters = {"top_k": "top_k"}

@@ -20,6 +20,8 @@ from octavo.tasks.token_counts import SPARE_TOKENS, with_more_tokens
 
 T = TypeVar("T")
 
+TRUNCATIONS = ("longest_first", "only_first", "only_second")
+
 _CHARACTERS_TO_TRY = 8  # for each token
 _LONG_TEXT = 10_000  # characters, which take some milliseconds to tokenize
 _DECODED_AT_ONCE = 20_000
@@ -45,6 +47,7 @@ class Tokens:
         self.encoding = encoding
         self.ids: list[int] = encoding.ids
         self._type_ids: list[int] = encoding.type_ids
+        self.suffix: Sequence[int] = ()  # the last ids of a chat template, which truncation keeps
 
     def whole(self) -> Window:
         return Window(self.ids, self._type_ids, range(len(self.ids)))
@@ -84,19 +87,27 @@ class Tokens:
         places = sorted(place for part in parts for place in part)
         return Window([self.ids[place] for place in places], [self._type_ids[place] for place in places], places)
 
-    def truncated(self, limit: int | None, from_left: bool) -> Window:
-        """The one window that fits the limit. It cuts the longer text first, as transformers does."""
+    def truncated(self, limit: int | None, from_left: bool, strategy: str = "longest_first") -> Window:
+        """The one window that fits the limit, by one of transformers' TRUNCATIONS."""
         if limit is None or len(self.ids) <= limit:
             return self.whole()
         special, *texts = self.parts()
         room = room_for_text(limit, special)
-        shorter, longer = sorted(texts, key=len)
-        kept = min(len(shorter), room // 2)
+        if strategy == "longest_first":
+            shorter, longer = sorted(texts, key=len)
+            kept = min(len(shorter), room // 2)
+        else:
+            shorter, longer = texts if strategy == "only_second" else texts[::-1]
+            if (kept := len(shorter)) >= room:
+                raise OctavoError(f"the item is over the limit of {limit} tokens, and the model cuts {strategy} text")
 
         def cut(places: Sequence[int], count: int) -> Sequence[int]:
             return places[max(0, len(places) - count) :] if from_left else places[:count]
 
-        return self.window(special, cut(shorter, kept), cut(longer, room - kept))
+        window = self.window(special, cut(shorter, kept), cut(longer, room - kept))
+        if suffix := self.suffix[-limit:]:
+            window.ids[-len(suffix) :] = suffix
+        return window
 
     def sliding(self, fixed: Sequence[int], moving: Sequence[int], room: int, overlap: int) -> Sequence[Window]:
         """Windows that each hold the `fixed` places and up to `room` of the `moving` ones, and together hold all."""
@@ -131,12 +142,13 @@ class TextTokenizer:
 
     def __init__(self, settings: TaskSettings) -> None:
         self.backend = parse_tokenizer(settings)
+        self._adds_special_tokens = settings.adds_special_tokens
 
     def encode(self, text: str, pair: str | None = None) -> Tokens:
         return Tokens(in_tokenizer(_CANNOT_ENCODE, self._encoding, text, pair))
 
     def _encoding(self, text: str, pair: str | None) -> Any:
-        options = {"add_special_tokens": True}
+        options = {"add_special_tokens": self._adds_special_tokens}
         if self.releases_gil and len(text) + len(pair or "") > _LONG_TEXT:
             return self.backend.encode_batch([text if pair is None else (text, pair)], **options)[0]
         return self.backend.encode(text, pair, **options)
@@ -191,8 +203,9 @@ class TextTokenizer:
 
     def prompt_length(self, prompt: str) -> int:
         """A prompt's tokens, with a leading special token and no trailing one, as sentence-transformers counts."""
-        special = self.encode(prompt).encoding.special_tokens_mask
-        return len(special) - special[-1] if prompt and special else 0
+        ids = self.encode(prompt).ids if prompt else []
+        added = self.backend.get_added_tokens_decoder().get(ids[-1]) if ids else None
+        return len(ids) - bool(added and added.special)
 
     def join(self, tokens: list[str]) -> str:
         decoder = self.backend.decoder

@@ -9,28 +9,33 @@ from typing import Any
 
 import transformers
 
+from octavo.interop.huggingface.checkpoint import Checkpoint
+from octavo.interop.huggingface.decoder_heads import NO_PAD
 from octavo.interop.huggingface.repository import quietly
-from octavo.interop.huggingface.text_model import Checkpoint
+from octavo.interop.huggingface.sentence_files import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES
 from octavo.support.atomic import new_folder
 
-_PIPELINE_FILES = ("modules.json", "config_sentence_transformers.json")
 _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
     """Saves the model, its tokenizer and any sentence-transformers files, without weights that the source lacked."""
-    modules, tokenizer = checkpoint.sentence_modules, checkpoint.tokenizer
+    modules, tokenizer = checkpoint.pipeline.modules, checkpoint.tokenizer
     weights = {name: tensor for name, tensor in pruned.state_dict().items() if name not in checkpoint.missing}
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
     with new_folder(path) as folder, quietly():
         inner = modules[0].path if modules else ""
-        copied = [*_PIPELINE_FILES, posixpath.join(inner, "sentence_bert_config.json")] if modules else []
+        copied = (
+            [MODULES_FILE, MODEL_FILE, *(posixpath.join(inner, file) for file in TRANSFORMER_FILES)] if modules else []
+        )
         copied += [posixpath.join(module.path, file) for module in modules[1:] if module.path for file in _MODULE_FILES]
         for file in copied:
             if checkpoint.repository and (source := checkpoint.repository.path(file)):
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, folder / file)
         pruned.save_pretrained(folder / inner, state_dict=weights)
+        if getattr(pruned.config, "pad_token_id", None) == NO_PAD:
+            checkpoint.config.save_pretrained(folder / inner)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / inner)

@@ -55,7 +55,7 @@ class Job:
         if minutes is not None and not (_is_number(minutes) and 0 <= minutes < math.inf):
             raise OctavoError(f"minutes must be a number of at least 0, not {minutes!r}")
         self._sparsity, self._minutes, self._device = float(sparsity), minutes, _choose_device(device)
-        self._options, self.checkpoint = options, open_checkpoint(source, options)
+        self._options, self.checkpoint = options, open_checkpoint(source, options, example is not None)
         module = self.checkpoint.model
         if not prunable_layers(module):
             raise OctavoError(
@@ -67,7 +67,7 @@ class Job:
         imported = import_checkpoint(self.checkpoint, example, options)
         assert isinstance(imported.reference, TorchModel)
         self.original, self._settings = imported.reference, imported.settings
-        self.reader = InputReader(Source.of(imported).graph, imported.settings, "pruning")
+        self.reader = InputReader(Source.of(imported).checked(None).graph, imported.settings, "pruning")
         self.items = self.reader.items(data)
 
     def in_float(self, module: Any, threads: int) -> Model:

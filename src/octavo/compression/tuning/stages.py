@@ -97,7 +97,7 @@ def tune_source(
     if isinstance(calibration, Iterator):
         calibration = list(calibration)  # it is read once for each choice
     on_stage("Capturing the model")
-    opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
+    opened = Source.of(import_source(source, example, SourceOptions(**source_options))).checked(threads)
     plain = opened.model(opened.in_float, Recipe("float"), threads)
     cases = draw_cases(plain, data, most)
     if len(cases) < 2:

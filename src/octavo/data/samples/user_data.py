@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -71,8 +72,9 @@ class InputReader:
         assert self.task is not None
         task, request = self.task, self.task.request({})
         limit = min(request.max_length or _LONG_INPUT, _LONG_INPUT)
+        encode = task.encode if task.settings.chat else functools.partial(TextTask.encode, task)
         for text, pair in texts:
-            window = task.tokenizer.encode(request.prompt + text, pair).truncated(limit, task.settings.truncates_left)
+            window = encode(text, pair, request).truncated(limit, task.settings.truncates_left)
             if window.ids:
                 yield batching.pad([window], self._graph, task.settings)
 

@@ -9,25 +9,36 @@ import transformers
 
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Graph
+from octavo.interop.huggingface.checkpoint import Checkpoint, declared_task
 from octavo.interop.huggingface.image_processor import load_preparation
 from octavo.interop.huggingface.image_settings import prepare_for_images
+from octavo.interop.huggingface.judges import tokenizing_with
 from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.sentence_files import MODEL_FILE, Pipeline, read_pipeline
 from octavo.interop.huggingface.task_settings import prepare_for_text
-from octavo.interop.huggingface.text_model import Checkpoint, declared_task, read_pipeline
 from octavo.interop.huggingface.tokenizer import find_tokenizer, load_tokenizer
 from octavo.interop.imported import SourceOptions
+from octavo.interop.judge import Encode, pooled_output
 from octavo.storage.task_settings import TaskSettings
 
 
-def text_from_folder(name: str, graph: Graph, folder: Path, options: SourceOptions) -> tuple[Graph, TaskSettings]:
+def text_from_folder(
+    name: str, graph: Graph, folder: Path, options: SourceOptions
+) -> tuple[Graph, TaskSettings, Encode]:
+    """The graph with its task's outputs, the task's settings, and transformers' own way from text to its inputs."""
     repository = Repository(str(folder), trust_remote_code=options.trust_remote_code)
-    modules, sentence_config = read_pipeline(repository, options.task)
-    config = _read_config(repository)
-    task = options.task or (declared_task(config, modules) if config.architectures or modules else None)
-    given = options.tokenizer
-    tokenizer = find_tokenizer(repository) if given is None else load_tokenizer(given, options.trust_remote_code)
-    checkpoint = Checkpoint(name, None, task, tokenizer, (), modules, sentence_config, repository, config)
-    return prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
+    pipeline, config = read_pipeline(repository, options.task), _read_config(repository)
+    if not pipeline.modules and (saved := repository.settings(MODEL_FILE)):  # the graph has the modules
+        pipeline = Pipeline(config=saved)
+    task = options.task or ("embedding" if pooled_output(graph) else None)
+    task = task or (declared_task(config, pipeline) if config.architectures or pipeline.modules else None)
+    if options.tokenizer is None:
+        tokenizer = find_tokenizer(repository, options=pipeline.options("processor_kwargs"))
+    else:
+        tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code)
+    checkpoint = Checkpoint(name, None, task, tokenizer, (), pipeline, repository, config)
+    graph, settings = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
+    return graph, settings, tokenizing_with(checkpoint, settings)
 
 
 def images_from_folder(
@@ -38,12 +49,12 @@ def images_from_folder(
     is_grey = next(iter(graph.inputs.values())).type.shape[1:2] == (1,)
     image = load_preparation(source, options.trust_remote_code, 1 if is_grey else 3)
     return prepare_for_images(
-        graph, image, options.task or (declared_task(config, ()) if config.architectures else None), config
+        graph, image, options.task or (declared_task(config, Pipeline()) if config.architectures else None), config
     )
 
 
 def _read_config(repository: Repository) -> Any:
-    fields = repository.json("config.json") or {}
+    fields = repository.settings("config.json") or {}
     try:
         return transformers.PreTrainedConfig(**fields)
     except Exception as error:

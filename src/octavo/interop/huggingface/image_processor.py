@@ -12,7 +12,7 @@ import transformers
 
 from octavo.errors import OctavoError, first_line
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.imported import PROCESSOR_FILE
+from octavo.interop.imported import JOINT_PROCESSOR_FILE, PROCESSOR_FILE
 from octavo.storage.image_settings import RESAMPLINGS, Preparation
 from octavo.tasks.images import prepare
 
@@ -22,9 +22,9 @@ _CONVNEXT_WARPS_FROM = 384
 
 
 def find_preparation(repository: Repository, channels: int = 3) -> Preparation | None:
-    if timm_settings := (repository.json("config.json") or {}).get("pretrained_cfg"):
+    if timm_settings := (repository.settings("config.json") or {}).get("pretrained_cfg"):
         return _from_timm(timm_settings)
-    if repository.path(PROCESSOR_FILE) is None:
+    if not (repository.path(PROCESSOR_FILE) or "image_processor" in (repository.settings(JOINT_PROCESSOR_FILE) or {})):
         return None
     return _from_processor(repository.load(transformers.AutoImageProcessor, "image processor", backend="pil"), channels)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from octavo.errors import OctavoError
@@ -27,7 +28,9 @@ def prepare_for_images(
         raise OctavoError(f"this model takes images, so it cannot do {task}")
     graph = kind.adapted(graph)
     kind.check_graph(graph, image)
-    labels = class_labels(graph, config) if kind.has_labels else ()
+    if not kind.pools:  # transformers' pipeline drops alpha before its processor could lay the image on white
+        image = replace(image, on_white=False)
+    labels = class_labels(graph, kind, config) if kind.has_labels else ()
     activation = class_activation(kind, config, len(labels)) if kind.has_labels else "none"
     settings = TaskSettings(task=kind.name, labels=labels, activation=activation, image=image)
     kind.check_imported(settings)

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from octavo.errors import OctavoError, first_line
 
 _FILE_LISTS = ("fast_tokenizer_files", "configuration_files")
 _PATH_SETTINGS = ("vocab", "merges", "gguf_file")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_read_pickled = functools.partial(torch.load, map_location="cpu", weights_only=True)
 
 
 @dataclass
@@ -34,6 +37,10 @@ class Repository:
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
     def path(self, file: str) -> Path | None:
         if ".." in Path(file).parts or Path(file).is_absolute():
             raise OctavoError(f"{self.name} names the path {file!r}, which is outside its folder")
@@ -41,14 +48,27 @@ class Repository:
             return path if (path := Path(self.name, file)).is_file() else None
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
-        except hub_errors.LocalEntryNotFoundError:
-            if huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision) is None:
+        except hub_errors.GatedRepoError as error:
+            raise OctavoError(
+                f"the model {self.name!r} is gated. Ask for access at https://huggingface.co/{self.name}, and log in "
+                "with `hf auth login`."
+            ) from error
+        except hub_errors.LocalEntryNotFoundError as error:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == HTTPStatus.NOT_FOUND or self._is_known_to_lack(file):
+                return None
+            if status is None:  # there is no network
                 self.unreachable.add(file)
-            return None
+                return None
+            # To go on without the file would compile another model than the one that was asked for.
+            raise self.not_found(f"it answered {status} for {file}") from error
         except hub_errors.EntryNotFoundError:
             return None
         except (OSError, ValueError) as error:
             raise self.not_found(first_line(error)) from error
+
+    def _is_known_to_lack(self, file: str) -> bool:
+        return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision) is not None
 
     def not_found(self, reason: str) -> OctavoError:
         return OctavoError(
@@ -64,13 +84,21 @@ class Repository:
         except (OSError, ValueError) as error:
             raise OctavoError(f"{file} in {self.name} is not valid JSON: {first_line(error)}") from error
 
-    def weights(self, folder: str = "") -> dict[str, Any]:
-        readers = {
-            "model.safetensors": safetensors.torch.load_file,
-            "pytorch_model.bin": functools.partial(torch.load, map_location="cpu", weights_only=True),
-        }
-        for file, read in readers.items():
+    def settings(self, file: str) -> dict[str, Any] | None:
+        """A JSON file that must hold an object, or None if there is no such file."""
+        found = self.json(file)
+        if not isinstance(found, dict | None):
+            raise OctavoError(f"{file} in {self.name} must hold a JSON object, not {type(found).__name__}")
+        return found
+
+    def has_weights(self, folder: str) -> bool:
+        files = (*_WEIGHT_FILES, *(f"{file}.index.json" for file in _WEIGHT_FILES))
+        return any(self.path(posixpath.join(folder, file)) for file in files)
+
+    def weights(self, folder: str = "", files: Sequence[str] = _WEIGHT_FILES) -> dict[str, Any]:
+        for file in files:
             if path := self.path(file := posixpath.join(folder, file)):
+                read = safetensors.torch.load_file if file.endswith(".safetensors") else _read_pickled
                 try:
                     return dict(read(path))
                 except Exception as error:
@@ -78,13 +106,15 @@ class Repository:
         raise OctavoError(f"{f'the module {folder!r} of ' if folder else ''}{self.name} has no weights file")
 
     def check_settings(self, file: str) -> None:
-        """Refuses settings that would have transformers open a path outside the folder, or fetch a kernel's code."""
-        settings = self.json(file)
-        for key, value in settings.items() if isinstance(settings, dict) else ():
+        self.check_options(file, self.settings(file) or {})
+
+    def check_options(self, file: str, options: Mapping[str, Any], may_name_files: bool = True) -> None:
+        """Refuses options that would have transformers open a path outside the folder, or fetch a kernel's code."""
+        for key, value in options.items():
             if key in _FILE_LISTS and isinstance(value, list):
                 for name in value:
                     self.path(str(name))
-            elif key in _PATH_SETTINGS and isinstance(value, str):
+            elif isinstance(value, str) and (key in _PATH_SETTINGS or (key.endswith("_file") and not may_name_files)):
                 raise OctavoError(f"{file} in {self.name} names the path {value!r:.80}, which is outside its folder")
             elif "_implementation" in key and "/" in str(value) and not self.trust_remote_code:
                 raise OctavoError(f"{self.name} names code in {value!r:.80}. If you trust it, set trust_remote_code.")
@@ -92,9 +122,7 @@ class Repository:
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         try:
             with quietly():
-                return loader.from_pretrained(
-                    self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **options
-                )
+                return loader.from_pretrained(self.name, **self.hub_options, **options)
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise OctavoError(

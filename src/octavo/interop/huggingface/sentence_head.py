@@ -1,115 +1,72 @@
-"""Adds a sentence-transformers pipeline's pooling, Dense, LayerNorm and Normalize modules to a graph."""
+"""Adds the modules that follow a sentence-transformers model's first, such as pooling and Dense, to its graph."""
 
 from __future__ import annotations
 
 import functools
 import math
-import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
 
 from octavo.errors import OctavoError, unknown
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Graph, Input, Origin, Type
-from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.sentence_files import SentenceModule, pooling_modes
+from octavo.interop.huggingface.unread import report_weights
 from octavo.interop.pytorch.importer.dtypes import to_numpy
-from octavo.storage.task_settings import EMBEDDING, PROMPT_LENGTH, UNNORMALIZED
+from octavo.storage.task_settings import EMBEDDING, PROMPT_LENGTH, SCORES, UNNORMALIZED
 
-# Each mode, in the order that their results are joined, with its flag in older files.
-_MODES = {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
+# The library passes a dict of features from module to module. These are its keys.
+TOKENS, SENTENCE, LOGITS = "token_embeddings", "sentence_embedding", "causal_logits"
+
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "Sigmoid": "sigmoid", "SiLU": "silu"}
-_KINDS = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout")
+_FIXED_FEATURES = {"Pooling": (TOKENS, SENTENCE), "LogitScore": (LOGITS, SCORES)}
 
 
-@dataclass(frozen=True)
-class SentenceModule:
-    kind: str
-    path: str = ""
-    config: dict[str, Any] = field(default_factory=dict)
-    weights: dict[str, Array] = field(default_factory=dict)
-
-
-def default_pooling(config: Any) -> tuple[SentenceModule]:
-    """The pooling that sentence-transformers chooses for a model that lists no modules."""
-    architecture = (getattr(config, "architectures", None) or [""])[0]
-    is_causal = architecture.endswith("ForCausalLM") and getattr(config, "is_causal", True)
-    return (SentenceModule("Pooling", config={"pooling_mode": "lasttoken" if is_causal else "mean"}),)
-
-
-def read_modules(repository: Repository, listing: Any) -> list[SentenceModule]:
-    """The modules of a modules.json, of which the first is the transformer."""
-    if not isinstance(listing, list) or not all(isinstance(entry, dict) and "type" in entry for entry in listing):
-        raise OctavoError(f"modules.json in {repository.name} is not a list of modules")
-    modules = []
-    for entry in listing:
-        kind, path = entry["type"].rpartition(".")[2], entry.get("path", "")
-        if not entry["type"].startswith("sentence_transformers.") or kind not in _KINDS:
-            raise OctavoError(
-                f"modules.json names the module {entry['type']!r}, which Octavo lacks. It has: {', '.join(_KINDS)}."
-            )
-        config = repository.json(
-            posixpath.join(path, "sentence_bert_config.json" if kind == "Transformer" else "config.json")
-        )
-        if config is None and kind in ("Pooling", "Dense"):
-            raise OctavoError(f"the {kind} module of {repository.name} has no {path}/config.json")
-        tensors = repository.weights(path) if kind in ("Dense", "LayerNorm") else {}
-        weights = {name: to_numpy(tensor) for name, tensor in tensors.items()}
-        modules.append(SentenceModule(kind, path, config or {}, weights))
-    if [module.kind == "Transformer" for module in modules] != [True] + [False] * (len(modules) - 1):
-        raise OctavoError(f"modules.json in {repository.name} must start with its one Transformer module")
-    return modules
-
-
-def pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:
-    flagged = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-    listed = config.get("pooling_mode") or [mode for mode, flag in _MODES.items() if flag in flagged] or "mean"
-    modes = (listed,) if isinstance(listed, str) else tuple(listed)
-    for name in [*modes, *(flag for flag in flagged if flag not in _MODES.values())]:
-        if name not in _MODES:
-            raise unknown("pooling mode", name, _MODES)
-    return modes
-
-
-def add_embedding_output(graph: Graph, modules: Sequence[SentenceModule]) -> Graph:
-    builder = Builder.extending(graph)
-    value = next(iter(graph.outputs.values()))
-    outputs: dict[str, str] = {}
+def add_head(graph: Graph, features: dict[str, str], modules: Sequence[SentenceModule], wanted: str) -> Graph:
+    """The graph with the feature `wanted` as an extra output. `features` are those that its outputs are."""
+    builder, features, unnormalized = Builder.extending(graph), dict(features), {}
     for module in modules:
-        outputs = {UNNORMALIZED: value} if module.kind == "Normalize" else {}
-        is_per_token = builder.types[value].rank == 3
-        for key in ("module_input_name", "module_output_name"):
-            if module.config.get(key) not in (None, "sentence_embedding"):
-                raise OctavoError(
-                    f"the module {module.path!r} works on {module.config[key]!r}, not the sentence embedding"
-                )
-        if module.kind != "Dropout" and is_per_token != (module.kind == "Pooling"):
-            raise OctavoError(
-                f"the {module.kind} module cannot take {builder.types[value]}: pooling must come first, and once"
-            )
         name = module.path or module.kind.lower()
+        source, target = _FIXED_FEATURES.get(module.kind, (module.config.get("module_input_name") or SENTENCE, None))
+        target = target or module.config.get("module_output_name") or source
+        if source not in features:
+            raise OctavoError(f"the {module.kind} module {name!r} reads {source!r}, which no module before it gives")
+        value, weights = features[source], _weights_of(module)
+        build = functools.partial(_BUILDERS[module.kind], builder, module, value, weights)
         try:
-            value = builder.compose(
-                builder.fresh_name(name),
-                Origin(name, module.kind),
-                functools.partial(_BUILDERS[module.kind], builder, module, value),
-            )
+            features[target] = builder.compose(builder.fresh_name(name), Origin(name, module.kind), build)
         except KeyError as error:
             raise OctavoError(f"the module {name!r} lacks the weight {error}") from None
-    if builder.types[value].rank != 2:
-        raise OctavoError(f"an embedding must be [batch, features], but this model gives {builder.types[value]}")
+        report_weights(f"the module {name!r}", weights)
+        if module.kind == "Normalize":
+            unnormalized[features[target]] = value
+    if wanted not in features or builder.types[features[wanted]].rank != 2:
+        given = ", ".join(f"{name} {builder.types[value]}" for name, value in features.items())
+        raise OctavoError(f"the model must give {wanted} as [batch, features], but its modules give: {given}")
+    value = features[wanted]
+    outputs = {SCORES: value} if wanted == SCORES else {EMBEDDING: value}
+    if wanted == SENTENCE and value in unnormalized:
+        outputs[UNNORMALIZED] = unnormalized[value]
     extra_inputs = tuple(name for name in builder.inputs if name not in graph.inputs)
-    return builder.successor_to(graph, extra_inputs=extra_inputs, extra_outputs={EMBEDDING: value, **outputs})
+    return builder.successor_to(graph, extra_inputs=extra_inputs, extra_outputs=outputs)
 
 
-def _pool(b: Builder, module: SentenceModule, tokens: str) -> str:
+def truncate_embedding(graph: Graph, width: int) -> Graph:
+    """Keeps an embedding's first values, as a Matryoshka model's `truncate_dim` does. They are not normalized again."""
+    builder, value = Builder.extending(graph), graph.extra_outputs[EMBEDDING]
+    builder.stand_for("truncation", Origin("truncation", "Truncation"))
+    return builder.successor_to(graph, extra_outputs={EMBEDDING: builder.slice(value, 1, 0, width)})
+
+
+def _weights_of(module: SentenceModule) -> dict[str, Array]:
+    if module.kind not in ("Dense", "LayerNorm") or module.repository is None:
+        return {}
+    return {name: to_numpy(tensor) for name, tensor in module.repository.weights(module.path).items()}
+
+
+def _pool(b: Builder, module: SentenceModule, tokens: str, weights: dict[str, Array]) -> str:
+    if b.types[tokens].rank != 3:
+        raise OctavoError(f"pooling takes [batch, tokens, features], but this model gives {b.types[tokens]}")
     batch, length, width = b.shape(tokens)
     has_mask = "attention_mask" in b.inputs
     real = (
@@ -146,8 +103,8 @@ def _pool(b: Builder, module: SentenceModule, tokens: str) -> str:
         if mode == "max":
             return b.reduce("max", masked(-math.inf), 1)
         if mode == "weightedmean":
-            weights = b.apply("mul", counted, b.convert(b.apply("add", columns, 1), "float32"))
-            return b.apply("div", total(b.apply("mul", masked(0), weights)), b.apply("maximum", total(weights), 1e-9))
+            by_place = b.apply("mul", counted, b.convert(b.apply("add", columns, 1), "float32"))
+            return b.apply("div", total(b.apply("mul", masked(0), by_place)), b.apply("maximum", total(by_place), 1e-9))
         count = b.apply("maximum", total(counted), 1e-9)
         return b.apply("div", total(masked(0)), count if mode == "mean" else b.apply("sqrt", count))
 
@@ -155,36 +112,50 @@ def _pool(b: Builder, module: SentenceModule, tokens: str) -> str:
     return parts[0] if len(parts) == 1 else b.emit("concat", *parts, axis=1)
 
 
-def _weight(b: Builder, module: SentenceModule, name: str) -> str:
-    return b.constant(module.weights[name], f"{module.path}.{name}")
+def _take(b: Builder, module: SentenceModule, weights: dict[str, Array], name: str) -> str:
+    """A weight as a constant. Those that are left at the end were not used."""
+    return b.constant(weights.pop(name), f"{module.path}.{name}")
 
 
-def _dense(b: Builder, module: SentenceModule, x: str) -> str:
-    spelled = module.config.get("activation_function", "torch.nn.Tanh")
+def _logit_score(b: Builder, module: SentenceModule, logits: str, weights: dict[str, Array]) -> str:
+    """The last token's logit for yes, less that for no. Loading has cut the head down to those."""
+    last = _pool(b, replace(module, config={"pooling_mode": "lasttoken"}), logits, weights)
+    return last if b.shape(last)[1] == 1 else b.apply("sub", b.slice(last, 1, 0, 1), b.slice(last, 1, 1, 1))
+
+
+def _dense(b: Builder, module: SentenceModule, x: str, weights: dict[str, Array]) -> str:
+    spelled = module.config.get("activation_function", "torch.nn.Tanh") or "torch.nn.Identity"
     activation = spelled.rpartition(".")[2]
     if not spelled.startswith("torch.") or activation not in _ACTIVATIONS:
         raise unknown(f"activation in the module {module.path!r}", spelled, _ACTIVATIONS)
-    bias = _weight(b, module, "linear.bias") if module.config.get("bias", True) else None
-    y = b.emit("linear", x, _weight(b, module, "linear.weight"), bias)
+    bias = _take(b, module, weights, "linear.bias") if module.config.get("bias", True) else None
+    y = b.emit("linear", x, _take(b, module, weights, "linear.weight"), bias)
     if function := _ACTIVATIONS[activation]:
         y = b.apply(function, y)
     if module.config.get("use_residual"):
         y = b.apply(
             "add",
             y,
-            x if b.shape(x) == b.shape(y) else b.emit("linear", x, _weight(b, module, "residual.weight"), None),
+            x if b.shape(x) == b.shape(y) else b.emit("linear", x, _take(b, module, weights, "residual.weight"), None),
         )
     return y
 
 
-def _layer_norm(b: Builder, module: SentenceModule, x: str) -> str:
+def _layer_norm(b: Builder, module: SentenceModule, x: str, weights: dict[str, Array]) -> str:
     return b.emit(
-        "norm", x, _weight(b, module, "norm.weight"), _weight(b, module, "norm.bias"), epsilon=1e-5, centre=True
+        "norm",
+        x,
+        _take(b, module, weights, "norm.weight"),
+        _take(b, module, weights, "norm.bias"),
+        epsilon=1e-5,
+        centre=True,
     )
 
 
-def _normalize(b: Builder, module: SentenceModule, x: str) -> str:
-    return b.apply("div", x, b.apply("maximum", b.apply("sqrt", b.reduce("sum", b.apply("mul", x, x), 1)), 1e-12))
+def _normalize(b: Builder, module: SentenceModule, x: str, weights: dict[str, Array]) -> str:
+    return b.apply(
+        "div", x, b.apply("maximum", b.apply("sqrt", b.reduce("sum", b.apply("mul", x, x), b.types[x].rank - 1)), 1e-12)
+    )
 
 
 _BUILDERS = {
@@ -192,5 +163,6 @@ _BUILDERS = {
     "Dense": _dense,
     "LayerNorm": _layer_norm,
     "Normalize": _normalize,
-    "Dropout": lambda b, module, x: x,
+    "Dropout": lambda b, module, x, weights: x,
+    "LogitScore": _logit_score,
 }

@@ -10,7 +10,7 @@ from typing import Any
 
 from octavo.graph.ir import Graph
 from octavo.storage.image_settings import RESAMPLINGS, Preparation
-from octavo.storage.task_settings import PROMPT_LENGTH, TaskSettings
+from octavo.storage.task_settings import PROMPT_LENGTH, SCORES, TaskSettings
 from octavo.storage.tokenizer import parse_tokenizer
 from octavo.support.atomic import replacing
 from octavo.tasks.registry import task_class
@@ -21,7 +21,8 @@ _RECORD = ".octavo-files.json"  # the SHA-256 of each file that an export wrote
 _PROCESSOR = "preprocessor_config.json"
 _TOKENIZER_CONFIG, _MODULES = "tokenizer_config.json", "modules.json"
 _POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json"
-_FILES = ("tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR)
+_TRANSFORMER = "sentence_bert_config.json"
+_FILES = (_TRANSFORMER, "tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR)
 
 
 def write_beside(folder: Path, graph: Graph, settings: TaskSettings | None) -> list[str]:
@@ -81,6 +82,8 @@ def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list
     describes_task = not _has_layers_after_pooling(graph)
     notes = [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
     files = {"config.json": _config(settings, describes_task)} | (_pipeline(settings, graph) if describes_task else {})
+    if settings.prompts and not files.get(_PROMPTS):
+        files[_PROMPTS] = _prompts(settings)
     if settings.image is None:
         files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(settings, graph)}
     else:
@@ -117,7 +120,9 @@ def _processor_config(image: Preparation) -> dict[str, Any]:
 
 def _has_layers_after_pooling(graph: Graph) -> bool:
     before = graph.ancestors(graph.outputs.values())
-    return any(node.op in ("linear", "norm") and node.name not in before for node in graph.nodes)
+    after = [node for node in graph.nodes if node.name not in before]
+    has_layers = any(node.op in ("linear", "norm") or node.origin.module_class == "Truncation" for node in after)
+    return has_layers or SCORES in graph.extra_outputs
 
 
 def _tokenizer_config(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
@@ -127,6 +132,8 @@ def _tokenizer_config(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": settings.max_length,
         "model_input_names": ["input_ids", *segments, "attention_mask"],
+        "chat_template": settings.chat and settings.chat.template,
+        "split_special_tokens": settings.splits_special_tokens or None,
         "truncation_side": "left" if settings.truncates_left else "right",
         "pad_token": tokenizer.id_to_token(settings.pad_id),
         "mask_token": None if settings.mask_id is None else tokenizer.id_to_token(settings.mask_id),
@@ -150,21 +157,49 @@ def _config(settings: TaskSettings, describes_task: bool) -> dict[str, Any]:
 
 
 def _pipeline(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
-    if not settings.pooling:
+    """sentence-transformers' files, for an embedder, or a reranker that prepares its text in a way of its own."""
+    processing = _processing(settings)
+    if not (settings.pooling or processing):
         return {}
-    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if settings.normalized else {})
-    return {
-        _MODULES: [
-            {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for place, (path, kind) in enumerate(kinds.items())
-        ],
-        _POOLING: {
+    files = {_PROMPTS: _prompts(settings)} | ({_TRANSFORMER: processing} if processing else {})
+    kinds = {"": "Transformer"}
+    if settings.pooling:
+        kinds |= {"1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if settings.normalized else {})
+        files[_POOLING] = {
             "embedding_dimension": graph.types[next(iter(graph.outputs.values()))].shape[-1],
             "pooling_mode": list(settings.pooling),
             "include_prompt": PROMPT_LENGTH not in graph.inputs,
-        },
-        _PROMPTS: {
-            "prompts": dict(settings.prompts),
-            "default_prompt_name": settings.default_prompt,
-        },
+        }
+    listing = [
+        {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for place, (path, kind) in enumerate(kinds.items())
+    ]
+    return {_MODULES: listing, **files}
+
+
+def _prompts(settings: TaskSettings) -> dict[str, Any]:
+    kind = {} if task_class(settings.task).pools else {"model_type": "CrossEncoder"}
+    return {"prompts": dict(settings.prompts), "default_prompt_name": settings.default_prompt, **kind}
+
+
+def _processing(settings: TaskSettings) -> dict[str, Any]:
+    """The Transformer module's settings, if text is not simply tokenized."""
+    if settings.adds_special_tokens and settings.truncation == "longest_first":
+        return {}
+    text = {"truncation": settings.truncation} | (
+        {} if settings.chat else {"add_special_tokens": settings.adds_special_tokens}
+    )
+    pools = task_class(settings.task).pools
+    fields: dict[str, Any] = {
+        "transformer_task": "feature-extraction" if pools else "sequence-classification",
+        "processing_kwargs": {"text": text},
     }
+    if chat := settings.chat:
+        call = {"method": "forward", "method_output_name": "last_hidden_state" if pools else "logits"}
+        fields["modality_config"] = {
+            "text": call,
+            "message": call | {"format": "structured" if chat.has_parts else "flat"},
+        }
+        fields["module_output_name"] = "token_embeddings" if pools else "scores"
+        fields["processing_kwargs"]["chat_template"] = {**chat.variables, "restore_suffix": chat.restores_suffix}
+    return fields

@@ -6,72 +6,139 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from octavo.errors import OctavoError, positive_integer, unknown
 from octavo.graph import sizes
+from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Graph
-from octavo.interop.huggingface.sentence_head import add_embedding_output, default_pooling, pooling_modes
-from octavo.interop.huggingface.text_model import Checkpoint
+from octavo.graph.patterns import producer
+from octavo.interop.huggingface.checkpoint import Checkpoint, reranker_activation_in
+from octavo.interop.huggingface.decoder_heads import NO_PAD
+from octavo.interop.huggingface.processing import with_processing
+from octavo.interop.huggingface.sentence_files import STATIC, default_pooling, pooling_modes
+from octavo.interop.huggingface.sentence_head import LOGITS, SENTENCE, TOKENS, add_head, truncate_embedding
 from octavo.interop.huggingface.tokenizer import tokenizer_settings
-from octavo.storage.task_settings import TaskSettings
+from octavo.interop.judge import pooled_output
+from octavo.storage.task_settings import EMBEDDING, SCORES, UNNORMALIZED, TaskSettings
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Role, Task
 
 _RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
+_FIRST_FEATURES = {"sequence-classification": SCORES, "text-generation": LOGITS}
 
 
 def prepare_for_text(
     graph: Graph, checkpoint: Checkpoint, prompts: Mapping[str, str] | None, max_length: int | None
 ) -> tuple[Graph, TaskSettings]:
-    config, task = checkpoint.config, checkpoint.task
+    config, task, pipeline = checkpoint.config, checkpoint.task, checkpoint.pipeline
     kind = task_class(task)
     if kind.takes_images:
         raise OctavoError(f"{checkpoint.name} takes text, so it cannot do {task}")
-    transformer = checkpoint.sentence_modules[0].config if checkpoint.sentence_modules else {}
-    settings = tokenizer_settings(checkpoint.tokenizer, transformer.get("do_lower_case", False))
     graph = kind.adapted(graph)
+    if kind.has_labels and pipeline.head:
+        graph = add_head(graph, _first_features(graph, checkpoint), pipeline.head, SCORES)
     kind.check_graph(graph)
+    settings = _with_tokenization(graph, checkpoint, max_length)
     settings = replace(
         settings,
-        task=task,
-        max_length=_max_length(graph, config, transformer.get("max_seq_length") or settings.max_length, max_length),
         prompts=_prompts(checkpoint, prompts),
-        default_prompt=checkpoint.sentence_config.get("default_prompt_name"),
-        labels=class_labels(graph, config) if kind.has_labels else (),
+        default_prompt=pipeline.config.get("default_prompt_name"),
+        labels=class_labels(graph, kind, None if pipeline.head else config) if kind.has_labels else (),
     )
-    if settings.default_prompt is not None and settings.default_prompt not in settings.prompts:
+    if settings.default_prompt not in (None, *settings.prompts, *kind.implied_prompts):
         raise unknown("default prompt", settings.default_prompt, settings.prompts)
     kind.check_imported(settings)
 
     if kind.pools:
-        output = graph.types[next(iter(graph.outputs.values()))]
-        modules = checkpoint.sentence_modules[1:] or (default_pooling(config) if output.rank == 3 else ())
-        modes = [mode for module in modules if module.kind == "Pooling" for mode in pooling_modes(module.config)]
-        normalized = bool(modules) and modules[-1].kind == "Normalize"
-        return add_embedding_output(graph, modules), replace(settings, pooling=tuple(modes), normalized=normalized)
+        return _with_embedding(graph, checkpoint, settings)
     if kind.role is Role.RERANKER:
-        return graph, replace(settings, activation=_reranker_activation(checkpoint))
+        return graph, replace(settings, activation=_saved_activation(checkpoint) or "sigmoid")
+    if pipeline.is_cross_encoder and _saved_activation(checkpoint) == "sigmoid":
+        return graph, replace(settings, activation="sigmoid")
     if kind.has_labels:
         return graph, replace(settings, activation=class_activation(kind, config, len(settings.labels)))
     return graph, settings
 
 
-def class_labels(graph: Graph, config: Any) -> tuple[str, ...]:
-    count = sizes.evaluate(graph.types[next(iter(graph.outputs.values()))].shape[-1], {})
+def _with_tokenization(graph: Graph, checkpoint: Checkpoint, max_length: int | None) -> TaskSettings:
+    """The settings that turn a text into ids."""
+    config, pipeline, kind = checkpoint.config, checkpoint.pipeline, task_class(checkpoint.task)
+    settings = tokenizer_settings(checkpoint.tokenizer, pipeline.first.config.get("do_lower_case", False))
+    saved = pipeline.options("processor_kwargs").get("model_max_length") or pipeline.first.config.get("max_seq_length")
+    # A classifier that finds its last token by the pad id must be padded with that one.
+    pad_id = getattr(config, "pad_token_id", None) if hasattr(checkpoint.model, "score") else None
+    settings = replace(
+        settings,
+        task=checkpoint.task,
+        max_length=saved or _least(settings.max_length, getattr(config, "max_position_embeddings", None)),
+        pad_id=settings.pad_id if pad_id in (None, NO_PAD) else pad_id,
+        adds_special_tokens=pipeline.first.kind != STATIC,
+    )
+    if kind.role in (Role.EMBEDDER, Role.RERANKER) or pipeline.is_cross_encoder:
+        settings = with_processing(settings, checkpoint.name, pipeline, checkpoint.tokenizer, config)
+    hard = graph.limits["tokens"].most if "tokens" in graph.limits else None
+    if max_length is not None and positive_integer("max_length", max_length) > (hard or max_length):
+        raise OctavoError(f"max_length is {max_length}, but the model takes at most {hard} tokens")
+    return replace(settings, max_length=_least(hard, settings.max_length) if max_length is None else int(max_length))
+
+
+def _least(*limits: object) -> int | None:
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def _first_features(graph: Graph, checkpoint: Checkpoint) -> dict[str, str]:
+    """The output that the first module hands on, under its feature's name."""
+    saved, first = checkpoint.pipeline.first.config, next(iter(graph.outputs))
+    modalities = saved.get("modality_config") or {}
+    call = modalities.get("message") or modalities.get("text") or {}
+    output = call.get("method_output_name", first)
+    if checkpoint.model is None and output not in list(graph.outputs):  # an exporter has renamed it
+        output = first
+    if call.get("method", "forward") != "forward" or output not in list(graph.outputs):
+        raise OctavoError(f"{checkpoint.name} reads {output!r} of {call.get('method')}(), which Octavo cannot capture")
+    usual = _FIRST_FEATURES.get(saved.get("transformer_task", ""), TOKENS)
+    is_pooled = usual == TOKENS and graph.types[graph.outputs[output]].rank == 2
+    return {SENTENCE if is_pooled else saved.get("module_output_name") or usual: graph.outputs[output]}
+
+
+def _with_embedding(graph: Graph, checkpoint: Checkpoint, settings: TaskSettings) -> tuple[Graph, TaskSettings]:
+    pipeline, modules = checkpoint.pipeline, checkpoint.pipeline.head
+    if pipeline.first.kind == STATIC:
+        modules = (default_pooling(None), *modules)
+    if name := pooled_output(graph):
+        graph = replace(graph, extra_outputs={EMBEDDING: graph.outputs[name], **_before_normalizing(graph, name)})
+    else:
+        features = _first_features(graph, checkpoint)
+        modules = modules or ((default_pooling(checkpoint.config),) if TOKENS in features else ())
+        graph = add_head(graph, features, modules, SENTENCE)
+    width, whole = pipeline.config.get("truncate_dim"), graph.types[graph.extra_outputs[EMBEDDING]].shape[-1]
+    if width is not None and positive_integer("truncate_dim", width) < sizes.evaluate(whole, {}):
+        graph = truncate_embedding(graph, width)
+    modes = [mode for module in modules if module.kind == "Pooling" for mode in pooling_modes(module.config)]
+    return graph, replace(settings, pooling=tuple(modes), normalized=UNNORMALIZED in graph.extra_outputs)
+
+
+def _before_normalizing(graph: Graph, output: str) -> dict[str, str]:
+    """The value that a source's pooled output is the unit vector of, if there is one."""
+    value = graph.outputs[output]
+    while copy := producer(graph, value, "identity"):
+        value = copy.input
+    if not (division := producer(graph, value, "div")) or graph.types[division.operands[0]] != graph.types[value]:
+        return {}
+    vector = division.operands[0]
+    if graph.ancestors([value], [vector]) & graph.inputs.keys():
+        return {}
+    probe = np.arange(1, sizes.evaluate(graph.types[value].shape[-1], {}) + 1, dtype=np.float32)[None]
+    (found,) = evaluate(graph, [value], {vector: probe}, dict.fromkeys(graph.limits, 1))
+    return {UNNORMALIZED: vector} if np.allclose(found, probe / np.linalg.norm(probe)) else {}
+
+
+def class_labels(graph: Graph, kind: type[Task], config: Any) -> tuple[str, ...]:
+    count = sizes.evaluate(kind.last_axis(graph), {})
     named = getattr(config, "id2label", None) or {}
     named = named if len(named) == count else {}  # a wrapper may have put its own head on
     return tuple(str(named.get(index, f"LABEL_{index}")) for index in range(count))
-
-
-def _max_length(graph: Graph, config: Any, declared: int | None, asked: int | None) -> int | None:
-    hard = graph.limits["tokens"].most if "tokens" in graph.limits else None
-    if asked is None:
-        positions = getattr(config, "max_position_embeddings", None)
-        return min(
-            (limit for limit in (hard, declared, positions) if isinstance(limit, int) and limit > 0), default=None
-        )
-    if positive_integer("max_length", asked) > (hard or asked):
-        raise OctavoError(f"max_length is {asked}, but the model takes at most {hard} tokens")
-    return int(asked)
 
 
 def _prompts(checkpoint: Checkpoint, added: Mapping[str, str] | None) -> dict[str, str]:
@@ -79,17 +146,15 @@ def _prompts(checkpoint: Checkpoint, added: Mapping[str, str] | None) -> dict[st
         isinstance(text, str) for pair in (added or {}).items() for text in pair
     ):
         raise OctavoError('prompts must map names to text, such as {"query": "query: "}')
-    declared = {name: text or "" for name, text in (checkpoint.sentence_config.get("prompts") or {}).items()}
+    declared = {name: text or "" for name, text in (checkpoint.pipeline.config.get("prompts") or {}).items()}
     return declared | dict(added or {})
 
 
-def _reranker_activation(checkpoint: Checkpoint) -> str:
-    spelled = (
-        checkpoint.sentence_config.get("activation_fn")
-        or (getattr(checkpoint.config, "sentence_transformers", None) or {}).get("activation_fn")
-        or getattr(checkpoint.config, "sbert_ce_default_activation_function", None)
-        or "Sigmoid"
-    )
+def _saved_activation(checkpoint: Checkpoint) -> str | None:
+    """A CrossEncoder's activation, if its files name one."""
+    spelled = checkpoint.pipeline.config.get("activation_fn") or reranker_activation_in(checkpoint.config)
+    if spelled is None:
+        return None
     if spelled.rpartition(".")[2] not in _RERANKER_ACTIVATIONS:
         raise unknown("reranker activation", spelled, _RERANKER_ACTIVATIONS)
     return _RERANKER_ACTIVATIONS[spelled.rpartition(".")[2]]

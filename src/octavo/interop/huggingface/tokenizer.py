@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import posixpath
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +13,23 @@ import transformers
 
 from octavo.errors import OctavoError, first_line
 from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.unread import report_library_settings
 from octavo.interop.imported import TOKENIZER_FILES
 from octavo.storage.task_settings import TaskSettings
 
 _NO_LIMIT = 10**9  # transformers writes 1e30 for "none"
 
 
-def find_tokenizer(repository: Repository, folder: str = "") -> Any:
+def find_tokenizer(repository: Repository, folder: str = "", options: Mapping[str, Any] | None = None) -> Any:
     """A repository's tokenizer, or None. Given no files, transformers would silently make an empty one."""
     if not any(repository.path(str(Path(folder, file))) for file in TOKENIZER_FILES):
         return None
     for file in ("config.json", "tokenizer_config.json"):
         repository.check_settings(str(Path(folder, file)))
-    return repository.load(transformers.AutoTokenizer, "tokenizer", subfolder=folder)
+    tokenizer = repository.load(transformers.AutoTokenizer, "tokenizer", subfolder=folder, **options or {})
+    saved = (repository.settings(file := posixpath.join(folder, "tokenizer_config.json")) or {}) | dict(options or {})
+    report_library_settings(f"{file} in {repository.name}", saved, [tokenizer])
+    return tokenizer
 
 
 def load_tokenizer(source: Any, trust_remote_code: bool) -> Any:
@@ -48,7 +54,8 @@ def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
             f"{type(tokenizer).__name__} is not backed by the `tokenizers` library. Give a tokenizer that is."
         )
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    limit = getattr(tokenizer, "model_max_length", None) or (copy.truncation or {}).get("max_length")
+    truncation = copy.truncation or {}
+    limit = getattr(tokenizer, "model_max_length", None) or truncation.get("max_length")
     pad_id = getattr(tokenizer, "pad_token_id", None) or (copy.padding or {}).get("pad_id", 0)
     copy.no_truncation()
     copy.no_padding()
@@ -62,5 +69,6 @@ def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
         pad_id=pad_id,
         mask_id=next((mask for mask in masks if mask is not None), None),
         uses_token_types="token_type_ids" in getattr(tokenizer, "model_input_names", ["token_type_ids"]),
-        truncates_left=getattr(tokenizer, "truncation_side", "right") == "left",
+        truncates_left=getattr(tokenizer, "truncation_side", truncation.get("direction")) == "left",
+        splits_special_tokens=bool(getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens)),
     )

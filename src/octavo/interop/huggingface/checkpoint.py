@@ -1,0 +1,224 @@
+"""Loads a hub model or a folder as its own library would, and works out its task from its files."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from octavo.errors import OctavoError
+from octavo.interop.huggingface import unread
+from octavo.interop.huggingface.adapters import Adapter
+from octavo.interop.huggingface.decoder_heads import keep_logits
+from octavo.interop.huggingface.image_processor import find_preparation
+from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.sentence_files import (
+    MODULES_FILE,
+    STATIC,
+    Pipeline,
+    default_pooling,
+    pooling_modes,
+    read_pipeline,
+)
+from octavo.interop.huggingface.static_embedding import load_static_embedding
+from octavo.interop.huggingface.timm_resnet import build_resnet, timm_works
+from octavo.interop.huggingface.tokenizer import find_tokenizer
+from octavo.interop.imported import is_transformer
+from octavo.storage.image_settings import Preparation
+from octavo.tasks.registry import TASKS, task_class
+from octavo.tasks.task import Role
+
+_T5_FAMILY = ("t5", "mt5", "umt5")  # whose encoders have classes, and checkpoints, of their own
+_BART_FAMILY = ("bart", "mbart", "plbart", "mvp", "bigbird_pegasus")  # which sentence-transformers runs whole
+_OWN_CLASS = ("WithTeacher", "WithProjection")  # whose last layer the task's AutoModel would drop
+_LOADERS = {  # for each transformer_task of sentence-transformers
+    "feature-extraction": "AutoModel",
+    "sequence-classification": "AutoModelForSequenceClassification",
+    "text-generation": "AutoModelForCausalLM",
+    "fill-mask": "AutoModelForMaskedLM",
+}
+
+
+@dataclass
+class Checkpoint:
+    """A loaded model, with what its files say. `missing` are the weights that the files lack."""
+
+    name: str
+    model: Any
+    task: str | None
+    tokenizer: Any = None
+    missing: Collection[str] = ()
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    repository: Repository | None = None
+    folder_config: Any = None  # for a model that is not PyTorch's
+    image: Preparation | None = None
+    is_whole: bool = False  # whether the libraries that load `repository` get just this model and its preprocessing
+    original: Any = None  # the SentenceTransformer or CrossEncoder that `repository` was saved from
+
+    @property
+    def config(self) -> Any:
+        """The configuration of a transformers model, or of the first one that a module wraps, or None."""
+        if self.model is None:
+            return self.folder_config
+        return next((part.config for part in self.model.modules() if is_transformer(part)), None)
+
+
+def infer_task(config: Any, class_name: str) -> str | None:
+    """The task with the longest head that ends the class's name. One that needs this many labels wins a tie."""
+    if class_name.endswith("WithLMHeadModel"):  # it may be masked or causal
+        return None
+    is_regression = getattr(config, "problem_type", None) == "regression" and not reranker_activation_in(config)
+    labels = None if is_regression else getattr(config, "num_labels", None)
+    matches = {
+        name: (len(head), task.label_count is not None)
+        for name, task in TASKS.items()
+        for head in task.heads
+        if class_name.endswith(head) and task.label_count in (None, labels)
+    }
+    return max(matches, key=matches.__getitem__, default=None)
+
+
+def reranker_activation_in(config: Any) -> str | None:
+    """The activation that older CrossEncoders saved in config.json."""
+    saved = getattr(config, "sentence_transformers", None) or {}
+    return saved.get("activation_fn") or getattr(config, "sbert_ce_default_activation_function", None)
+
+
+def declared_task(config: Any, pipeline: Pipeline) -> str | None:
+    """The task that a folder's files declare."""
+    if pipeline.is_cross_encoder:
+        widths = [module.config.get("out_features") for module in pipeline.head if module.kind == "Dense"]
+        labels = widths[-1] if widths else 1 if pipeline.head else config.num_labels
+        return "rerank" if labels == 1 else "text-classification"
+    architecture = (config.architectures or ["Model"])[0].replace("ForPreTraining", "ForMaskedLM")
+    generates = architecture.endswith(("ForConditionalGeneration", "WithLMHeadModel"))
+    if pipeline.head or (generates and getattr(config, "is_encoder_decoder", False)):
+        return "embedding"
+    return infer_task(config, architecture)
+
+
+def refuse_two_towers(name: str, config: Any) -> None:
+    if {"text_config", "vision_config"} <= set(getattr(config, "sub_configs", ())):
+        raise OctavoError(
+            f"{name} is a {config.model_type} model with a text part and a vision part, which Octavo cannot yet put in "
+            "one file. Load one of them, as with CLIPTextModelWithProjection, and compile that with its tokenizer or "
+            "image_processor."
+        )
+
+
+def load_checkpoint(repository: Repository, task: str | None, finds_processor: bool = True) -> Checkpoint:
+    name = Path(repository.name).resolve().name if repository.is_local else repository.name
+    pipeline = read_pipeline(repository, task)
+    folder = pipeline.first.path
+    checkpoint = Checkpoint(name, None, task, pipeline=pipeline, repository=repository, is_whole=True)
+    if pipeline.first.kind == STATIC:
+        model, tokenizer = load_static_embedding(repository, folder)
+        return replace(checkpoint, model=model, tokenizer=tokenizer, task="embedding")
+
+    adapter, has_config = Adapter.find(repository, folder), repository.path(posixpath.join(folder, "config.json"))
+    base, base_folder = (
+        (adapter.base, "") if adapter and not (has_config and repository.has_weights(folder)) else (repository, folder)
+    )
+    fields = base.settings(config_file := posixpath.join(base_folder, "config.json"))
+    if fields is None:
+        if base.is_local:
+            raise OctavoError(f"{base.name} is not a Hugging Face model folder: it has no config.json")
+        raise base.not_found("it has no config.json there, or there is no network and it is not cached")
+    if "pretrained_cfg" in fields:
+        task = task or ("image-classification" if fields.get("num_classes") else "embedding")
+        if not timm_works():
+            model = build_resnet(repository, fields, with_head=not task_class(task).pools)
+            image = find_preparation(repository) if finds_processor else None
+            return replace(checkpoint, model=model, task=task, image=image, is_whole=False)
+
+    configured, subfolder = (repository, folder) if has_config else (base, base_folder)
+    configured.check_settings(posixpath.join(subfolder, "config.json"))
+    options = pipeline.options("config_kwargs")
+    config = configured.load(transformers.AutoConfig, "configuration", subfolder=subfolder, **options)
+    if adapter:
+        adapter.fit_config(config)
+    task = task or declared_task(config, pipeline)
+    if task_class(task).pools:
+        refuse_two_towers(name, config)
+    model, missing = _load_model(name, base, base_folder, config, task, pipeline)
+    if "pretrained_cfg" not in fields:
+        unread.report_library_settings(f"{config_file} in {base.name}", fields, [config, *model.modules()])
+    if adapter:
+        model, brought = adapter.merged_into(model)
+        missing -= brought
+    checkpoint = _as_needed_by_task(replace(checkpoint, model=model, task=task, missing=missing))
+
+    if model.main_input_name == "pixel_values" and finds_processor:
+        channels = image_channels(config)
+        return replace(checkpoint, image=find_preparation(repository, channels) or find_preparation(base, channels))
+    if model.main_input_name != "input_ids":
+        return checkpoint
+    if task_class(task).role is Role.EMBEDDER and MODULES_FILE in repository.unreachable:
+        (mode,) = pooling_modes(default_pooling(config).config)
+        unread.warn(f"cannot fetch {MODULES_FILE} of {name}, if it has one, so its pooling is {mode!r}")
+    tokenizer = find_tokenizer(repository, folder, pipeline.options("processor_kwargs"))
+    if tokenizer is None and adapter:
+        return replace(checkpoint, tokenizer=find_tokenizer(base), is_whole=False)
+    return replace(checkpoint, tokenizer=tokenizer)
+
+
+def _load_model(
+    name: str, repository: Repository, folder: str, config: Any, task: str | None, pipeline: Pipeline
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that its files lack."""
+    architecture, kind = (config.architectures or ["Model"])[0], task_class(task)
+    if pipeline.head:
+        saved_task = pipeline.first.config.get("transformer_task", "feature-extraction")
+        if saved_task not in _LOADERS:
+            raise OctavoError(f"{name} has the transformer_task {saved_task!r}, which Octavo lacks")
+        loader_name = _LOADERS[saved_task]
+    elif task is None or (architecture.endswith(_OWN_CLASS) and architecture.endswith(kind.heads)):
+        loader_name = architecture
+    else:
+        loader_name = f"AutoModel{kind.heads[0].removeprefix('Model')}"
+    if loader_name == "AutoModel" and config.model_type in _T5_FAMILY:
+        loader_name = "AutoModelForTextEncoding"
+    loader = getattr(transformers, loader_name, None)
+    if loader is None:
+        raise OctavoError(f"cannot tell the task of {architecture}. Name it with task, from: {', '.join(TASKS)}.")
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    if loader_name == "AutoModelForTextEncoding" and "Encoder" not in architecture:
+        _say_only_encoder(name, pipeline)
+    model, report = repository.load(
+        loader, "weights", config=config, subfolder=folder, dtype=torch.float32, output_loading_info=True
+    )
+    unread.report_checkpoint_weights(name, model, report["unexpected_keys"])
+    return model, set(report["missing_keys"])
+
+
+def _as_needed_by_task(checkpoint: Checkpoint) -> Checkpoint:
+    """Leaves out what the task does not read: a decoder after an encoder, and all logits but a yes and a no."""
+    model, pipeline = checkpoint.model, checkpoint.pipeline
+    for module in pipeline.head:
+        if module.kind == "LogitScore":
+            keep_logits(
+                model,
+                [token for key in ("true", "false") if (token := module.config.get(f"{key}_token_id")) is not None],
+            )
+    is_bart = model.config.model_type in _BART_FAMILY
+    reads_states = task_class(checkpoint.task).pools or bool(pipeline.head)
+    if reads_states and hasattr(model, "encoder") and hasattr(model, "decoder") and not (is_bart and pipeline.head):
+        _say_only_encoder(checkpoint.name, pipeline)
+        missing = {name.removeprefix("encoder.") for name in checkpoint.missing}
+        return replace(checkpoint, model=model.get_encoder(), missing=missing, is_whole=not is_bart)
+    return checkpoint
+
+
+def _say_only_encoder(name: str, pipeline: Pipeline) -> None:
+    if not pipeline.modules:  # or that is what it was made for
+        unread.warn(f"{name} is an encoder-decoder, and only its encoder was compiled")
+
+
+def image_channels(config: Any) -> int:
+    return getattr(config, "num_channels", None) or 3

@@ -1,0 +1,61 @@
+"""ONNX Runtime as the judge of an ONNX file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from octavo.graph.ir import Array, Graph
+from octavo.interop.judge import Encode, OutputJudge, Run
+
+_ROUNDED_TOLERANCE = 0.5  # two runtimes round apart, and a quantized model grows the difference to its own noise
+
+
+class RuntimeJudge(OutputJudge):
+    extra = "onnx"
+
+    def __init__(self, path: Path, graph: Graph, task: str | None, encode: Encode | None) -> None:
+        super().__init__("onnxruntime", functools.partial(_open_in_runtime, path), graph, task, encode)
+        if graph.has_casts or _has_halves(path):
+            self.tolerance = _ROUNDED_TOLERANCE
+
+
+def _has_halves(path: Path) -> bool:
+    """Whether the file has 16-bit weights, with which ONNX Runtime also computes in 16 bits."""
+    kinds = {tensor.data_type for tensor in onnx.load(path, load_external_data=False).graph.initializer}
+    return bool(kinds & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16})
+
+
+def _open_in_runtime(path: Path) -> Run:
+    """The file's function in ONNX Runtime, unfused. Inputs that the importer derived are made as Optimum makes them."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or its int8 sums saturate without VNNI
+    source = onnx.load(path).SerializeToString() if path.suffix == ".textproto" else str(path)
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        given = {wanted.name: _input(wanted, inputs) for wanted in session.get_inputs()}
+        return dict(zip((output.name for output in session.get_outputs()), session.run(None, given), strict=True))
+
+    return run
+
+
+def _input(wanted: Any, inputs: Mapping[str, Array]) -> Array:
+    element = onnx.TensorProto.DataType.Value(wanted.type.removeprefix("tensor(").removesuffix(")").upper())
+    dtype, first = onnx.helper.tensor_dtype_to_np_dtype(element), next(iter(inputs.values()))
+    if wanted.name in inputs:
+        return np.asarray(inputs[wanted.name], dtype)
+    if wanted.name == "position_ids":
+        return np.broadcast_to(np.arange(first.shape[1], dtype=dtype), first.shape).copy()
+    return np.zeros(
+        [len(first), *(size if isinstance(size, int) else 0 for size in wanted.shape[1:])], dtype
+    )  # a cache
