@@ -11,6 +11,7 @@ from octavo.formats import SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Sc
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
+from octavo.graph.padding import masks_in_bias, slides_over_padding
 from octavo.quantization.bases import BASES, Integers
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule, is_within
@@ -138,14 +139,18 @@ class _Assigner:
                 proposed[node.name] = {"weight": weight}
         pixels = Cast(UINT8_STATIC if has_images or integers.activations.is_static else UINT8_SAMPLE)
         for node in graph.nodes:
+            if node.op == "conv" and not pixels.format.is_static and slides_over_padding(graph, node):
+                continue  # a sequence's dynamic scale would depend on its padding
             if node.op in ("conv", "recurrent") and _is_stored(graph, node):
                 inputs = {"input": pixels} if node.has(Trait.GEMM) else {}
                 if graph.constants[node.weight].shape[1] <= _DEEPEST:
                     proposed[node.name] = {**inputs, "weight": Cast(integers.other_weights)}
         if pixels.format.is_static:
             proposed |= {name: {slot: pixels} for name, slot in _shortcuts(graph, proposed.keys())}
-        # Int8 attention takes its scales from the whole sequence, through which a causal model would see ahead.
-        proposed |= {node.name: dict(INT8_CASTS) for node in graph.nodes_of("attention") if not node.attrs["causal"]}
+        # Int8 attention takes its scales from all keys, through which a query would see those that are hidden from it.
+        for node in graph.nodes_of("attention"):
+            if not node.attrs["causal"] and not masks_in_bias(graph, node):
+                proposed[node.name] = dict(INT8_CASTS)
         for name, casts in proposed.items():
             self.choices[name].casts, self.choices[name].tentative = casts, True
 

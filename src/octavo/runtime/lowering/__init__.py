@@ -1,4 +1,4 @@
-"""Turns a graph into native steps, at load time. Nothing here may change a bit of the result."""
+"""Turns a graph into native steps, at load time. No optimization here may change a bit of the result."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from octavo.runtime.lowering.image_fusion import find_convolutions, missed_convo
 from octavo.runtime.lowering.independence import independent_batch
 from octavo.runtime.lowering.narrowing import compute_only_used_tokens, missed_slices
 from octavo.runtime.lowering.packing import Packing, plan_packing
+from octavo.runtime.lowering.padded_scales import scale_by_real_tokens
 from octavo.runtime.lowering.schedule import emit_steps
 from octavo.runtime.lowering.weights import Weights
 
@@ -51,8 +52,9 @@ class Lowered:
 
 
 def lower(source: Graph, weights: Weights) -> Lowered:
-    graph = compute_only_used_tokens(source)
-    packing = plan_packing(graph)
+    rescaled = scale_by_real_tokens(source)
+    graph = compute_only_used_tokens(rescaled)
+    packing = plan_packing(graph, other_masks=rescaled.types.keys() - source.types.keys())
     try:
         program, steps = emit_steps(graph, packing, weights)
     except _core.RunError as error:

@@ -14,6 +14,7 @@ Every other reader needs the whole value, and so everything that it is computed 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from octavo.graph import sizes
@@ -44,17 +45,22 @@ class Packing:
         return bool(self.operands) and not self.reasons
 
 
-def plan_packing(graph: Graph) -> Packing:
-    masked = [node for node in graph.nodes_of("attention") if node.optional("key_mask")]
-    if not masked:
+def plan_packing(graph: Graph, other_masks: Collection[str] = (), assumed_by_token: Collection[str] = ()) -> Packing:
+    """Packs by the first key mask that is not among `other_masks`.
+
+    The nodes in `assumed_by_token` are taken to compute each token from the same token of their `input` alone.
+    """
+    key_masks = (node.optional("key_mask") for node in graph.nodes_of("attention"))
+    mask = next((mask for mask in key_masks if mask and mask not in other_masks), None)
+    if mask is None:
         reason = "its attention has no key mask" if any(graph.nodes_of("attention")) else "it has no attention"
         return Packing(reasons=(f"{reason}, so nothing marks a token as padding",))
-    return _Proof(graph, masked[0].operand("key_mask")).packing()
+    return _Proof(graph, mask, assumed_by_token).packing()
 
 
 class _Proof:
-    def __init__(self, graph: Graph, mask: str) -> None:
-        self.graph, self.mask = graph, mask
+    def __init__(self, graph: Graph, mask: str, assumed_by_token: Collection[str]) -> None:
+        self.graph, self.mask, self.assumed_by_token = graph, mask, assumed_by_token
         self.tokens: Shape = graph.types[mask].shape
 
     def packing(self) -> Packing:
@@ -99,6 +105,8 @@ class _Proof:
         types = self.graph.types
         if types[node.name].shape[:2] != self.tokens or node.op in ("matmul", "gather"):
             return None
+        if node.name in self.assumed_by_token:
+            return [operand == "input" for operand in op_of(node).places]
         if node.op == "attention":
             native = has_kernel(self.graph, node) and not node.attrs["query_start"]
             return [operand == "query" for operand in op_of(node).places] if native else None
