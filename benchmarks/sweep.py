@@ -17,8 +17,12 @@ import torch
 import transformers
 
 import octavo
+from benchmarks.same_bits import same_bits
+from octavo.compiler.pipeline import Source
 from octavo.errors import first_line
 from octavo.graph.ir import Array
+from octavo.interop.imported import SourceOptions
+from octavo.interop.sources import import_source
 from octavo.model import entry_of
 from octavo.support.noise import SignalAndNoise
 
@@ -38,6 +42,7 @@ FAMILIES = {
     ),
     "Audio": "audio-spectrogram-transformer hubert wav2vec2 wavlm whisper",
 }
+_COLUMNS = ("Type", "Compiles", "Matches", "Native", "Skips padding", "Same bits", "Attention", "Why not")
 _WIDTH, _PIXELS, _MEL_BINS, _FRAMES = 64, 64, 16, 80
 _LEAST_DECIBELS = 80
 _DETAILS = re.compile(r"^Octavo | \(.*|, used in .*|\. .*")
@@ -92,12 +97,14 @@ class Result:
     matches: bool = False
     native: bool = False
     skips_padding: bool | None = None
+    same_bits: str = ""
     attention: str = ""
     reasons: list[str] = field(default_factory=list)
 
     def row(self, name: str) -> str:
         flags = [self.compiles, *([self.matches, self.native, self.skips_padding] if self.compiles else [None] * 3)]
-        cells = [name, *({True: "yes", False: "**no**", None: ""}[flag] for flag in flags), self.attention]
+        cells = [name, *({True: "yes", False: "**no**", None: ""}[flag] for flag in flags)]
+        cells += [self.same_bits, self.attention]
         return f"| {' | '.join(cells)} | {'; '.join(self.reasons)} |"
 
 
@@ -134,7 +141,7 @@ def _inputs(model: Any) -> Iterator[dict[str, Array]]:
     """The example first, and then other sizes. Text is padded on the right."""
     random, name = np.random.default_rng(0), model.main_input_name
     if name == "input_ids":
-        for lengths in ([7, 7], [1], [40, 3, 21]):
+        for lengths in ([7, 7], [1], [40, 3, 17]):
             mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
             yield {name: random.integers(5, 90, mask.shape), "attention_mask": mask}
         return
@@ -162,21 +169,33 @@ def _attention(model: octavo.Model) -> str:
         "whole bias": any(node.optional("bias") for node in nodes),
         "spelled out": any(model.graph.nodes_of("softmax")),
     }
-    return ", ".join(name for name, present in features.items() if present) or "plain" * bool(nodes)
+    found = ", ".join(name for name, present in features.items() if present)
+    return "plain" if nodes and not found else found
+
+
+def _compiled(source: Source, recipe: str, calibration: list[dict[str, Array]] | None = None) -> octavo.Model:
+    chosen = octavo.Recipe(recipe)
+    return source.model(source.quantized(chosen, source.samples(calibration), 1).graph, chosen, 1)
 
 
 def try_model(source: Any) -> Result:
     example, *others = _inputs(source)
     is_text = "input_ids" in example
     try:
-        model = octavo.compile(source, example, recipe="float")
+        captured = Source.of(import_source(source, example, SourceOptions()))
+        model = _compiled(captured, "float")
         worst = min(_decibels(source, model, inputs) for inputs in others)
+        # Attention is int8 only with data. Without data, the convolutions of images and sound have dynamic scales.
+        in_int8 = [_compiled(captured, "int8", data).graph for data in ([others] if is_text else [others, None])]
     except octavo.OctavoError as error:
         return Result(reasons=[_DETAILS.sub("", first_line(error))])
     plan = entry_of(model).plan.lowered
     in_numpy = sorted({step.kind for step in plan.steps if not step.native})
     result = Result(True, worst >= _LEAST_DECIBELS, not in_numpy, attention=_attention(model))
-    result.reasons += [f"only {worst:.0f} dB"] * (not result.matches) + [f"{kind} runs in NumPy" for kind in in_numpy]
+    if not result.matches:
+        result.reasons.append(f"only {worst:.0f} dB")
+    result.reasons += [f"{kind} runs in NumPy" for kind in in_numpy]
+    result.same_bits = same_bits(source, in_int8, others[-1])
     if is_text:
         result.skips_padding = plan.packing.skips_padding
         result.reasons += plan.packing.reasons[:1]
@@ -189,8 +208,7 @@ def main(chosen: list[str]) -> None:
     torch.set_num_threads(1)
     for family, listed in FAMILIES.items():
         if names := [name for name in listed.split() if name in chosen or not chosen]:
-            print(f"\n### {family}\n\n| Type | Compiles | Matches | Native | Skips padding | Attention | Why not |")
-            print("|---" * 7 + "|")
+            print(f"\n### {family}\n\n| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
             for name in names:
                 print(try_model(small_model(name)).row(name), flush=True)
 
