@@ -21,7 +21,8 @@ def same_bits(source: Any, graphs: Sequence[Graph], batch: Arrays) -> str:
     """The verdict on a transformers model's compiled graphs, as a cell of a table. Text is padded on the right."""
     moved = {change for graph in graphs for change in _changes_that_move_bits(graph, batch)}
     if moved == {"padding"} and _reads_padding(source, batch):
-        return "source reads padding"
+        predict_pads = any(not Engine(graph).plan().lowered.packing.depends_on_length for graph in graphs)
+        return "**no**: `predict` pads a source that reads padding" if predict_pads else "source reads padding"
     return f"**no**: {', '.join(sorted(moved))}" if moved else "yes"
 
 

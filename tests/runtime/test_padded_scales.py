@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from checks import assert_same_bits, decibels, padded_tokens, run_torch
+from checks import assert_close, assert_same_bits, decibels, padded_tokens, run_torch
 from torch import nn
 
 import octavo
@@ -125,3 +125,14 @@ def test_real_tokens_keep_their_bits_and_padding_still_matches_pytorch(name):
         assert_padding_moves_no_bit(variant)
         found = Engine(variant).plan().run(BATCH)["output"]
         assert min(decibels(found[part], expected[part]) for part in (padding, np.logical_not(padding))) > 28
+
+
+def test_predict_does_not_pad_a_model_that_reads_padding_before_its_first_layer():
+    sizes = {"embedding_size": 16, "intra_bottleneck_size": 24, "num_feedforward_networks": 1}
+    source = tiny.model(family="MobileBert", num_hidden_layers=1, **sizes)
+    with torch.no_grad():
+        source.embeddings.word_embeddings.weight[0] = 1  # the padding's, which a trained model need not have at zero
+    model = octavo.compile(source, tokenizer=tiny.tokenizer(), recipe="float")
+    for text, found in zip(tiny.TEXTS[:4], model.predict(tiny.TEXTS[:4]), strict=True):
+        assert_same_bits(found, model.predict([text])[0])
+        assert_close(found, run_torch(source, tiny.tokenizer()([text])).last_hidden_state[0].mean(0))

@@ -89,7 +89,10 @@ class _Proof:
             for reader in dict.fromkeys(reversed(blamed))
         )
         reads_length = any(sizes.symbols_in(node.attrs.get("start")) for node in graph.nodes)
-        return Packing(self.mask, packed, tuple(sorted(pinned, key=str)), reasons, bool(reasons) or reads_length)
+        # Also before the first layer, which may still be packed: MobileBERT joins each embedding to the next one.
+        reads_padding = any(whole.get(name) for name in candidates)
+        depends_on_length = bool(reasons) or reads_length or reads_padding
+        return Packing(self.mask, packed, tuple(sorted(pinned, key=str)), reasons, depends_on_length)
 
     def _candidates(self) -> dict[str, list[bool]]:
         """The nodes that compute each token by itself, where that saves work, and the operands that hold tokens."""
