@@ -9,6 +9,7 @@ import tiny
 import torch
 from checks import assert_close, assert_same_bits, decibels, padded_tokens, plan_of
 from graphs import noise, requantized
+from layers.nets import TiedTable
 
 import octavo
 from octavo.interop.onnx.exporter import saving
@@ -63,6 +64,25 @@ def test_float_architectures(tmp_path, family):
         {name: INPUTS[name] for name in model.inputs},
     )
     assert_close(again.run(inputs)["last_hidden_state"][REAL], model.run(inputs)["last_hidden_state"][REAL])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "bits", "kernel"),
+    [("int4", 4.5, "MatMulNBits"), ("int8", 8, "MatMulIntegerToFloat"), ("float", 32, "MatMul")],
+)
+@pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
+def test_a_tied_table_is_stored_once_at_its_true_width(tmp_path, recipe, bits, kernel):
+    inputs, path = {"ids": np.arange(0, TiedTable.ROWS, 50).reshape(2, -1)}, tmp_path / "model.onnx"
+    model = octavo.compile(TiedTable(width=128), inputs, recipe=recipe, calibration=[inputs])
+    model.export(path, to="onnx", quiet=True, signed_weights=False)
+    onnx.checker.check_model(path, full_check=True)
+    assert path.stat().st_size < 1.25 * TiedTable.ROWS * 128 * bits / 8
+    ours, ((rows, scores), operators) = model.run(inputs), in_runtime(path, inputs)
+    assert operators[kernel] == 1 and "Transpose" not in operators
+    assert_close(rows, ours["output_0"], 1e-6)
+    assert decibels(scores, ours["output_1"]) > 35
+    again = octavo.compile(path, recipe="source")
+    assert_same_bits(again.run(inputs), ours)
 
 
 class Reshaping(torch.nn.Module):

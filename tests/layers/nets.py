@@ -77,3 +77,19 @@ class MobileNet(Net):
         super().__init__(
             24, unit(3, 16, 3, 2, activation=nn.Hardswish), Residual(first, nn.Identity(), nn.Identity()), *second
         )
+
+
+class TiedTable(nn.Module):
+    """A table's rows, and a head that shares its weights, as a language model's does."""
+
+    ROWS = 2000
+
+    def __init__(self, width):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(self.ROWS, width), nn.Linear(width, self.ROWS, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        rows = self.table(ids)
+        return rows, self.head(rows.tanh())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from octavo.formats import UINT8_TOKEN, Format, Integer, Scaled
+from octavo.formats import BFLOAT16, UINT8_TOKEN, Format, Integer, Scaled
 from octavo.formats.scaled import SMALLEST_SCALE
 from octavo.graph.casts import byte_scaling, stored_scaling
 from octavo.graph.ir import Array, Cast, Graph, Type
@@ -35,6 +35,12 @@ class Matrix(NamedTuple):
     dtype: Any
     block: int | None
 
+    def narrowed(self, bits: int) -> Matrix:
+        """The same values in ONNX's 4-bit types, if they are blocks of integers of at most that many bits."""
+        if bits > 4 or not self.block or not self.dtype.is_integer():
+            return self
+        return self._replace(dtype=ir.DataType.INT4 if self.dtype.is_signed() else ir.DataType.UINT4)
+
     def unsigned(self) -> Matrix:
         """The same values, with signed bytes moved up by 128."""
         if self.dtype != ir.DataType.INT8:
@@ -60,24 +66,43 @@ def stored_matrix(graph: Graph, name: str, cast: Cast) -> Matrix | None:
 class CastWriter:
     def __init__(self, document: Document, graph: Graph) -> None:
         self._document, self._graph, self.emit = document, graph, document.emit
+        self._tables = {node.weight for node in graph.nodes_of("embedding")}
 
-    def weight(self, name: str, matrix: Matrix, bits: int, unsigned: bool) -> Any:
+    def transposed(self, name: str, values: Array, dtype: Any = None) -> Any:
+        """A weight as [inputs, outputs]. One that is also a table is stored once, and turned when the file loads."""
+        if name in self._tables:
+            return self.emit("Transpose", self._document.constant(values, name, dtype), perm=[1, 0])
+        return self._document.constant(values.T, name, dtype)
+
+    def weight(self, name: str, matrix: Matrix) -> Any:
         """A linear layer's weight, dequantized, as [inputs, outputs]."""
         elements, scale, zero_point, dtype, block = matrix
+        codes = self.transposed(name, elements, dtype)
         if is_half(dtype):
-            return self.emit("Cast", self._document.constant(elements.T, name, dtype), to=ir.DataType.FLOAT)
-        if bits <= 4 and block and dtype.is_integer():
-            dtype = ir.DataType.INT4 if dtype.is_signed() else ir.DataType.UINT4
-        elif unsigned:
-            elements, scale, zero_point, dtype, block = matrix.unsigned()
-        layout: dict[str, int] = {} if scale.ndim == 1 else {"axis": 0, "block_size": block} if block else {"axis": 1}
-        scale, zero_point = (part.T if block else part.reshape(-1 if layout else ()) for part in (scale, zero_point))
-        parts = self._document.constant(elements.T, name, dtype), *self._scaling(name, scale, zero_point, dtype)
-        return self.emit("DequantizeLinear", *parts, **layout)
+            return self.emit("Cast", codes, to=ir.DataType.FLOAT)
+        if not block:
+            shape, layout = ((), {}) if scale.ndim == 1 else (-1, {"axis": 1})
+            parts = self._scaling(name, scale.reshape(shape), zero_point.reshape(shape), dtype)
+            return self.emit("DequantizeLinear", codes, *parts, **layout)
+        if name in self._tables:
+            turned = [self.emit("Transpose", x, perm=[1, 0]) for x in self._scaling(name, scale, zero_point, dtype)]
+        else:
+            turned = self._scaling(name, scale.T, zero_point.T, dtype)
+        return self.emit("DequantizeLinear", codes, *turned, axis=0, block_size=block)
 
-    def _scaling(self, name: str, scale: Array, zero_point: Array, dtype: Any) -> tuple[Any, Any]:
+    def _scaling(self, name: str, scale: Array, zero_point: Array, dtype: Any) -> list[Any]:
+        """The scales and the zero points. The scales of 4-bit blocks are stored as bfloat16 if that holds them."""
         constant = self._document.constant
-        return constant(scale, f"{name}:scale"), constant(zero_point, f"{name}:zero_point", dtype)
+        if dtype.bitwidth == 4 and np.array_equal(BFLOAT16.round(scale), scale):
+            scales = self.emit("Cast", constant(scale, f"{name}:scale", ir.DataType.BFLOAT16), to=ir.DataType.FLOAT)
+        else:
+            scales = constant(scale, f"{name}:scale")
+        return [scales, constant(zero_point, f"{name}:zero_point", dtype)]
+
+    def _rows(self, table: Any, ids: Any) -> Any:
+        """Gather has no 4-bit type, so the runtime widens such a table to bytes when the file loads."""
+        wider = {ir.DataType.INT4: ir.DataType.INT8, ir.DataType.UINT4: UINT8}.get(table.dtype)
+        return self.emit("Gather", table if wider is None else self.emit("Cast", table, to=wider), ids, axis=0)
 
     def filters(self, name: str, matrix: Matrix, kernel: tuple[int, ...], unsigned: bool) -> Any:
         """A convolution's weight, dequantized, for scales by tensor or by output."""
@@ -88,15 +113,15 @@ class CastWriter:
         return self.emit("DequantizeLinear", codes, *parts, axis=0)
 
     def lookup(self, name: str, matrix: Matrix, ids: Any) -> Any:
-        """A table's rows, gathered first so that only they are dequantized. Gather has no 4-bit type."""
+        """A table's rows, gathered first so that only they are dequantized."""
         elements, scale, zero_point, dtype, block = matrix
-        rows = self.emit("Gather", self._document.constant(elements, name, dtype), ids, axis=0)
+        rows = self._rows(self._document.constant(elements, name, dtype), ids)
         if is_half(dtype):
             return self.emit("Cast", rows, to=ir.DataType.FLOAT)
         if scale.ndim == 1:
             parts = self._scaling(name, scale.reshape(()), zero_point.reshape(()), dtype)
             return self.emit("DequantizeLinear", rows, *parts)
-        gathered = [self.emit("Gather", part, ids, axis=0) for part in self._scaling(name, scale, zero_point, dtype)]
+        gathered = [self._rows(part, ids) for part in self._scaling(name, scale, zero_point, dtype)]
         return self.emit("DequantizeLinear", rows, *gathered, axis=-1, block_size=block or elements.shape[1])
 
     def activation(self, x: Any, cast: Cast, kind: Type) -> Any:

@@ -17,7 +17,7 @@ from octavo.graph.uncasting import bias_of, stored_values
 from octavo.interop.onnx import metadata as keys
 from octavo.interop.onnx.exporter import layers
 from octavo.interop.onnx.exporter.casts import CastWriter, Matrix, stored_matrix
-from octavo.interop.onnx.exporter.document import Document, typed
+from octavo.interop.onnx.exporter.document import Document, element_type, typed
 from octavo.interop.onnx.exporter.operators import OPERATORS
 from octavo.interop.output_casts import is_integer_layer
 from octavo.interop.target import Export
@@ -54,6 +54,8 @@ class _Writer:
         self._token_codes = functools.cache(lambda value, format: self._casts.token_codes(self._rows(value), format))
         self._rows = functools.cache(self._with_three_axes)
         self._has_lost_casts = False
+        # A table that is tied to one of these has the same form, so that it is stored once.
+        self._integer_weights = {node.weight for node in graph.nodes_of("linear") if self._is_integer_product(node)}
 
     def value(self, name: str) -> Any:
         return self._values[name] if name in self._values else self.document.constant(self.graph.constants[name], name)
@@ -63,7 +65,7 @@ class _Writer:
         document.stand_for(node.origin.module or node.name, node.origin)
         if node.has(Trait.GEMM) and node.weight in self.graph.stored:
             result = self._convolution(node) if node.has(Trait.WINDOWED) else self._linear(node)
-        elif node.op == "embedding" and (table := self._matrix(node)):
+        elif node.op == "embedding" and (table := self._dense_matrix(node)):
             result = self._casts.lookup(node.weight, table, self.value(node.operand("ids")))
             result = document.emit("Mul", result, self._operand(node, "gain")) if node.optional("gain") else result
         else:
@@ -81,6 +83,21 @@ class _Writer:
 
     def _matrix(self, node: Node) -> Matrix | None:
         return stored_matrix(self.graph, node.weight, node.casts["weight"]) if "weight" in node.casts else None
+
+    def _is_integer_product(self, linear: Node) -> bool:
+        source, weight = (linear.casts.get(slot) for slot in ("input", "weight"))
+        if source is None or weight is None or linear.input in self.graph.stored:
+            return False
+        dtype = element_type(weight.format.grid) if linear.weight in self.graph.codes else None
+        return dtype is not None and dtype.is_integer() and isinstance(source.format.grid, Integer)
+
+    def _dense_matrix(self, node: Node) -> Matrix | None:
+        """A linear layer's weight or a table, in the type that the file holds it in."""
+        matrix = self._matrix(node)
+        if matrix is None:
+            return None
+        matrix = matrix.narrowed(node.casts["weight"].format.grid.bits)
+        return matrix.unsigned() if node.weight in self._integer_weights and not self._signed_weights else matrix
 
     def _operand(self, node: Node, operand: str | int) -> Any:
         index = op_of(node).places[operand] if isinstance(operand, str) else operand
@@ -121,15 +138,12 @@ class _Writer:
 
     def _linear(self, node: Node) -> Any:
         graph, document, source, name = self.graph, self.document, node.input, node.weight
-        cast, matrix = node.casts.get("input"), self._matrix(node)
-        is_integer = bool(cast and matrix and matrix.dtype.is_integer() and isinstance(cast.format.grid, Integer))
-        is_integer = is_integer and source not in graph.stored
+        cast, matrix, is_integer = node.casts.get("input"), self._dense_matrix(node), self._is_integer_product(node)
         document.has_integer_products |= is_integer
         if matrix is None:
-            weight = document.constant(stored_values(graph.stored, node, "weight").T, name)
+            weight = self._casts.transposed(name, stored_values(graph.stored, node, "weight"))
         else:
-            bits = node.casts["weight"].format.grid.bits
-            weight = self._casts.weight(name, matrix, bits, is_integer and not self._signed_weights)
+            weight = self._casts.weight(name, matrix)
         if matrix is None or source in graph.stored:
             product = self._mark(document.emit("MatMul", self._operand(node, "input"), weight))
             return product if node.bias is None else document.emit("Add", product, self._operand(node, "bias"))
