@@ -9,9 +9,12 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.runtime import Runtime
 from graphs import noise
-from layers.nets import ResNet, images
+from layers.nets import ResNet, TiedTable, images
 
 import octavo
+from octavo.interop.executorch.limits import size_limits
+from octavo.storage.task_settings import TaskSettings
+from octavo.support import system
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = noise("x", 6, 48)
@@ -93,6 +96,47 @@ def test_inputs_past_the_planned_memory_are_not_run(tmp_path):
     model = octavo.compile(torch.nn.Linear(8, 8), (torch.ones(2, 3, 8),), dynamic_shapes=(sizes,))
     report = model.export(tmp_path / "new" / "m.pte", to="executorch", quiet=True, data=[torch.ones(1, 600, 8)])
     assert "rows up to 8" in str(report) and "steps = 600" in report.not_run
+
+
+@pytest.fixture(scope="module")
+def tied():
+    ids, axes = torch.tensor([[5, 6, 7]] * 2), {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens")}
+    return octavo.compile(TiedTable(width=63), (ids,), recipe="int4", dynamic_shapes=(axes,))
+
+
+def test_a_4_bit_table_takes_4_bits_and_a_flag_sets_the_longest_input(tied, cli, tmp_path):
+    tied.save(tmp_path / "m.octavo")
+    printed = cli("export", tmp_path / "m.octavo", "--to", "executorch", "-o", tmp_path / "m.pte", "--max-length", 600)
+    assert "tokens up to 600" in printed.out and "1 of its 1 linear layer" in printed.out
+    assert (tmp_path / "m.pte").stat().st_size < 2 * TiedTable.ROWS * 64 * 5.5 / 8  # XNNPACK keeps a copy for the head
+    ids = np.arange(600)[None] * 3
+    np.testing.assert_allclose(in_runtime(tmp_path / "m.pte", ids), tied.run((ids,))["output_0"], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kept_tokens", "max_batch", "max_length", "expected"),
+    [
+        (None, None, None, (8, 512)),
+        (2048, None, None, (8, 2048)),
+        (8192, None, None, (1, 8192)),
+        (8192, 4, None, (4, 8192)),
+        (8192, None, 256, (8, 256)),
+        (131072, None, None, (1, 8192)),
+        (131072, None, 20000, (1, 20000)),
+    ],
+)
+def test_the_longest_input_is_what_predict_keeps(tied, kept_tokens, max_batch, max_length, expected):
+    limits = size_limits(tied.graph, TaskSettings(max_length=kept_tokens), max_batch, max_length)
+    assert (limits["batch"], limits["tokens"]) == expected
+
+
+def test_a_program_that_plans_too_much_memory_is_written_and_not_run(tmp_path, monkeypatch):
+    model = octavo.compile(torch.nn.Linear(8, 8), (torch.ones(2, 8),))
+    monkeypatch.setattr(system, "memory_bytes", lambda: 1 << 20)
+    report = model.export(tmp_path / "m.pte", to="executorch", quiet=True, max_batch=100_000)
+    assert "plans 6.4 MB" in str(report) and "memory" in report.not_run and (tmp_path / "m.pte").exists()
+    with pytest.raises(octavo.OctavoError, match="max_length"):
+        model.export(tmp_path / "m.pte", to="executorch", max_length=0)
 
 
 def test_an_encoder_takes_any_length_and_its_handles_name_modules(cli, tmp_path):

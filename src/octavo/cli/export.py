@@ -28,14 +28,20 @@ def command(
             help="For ONNX. Signed is faster, but wrong on x86 without VNNI. The default suits this CPU.",
         ),
     ] = None,
-    max_batch: Annotated[int | None, typer.Option(help="For ExecuTorch: the largest batch. The default is 8.")] = None,
+    max_batch: Annotated[
+        int | None, typer.Option(help="For ExecuTorch: the largest batch. The default is 8, or less for long texts.")
+    ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(help="For ExecuTorch: the longest input. The default is the model's limit.")
+    ] = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model for another runtime, and say what that changed."""
     from octavo.exporting import export
 
-    model, chosen = load(file, threads), options.given(signed_weights=signed_weights, max_batch=max_batch)
+    model = load(file, threads)
+    chosen = options.given(signed_weights=signed_weights, max_batch=max_batch, max_length=max_length)
     with progress_bar() as bar:
         job = bar.add_task("Exporting", total=None)
         rows = data and Data.find(data, column or (), encoding=encoding)

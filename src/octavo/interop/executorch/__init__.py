@@ -4,26 +4,38 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from octavo.errors import first_line, positive_integer
 from octavo.interop import shared_fits
 from octavo.interop.executorch import fitting
-from octavo.interop.executorch.lowering import lower, size_limits
+from octavo.interop.executorch.limits import size_limits
+from octavo.interop.executorch.lowering import lower
 from octavo.interop.huggingface.side_files import write_beside
 from octavo.interop.target import Arrays, Export, Fit, NoRuntimeError, counted
+from octavo.support import system
 from octavo.support.atomic import check_writable, replacing
 from octavo.support.quiet import quiet
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExecuTorch:
-    """The ExecuTorch target. Its memory is planned for the largest input, so a batch has a limit."""
+    """The ExecuTorch target. Its memory is planned for the largest input, so every size has a limit."""
 
-    max_batch: int = 8
+    max_batch: int | None = None
+    max_length: int | None = None
+    _planned_bytes: int = field(default=0, init=False)  # of the program that was written
     runtime = "ExecuTorch"
+
+    def __post_init__(self) -> None:
+        for name, limit in {"max_batch": self.max_batch, "max_length": self.max_length}.items():
+            if limit is not None:
+                positive_integer(name, limit)
+
+    def _limits(self, export: Export) -> dict[str, int]:
+        return size_limits(export.graph.extract(export.outputs), export.settings, self.max_batch, self.max_length)
 
     def fits(self) -> Sequence[Fit]:
         return (
@@ -39,7 +51,9 @@ class ExecuTorch:
 
     def write(self, export: Export) -> list[str]:
         check_writable(export.path)
-        lowered = lower(export.graph.extract(export.outputs), positive_integer("max_batch", self.max_batch))
+        limits = self._limits(export)
+        lowered = lower(export.graph.extract(export.outputs), limits)
+        self._planned_bytes = lowered.planned_bytes
         handles = export.path.with_name(f"{export.path.name}.handles.json")
         with replacing(export.path) as program, replacing(handles) as listing:
             program.write_bytes(lowered.program)
@@ -50,18 +64,24 @@ class ExecuTorch:
                 others = f", and not: {', '.join(left)}" if left else ""
                 notes.append(f"XNNPACK has {delegated} of its {counted(delegated + len(left), noun)}{others}.")
         notes.append(f"ExecuTorch's portable kernels run: {', '.join(lowered.portable) or 'nothing'}.")
-        if lowered.limits:
-            notes.append(f"It takes {', '.join(f'{name} up to {most}' for name, most in lowered.limits.items())}.")
+        if limits:
+            notes.append(
+                f"It takes {', '.join(f'{name} up to {most}' for name, most in limits.items())}, for which it plans "
+                f"{lowered.planned_bytes / 1e6:,.1f} MB of memory. --max-batch and --max-length (max_batch and "
+                "max_length) change that."
+            )
         notes.append(f"{handles.name} gives each debug handle's module.")
         return [*notes, *write_beside(export.path.parent, export.graph, export.settings)]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        if self._planned_bytes > system.memory_bytes() // 2:
+            raise NoRuntimeError("the memory that it plans is more than half of this machine's")
         with quiet():
             from executorch.runtime import Runtime
 
             program = Runtime.get().load_program(export.path)
             method, results = program.load_method("forward"), []
-        limits = size_limits(export.graph, self.max_batch)
+        limits = self._limits(export)
         for sample in inputs:
             for name, array in sample.items():
                 for size, length in zip(export.graph.types[name].shape, array.shape, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,6 @@ from octavo.interop.executorch.writer import to_table
 from octavo.interop.pytorch.fx.module import to_graph_module
 from octavo.support.quiet import quiet
 
-_LONGEST_WITHOUT_LIMIT = 512
 _LAYERS = {"linear layer": ("linear", "addmm", "mm"), "convolution": ("convolution",)}
 
 
@@ -26,24 +26,13 @@ class Lowered:
     """A serialized program, and what became of the graph in it."""
 
     program: bytes
-    limits: dict[str, int]
+    planned_bytes: int  # what the runtime allocates to load it
     modules: dict[int, str]  # by debug handle
     layers: dict[str, tuple[int, list[str]]]  # by kind: how many XNNPACK took, and the modules of the rest
     portable: list[str]
 
 
-def size_limits(graph: Graph, max_batch: int) -> dict[str, int]:
-    """The most that each named size may be. The batch is the size of that name, or else the first input's first."""
-    first = next((str(size) for spec in graph.inputs.values() for size in spec.type.shape[:1]), None)
-    batch = "batch" if "batch" in graph.limits else first
-    return {
-        name: span.nearest(max_batch) if name == batch else span.most or span.nearest(_LONGEST_WITHOUT_LIMIT)
-        for name, span in graph.limits.items()
-    }
-
-
-def lower(graph: Graph, max_batch: int) -> Lowered:
-    limits = size_limits(graph, max_batch)
+def lower(graph: Graph, limits: Mapping[str, int]) -> Lowered:
     # Export fixes a size that is 1 in its example.
     example = {
         name: min(limits[name], span.nearest(2 + place)) for place, (name, span) in enumerate(graph.limits.items())
@@ -84,10 +73,11 @@ def lower(graph: Graph, max_batch: int) -> Lowered:
                 for noun, names in _LAYERS.items()
             }
             portable = sorted({_name(node) for node in left if hasattr(node.target, "_schema")})
-            data = edge.to_executorch().buffer
+            final = edge.to_executorch()
+            data, planned = final.buffer, sum(final.executorch_program.execution_plan[0].non_const_buffer_sizes)
     except Exception as error:
         raise OctavoError(f"ExecuTorch cannot lower this model: {first_line(error)}") from error
-    return Lowered(data, limits, dict(sorted(found.items())), layers, portable)
+    return Lowered(data, planned, dict(sorted(found.items())), layers, portable)
 
 
 def _calls(module: Any) -> list[Any]:

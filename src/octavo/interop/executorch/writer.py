@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from octavo.formats import FLOAT16
+from octavo.formats import BFLOAT16, FLOAT16
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
 from octavo.graph.ir import Array, Graph, Node, Trait, op_of
@@ -42,7 +43,7 @@ class _Writer(Writer):
         chains = [bounded(graph, layer) for layer in gemms if graph.stored.keys() >= {*layer.parameters}]
         self._chains = {node.name: chain for chain in chains for node in chain}
 
-    def _tensor(self, array: Array) -> Ref:
+    def _tensor(self, array: Array | torch.Tensor) -> Ref:
         return self.table.attribute("", f"tensor_{len(self.table.attributes)}", lambda: array)
 
     def _to(self, x: Ref, dtype: Global) -> Ref:
@@ -91,13 +92,29 @@ class _Writer(Writer):
         elements = cast.format.grid.from_bits(codes.unpack()).astype(np.int8)
         return elements, np.broadcast_to(scale, (len(elements), scale.shape[-1]))
 
+    def _rows(self, table: Array | torch.Tensor, ids: Ref) -> Ref:
+        return self._to(self.table.call("operator.getitem", self._tensor(table), ids), _FLOAT)
+
+    def _nibbles(self, codes: Array, ids: Ref, last_axis: int) -> Ref:
+        """Rows of a table of 4-bit codes. Each byte holds one from a row's first half and one from its second."""
+        call, width = self.table.call, codes.shape[1]
+        first, second = np.hsplit(np.pad(codes, ((0, 0), (0, width % 2))), 2)
+        pairs = self._rows(first * 16 + (second + 8), ids)
+        high = call("torch.floor", call("torch.mul", pairs, 1 / 16))
+        low = call("torch.sub", call("torch.sub", pairs, call("torch.mul", high, 16.0)), 8.0)
+        return call("torch.narrow", call("torch.cat", [high, low], last_axis), last_axis, 0, width)
+
     def _lookup(self, node: Node) -> Ref:
         call, ids, (codes, scales) = self.table.call, self._value(node.operand("ids")), self._codes(node)
-        rows = self._to(call("operator.getitem", self._tensor(codes), ids), _FLOAT)
-        scale = call("operator.getitem", self._tensor(scales), ids)
+        format, last_axis = node.casts["weight"].format, self.graph.types[node.name].rank - 1
+        rows = self._nibbles(codes, ids, last_axis) if format.grid.bits <= 4 else self._rows(codes, ids)
+        if format.scales == BFLOAT16:
+            scale = self._rows(torch.tensor(scales, dtype=torch.bfloat16), ids)
+        else:
+            scale = call("operator.getitem", self._tensor(scales), ids)
         if scales.shape[1] > 1:
-            blocks = np.arange(codes.shape[1]) // (node.casts["weight"].format.block or 1)
-            scale = call("torch.index_select", scale, self.graph.types[node.name].rank - 1, self._tensor(blocks))
+            blocks = np.arange(codes.shape[1]) // (format.block or 1)
+            scale = call("torch.index_select", scale, last_axis, self._tensor(blocks))
         rows = call("torch.mul", rows, scale)
         return rows if node.optional("gain") is None else call("torch.mul", rows, self._operand(node, "gain"))
 
