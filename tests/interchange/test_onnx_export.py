@@ -85,6 +85,15 @@ def test_a_tied_table_is_stored_once_at_its_true_width(tmp_path, recipe, bits, k
     assert_same_bits(again.run(inputs), ours)
 
 
+def test_a_table_of_8_bit_floats_gives_a_valid_file(tmp_path):
+    inputs, path = {"input": np.arange(6).reshape(2, 3)}, tmp_path / "model.onnx"
+    recipe = octavo.Recipe("float", [{"family": "embedding", "weight": "float8_e4m3:channel"}])
+    model = octavo.compile(torch.nn.Embedding(20, 8), inputs, recipe=recipe)
+    model.export(path, to="onnx", quiet=True)
+    onnx.checker.check_model(path, full_check=True)
+    assert_close(in_runtime(path, inputs)[0][0], model.run(inputs)["output"])
+
+
 class Reshaping(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -63,6 +63,11 @@ def stored_matrix(graph: Graph, name: str, cast: Cast) -> Matrix | None:
     return Matrix(elements, scale, zero_point, dtype, cast.format.block)
 
 
+def can_gather(table: Matrix) -> bool:
+    """Whether rows can be looked up in its own type. Gather takes no 8-bit floats."""
+    return table.dtype.is_integer() or is_half(table.dtype)
+
+
 class CastWriter:
     def __init__(self, document: Document, graph: Graph) -> None:
         self._document, self._graph, self.emit = document, graph, document.emit

@@ -16,7 +16,7 @@ from octavo.graph.ops.windows import as_filters
 from octavo.graph.uncasting import bias_of, stored_values
 from octavo.interop.onnx import metadata as keys
 from octavo.interop.onnx.exporter import layers
-from octavo.interop.onnx.exporter.casts import CastWriter, Matrix, stored_matrix
+from octavo.interop.onnx.exporter.casts import CastWriter, Matrix, can_gather, stored_matrix
 from octavo.interop.onnx.exporter.document import Document, element_type, typed
 from octavo.interop.onnx.exporter.operators import OPERATORS
 from octavo.interop.output_casts import is_integer_layer
@@ -65,7 +65,7 @@ class _Writer:
         document.stand_for(node.origin.module or node.name, node.origin)
         if node.has(Trait.GEMM) and node.weight in self.graph.stored:
             result = self._convolution(node) if node.has(Trait.WINDOWED) else self._linear(node)
-        elif node.op == "embedding" and (table := self._dense_matrix(node)):
+        elif node.op == "embedding" and (table := self._dense_matrix(node)) and can_gather(table):
             result = self._casts.lookup(node.weight, table, self.value(node.operand("ids")))
             result = document.emit("Mul", result, self._operand(node, "gain")) if node.optional("gain") else result
         else:
