@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from octavo.formats import BFLOAT16, FLOAT16
+from octavo.formats import BFLOAT16, FLOAT16, Scaled
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
 from octavo.graph.ir import Array, Graph, Node, Trait, op_of
@@ -108,7 +108,7 @@ class _Writer(Writer):
         call, ids, (codes, scales) = self.table.call, self._value(node.operand("ids")), self._codes(node)
         format, last_axis = node.casts["weight"].format, self.graph.types[node.name].rank - 1
         rows = self._nibbles(codes, ids, last_axis) if format.grid.bits <= 4 else self._rows(codes, ids)
-        if format.scales == BFLOAT16:
+        if isinstance(format, Scaled) and format.scales == BFLOAT16:
             scale = self._rows(torch.tensor(scales, dtype=torch.bfloat16), ids)
         else:
             scale = call("operator.getitem", self._tensor(scales), ids)

@@ -76,8 +76,8 @@ def _convolve_real_tokens(builder: Builder, conv: Node, packing: Packing) -> Nod
     needed = packing.mask
     for start, count in packing.pinned:
         places = builder.range(builder.shape(needed)[1], -start)
-        is_pinned = builder.apply("and", builder.apply("less", -1, places), builder.apply("less", places, count))
-        needed = builder.apply("or", needed, is_pinned)
+        bounds = builder.apply("less", -1, places), builder.apply("less", places, builder.size_value(count))
+        needed = builder.apply("or", needed, builder.apply("and", *bounds))
     return conv.with_operands(input=builder.apply("where", _for_each_channel(builder, needed), conv.input, 0.0))
 
 
