@@ -61,10 +61,6 @@ def evaluate(
 
 def interpret(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The graph's outputs, for inputs that already have its dtypes and shapes."""
-    symbols = {
-        name: length
-        for input_name, array in inputs.items()
-        for size, length in zip(graph.inputs[input_name].type.shape, array.shape, strict=True)
-        if (name := sizes.symbol_name(size))
-    }
+    sources = sizes.sources_of({name: graph.inputs[name].type.shape for name in inputs})
+    symbols = {name: source.solve(inputs[source.tensor].shape[source.axis]) for name, source in sources.items()}
     return dict(zip(graph.outputs, evaluate(graph, graph.outputs.values(), inputs, symbols), strict=True))

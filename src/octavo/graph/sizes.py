@@ -13,7 +13,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -117,6 +117,38 @@ def symbol_name(size: Size) -> str | None:
         case (((str(name),), 1),):
             return name
     return None
+
+
+class SizeSource(NamedTuple):
+    """An axis that says how large a symbol is: its length is `times * symbol + offset`."""
+
+    tensor: str
+    axis: int
+    times: int
+    offset: int
+
+    def solve(self, length: int) -> int:
+        return (length - self.offset) // self.times
+
+
+def linear_parts(size: Size) -> tuple[str, int, int] | None:
+    """The symbol, its positive factor and the offset, if the size is `times * symbol + offset`."""
+    match _terms(size):
+        case (((str(name),), times),) if times > 0:
+            return name, times, 0
+        case (((str(name),), times), ((), offset)) if times > 0:
+            return name, times, offset
+    return None
+
+
+def sources_of(shapes: Mapping[str, Shape]) -> dict[str, SizeSource]:
+    """Where to read each symbol among these tensors: the first axis that is the bare symbol, or else linear in it."""
+    axes = [(tensor, axis, size) for tensor, shape in shapes.items() for axis, size in enumerate(shape)]
+    sources: dict[str, SizeSource] = {}
+    for tensor, axis, size in sorted(axes, key=lambda entry: symbol_name(entry[2]) is None):
+        if parts := linear_parts(size):
+            sources.setdefault(parts[0], SizeSource(tensor, axis, *parts[1:]))
+    return sources
 
 
 def apply(function: str, left: Size, right: Size) -> Size:

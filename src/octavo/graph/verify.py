@@ -114,9 +114,7 @@ def infer_types(graph: Graph) -> dict[str, Type]:
     """Checks the whole graph, and returns the type of every value."""
     limits.check(len(graph.nodes), limits.NODES, "the graph", "nodes")
     types = {name: spec.type for name, spec in graph.inputs.items()}
-    bound = {
-        sizes.symbol_name(size) for name, kind in types.items() if name not in graph.extra_inputs for size in kind.shape
-    }
+    bound = sizes.sources_of({name: kind.shape for name, kind in types.items() if name not in graph.extra_inputs})
     for name, allowed in graph.limits.items():
         expect(name in bound, f"no input has the size {name!r}")
         expect(

@@ -11,6 +11,7 @@ import numpy as np
 from octavo.errors import OctavoError, first_line, unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Graph
+from octavo.graph.patterns import call, match, number_in
 from octavo.support import limits
 from octavo.support.arrays import as_numpy
 
@@ -37,6 +38,17 @@ def value_bounds(graph: Graph) -> dict[str, tuple[int, int]]:
     return bounds
 
 
+def sought_ids(graph: Graph) -> dict[str, int]:
+    """The id whose place the graph looks for in each row of an input, as BART's classifier does its end token's."""
+    sought = {}
+    for node in graph.nodes_of("reduce"):
+        found = match(graph, node.input, call("where", call("equal", "ids", "id"), "places", "nowhere"))
+        if found and found["ids"] in graph.inputs and any(user.op == "gather" for user in graph.users[node.name]):
+            number = number_in(graph, found["id"])
+            sought |= {} if number is None else {found["ids"]: int(number)}
+    return sought
+
+
 def made_up_inputs(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Array]:
     """Random inputs of these sizes, with no padding."""
     random = np.random.default_rng(0)
@@ -53,6 +65,9 @@ def made_up_inputs(graph: Graph, symbols: Mapping[str, int]) -> dict[str, Array]
         except (MemoryError, ValueError):
             raise OctavoError(f"an input of shape {shape} does not fit in memory") from None
         inputs[name] = np.asarray(values, spec.type.dtype)
+    for name, token in sought_ids(graph).items():
+        inputs[name][inputs[name] == token] = token == 0
+        inputs[name][..., -1:] = token
     return inputs
 
 
@@ -111,6 +126,11 @@ class Signature:
                     f"the input {name!r} has the id {array[tuple(place)]} at {place}, outside the model's "
                     f"vocabulary of {end} (0 to {end - 1}). Are the ids from this model's tokenizer?"
                 )
+        for name, token in sought_ids(self._graph).items():
+            if (lacking := np.flatnonzero(~(arrays[self._names.index(name)] == token).any(axis=-1))).size:
+                raise OctavoError(
+                    f"row {lacking[0]} of the input {name!r} lacks the id {token}, whose place the model reads"
+                )
 
     def _by_name(self, inputs: Any) -> Mapping[str, Any]:
         if isinstance(inputs, Mapping):
@@ -133,15 +153,12 @@ class Signature:
             for (name, _, spec), shape in zip(self._specs, shapes, strict=True)
             if shape is not None
         ]
-        symbols: dict[str, int] = {}
         for name, kind, shape in present:
             if len(shape) != kind.rank:
                 raise OctavoError(f"the input {name!r} has shape {list(shape)}, but the model takes {kind}")
-            for size, length in zip(kind.shape, shape, strict=True):
-                symbol = sizes.symbol_name(size)
-                if symbol is not None and symbol not in symbols:
-                    symbols[symbol] = length
-                    self._check_limits(name, symbol, length)
+        given = {name: shape for name, _, shape in present}
+        sources = sizes.sources_of({name: kind.shape for name, kind, _ in present})
+        symbols = {symbol: self._read_size(symbol, source, given[source.tensor]) for symbol, source in sources.items()}
         needed = sizes.symbols_in(tuple(kind.shape for kind in graph.types.values()))
         if unbound := needed - symbols.keys():
             raise OctavoError(f"none of the inputs that were given says how large {min(unbound)!r} is")
@@ -175,13 +192,20 @@ class Signature:
             ),
         )
 
-    def _check_limits(self, name: str, symbol: str, length: int) -> None:
-        allowed = self._graph.limits[symbol]
+    def _read_size(self, symbol: str, source: sizes.SizeSource, shape: tuple[int, ...]) -> int:
+        """A symbol's value in an input of this shape, which must be within its limits."""
+        name, allowed, length = source.tensor, self._graph.limits[symbol], source.solve(shape[source.axis])
+        if (below := length * source.times + source.offset) != shape[source.axis]:
+            raise OctavoError(
+                f"the input {name!r} has shape {list(shape)}, but the model takes {self._graph.inputs[name].type}, "
+                f"so axis {source.axis} goes in steps of {source.times}. Make it {below + source.times}, for example."
+            )
         found = f"the input {name!r} has " + (f"{length} tokens" if symbol == "tokens" else f"{symbol} = {length}")
         if length < allowed.least:
             raise OctavoError(f"{found}, but the model needs at least {allowed.least}")
         if allowed.most is not None and length > allowed.most:
             raise OctavoError(f"{found}, but the model takes at most {allowed.most}. Truncate or split the input.")
+        return length
 
 
 def _check_zeros_and_ones(name: str, array: Array) -> None:

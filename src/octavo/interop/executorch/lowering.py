@@ -47,10 +47,7 @@ def lower(graph: Graph, limits: Mapping[str, int]) -> Lowered:
         torch.zeros([sizes.evaluate(size, example) for size in kind.shape], dtype=getattr(torch, kind.dtype))
         for kind in kinds
     )
-    shapes = tuple(
-        {axis: dims[name] for axis, size in enumerate(kind.shape) if (name := sizes.symbol_name(size) or "") in dims}
-        for kind in kinds
-    )
+    shapes = tuple({axis: _as_dim(size, dims) for axis, size in enumerate(kind.shape)} for kind in kinds)
 
     table = to_table(graph)
     module, paths = to_graph_module(table), {row.name: row.module for row in table.rows}
@@ -78,6 +75,15 @@ def lower(graph: Graph, limits: Mapping[str, int]) -> Lowered:
     except Exception as error:
         raise OctavoError(f"ExecuTorch cannot lower this model: {first_line(error)}") from error
     return Lowered(data, planned, dict(sorted(found.items())), layers, portable)
+
+
+def _as_dim(size: sizes.Size, dims: dict[str, Any]) -> Any:
+    """A size as `torch.export` declares it, or None if it is fixed."""
+    name, times, offset = sizes.linear_parts(size) or ("", 1, 0)
+    if name not in dims:
+        return None
+    dim = dims[name] if times == 1 else times * dims[name]
+    return dim + offset if offset else dim
 
 
 def _calls(module: Any) -> list[Any]:

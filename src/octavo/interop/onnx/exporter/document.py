@@ -136,12 +136,11 @@ class Document:
             return self.floor_divide(left, right)
         return self.emit(_SIZE_FUNCTIONS[function], left, right)
 
-    def _symbol(self, symbol_name: str) -> Any:
-        symbol = sizes.symbol(symbol_name)
-        name, shape = next(
-            (name, spec.type.shape) for name, spec in self._source.inputs.items() if symbol in spec.type.shape
-        )
-        return self.emit("Shape", self.inputs[name], start=shape.index(symbol), end=shape.index(symbol) + 1)
+    def _symbol(self, name: str) -> Any:
+        source = sizes.sources_of({name: spec.type.shape for name, spec in self._source.inputs.items()})[name]
+        length = self.emit("Shape", self.inputs[source.tensor], start=source.axis, end=source.axis + 1)
+        length = self.emit("Sub", length, [source.offset]) if source.offset else length
+        return length if source.times == 1 else self.emit("Div", length, [source.times])
 
     def floor_divide(self, left: Any, right: Any) -> Any:
         """Integer division that rounds down. Div truncates, and Mod takes the divisor's sign."""

@@ -161,9 +161,10 @@ class Writer:
     def _symbol(self, symbol: str) -> Ref:
         if f"<{symbol}>" not in self.values:
             by_need = sorted(self.graph.inputs.items(), key=lambda entry: entry[1].default is not None)
-            name, spec = next(entry for entry in by_need if sizes.symbol(symbol) in entry[1].type.shape)
-            axis = spec.type.shape.index(sizes.symbol(symbol))
-            self.values[f"<{symbol}>"] = self.table.add("call_method", "size", self._value(name), axis, name=symbol)
+            name, axis, times, offset = sizes.sources_of({name: spec.type.shape for name, spec in by_need})[symbol]
+            length = self.table.add("call_method", "size", self._value(name), axis, name=symbol)
+            length = self.table.call("operator.sub", length, offset) if offset else length
+            self.values[f"<{symbol}>"] = length if times == 1 else self.table.call("operator.floordiv", length, times)
         return self.values[f"<{symbol}>"]
 
     def _attribute(self, value: Any) -> Any:

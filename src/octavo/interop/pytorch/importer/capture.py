@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +11,21 @@ from torch.utils import _pytree as pytree
 
 from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
-from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Type
-from octavo.interop.pytorch.importer.size_checks import DeclaredAxis, resized, with_checked_limits
+from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Limits, Type
+from octavo.interop.pytorch.importer.size_checks import resized, with_checked_limits
 from octavo.interop.pytorch.importer.stand_ins import plain_attention, without_unrolling
-from octavo.interop.pytorch.importer.symbols import Symbols, name_symbols, user_placeholders
+from octavo.interop.pytorch.importer.symbols import Symbols, name_symbols, root_limits, user_placeholders
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.interop.pytorch.importer.translate import translate
 from octavo.interop.pytorch.origins import TOKEN_INPUTS
 from octavo.support.quiet import quiet
+
+
+class DeclaredAxis(NamedTuple):
+    """What the caller said of a dynamic axis."""
+
+    name: str | None = None
+    limits: Limits = Limits()
 
 
 def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -> Graph:
@@ -55,11 +62,10 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
     names = list(example)
     chosen = {(names.index(owner), axis): spec.name for (owner, axis), spec in axes.items() if spec.name}
     graph, symbols = graph_of(program, example, list(outputs), chosen)
-    declared = {
-        symbols.axes[key]: spec
-        for (owner, axis), spec in axes.items()
-        if (key := (names.index(owner), axis)) in symbols.axes
-    }
+    declared = {}
+    for (owner, axis), spec in axes.items():
+        size = symbols.axes.get((names.index(owner), axis), 0)
+        declared |= dict.fromkeys(sizes.symbols_in(size), root_limits(size, spec.limits))
     return with_checked_limits(graph, model, example, symbols, declared)
 
 
@@ -68,12 +74,23 @@ def graph_of(
 ) -> tuple[Graph, Symbols]:
     """Translates a program, and gives its symbols too. `chosen` are the names that the caller gave to axes."""
     symbols = name_symbols(program, list(example), chosen)
-    inputs = {
-        name: _describe_input(name, array, symbols.shape(node.meta["val"]))
-        for (name, array), node in zip(example.items(), user_placeholders(program), strict=True)
-    }
-    with quiet():
-        return translate(program, symbols, inputs, outputs), symbols
+
+    def translated(symbols: Symbols) -> tuple[Graph, Symbols]:
+        inputs = {}
+        for (name, array), node in zip(example.items(), user_placeholders(program), strict=True):
+            try:
+                inputs[name] = _describe_input(name, array, symbols.shape(node.meta["val"]))
+            except OctavoError as error:
+                raise OctavoError(f"the input {name!r} is traced {error}") from None
+        with quiet():
+            return translate(program, symbols, inputs, outputs), symbols
+
+    try:
+        return translated(symbols)
+    except OctavoError:
+        if (in_steps := symbols.in_steps()) is None:
+            raise
+    return translated(in_steps)
 
 
 def _default_axes(example: Mapping[str, Array], text: bool) -> dict[tuple[str, int], DeclaredAxis]:
@@ -100,13 +117,16 @@ def _declared_axes(model: TorchModel, dynamic_shapes: Any) -> dict[tuple[str, in
         for axis, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
             fixed = dim is None or isinstance(dim, int) or getattr(getattr(dim, "type", None), "name", "") == "STATIC"
             if not fixed and isinstance(axis, int) and axis < model.example[name].ndim:
-                label, most = getattr(dim, "__name__", ""), getattr(dim, "max", None)
-                axes[name, axis] = DeclaredAxis(
-                    label if label.isidentifier() else None,
-                    int(getattr(dim, "min", None) or 1),
-                    int(most) if most is not None and most < 2**62 else None,
-                )
+                axes[name, axis] = _declared_axis(dim)
     return axes
+
+
+def _declared_axis(dim: Any) -> DeclaredAxis:
+    """What a Dim says. One that is derived, as `2 * Dim("h")` is, has its root's name."""
+    root, derive = getattr(dim, "root", dim), getattr(dim, "fn", int)
+    label, least, most = (getattr(root, field, None) for field in ("__name__", "min", "max"))
+    limits = Limits(max(1, derive(int(least or 1))), derive(int(most)) if most is not None and most < 2**62 else None)
+    return DeclaredAxis(label if label and label.isidentifier() else None, limits)
 
 
 def _describe_input(name: str, example: Array, shape: sizes.Shape) -> Input:

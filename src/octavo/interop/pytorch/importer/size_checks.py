@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,15 +18,6 @@ from octavo.interop.pytorch.importer.torch_model import TorchModel
 _LONG = 512  # a limit of this size or more is no surprise to a caller
 
 
-@dataclass(frozen=True)
-class DeclaredAxis:
-    """What the caller said of a dynamic axis."""
-
-    name: str | None = None
-    least: int = 1
-    most: int | None = None
-
-
 def resized(array: Array, lengths: Mapping[int, int]) -> Array:
     for axis, length in lengths.items():
         array = np.take(array, np.arange(length), axis, mode="wrap")
@@ -38,14 +29,12 @@ def with_checked_limits(
     model: TorchModel,
     example: Mapping[str, Array],
     symbols: Symbols,
-    declared: Mapping[str, DeclaredAxis],
+    declared: Mapping[str, Limits],
 ) -> Graph:
     """Sets the graph's size limits by running the module wherever the trace may not hold. A branch is refused."""
-    limits = {
-        name: Limits(declared.get(name, DeclaredAxis()).least, traced.most) for name, traced in symbols.limits.items()
-    }
+    limits = {name: Limits(declared.get(name, Limits()).least, traced.most) for name, traced in symbols.limits.items()}
     for name, size in symbols.doubtful_sizes():
-        allowed, traced = declared.get(name, DeclaredAxis()), symbols.limits[name]
+        allowed, traced = declared.get(name, Limits()), symbols.limits[name]
         if size < allowed.least or size > (allowed.most or size):
             continue
         lengths = {**symbols.example, name: size}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 
 from octavo.errors import OctavoError
@@ -19,6 +20,7 @@ from octavo.graph.sizes import Shape, Size
 from octavo.interop.pytorch.origins import TOKEN_INPUTS
 
 _LARGEST_SIZE = 2**62
+_LONGEST_STEP = 256
 _FINEST_FRACTION = 2**16
 _LARGEST_NAMED_SIZE = 2**16  # a number in a guard is searched too
 _SEARCHED_SIZES = [*range(2, 130), *(2**power + offset for power in range(8, 13) for offset in (0, 1))]
@@ -55,8 +57,8 @@ _OPERATIONS: dict[str, Callable[[Size, Size], Size]] = {
 class Symbols:
     """A program's symbolic sizes under our names, with their limits and the guards of its trace."""
 
-    axes: Mapping[tuple[int, int], str]  # each dynamic axis's name, by input and axis
-    names: Mapping[Any, str]  # by SymPy's symbol
+    axes: Mapping[tuple[int, int], Size]  # each dynamic axis's size, by input and axis
+    names: Mapping[Any, Size]  # by SymPy's symbol
     example: Mapping[str, int]  # each name's traced size
     limits: dict[str, Limits]
     guards: Sequence[Any]
@@ -64,12 +66,11 @@ class Symbols:
     def for_program(self, program: Any) -> Symbols:
         """The same names for a program that was traced again, which may have new symbols."""
         tensors = [node.meta["val"] for node in user_placeholders(program)]
-        names = {
-            tensors[index].shape[axis].node.expr: name
-            for (index, axis), name in self.axes.items()
-            if isinstance(tensors[index].shape[axis], torch.SymInt)
-        }
-        return replace(self, names={**self.names, **names})
+        names = dict(self.names)
+        for (index, axis), size in self.axes.items():
+            if parts := _linear_parts(tensors[index].shape[axis]):
+                names[parts[0]] = sizes.apply("floordiv", size - parts[2], parts[1])
+        return replace(self, names=names)
 
     def shape(self, tensor: Any) -> Shape:
         return tuple(map(self.size, tensor.shape))
@@ -82,7 +83,7 @@ class Symbols:
         if expression.is_Integer:
             return int(expression)
         if expression in self.names:
-            return sizes.symbol(self.names[expression])
+            return self.names[expression]
         if kind in ("Pow", "PowByNatural") and expression.args[1].is_Integer and expression.args[1] >= 0:
             return sizes.product([self._read(expression.args[0])] * int(expression.args[1]))
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
@@ -96,7 +97,11 @@ class Symbols:
             return functools.reduce(functools.partial(self._extreme, kind.lower()), map(self._read, expression.args))
         if kind in _OPERATIONS:
             return functools.reduce(_OPERATIONS[kind], map(self._read, expression.args))
-        raise OctavoError(f"with a size ({expression}) that does not follow from the sizes of the inputs")
+        if not expression.free_symbols <= self.names.keys():
+            raise OctavoError("with a size that depends on the data")
+        named = {symbol: type(symbol)(str(self.names[symbol])) for symbol in expression.free_symbols}
+        with sympy.evaluate(False):
+            raise OctavoError(f"with a size that Octavo cannot compute: {expression.xreplace(named)}")
 
     def _extreme(self, function: str, left: Size, right: Size) -> Size:
         """A min or max, simplified if one side wins at every allowed size, so that equal sizes are spelled alike."""
@@ -144,13 +149,46 @@ class Symbols:
                 yield name, size
 
     def _holds(self, guard: Any, name: str, size: int) -> bool:
-        if name not in {self.names.get(symbol) for symbol in guard.free_symbols}:
+        if name not in sizes.symbols_in(tuple(map(self.names.get, guard.free_symbols))):
             return True
         values = {**self.example, name: size}
         try:
-            return bool(guard.xreplace({symbol: values[self.names[symbol]] for symbol in guard.free_symbols}))
+            return bool(guard.xreplace({s: sizes.evaluate(self.names[s], values) for s in guard.free_symbols}))
         except (KeyError, TypeError, ZeroDivisionError):
             return True
+
+    def in_steps(self) -> Symbols | None:
+        """The same, with each size whose guards hold only at every nth length as a multiple of n, if there is one.
+
+        A U-Net's halves fit together only at such lengths, which is then plain to see: `2 * (4*h // 2)` is `4*h`.
+        """
+        equations = [guard for guard in self.guards if isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1]
+        stepped: dict[Size, Size] = {}
+        example, limits = dict(self.example), dict(self.limits)
+        for name, traced in self.example.items():
+            lengths = range(traced + 1, traced + _LONGEST_STEP + 1)
+            following = next((n for n in lengths if all(self._holds(guard, name, n) for guard in equations)), traced)
+            if (step := following - traced) > 1 and name not in ("batch", "tokens"):
+                size = stepped[sizes.symbol(name)] = step * sizes.symbol(name) - -traced % step
+                example[name], limits[name] = -(-traced // step), root_limits(size, limits[name])
+        axes = {place: stepped.get(size, size) for place, size in self.axes.items()}
+        names = {symbol: stepped.get(size, size) for symbol, size in self.names.items()}
+        return Symbols(axes, names, example, limits, self.guards) if stepped else None
+
+
+def root_limits(size: Size, limits: Limits) -> Limits:
+    """The limits of a symbol, from those of a size that is linear in it."""
+    _, times, offset = sizes.linear_parts(size) or ("", 1, 0)
+    return Limits(max(1, -((offset - limits.least) // times)), limits.most and (limits.most - offset) // times)
+
+
+def _linear_parts(length: Any) -> tuple[Any, int, int] | None:
+    """SymPy's symbol, its factor and the offset, if a traced size is `times * symbol + offset`."""
+    if not isinstance(length, torch.SymInt):
+        return None
+    offset, rest = length.node.expr.as_coeff_Add()
+    times, symbol = rest.as_coeff_Mul()
+    return (symbol, int(times), int(offset)) if symbol.is_Symbol and times.is_Integer and times > 0 else None
 
 
 def name_symbols(program: Any, input_names: Sequence[str], chosen: Mapping[tuple[int, int], str]) -> Symbols:
@@ -160,22 +198,23 @@ def name_symbols(program: Any, input_names: Sequence[str], chosen: Mapping[tuple
     token axes of a text model's inputs.
     """
     names: dict[Any, str] = {}
-    axes: dict[tuple[int, int], str] = {}
+    axes: dict[tuple[int, int], Size] = {}
     example: dict[str, int] = {}
     limits: dict[str, Limits] = {}
     environment = None
     tensors = [node.meta["val"] for node in user_placeholders(program)]
-    for index, axis in itertools.chain.from_iterable(((i, a) for a in range(t.dim())) for i, t in enumerate(tensors)):
-        length = tensors[index].shape[axis]
-        if not isinstance(length, torch.SymInt) or not length.node.expr.is_Symbol:
-            continue
-        symbol, hint, environment = length.node.expr, length.node.hint, length.node.shape_env
+    lengths = {(index, axis): length for index, x in enumerate(tensors) for axis, length in enumerate(x.shape)}
+    dynamic = {place: parts for place, length in lengths.items() if (parts := _linear_parts(length))}
+    # An axis that is a bare symbol names it, before any that is derived from it.
+    for (index, axis), (symbol, times, offset) in sorted(dynamic.items(), key=lambda entry: entry[1][1:] != (1, 0)):
+        node = lengths[index, axis].node
+        hint, environment = (node.hint - offset) // times, node.shape_env
         usual = "batch" if axis == 0 else "tokens" if axis == 1 and input_names[index] in TOKEN_INPUTS else None
-        name = chosen.get((index, axis), usual)
+        name = chosen.get((index, axis), usual if (times, offset) == (1, 0) else None)
         if name is None or example.get(name, hint) != hint:
             name = f"{''.join(c if c.isalnum() else '_' for c in input_names[index])}_{axis}"
-        name = axes[index, axis] = names.setdefault(symbol, name)
-        example[name] = hint
+        name = names.setdefault(symbol, name)
+        axes[index, axis], example[name] = times * sizes.symbol(name) + offset, hint
         bounds, known = program.range_constraints[symbol], limits.get(name, Limits())
         mosts = [int(most) for most in (bounds.upper, known.most) if most is not None and most < 2**62]
         limits[name] = Limits(max(known.least, int(bounds.lower)), min(mosts, default=None))
@@ -184,4 +223,4 @@ def name_symbols(program: Any, input_names: Sequence[str], chosen: Mapping[tuple
     if environment is not None:
         asserts = itertools.chain.from_iterable(environment.deferred_runtime_asserts.values())
         guards = list({environment.replace(guard.expr) for guard in (*environment.guards, *asserts)})
-    return Symbols(axes, names, example, limits, guards)
+    return Symbols(axes, {symbol: sizes.symbol(name) for symbol, name in names.items()}, example, limits, guards)

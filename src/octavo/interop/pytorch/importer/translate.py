@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,11 +15,11 @@ from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Input, Origin, Type
 from octavo.graph.ops.record import expect
-from octavo.interop.pytorch.importer.aten import Handler
 from octavo.interop.pytorch.importer.aten.registry import as_value
 from octavo.interop.pytorch.importer.decomposing import handler_of, in_known_operators
 from octavo.interop.pytorch.importer.dtypes import dtype_name, narrowed, narrowed_arguments, to_numpy
 from octavo.interop.pytorch.importer.pt2e import Dequantizer, is_dequantize
+from octavo.interop.pytorch.importer.selections import UNKNOWN_SIZE, Selection, involves_selection, translate_selection
 from octavo.interop.pytorch.importer.symbols import Symbols, user_placeholders
 from octavo.interop.pytorch.origins import source_line
 from octavo.interop.quantized import with_coded_weights
@@ -89,7 +90,10 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
                 by_storage[key] = builder.constant(to_numpy(tensor), stored[node.name])
             return by_storage[key]
         if _is_size(node):
-            return symbols.size(value)
+            try:
+                return symbols.size(value)
+            except OctavoError as error:
+                raise _unsupported(node, _origin(node), f" in this form ({error})") from None
         if isinstance(value, torch.SymFloat) and node.target in _ON_NUMBERS:
             operands = torch.fx.node.map_arg(node.args, values.__getitem__)
             return builder.apply(_ON_NUMBERS[node.target], *(as_value(builder, x, "float32") for x in operands))
@@ -101,14 +105,19 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
                 raise _unsupported(source, _origin(source), f" where its result number {index + 1} is used")
             return values[source][index]
         handler, origin = handler_of(node.target), _origin(node)
-        if handler is None and not is_dequantize(node):
+        if handler is None and not is_dequantize(node) and node.target is not torch.ops.aten.masked_select.default:
             raise _unsupported(node, origin)
 
         def build() -> Any:
-            if handler is None:
+            if is_dequantize(node):
                 return pt2e.translate(node, values.__getitem__)
             arguments, options = torch.fx.node.map_arg((narrowed_arguments(node), node.kwargs), values.__getitem__)
-            return _call(handler, builder, node, type_of(value), arguments, options)
+            call = functools.partial(_call, builder, node, options)
+            if involves_selection(builder, node, arguments):
+                return translate_selection(builder, node, arguments, options, call)
+            has_selection = any(isinstance(values[operand], Selection) for operand in node.all_input_nodes)
+            expect(not has_selection, UNKNOWN_SIZE)
+            return call(type_of(value), arguments)
 
         try:
             return builder.compose(builder.fresh_name(node.name), origin, build)
@@ -121,15 +130,15 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
             if node.op == "call_function" and any(operand.op == "get_attr" for operand in node.all_input_nodes):
                 raise _unsupported(node, _origin(node))
             values[node] = translate_node(node)
+    if unsized := next((node for node in results if isinstance(values[node], Selection)), None):
+        raise _unsupported(unsized, _origin(unsized), " as an output, whose size would depend on the data")
     stacks = [node.meta.get("nn_module_stack") or {} for node in program.graph.nodes]
     classes = {path: str(kind) for stack in stacks for path, kind in stack.values()}
     graph = builder.graph(dict(zip(output_names, map(values.__getitem__, results), strict=True)))
     return with_coded_weights(replace(graph, module_classes=classes), pt2e.coded)
 
 
-def _call(
-    handler: Handler, b: Builder, node: Any, out: Any, arguments: Sequence[Any], options: Mapping[str, Any]
-) -> Any:
+def _call(b: Builder, node: Any, options: Mapping[str, Any], out: Any, arguments: Sequence[Any]) -> Any:
     """A handler's results, as the types that PyTorch gives them. Along an axis, a 0-d tensor is a vector of one."""
     parameters, given = node.target._schema.arguments, out
     if "as_strided" in str(node.target):
@@ -143,6 +152,8 @@ def _call(
     def finished(result: str, kind: Type, traced: Any) -> str:
         return narrowed(b, b.reshape(result, kind.shape) if kind.rank == 0 else result, traced.dtype)
 
+    handler = handler_of(node.target)
+    assert handler is not None
     results = handler(b, given, *arguments, **options)
     if isinstance(out, list):
         return list(map(finished, results, out, node.meta["val"]))

@@ -8,7 +8,7 @@ from typing import Any
 from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
-from octavo.graph.ops.record import expect, resized
+from octavo.graph.ops.record import resized
 from octavo.graph.sizes import Size
 from octavo.interop.pytorch.importer.aten.registry import along, axis_of, count_from, handles
 
@@ -160,7 +160,6 @@ def _select_scatter(b: Builder, out: Type, x: str, part: str, dim: int, index: S
 def _index(b: Builder, out: Type, x: str, indices: list[str | None]) -> str:
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
-    expect(all(b.dtype(index) == "int64" for index in given), "with a boolean index")
     if axes == list(range(axes[0], axes[-1] + 1)):
         return b.emit("gather", x, *given, axis=axes[0])
     # Indices that are apart put their axes first.
