@@ -223,7 +223,7 @@ const Family kFamilies[] = {
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"lookups", lookups, 0x8F82E0E7FE424426},
-    {"scatters", scatters, 0x0},
+    {"scatters", scatters, 0xCF18A62B3EE329C6},
 };
 
 bool gives_the_pinned_bits(const Kernels& kernels) {

@@ -1,3 +1,4 @@
+import math
 import operator
 
 import pytest
@@ -27,7 +28,9 @@ def combined(children):
         children,
     )
     divided = st.builds(lambda a, by: (sizes.apply("floordiv", a[0], by), a[1] // by), children, st.integers(1, 4))
-    return arithmetic | extremes | divided
+    factors = st.sampled_from([0.7, 1.5, -1.1])
+    scaled = st.builds(lambda a, by: (sizes.scale(a[0], by), math.floor(a[1] * by)), children, factors)
+    return arithmetic | extremes | divided | scaled
 
 
 @given(st.recursive(LEAVES, combined, max_leaves=6))

@@ -35,7 +35,13 @@ def ignores_segments(model: Any) -> bool:
 def made_up_example(model: Any, image: Preparation | None) -> dict[str, Any]:
     name, config, random = model.main_input_name, model.config, torch.Generator().manual_seed(0)
     if name == "input_ids":
-        return {name: torch.arange(5, 19).reshape(2, 7) % model.get_input_embeddings().weight.shape[0]}
+        vocabulary, end = model.get_input_embeddings().weight.shape[0], getattr(config, "eos_token_id", None)
+        ids = torch.arange(5, 19).reshape(2, 7) % vocabulary
+        if isinstance(end, int) and 0 <= end < vocabulary:
+            # BART's classifier needs one end token in each row. It comes first, to stay when the example is cut short.
+            ids[ids == end] = (end + 1) % vocabulary
+            ids[:, 0] = end
+        return {name: ids}
     if name == "pixel_values":
         size = np.broadcast_to(getattr(config, "image_size", None) or _USUAL_IMAGE_SIZE, 2).tolist()
         return {name: torch.randn(2, *(image.shape if image else (image_channels(config), *size)), generator=random)}

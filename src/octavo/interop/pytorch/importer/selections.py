@@ -23,6 +23,7 @@ from octavo.interop.pytorch.importer.aten.registry import along, count_from
 from octavo.interop.pytorch.importer.dtypes import dtype_name
 
 UNKNOWN_SIZE = "on a boolean selection, whose size depends on the data"
+_WHOLE_SLICE = ((None, 0), (None, 2**63 - 1), (1,))  # the starts, ends and step with which `:` is traced
 _BY_ITEM = ("linear", "layer_norm", "_to_copy", "to", "alias", "detach", "dropout")  # beside the pointwise operators
 
 
@@ -62,6 +63,8 @@ def translate_selection(
     if torch.Tag.pointwise in node.target.tags or name in _BY_ITEM:
         return _item_by_item(b, node, arguments, call)
     expect(isinstance(first, Selection), UNKNOWN_SIZE)
+    if name == "slice" and all(bound in whole for bound, whole in zip(rest[1:], _WHOLE_SLICE, strict=False)):
+        return first
     if name in ("sum", "mean") and not first.by_row:
         return _reduced(b, name, replace(first, whole=b.convert(first.whole, dtype)), *rest, **options)
     if name in ("view", "reshape", "_unsafe_view") and b.types[first.mask].rank == 2:

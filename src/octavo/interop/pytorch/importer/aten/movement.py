@@ -145,7 +145,11 @@ def _slice_scatter(
     if count in (0, length):
         return part if count == length else x
     first = _place(b, x, axis, start or 0)
-    places = count_from(b, -(max(first, 0) if isinstance(first, int) else first), length)
+    first = max(first, 0) if isinstance(first, int) else first
+    if not isinstance(count, int):  # it may then be empty, which a gather could not read
+        places = b.broadcast(along(b, b.range(count, first, step), axis, out.rank), b.shape(part))
+        return b.emit("scatter", x, places, part, axis=axis)
+    places = count_from(b, -first, length)
     sources = b.apply("minimum", b.apply("maximum", b.apply("floor_div", places, step), 0), b.size_value(count - 1))
     assigned = along(b, b.apply("equal", b.apply("mul", sources, step), places), axis, out.rank)
     return b.apply("where", assigned, part if count == 1 else b.emit("gather", part, sources, axis=axis), x)

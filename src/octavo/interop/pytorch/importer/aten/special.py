@@ -106,7 +106,7 @@ def _polygamma(b: Builder, out: Type, order: int, x: str) -> str:
     else:
         total = b.apply("sub", series, b.apply("log", z))
     for k in reversed(range(shift)):
-        term = b.apply("pow", b.apply("add", positive, k), -order - 1)
+        term = b.apply("pow", b.apply("add", positive, k) if k else positive, -order - 1)
         total = b.apply("add", total, b.apply("mul", term, math.factorial(order)))
     # Each derivative of the cotangent is a polynomial in it.
     derivative = Polynomial([0, math.pi])
