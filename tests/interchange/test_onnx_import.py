@@ -143,7 +143,7 @@ def test_operators(tmp_path, body, opset):
     ("body", "opset", "message"),
     [
         ("y = Det(x)", 18, "does not support the operator Det"),
-        ("y = Relu(x)", 9, "opset 9"),
+        ("y = Relu(x)", 5, "opset 5"),
         ("y = Add(x, z)", 18, "reads 'z'"),
     ],
 )

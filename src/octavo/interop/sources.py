@@ -59,8 +59,12 @@ def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
     with importing_extra("reading an ONNX model", "onnx"):
         from octavo.interop.onnx import importer as onnx
         from octavo.interop.onnx.judge import RuntimeJudge
-    graph, folder = onnx.read(path), path.absolute().parent
+    folder = path.absolute().parent
     folders = [folder, folder.parent] if folder.name == "onnx" else [folder]  # as on the hub
+    with_tokenizer = _with_tokenizer(folders)
+    is_fed_text = example is None and (options.tokenizer is not None or with_tokenizer)
+    first_position = onnx.first_position([*with_tokenizer, *folders][0]) if is_fed_text else None
+    graph = onnx.read(path, first_position)
     takes_text = options.tokenizer is not None or any(spec.type.dtype == "int64" for spec in graph.inputs.values())
     with_processor = [
         folder
@@ -72,8 +76,13 @@ def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
         imported, encode = _with_images(path.stem, graph, [*with_processor, *folders][0], options), None
     else:
         imported, encode = _with_text(path.stem, graph, folders if takes_text else [], options)
-    judge = RuntimeJudge(path, imported.graph, imported.settings.task if imported.settings else None, encode)
+    task = imported.settings.task if imported.settings else None
+    judge = RuntimeJudge(path, imported.graph, task, encode, first_position or 0)
     return replace(imported, example=example, judges=[judge], has_inner_casts=True)
+
+
+def _with_tokenizer(folders: Sequence[Path]) -> list[Path]:
+    return [folder for folder in folders if any((folder / file).is_file() for file in TOKENIZER_FILES)]
 
 
 def _with_images(name: str, graph: Graph, folder: Path, options: SourceOptions) -> Imported:
@@ -86,7 +95,7 @@ def _with_text(
     name: str, graph: Graph, folders: Sequence[Path], options: SourceOptions
 ) -> tuple[Imported, Encode | None]:
     """Adds text settings to a file's graph, from the tokenizer option or the first folder that has a tokenizer."""
-    with_tokenizer = [folder for folder in folders if any((folder / file).is_file() for file in TOKENIZER_FILES)]
+    with_tokenizer = _with_tokenizer(folders)
     if options.tokenizer is None and not with_tokenizer:
         options.refuse_text_options(name)
         return Imported(name, graph, None), None

@@ -30,7 +30,10 @@ class Plan:
         self._check_weights = check_weights
         self.signature = Signature(graph)
         self._threads, self._cpus, self._memory = threads, cpus, memory
-        self._has_images = any(graph.nodes_of("conv")) and graph.types[next(iter(graph.inputs))].dtype != "int64"
+        first_input = list(graph.inputs)[:1]
+        self._has_images = any(graph.nodes_of("conv")) and any(
+            graph.types[name].dtype != "int64" for name in first_input
+        )
         self._output_names = list(graph.outputs)
         self._output_dtypes = [np.dtype(graph.types[value].dtype) for value in graph.outputs.values()]
         self._batched = [spec.type.shape[:1] == (lowered.batch,) for spec in graph.inputs.values()]

@@ -22,7 +22,7 @@ import numpy as np
 
 from octavo.formats import INT8_CHANNEL, INT8_TOKEN, UINT8_TOKEN
 from octavo.graph.ir import Array, Cast, Following, Graph, Trait, Type
-from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_floats, op
+from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_floats, expect_same, op
 
 QUERY_KEY_VALUE = ("query", "key", "value")
 
@@ -65,13 +65,9 @@ def _infer(
     (batch, queries, width), (_batch, keys, value_width) = query.shape, value.shape
     expect(isinstance(width, int) and isinstance(value_width, int), f"{operands} have no fixed number of features")
     assert isinstance(width, int) and isinstance(value_width, int)
-    expect(
-        min(width, value_width) > 0
-        and width % heads == value_width % key_heads == 0
-        and key.shape == (batch, keys, width // heads * key_heads)
-        and value.shape[0] == batch,
-        f"{operands} do not fit {heads} heads",
-    )
+    unfit = f"{operands} do not fit {heads} heads"
+    expect(min(width, value_width) > 0 and width % heads == value_width % key_heads == 0, unfit)
+    expect_same((*key.shape, value.shape[0]), (batch, keys, width // heads * key_heads, batch), unfit)
     expect(key_mask in (None, Type("bool", (batch, keys))), f"the mask {key_mask} does not fit the keys {key}")
     scores = (batch, heads, queries, keys)
     expect(bias is None or (bias.rank == 4 and broadcast_shapes(bias.shape, scores) == scores), f"{bias} is no bias")

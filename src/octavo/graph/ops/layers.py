@@ -7,7 +7,16 @@ import numpy as np
 from octavo.errors import unknown
 from octavo.graph.ir import Array, Following, Trait, Type
 from octavo.graph.ops.movement import follow_other_axes
-from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_axis, expect_floats, op, resized
+from octavo.graph.ops.record import (
+    broadcast_axis,
+    broadcast_shapes,
+    expect,
+    expect_axis,
+    expect_floats,
+    expect_same,
+    op,
+    resized,
+)
 
 
 def _follow_rows(axis: int, result: Type, _x: Type, *parameters: Type | None, **_: object) -> Following:
@@ -22,7 +31,7 @@ def _expect_matrix(weight: Type) -> None:
 def _infer_linear(x: Type, weight: Type, bias: Type | None) -> Type:
     expect_floats(x, weight, bias)
     _expect_matrix(weight)
-    expect(x.shape[-1:] == weight.shape[1:], f"{x} does not fit the weight {weight}")
+    expect_same(x.shape[-1:], weight.shape[1:], f"{x} does not fit the weight {weight}")
     expect(bias is None or bias.shape == weight.shape[:1], f"the bias {bias} does not fit the weight {weight}")
     return Type("float32", (*x.shape[:-1], weight.shape[0]))
 
@@ -44,7 +53,8 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
 
 def _infer_matmul(left: Type, right: Type) -> Type:
     expect_floats(left, right)
-    expect(min(left.rank, right.rank) >= 2 and left.shape[-1] == right.shape[-2], f"{left} does not fit {right}")
+    expect(min(left.rank, right.rank) >= 2, f"{left} does not fit {right}")
+    expect_same(left.shape[-1:], right.shape[-2:-1], f"{left} does not fit {right}")
     return Type("float32", (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.errors import unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Following, Trait, Type
-from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_axis, op, resized
+from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_axis, expect_same, op, resized
 from octavo.graph.sizes import Shape, Size
 
 
@@ -107,8 +107,10 @@ def slice_(x: Array, *, axis: int, start: int, length: int, step: int) -> Array:
 def _infer_concat(*parts: Type, axis: int) -> Type:
     for part in parts:
         expect_axis(part, axis)
-    alike = {(part.dtype, resized(part.shape, axis, 0)) for part in parts}
-    expect(len(alike) == 1, f"{', '.join(map(str, parts))} differ outside axis {axis}")
+    different = f"{', '.join(map(str, parts))} differ outside axis {axis}"
+    expect(len({part.dtype for part in parts}) == 1, different)
+    for part in parts[1:]:
+        expect_same(resized(parts[0].shape, axis, 0), resized(part.shape, axis, 0), different)
     return Type(parts[0].dtype, resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from octavo.errors import OctavoError
@@ -78,6 +78,19 @@ def expect(holds: object, otherwise: str) -> None:
         raise OctavoError(otherwise)
 
 
+class SizeMismatchError(OctavoError):
+    """Sizes that have to be equal are not. An importer that is free to name its sizes can solve the `equations`."""
+
+    equations: Sequence[tuple[Size, Size]] = ()
+
+
+def expect_same(left: Sequence[Size], right: Sequence[Size], otherwise: str) -> None:
+    if tuple(left) != tuple(right):
+        error = SizeMismatchError(otherwise)
+        error.equations = [pair for pair in zip(left, right, strict=False) if pair[0] != pair[1]]
+        raise error
+
+
 def expect_axis(x: Type, axis: int) -> None:
     expect(0 <= axis < x.rank, f"axis {axis} is not one of {x}")
 
@@ -89,12 +102,15 @@ def expect_floats(*operands: Type | None) -> None:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
-    result: list[Size] = []
-    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        distinct = set(sizes) - {1}
-        expect(len(distinct) <= 1, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
-        result.append(distinct.pop() if distinct else 1)
-    return tuple(result)
+    by_axis = list(zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True))
+    result = tuple(next((size for size in sizes if size != 1), 1) for sizes in by_axis)
+    clashes = [
+        (kept, size) for kept, sizes in zip(result, by_axis, strict=True) for size in sizes if size not in (1, kept)
+    ]
+    if clashes:
+        kept, others = zip(*clashes, strict=True)
+        expect_same(kept, others, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return result
 
 
 def broadcast_axis(axis: int, result: Type, operand: Type | None) -> int | None:

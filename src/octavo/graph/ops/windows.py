@@ -16,7 +16,7 @@ import numpy as np
 from octavo.errors import unknown
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Following, Trait, Type
-from octavo.graph.ops.record import expect, expect_floats, op
+from octavo.graph.ops.record import expect, expect_floats, expect_same, op
 
 WINDOW = dict.fromkeys(("kernel", "stride", "dilation", "before", "after"), "ints")
 _LARGEST_SETTING = 1 << 20
@@ -59,8 +59,9 @@ def _infer_conv(x: Type, weight: Type, bias: Type | None, *, groups: int, **wind
     )
     outputs, depth = (sizes.evaluate(size, {}) for size in weight.shape)
     taps = math.prod(window["kernel"])
-    fits = groups >= 1 and outputs % groups == depth % taps == 0 and x.shape[-1] == depth // taps * groups
-    expect(fits, f"{x} does not fit the weight {weight} in {groups} groups")
+    unfit = f"{x} does not fit the weight {weight} in {groups} groups"
+    expect(groups >= 1 and outputs % groups == depth % taps == 0, unfit)
+    expect_same(x.shape[-1:], [depth // taps * groups], unfit)
     expect(bias is None or bias.shape == (outputs,), f"the bias {bias} does not fit the weight {weight}")
     return Type("float32", (x.shape[0], *places, outputs))
 

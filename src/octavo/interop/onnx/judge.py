@@ -19,8 +19,8 @@ _ROUNDED_TOLERANCE = 0.5  # two runtimes round apart, and a quantized model grow
 class RuntimeJudge(OutputJudge):
     extra = "onnx"
 
-    def __init__(self, path: Path, graph: Graph, task: str | None, encode: Encode | None) -> None:
-        super().__init__("onnxruntime", functools.partial(_open_in_runtime, path), graph, task, encode)
+    def __init__(self, path: Path, graph: Graph, task: str | None, encode: Encode | None, first_position: int) -> None:
+        super().__init__("onnxruntime", functools.partial(_open_in_runtime, path, first_position), graph, task, encode)
         if graph.has_casts or _has_halves(path):
             self.tolerance = _ROUNDED_TOLERANCE
 
@@ -31,7 +31,7 @@ def _has_halves(path: Path) -> bool:
     return bool(kinds & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16})
 
 
-def _open_in_runtime(path: Path) -> Run:
+def _open_in_runtime(path: Path, first_position: int) -> Run:
     """The file's function in ONNX Runtime, unfused. Inputs that the importer derived are made as Optimum makes them."""
     import onnxruntime
 
@@ -43,19 +43,19 @@ def _open_in_runtime(path: Path) -> Run:
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        given = {wanted.name: _input(wanted, inputs) for wanted in session.get_inputs()}
+        given = {wanted.name: _input(wanted, inputs, first_position) for wanted in session.get_inputs()}
         return dict(zip((output.name for output in session.get_outputs()), session.run(None, given), strict=True))
 
     return run
 
 
-def _input(wanted: Any, inputs: Mapping[str, Array]) -> Array:
+def _input(wanted: Any, inputs: Mapping[str, Array], first_position: int) -> Array:
     element = onnx.TensorProto.DataType.Value(wanted.type.removeprefix("tensor(").removesuffix(")").upper())
     dtype, first = onnx.helper.tensor_dtype_to_np_dtype(element), next(iter(inputs.values()))
     if wanted.name in inputs:
         return np.asarray(inputs[wanted.name], dtype)
     if wanted.name == "position_ids":
-        return np.broadcast_to(np.arange(first.shape[1], dtype=dtype), first.shape).copy()
-    return np.zeros(
-        [len(first), *(size if isinstance(size, int) else 0 for size in wanted.shape[1:])], dtype
-    )  # a cache
+        return np.broadcast_to(np.arange(first.shape[1], dtype=dtype) + first_position, first.shape).copy()
+    # An empty cache, or a switch that is off.
+    shape = [size if isinstance(size, int) else 0 if axis else len(first) for axis, size in enumerate(wanted.shape)]
+    return np.zeros(shape, dtype)

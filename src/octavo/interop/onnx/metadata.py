@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+PRODUCER = "octavo"
+
 NAMESPACE = "namespace"
 CLASS_HIERARCHY = "pkg.torch.onnx.class_hierarchy"
 NAME_SCOPES = "pkg.torch.onnx.name_scopes"

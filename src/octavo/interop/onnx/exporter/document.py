@@ -155,7 +155,7 @@ class Document:
         return ir.Model(
             self.graph,
             ir_version=IR_VERSION,
-            producer_name="octavo",
+            producer_name=keys.PRODUCER,
             producer_version=__version__,
             metadata_props=self.metadata,
         )
