@@ -9,7 +9,7 @@ import transformers
 from checks import assert_close, decibels, kinds, padded_tokens, plan_of
 from graphs import noise
 from onnx_files import exported
-from onnx_text import assert_agrees, in_runtime
+from onnx_text import assert_agrees, in_runtime, model_of
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers import float16, optimizer
@@ -86,6 +86,29 @@ def test_a_dynamically_quantized_convolution(tmp_path):
     torch.onnx.export(layers, (torch.from_numpy(x["x"]),), path := tmp_path / "m.onnx", input_names=["x"], dynamo=False)
     quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8, reduce_range=True)
     assert_close(next(iter(octavo.compile(path).run(x).values())), in_runtime(path, x)[0], 1e-3)
+
+
+def test_a_decoder_built_of_the_runtimes_operators_embeds_text(tmp_path):
+    body = """
+        total = ReduceSum(attention_mask, one) less = Sub(total, one) last = Cast<to = 6>(less)
+        shape = Shape<start = 1>(attention_mask) length = Cast<to = 6>(shape)
+        x = Gather(words, input_ids) n = SimplifiedLayerNormalization(x, gain) packed = MatMul(n, w)
+        mixed, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention<
+            num_heads = 2, kv_num_heads = 1, do_rotary = 1
+        >(packed, , , "past_key_values.0.key", "past_key_values.0.value", last, length, cos, sin)
+        y = com.microsoft.SkipSimplifiedLayerNormalization(mixed, x, gain)"""
+    cache = {f"past_key_values.0.{part}": np.zeros((3, 1, 0, 16), np.float32) for part in ("key", "value")}
+    axes = {"input_ids": ("batch_size", "sequence_length"), "attention_mask": ("batch_size", "total_sequence_length")}
+    axes |= dict.fromkeys(cache, ("batch_size", 1, "past_sequence_length", 16))
+    angles = noise("angles", tiny.POSITIONS, 8)
+    constants = {"words": noise("words", len(tiny.VOCABULARY), 32), "w": noise("w", 32, 64) / 4, "one": [1]}
+    constants |= {"gain": noise("gain", 32), "cos": np.cos(angles), "sin": np.sin(angles)}
+    source = model_of(body, INPUTS | cache, constants, axes=axes, outputs="y present.0.key present.0.value")
+    onnx.save(source, tmp_path / "model.onnx")
+
+    model = octavo.compile(tmp_path / "model.onnx", recipe="float", tokenizer=tiny.tokenizer(), task="embedding")
+    assert_close(model.run(INPUTS)["y"][REAL], in_runtime(source, INPUTS | cache)[0][REAL])
+    assert list(model.outputs) == ["y"] and plan_of(model).packing.skips_padding
 
 
 class WithCache(torch.nn.Module):

@@ -12,6 +12,7 @@ import onnx
 
 from octavo.graph.ir import Array, Graph
 from octavo.interop.judge import Encode, OutputJudge, Run
+from octavo.interop.onnx.importer.text_inputs import empty_cache_shape
 
 _ROUNDED_TOLERANCE = 0.5  # two runtimes round apart, and a quantized model grows the difference to its own noise
 
@@ -56,6 +57,4 @@ def _input(wanted: Any, inputs: Mapping[str, Array], first_position: int) -> Arr
         return np.asarray(inputs[wanted.name], dtype)
     if wanted.name == "position_ids":
         return np.broadcast_to(np.arange(first.shape[1], dtype=dtype) + first_position, first.shape).copy()
-    # An empty cache, or a switch that is off.
-    shape = [size if isinstance(size, int) else 0 if axis else len(first) for axis, size in enumerate(wanted.shape)]
-    return np.zeros(shape, dtype)
+    return np.zeros(empty_cache_shape(wanted.shape, len(first)), dtype)  # or a switch that is off

@@ -43,7 +43,7 @@ class InputSizes:
 
     def _symbol(self, name: str, axis: int, size: Any) -> Size:
         """Different labels differ, but a text model's inputs share batch and tokens."""
-        label = None if isinstance(size, int) else size.value
+        label = None if isinstance(size, int) or size.value in ("?", "None") else size.value
         key = label or (name, axis)
         if key not in self._symbols:
             is_text = name in TOKEN_INPUTS and axis < 2 and not self._has_cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +13,8 @@ import onnx_ir as ir
 from octavo.graph.ops.record import expect
 from octavo.interop.onnx.importer.values import Values, dtype_for
 from octavo.interop.pytorch.origins import TOKEN_INPUTS
+
+Batch = TypeVar("Batch")
 
 _CACHE_INPUTS, _CACHE_OUTPUTS = ("past_key_values", "past_"), ("present",)
 _SWITCHES = ("use_cache_branch", "num_logits_to_keep")  # 0 means no cache, and every token's logits
@@ -58,7 +60,13 @@ def supplied(v: Values, value: ir.Value, first: int) -> Any:
         return b.broadcast(b.reshape(b.range(tokens, first), (1, tokens)), (batch, tokens))
     if name in _SWITCHES:
         return np.zeros((1,) * len(value.shape), value.dtype.numpy())
-    dynamic = [axis for axis, size in enumerate(value.shape) if not isinstance(size, int)]
-    expect(dynamic, f"its cache {name!r} has a fixed length")
-    shape = [0 if axis == dynamic[-1] else batch if axis in dynamic else size for axis, size in enumerate(value.shape)]
+    shape = empty_cache_shape(list(value.shape), batch)
+    expect(0 in shape, f"its cache {name!r} has a fixed length")
     return b.broadcast(b.scalar(0, dtype_for(value.dtype)), shape)
+
+
+def empty_cache_shape(declared: Sequence[object], batch: Batch) -> list[int | Batch]:
+    """A cache's shape with no tokens in it. Of several dynamic axes, the first is the batch."""
+    dynamic = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
+    batch_axis = dynamic[0] if dynamic[1:] else None
+    return [size if isinstance(size, int) else batch if axis == batch_axis else 0 for axis, size in enumerate(declared)]
