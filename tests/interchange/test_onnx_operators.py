@@ -87,7 +87,7 @@ def test_attention_keeps_its_window(attributes, fields):
 @pytest.mark.parametrize(
     "name", ["FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ", "FLOAT16", "BFLOAT16"]
 )
-def test_a_narrowing_cast_rounds_every_value_and_tie_under_any_recipe(tmp_path, name, saturate):
+def test_a_narrowing_cast_rounds_every_value_and_tie_under_any_recipe(name, saturate):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(TensorProto, name))
     with np.errstate(all="ignore"):
         x = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)[None, ::2] * np.float32([[1], [1.37]])
@@ -96,6 +96,14 @@ def test_a_narrowing_cast_rounds_every_value_and_tie_under_any_recipe(tmp_path, 
     graph = graph_of(model_of(body, {"x": x}, {"like": np.zeros(1, dtype)}))
     assert not graph.has_casts
     np.testing.assert_array_equal(run_graph(graph, {"x": x})[0], rounded.astype(np.float32))
+
+
+def test_an_output_of_8_bit_floats_is_judged_by_its_values(tmp_path):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(TensorProto.FLOAT8E4M3FN)
+    model = model_of(f"y = Cast<to = {TensorProto.FLOAT8E4M3FN}>(x)", X)
+    onnx.save(onnx.shape_inference.infer_shapes(model), tmp_path / "m.onnx")
+    found = octavo.compile(tmp_path / "m.onnx").run(X)["y"]
+    np.testing.assert_array_equal(found, X["x"].astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("is_constant", [False, True])
@@ -128,6 +136,11 @@ def test_division_of_constants_and_of_sizes_rounds_as_the_runtime_does(operator,
     )
     for rows in (2, 13):
         assert_agrees(body, {"x": noise("x", rows, 7)}, constants, axes=DYNAMIC, outputs="y z")
+
+
+def test_a_file_with_no_inputs_compiles(tmp_path):
+    onnx.save(model_of("y = Mod<fmod = 1>(a, b)", {}, {"a": [-7], "b": [3]}), tmp_path / "m.onnx")
+    assert octavo.compile(tmp_path / "m.onnx").run({})["y"].tolist() == [-1]
 
 
 @QUICK

@@ -77,6 +77,8 @@ class Samples:
         """The shape of one image, if the model has a processor, or has no example and can only take images."""
         if self._reader.image:
             return self._reader.image.shape
+        if not self._graph.inputs:
+            return None
         kind, *others = (spec.type for spec in self._graph.inputs.values())
         shape = tuple(size for size in kind.shape[1:] if isinstance(size, int))
         takes_one = kind.rank == 4 and kind.dtype == "float32" and (kind.shape[0] == 1 or self._reader.splits_batches)

@@ -45,14 +45,20 @@ def _open_in_runtime(path: Path, first_position: int) -> Run:
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
         given = {wanted.name: _input(wanted, inputs, first_position) for wanted in session.get_inputs()}
-        return dict(zip((output.name for output in session.get_outputs()), session.run(None, given), strict=True))
+        results = zip(session.get_outputs(), session.run(None, given), strict=True)
+        # The runtime gives 8-bit floats as their bytes.
+        return {output.name: found.view(_dtype_of(output)) for output, found in results}
 
     return run
 
 
+def _dtype_of(value: Any) -> np.dtype[Any]:
+    element = onnx.TensorProto.DataType.Value(value.type.removeprefix("tensor(").removesuffix(")").upper())
+    return onnx.helper.tensor_dtype_to_np_dtype(element)
+
+
 def _input(wanted: Any, inputs: Mapping[str, Array], first_position: int) -> Array:
-    element = onnx.TensorProto.DataType.Value(wanted.type.removeprefix("tensor(").removesuffix(")").upper())
-    dtype, first = onnx.helper.tensor_dtype_to_np_dtype(element), next(iter(inputs.values()))
+    dtype, first = _dtype_of(wanted), next(iter(inputs.values()))
     if wanted.name in inputs:
         return np.asarray(inputs[wanted.name], dtype)
     if wanted.name == "position_ids":
