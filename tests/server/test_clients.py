@@ -121,6 +121,10 @@ def test_a_field_is_honoured_wherever_clients_put_it(server, models):
     assert server.post("/embed", content=body, headers={"Content-Type": "text/plain"}).status_code == 422
 
 
+def test_a_gateways_own_field_is_passed_over(server):
+    assert post(server, "/embed", inputs="a", trace_id=7) == post(server, "/embed", inputs="a")
+
+
 def test_long_texts_and_large_answers_keep_their_bits(server, models):
     """These are tokenized by the library's batch call, and read or written off the event loop."""
     text = " ".join(TEXTS) * 10
@@ -196,6 +200,8 @@ def test_run_is_predict(server, models, kind, items, options):
         ("/predict", '{"inputs": [["a"], "b"]}', 422, "inputs has the wrong type"),
         ("/embed", '{"inputs": "a", "dimension": 8}', 422, "Did you mean 'dimensions'"),
         ("/embed", '{"inputs": "a", "options": {"prompt": "b"}}', 422, "unknown parameter 'options'"),
+        ("/embed", '{"inputs": "a", "trace_id": 1, "output_dtype": "int8"}', 422, "unknown parameter 'output_dtype'"),
+        ("/run", '{"inputs": ["a"], "trace_id": 1}', 422, "unknown parameter 'trace_id'"),
         ("/embed", '{"inputs": "a", "input_type": "clustering"}', 422, "unknown input_type"),
         ("/embed", '{"inputs": "a", "dimensions": 8, "parameters": {"dimensions": 4}}', 422, "given twice"),
         ("/", '{"inputs": {"source_sentence": "a", "sentences": []}, "parameters": {"p": 1}}', 422, "unknown param"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import json
 from collections.abc import Collection, Mapping
@@ -19,14 +20,25 @@ from octavo.server.service import service_of
 # Clients send these, and none bears on the values in an answer.
 _HARMLESS = frozenset(("user", "request_id", "priority", "metadata", "keep_alive", "encoding_format"))
 _HARMLESS_OPTIONS = frozenset(("wait_for_model", "use_cache", "use_gpu"))  # of Hugging Face's hosted API
+# What our routes, or other services, call the fields that would change an answer.
+_ASK_FOR_SOMETHING = """
+    input inputs texts query documents passages options parameters dimensions normalize prompt_name input_type truncate
+    truncation truncation_direction truncation_side truncate_prompt_tokens truncate_dim raw_scores return_text top_k
+    top_n return_documents function_to_apply activation aggregation_strategy prompt instruction task max_length max_tokens
+    max_tokens_per_doc max_chunks_per_doc output_dimension output_dtype embedding_types precision quantization pooling
+    normalized normalize_embeddings late_chunking add_special_tokens stride targets candidate_labels rank_fields
+""".split()  # noqa: SIM905
 _NOT_AN_OBJECT = "the body must be a JSON object in valid Unicode, sent with Content-Type: application/json"
-_NESTING = 64
+_NESTING, _MOST_FIELDS = 64, 256
+_LIKENESS = 0.85  # of a misspelling
 
 
 class Body(msgspec.Struct, kw_only=True):
     """A route's fields."""
 
     model: str | None = None
+
+    is_closed: ClassVar[bool] = False  # whether any unknown field is an error
 
 
 class TruncatingBody(Body, kw_only=True):
@@ -45,7 +57,7 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(http: Request, kind: type[B]) -> B:
-    return as_body(flattened(await read_fields(http)), kind)
+    return as_body(flattened(await read_fields(http), kind), kind)
 
 
 async def read_fields(http: Request) -> dict[str, Any]:
@@ -76,9 +88,19 @@ def _check_outline(text: bytes, limits: Limits) -> None:
         raise Refusal(422, f"the body has {values:,} values, too many for the limit of {limits.max_items:,} items")
 
 
-def flattened(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields with those under `parameters` beside them, since clients put an option in either place."""
-    flat = dict(fields)
+def flattened(fields: Mapping[str, Any], kind: type[Body] = Body, others: Collection[str] = ()) -> dict[str, Any]:
+    """The fields with those under `parameters` beside them, since clients put an option in either place.
+
+    Gateways and clients add fields of their own at the top. Those are dropped, unless they look like an option.
+    """
+    known = {*_fields_of(kind), *others, *_ASK_FOR_SOMETHING}
+    if len(fields) > _MOST_FIELDS:
+        raise OctavoError(f"the body has more than {_MOST_FIELDS} fields")
+    flat = {
+        name: value
+        for name, value in fields.items()
+        if kind.is_closed or name in known or difflib.get_close_matches(name[:80], known, 1, _LIKENESS)
+    }
     for name, value in (as_type("parameters", flat.pop("parameters", None), dict[str, Any] | None) or {}).items():
         if flat.get(name) is None:
             flat[name] = value

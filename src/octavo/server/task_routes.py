@@ -24,6 +24,8 @@ class RunRequest(Body, kw_only=True):
     inputs: list[Any]
     options: dict[str, Any] = msgspec.field(default_factory=dict)
 
+    is_closed = True
+
 
 class InferenceRequest(TruncatingBody, kw_only=True):
     inputs: Any = None
@@ -45,7 +47,7 @@ async def run(http: Request) -> Response:
 async def infer(http: Request) -> Response:
     """As Hugging Face's Inference API. With no model in the path, it goes to one whose task suits the body."""
     given = await read_fields(http)
-    fields = flattened(given)
+    fields = flattened(given, others=[name for task in TASKS.values() for name in task.inference_parameters or ()])
     name = fields["model"] = http.path_params.get("model") or as_type("model", fields.get("model"), str | None)
     if "query" in given:
         return await tei_routes.ranking(http, as_body(fields, tei_routes.RerankRequest))

@@ -28,6 +28,7 @@ _HARMLESS_KEYS = re.compile(
     | name_or_path | special_tokens_map_file | do_basic_tokenize | never_split | max_length | truncation_strategy
     | pad_to_multiple_of | pad_token_type_id | is_local | local_files_only | backend | processor_class
     | sp_model_kwargs | errors | forced_decoder_ids | normalize_before | add_final_layer_norm | layer_norm_eps
+    | do_lower_case | tokenize_chinese_chars | strip_accents
     | full_tokenizer_file | is_llama_config | pretraining_tp | reference_compile | deterministic_flash_attn""",
     re.VERBOSE,
 )
