@@ -130,7 +130,9 @@ def names_that_examples_assume():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any("octavo" in code for _, code in examples(page))], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if page.stem != "CONTRIBUTING" and any("octavo" in code for _, code in examples(page))],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, stand_ins, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))

@@ -22,11 +22,12 @@ _HARMLESS = frozenset(("user", "request_id", "priority", "metadata", "keep_alive
 _HARMLESS_OPTIONS = frozenset(("wait_for_model", "use_cache", "use_gpu"))  # of Hugging Face's hosted API
 # What our routes, or other services, call the fields that would change an answer.
 _ASK_FOR_SOMETHING = """
-    input inputs texts query documents passages options parameters dimensions normalize prompt_name input_type truncate
-    truncation truncation_direction truncation_side truncate_prompt_tokens truncate_dim raw_scores return_text top_k
-    top_n return_documents function_to_apply activation aggregation_strategy prompt instruction task max_length max_tokens
-    max_tokens_per_doc max_chunks_per_doc output_dimension output_dtype embedding_types precision quantization pooling
-    normalized normalize_embeddings late_chunking add_special_tokens stride targets candidate_labels rank_fields
+    input inputs texts query documents passages options parameters dimensions normalize prompt_name input_type
+    truncate truncation truncation_direction truncation_side truncate_prompt_tokens truncate_dim raw_scores
+    return_text top_k top_n return_documents function_to_apply activation aggregation_strategy prompt instruction task
+    max_length max_tokens max_tokens_per_doc max_chunks_per_doc output_dimension output_dtype embedding_types
+    precision quantization pooling normalized normalize_embeddings late_chunking add_special_tokens stride targets
+    candidate_labels rank_fields
 """.split()  # noqa: SIM905
 _NOT_AN_OBJECT = "the body must be a JSON object in valid Unicode, sent with Content-Type: application/json"
 _NESTING, _MOST_FIELDS = 64, 256
