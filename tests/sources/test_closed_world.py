@@ -21,11 +21,12 @@ from huggingface_hub import errors as hub_errors
 
 import octavo
 from octavo.interop import torch_source
-from octavo.interop.huggingface import task_settings
+from octavo.interop.huggingface import checkpoint, task_settings
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import read_pipeline
 from octavo.interop.onnx import importer
 from octavo.interop.sources import SourceOptions
+from octavo.model import contents_of
 
 pytestmark = pytest.mark.filterwarnings("error::octavo.SourceWarning")
 TEXTS = [text for text in tiny.TEXTS[:-1] if text]
@@ -173,3 +174,77 @@ def test_an_onnx_files_sentence_embedding_is_its_vector(folders, tmp_path):
     model = octavo.compile(tmp_path / "out/model.onnx", recipe="float")
     assert_close(model.predict(TEXTS, prompt_name="query"), library.encode_query(TEXTS))
     assert np.linalg.norm(model.predict(TEXTS, dimensions=5)[0]) == pytest.approx(1)
+
+
+def test_an_onnx_file_lowercases_as_its_folder_says_and_names_a_vector_that_it_leaves(folder):
+    source = f"""<ir_version: 8, opset_import: ["": 17]>
+    g (int64[B, T] input_ids) => (float[B, T, 2] tokens, float[B, 2] dense_vecs) <int64[1] axes = {{1}}> {{
+        table = Constant<value = float[{len(tiny.VOCABULARY)}, 2] {{{str([*range(2 * len(tiny.VOCABULARY))])[1:-1]}}}>()
+        tokens = Gather(table, input_ids)
+        dense_vecs = ReduceSum<keepdims = 0>(tokens, axes)
+    }}"""
+    onnx.save(onnx.parser.parse_model(source), folder / "model.onnx")
+    tiny.tokenizer(do_lower_case=False).save_pretrained(folder)
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    assert octavo.compile(folder / "model.onnx", recipe="float").tokenizer.encode("CAT [SEP]").tokens[1:3] == [
+        "cat",
+        "[SEP]",
+    ]
+    (folder / "modules.json").unlink()
+    with pytest.warns(octavo.SourceWarning, match="leaves its output 'dense_vecs'"):
+        octavo.compile(folder / "model.onnx", recipe="float")
+
+
+def test_an_empty_second_text_is_none_as_in_the_pipeline(folders):
+    items = [{"text": "the cat", "text_pair": pair} for pair in ("", "dog")]
+    expected = transformers.pipeline("text-classification", folders.folder("classifier"))(items)
+    assert_close(
+        [one["score"] for one in folders.compiled("classifier").predict(items)], [x["score"] for x in expected]
+    )
+
+
+def test_a_tagger_names_its_groups_as_the_pipeline_does_whatever_their_prefix(tmp_path):
+    tags = dict(enumerate(["S-PER", "E-PER", "U-O", "B-LOC-city", "NOUN"]))
+    folder = tiny.save(tiny.model("ForTokenClassification", id2label=tags, num_hidden_layers=1), tmp_path)
+    expected = transformers.pipeline("token-classification", folder, aggregation_strategy="simple")(TEXTS)
+    found = octavo.compile(folder, recipe="float").predict(TEXTS)
+    ours, theirs = ([(one["entity_group"], one["end"]) for row in rows for one in row] for rows in (found, expected))
+    assert ours == theirs
+    assert "PER" in dict(ours)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("config_sentence_transformers.json", {"prompts": ["a"]}, "must map names to text"),
+        ("sentence_bert_config.json", {"max_seq_length": "12"}, "max_seq_length"),
+        ("tokenizer.json", {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}}, "charsmap"),
+    ],
+)
+@pytest.mark.slow
+def test_a_damaged_setting_is_an_error_even_if_a_library_panics(folder, file, damage, message):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | damage))
+    with pytest.raises(octavo.OctavoError, match=message):
+        octavo.compile(folder)
+
+
+def test_an_image_embedder_is_checked_against_its_processor(tmp_path, monkeypatch):
+    tiny.vision_model("CLIPVision", "ModelWithProjection").save_pretrained(tmp_path)
+    tiny.processor().save_pretrained(tmp_path)
+    assert contents_of(octavo.compile(tmp_path, recipe="float")).main.checked_against.startswith("transformers")
+    right = checkpoint.find_preparation
+    monkeypatch.setattr(checkpoint, "find_preparation", lambda *given: dataclasses.replace(right(*given), scale=0.002))
+    with pytest.raises(octavo.OctavoError, match="does not answer as transformers"):
+        octavo.compile(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_grey_classifier_with_an_unused_text_configuration_is_no_two_towers(tmp_path):
+    vision = tiny.vision_model("SiglipVision", "Model", num_channels=1).config.to_dict()
+    model = transformers.SiglipForImageClassification(transformers.SiglipConfig(vision_config=vision)).eval()
+    model.save_pretrained(tmp_path)
+    grey = {"image_mean": [0.5], "image_std": [0.5], "size": {"height": 32, "width": 32}}
+    transformers.ViTImageProcessorPil(**grey).save_pretrained(tmp_path)
+    assert contents_of(octavo.compile(tmp_path, recipe="float")).main.checked_against.startswith("transformers")
+    pixels = torch.randn(1, 1, 32, 32)
+    assert_close(octavo.compile(model, recipe="float").run((pixels,))["logits"], model(pixels).logits)

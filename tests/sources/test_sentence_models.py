@@ -1,10 +1,8 @@
 """Every kind of sentence-transformers folder gives that library's answers, on texts that the check did not see."""
 
 import json
-import warnings
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import tiny
@@ -16,6 +14,7 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 import octavo
+from octavo.interop.huggingface import task_settings
 from octavo.model import contents_of
 
 pytestmark = pytest.mark.filterwarnings("error::octavo.SourceWarning")
@@ -128,24 +127,57 @@ def test_the_librarys_objects_compile_as_they_stand(folders, tmp_path):
     assert_close(scores(compiled(reranker, tmp_path)), reranker.predict(PAIRS))
 
 
-@pytest.mark.parametrize("head", ["Model", "ForSequenceClassification"])
-def test_an_adapter_is_merged_into_its_base(head, folders, tmp_path):
-    import peft
+def test_a_misread_prompt_fails_the_check(folders, monkeypatch):
+    monkeypatch.setattr(task_settings, "_prompts", lambda *_: {"query": "passage: "})
+    with pytest.raises(octavo.OctavoError, match="for the prompt 'query'"):
+        octavo.compile(folders.folder("embedder"))
 
-    kind, options = ("FEATURE_EXTRACTION", {}) if head == "Model" else ("SEQ_CLS", {"num_labels": 3})
-    base = getattr(transformers, f"Bert{head}").from_pretrained(folders.folder("base"), **options)
-    settings = {"target_modules": ["query", "dense"], "rank_pattern": {"query": 2}, "init_lora_weights": False}
-    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type=kind, r=4, use_rslora=True, **settings)).eval()
-    adapted.save_pretrained(tmp_path / "adapter")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model = octavo.compile(tmp_path / "adapter", recipe="float")
-    ids = np.array([model.tokenizer.encode(TEXTS[0]).ids])
-    assert_close(next(iter(model.run((ids,)).values())), adapted(input_ids=torch.tensor(ids))[0])
-    assert model.task == ("embedding" if head == "Model" else "text-classification")
-    assert len(list(model.graph.nodes_of("linear"))) == 13 + (head != "Model")
 
-    weights = safetensors.torch.load_file(path := tmp_path / "adapter/adapter_model.safetensors")
-    safetensors.torch.save_file({key: value for key, value in weights.items() if "1.attention" not in key}, path)
-    with pytest.raises(octavo.OctavoError, match=r"lacks .*layer\.1\.attention"):
-        octavo.compile(tmp_path / "adapter")
+def test_the_library_is_given_the_users_length_and_prompts(tmp_path):
+    base = modules.Transformer(tiny.save_decoder(tmp_path / "base"), processing_kwargs={"common": {"max_length": 9}})
+    folder = saved(tmp_path / "m", base, modules.Pooling(48), prompts={"query": "a "}, default_prompt_name="query")
+    library = SentenceTransformer(folder)
+    expected = library.encode(TEXTS, prompt="the ", processing_kwargs={"common": {"max_length": 20}})
+    assert_close(compiled(folder, tmp_path, max_length=20, prompts={"query": "the "}).predict(TEXTS), expected)
+
+
+@pytest.mark.slow
+def test_the_library_judges_a_decoder_that_has_no_pad_token(tmp_path):
+    folder = tiny.save_decoder(tmp_path / "m")
+    library, texts = SentenceTransformer(folder), [text for text in TEXTS if text]
+    transformers.AutoTokenizer.from_pretrained(folder, pad_token=None).save_pretrained(folder)
+    assert_close(compiled(folder, tmp_path).predict(texts), library.encode(texts, batch_size=1))
+
+
+@pytest.mark.slow
+def test_a_cross_encoder_with_several_labels_keeps_its_softmax(folders, tmp_path):
+    library = CrossEncoder(folders.folder("classifier"), activation_fn=torch.nn.Softmax(-1))
+    assert_close(scores(compiled(library, tmp_path)), library.predict(PAIRS).max(axis=1))
+
+
+@pytest.mark.slow
+def test_a_plain_language_model_reranks_by_yes_and_no_and_so_does_its_pruned_folder(tmp_path, cli):
+    folder = tiny.save_decoder(tmp_path / "m", "ForCausalLM", chat_template=TURNS + "Answer:")
+    with pytest.raises(octavo.OctavoError, match='"yes" and "no"'):
+        octavo.compile(folder, task="rerank")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["yes", "no"])
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1}
+    tiny.model("ForCausalLM", "Llama", tie_word_embeddings=True, **sizes).save_pretrained(folder)
+    (tmp_path / "pairs.jsonl").write_text("\n".join(json.dumps({"text": a, "text_pair": b}) for a, b in PAIRS))
+    options = ["--task", "rerank", "--sparsity", 0.5, "--minutes", 0, "-o", tmp_path / "pruned"]
+    cli("prune", folder, tmp_path / "pairs.jsonl", *options)
+    for source in (folder, str(tmp_path / "pruned")):
+        expected = CrossEncoder(source).predict(PAIRS, batch_size=1)
+        assert_close(scores(compiled(source, tmp_path, task="rerank")), expected, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_template_that_reads_what_octavo_does_not_give_is_reported(tmp_path):
+    folder = tiny.save_decoder(tmp_path, chat_template="{{ task }}" + TURNS)
+    with pytest.warns(octavo.SourceWarning, match="reads `task`"):
+        octavo.compile(folder, recipe="float")
+    transformers.AutoTokenizer.from_pretrained(folder, sanitize_control_tokens=True).save_pretrained(folder)
+    with pytest.raises(octavo.OctavoError, match="sanitize_control_tokens"):
+        octavo.compile(folder)

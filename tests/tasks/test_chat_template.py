@@ -18,6 +18,28 @@ TEMPLATES = [
     {{ show(messages[0]) }}{{ messages | selectattr('role', 'eq', 'user') | map(attribute='content') | join(', ') }}
     {% generation %}{{ '{}: {}'.format(1, '-'.join(['x', 'y'])) + '=' * 3 }}{% endgeneration %}{{ tools is none }}
     {% set block %}{{ messages|tojson(indent=2) }}{% endset %}{{ block }}{% filter trim %} a {% endfilter %}""",
+    # As Qwen3 finds the last query and splits off reasoning, with a filter that Octavo lacks in a branch not taken.
+    """{%- if tools %}{% for tool in tools %}{{ tool | pprint }}{% endfor %}{% endif %}
+    {%- set ns = namespace(seeking=true, query=-1) %}{%- for m in messages[::-1] %}
+    {%- if ns.seeking and m.role == "user" and m.content is string and not(m.content.startswith('<')) %}
+    {%- set ns.seeking = false %}{%- set ns.query = (messages|length - 1) - loop.index0 %}{% endif %}{% endfor %}
+    {%- for m in messages %}{% if loop.index0 > ns.query or m.reasoning is defined %}
+    {{- m.content.split('<')[0].rstrip('\\n').split('{')[-1].lstrip('\\n') }}{% endif %}
+    {%- if loop.last or (messages[loop.index0 + 1].role != "tool") %}{{ '|' }}{% endif %}{% endfor %}
+    {%- if enable_thinking is defined and enable_thinking is false %}no{% endif %}""",
+    # As Llama 3, Gemma and Mistral take a system turn off the front, and look at each other turn's kind.
+    """{{- bos_token }}{% if strftime_now is defined %}{{ strftime_now("%Y") | length }}{% endif %}
+    {%- if messages[0]['role'] == 'system' %}{% set head = messages[0]['content']|trim %}
+    {%- set messages = messages[1:] %}{% else %}{% set head = '' %}{% endif %}
+    {%- set users = messages | selectattr("role", "equalto", "user") | list %}
+    {%- for m in messages if not (m.role == 'ipython' or 'tool_calls' in m) %}{{ head if loop.first else "" }}
+    {%- if (m['role'] == 'user') != (loop.index0 % 2 == 0) or m == users[-1] %}!{% endif %}
+    {%- if m.content is mapping or m.content is iterable %}{{ (m|tojson(false, 4))[:-1] }}{% endif %}{% endfor %}""",
+    # A test or a filter must not use up a loop or a lazy sequence, and a generation block has a scope of its own.
+    """{% set roles = messages | map(attribute='role') %}{% set comma = joiner() %}{% set seen = 0 %}
+    {% if roles is defined %}{{ roles | first }}{{ roles | list }}{% endif %}
+    {% for m in messages %}{{ comma() }}{{ loop is defined }}{{ m.content | e }}{% endfor %}
+    {% generation %}{% set seen = 1 %}{% endgeneration %}{{ seen }}""",
 ]
 MESSAGES = st.lists(
     st.fixed_dictionaries({"role": st.sampled_from(["system", "user"]), "content": st.text("ab é\n{}<'\"")}), min_size=1
@@ -69,6 +91,9 @@ DOUBLING = "{%% set ns = namespace(x=%s) %%}{%% for _ in range(99) %%}{%% set ns
         "{% set s = 'a' * 999999 %}{{ s | replace(new=s, old='a') }}",
         "{% set s = 'a' * 999999 %}{{ s.join(s) }}",
         "{% set s = 'a' * 999999 %}{{ [s] | map('replace', '', s) | list }}",
+        "{% set s = 'a' * 250000 %}{{ (s * 4).rfind(s + 'b' + s) }}",
+        DOUBLING.replace("(99)", "(900)") % ("range(1, 99999)", "ns.x | select"),
+        "{{ [1] | batch(9999999999999, 0) | list }}",
         "{{ messages.__class__.__mro__ }}",
         "{{ messages.append(1) }}",
         "{% include 'other' %}",

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.data.samples.awkward_items import awkward_images, awkward_texts
 from octavo.errors import OctavoError, SourceWarning, first_line
-from octavo.interop.judge import Answer, Judge, OutputJudge
+from octavo.interop.judge import Answer, Judge
 from octavo.support.extras import importing_extra
 from octavo.support.quiet import quiet
 from octavo.tasks.loaded_entry import LoadedEntry
@@ -32,10 +31,8 @@ def check_agreement(
 ) -> str | None:
     """Raises unless the first judge that can answer agrees, and says which that was. `inputs` are for `run`."""
     for judge in judges:
-        if isinstance(judge, OutputJudge) and judge.takes_inputs:
+        if (items := judge.items(entry)) is None:
             items = {f"sample {place}": sample for place, sample in enumerate(inputs()[:4])}
-        else:
-            items = awkward_images() if entry.settings and entry.settings.image else awkward_texts(entry.text_task)
         try:
             count = _compare(name, entry, judge, items)
             return f"{judge.name}, on {count} input{'' if count == 1 else 's'}"

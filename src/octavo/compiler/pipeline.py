@@ -125,7 +125,9 @@ def naming_failures(source: object) -> Iterator[None]:
         yield
     except (OctavoError, Warning, BrokenPipeError):  # a warning is raised only if the caller asked for that
         raise
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # from a library in Rust
+            raise
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
         raise OctavoError(f"cannot compile {name}: {type(error).__name__}: {first_line(error)}") from error
 

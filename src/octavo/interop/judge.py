@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from octavo.data.samples.awkward_items import awkward_images, awkward_texts
 from octavo.errors import ItemError, OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.graph.ops.attention import real_tokens
@@ -32,6 +33,10 @@ class Judge(ABC):
     @property
     def name(self) -> str:
         return f"{self.package} {metadata.version(self.package)}"
+
+    def items(self, entry: LoadedEntry) -> dict[str, Any] | None:
+        """What both sides are asked, by a description of each. None stands for samples of the graph's inputs."""
+        return awkward_images() if entry.settings and entry.settings.image else awkward_texts(entry.text_task)
 
     @abstractmethod
     def open(self) -> Callable[[Any], Answer]:
@@ -69,9 +74,8 @@ class OutputJudge(Judge):
         pooled = pooled_output(graph) if task_class(task).pools else None
         self._outputs = [pooled] if pooled else task_class(task).source_outputs(graph)
 
-    @property
-    def takes_inputs(self) -> bool:
-        return self._encode is None
+    def items(self, entry: LoadedEntry) -> dict[str, Any] | None:
+        return super().items(entry) if self._encode else None
 
     def open(self) -> Callable[[Any], Answer]:
         run = self._load()

@@ -61,12 +61,12 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         checkpoint = load_checkpoint(repository, options.task, options.image_processor is None)
     elif isinstance(source, torch.nn.Module):
         name = type(source).__name__
-        if is_transformer(source) and not has_example:
-            refuse_two_towers(name, source.config)
         known = getattr(source, _REMEMBERED, None) or Checkpoint(
             name, None, infer_task(source.config, name) if is_transformer(source) else None
         )
         checkpoint = replace(known, model=source, task=options.task or known.task, is_whole=False)
+        if is_transformer(source) and not has_example:
+            refuse_two_towers(name, source.config, checkpoint.task)
     else:
         raise OctavoError(
             f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
@@ -134,7 +134,7 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
             raise OctavoError(f"{name} lets a token see those after it, so it cannot score text. Use a causal model.")
         checkpoint = replace(checkpoint, task=None)
     graph, text = _prepared(graph, checkpoint, options)
-    judges = library_judges(checkpoint, text, options.max_length)
+    judges = library_judges(checkpoint, graph, text, options, model)
     if text is not None and checkpoint.tokenizer is not None:
         judges.append(OutputJudge("torch", lambda: model, graph, text.task, tokenizing_with(checkpoint, text)))
     return Imported(name, graph, text, model, None if example is None else model.example, judges)

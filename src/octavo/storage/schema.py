@@ -114,6 +114,7 @@ class Settings(Record, frozen=True):
     splits_special_tokens: bool = False
     truncation: str = "longest_first"
     chat: Chat | None = None
+    drops_empty_pair: bool = False
 
 
 class Entry(Record, frozen=True):

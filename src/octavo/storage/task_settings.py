@@ -57,3 +57,4 @@ class TaskSettings:
     splits_special_tokens: bool = False  # whether "[SEP]" in a text is ordinary characters
     truncation: str = "longest_first"  # which text of a pair is cut, by transformers' names
     chat: ChatFormat | None = None
+    drops_empty_pair: bool = False  # whether an empty second text is none, as in transformers' pipeline

@@ -12,7 +12,8 @@ import functools
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jinja2
@@ -23,8 +24,9 @@ from octavo.support import limits
 
 T = TypeVar("T")
 
-_FILTERS = """abs capitalize count d default dictsort first float indent int items join last length list lower map max
-    min reject rejectattr replace reverse safe select selectattr sort string title trim unique upper""".split()  # noqa: SIM905
+_FILTERS = """abs capitalize count d default dictsort e escape first float indent int items join last length list lower
+    map max min reject rejectattr replace reverse safe select selectattr sort string title trim unique upper
+    wordcount""".split()  # noqa: SIM905
 _STRING_METHODS = """capitalize count endswith find format index isalnum isalpha isdigit islower isspace isupper join
     lower lstrip partition removeprefix removesuffix replace rfind rindex rpartition rsplit rstrip split splitlines
     startswith strip title upper""".split()  # noqa: SIM905
@@ -91,7 +93,7 @@ def _expected_size(name: str, subject: Any, arguments: Sequence[Any]) -> int:
             return (len(str(subject).splitlines()) + 1) * widest
         case "tojson":
             return (_size(subject) // _ITEM_SIZE + 1) * widest * limits.NESTING
-        case "strip" | "lstrip" | "rstrip" | "trim":
+        case "strip" | "lstrip" | "rstrip" | "trim" | "rfind" | "rindex" | "rpartition" | "rsplit":  # quadratic in time
             return len(str(subject)) * (widest // 1024)
     return 0
 
@@ -102,12 +104,21 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        given = [list(part) if isinstance(part, Iterator) else part for part in arguments]
+        given = list(arguments)
+        if name == "join":
+            given[first] = list(given[first])
         keywords = [options[key] for key in sorted(options, reverse=True)]  # which puts replace's old before its new
         _meter.get().allow(_expected_size(name, given[first], [*given[first + 1 :], *keywords]))
-        return _meter.get().charge(function(*given, **options))
+        result = function(*given, **options)
+        if isinstance(result, types.GeneratorType):  # a chain of lazy filters would run with no meter
+            return iter(_meter.get().charge(list(result)))
+        return _meter.get().charge(result)
 
     return call
+
+
+def _refused(name: str, *arguments: object, **options: object) -> None:
+    raise OctavoError(f"it uses the filter {name!r}, which Octavo lacks")
 
 
 class _Metering(visitor.NodeTransformer):
@@ -137,9 +148,9 @@ class _GenerationTag(ext.Extension):
 
     tags = {"generation"}
 
-    def parse(self, parser: Any) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def parse(self, parser: Any) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 class _Namespace(utils.Namespace):
@@ -147,8 +158,10 @@ class _Namespace(utils.Namespace):
         return "<Namespace>"  # its contents can change after they were measured
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _raise_exception(message: object) -> None:
@@ -162,12 +175,14 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
         self.optimized = False  # or constant expressions would run while compiling, with no meter
         filters = {name: self.filters[name] for name in _FILTERS} | {"tojson": _to_json}
-        self.filters = {name: _metered(name, function) for name, function in filters.items()}
+        # The others fail only when they run, since a template may have one in a branch that is never taken.
+        refused: dict[str, Any] = {name: functools.partial(_refused, name) for name in self.filters}
+        self.filters = refused | {name: _metered(name, function) for name, function in filters.items()}
         self.filters["meter charge"] = jinja2.pass_context(lambda _, value: _meter.get().charge(value))
         self.filters["meter watch"] = jinja2.pass_context(lambda _, value: _meter.get().watch(value))
         tests: dict[str, Any] = self.tests
         self.tests = {name: _metered(name, function) for name, function in tests.items()}
-        self.globals = {"range": sandbox.safe_range, "dict": dict, "namespace": _Namespace}
+        self.globals = {"range": sandbox.safe_range, "dict": dict, "namespace": _Namespace, "joiner": utils.Joiner}
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

@@ -32,6 +32,7 @@ class SentenceTask(TextTask):
     def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
         chat = self.settings.chat
         if chat is None:
+            pair = None if self.settings.drops_empty_pair and not pair else pair
             return self._enough_tokens(request.prompt + text, pair, request)
         tokens = self._enough_tokens(self._template.render(chat.messages(request.prompt, text, pair)), None, request)
         if chat.restores_suffix and len(tokens.ids) > (request.max_length or len(tokens.ids)):

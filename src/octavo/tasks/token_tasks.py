@@ -37,6 +37,11 @@ class _Piece:
     def kind(self) -> str:
         return self.label[2:] if self.label.startswith(("B-", "I-")) else self.label
 
+    @property
+    def group(self) -> str:
+        """The name in a result. As in transformers, it loses any prefix, though only B- and I- join tokens."""
+        return self.label.split("-", 1)[-1]
+
 
 class _ListingTask(TextTask):
     """A task whose result is a list that can be far larger than its item."""
@@ -82,7 +87,7 @@ class TokenClassification(_ListingTask):
     def _listing(self, item: Item, request: Request) -> LazyList:
         return LazyList(
             {
-                "entity_group": entity.kind,
+                "entity_group": entity.group,
                 "word": self.tokenizer.join(entity.tokens),
                 "start": entity.start,
                 "end": entity.end,
@@ -137,7 +142,7 @@ def _grouped(pieces: Iterable[_Piece]) -> Iterator[_Piece]:
             continue
         if entity is not None:
             yield entity
-        entity = None if piece.kind == "O" else piece
+        entity = None if piece.group == "O" else piece
     if entity is not None:
         yield entity
 

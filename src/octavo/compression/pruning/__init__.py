@@ -35,8 +35,10 @@ def prune(
     return job.run(job.items)
 
 
-def open_job(*arguments: Any, **settings: Any) -> Job:
+def open_job(source: Any, *arguments: Any, **settings: Any) -> Job:
     with importing_extra("pruning", "torch"):
+        from octavo.compiler.pipeline import naming_failures
         from octavo.compression.pruning.job import Job
 
-    return Job(*arguments, **settings)
+    with naming_failures(source):
+        return Job(source, *arguments, **settings)

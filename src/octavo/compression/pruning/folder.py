@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from octavo.interop.huggingface.checkpoint import Checkpoint
-from octavo.interop.huggingface.decoder_heads import NO_PAD
+from octavo.interop.huggingface.decoder_heads import NO_PAD, whole_head_weights
 from octavo.interop.huggingface.repository import quietly
 from octavo.interop.huggingface.sentence_files import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES
 from octavo.support.atomic import new_folder
@@ -22,6 +22,8 @@ def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
     """Saves the model, its tokenizer and any sentence-transformers files, without weights that the source lacked."""
     modules, tokenizer = checkpoint.pipeline.modules, checkpoint.tokenizer
     weights = {name: tensor for name, tensor in pruned.state_dict().items() if name not in checkpoint.missing}
+    if checkpoint.whole_head is not None:
+        weights |= whole_head_weights(pruned, checkpoint.whole_head, checkpoint.pipeline.scored_tokens)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
     with new_folder(path) as folder, quietly():

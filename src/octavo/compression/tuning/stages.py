@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from octavo.compiler.pipeline import Source, quantize_and_check
+from octavo.compiler.pipeline import Source, naming_failures, quantize_and_check
 from octavo.compression.tuning.judges import Case, Judge, MetricJudge, NoiseJudge, draw_cases
 from octavo.compression.tuning.search import Offer, Search
 from octavo.compression.tuning.units import (
@@ -97,7 +97,8 @@ def tune_source(
     if isinstance(calibration, Iterator):
         calibration = list(calibration)  # it is read once for each choice
     on_stage("Capturing the model")
-    opened = Source.of(import_source(source, example, SourceOptions(**source_options))).checked(threads)
+    with naming_failures(source):
+        opened = Source.of(import_source(source, example, SourceOptions(**source_options))).checked(threads)
     plain = opened.model(opened.in_float, Recipe("float"), threads)
     cases = draw_cases(plain, data, most)
     if len(cases) < 2:

@@ -21,7 +21,7 @@ _SHORT_TEXTS = (
 )
 
 
-def awkward_texts(task: TextTask) -> dict[str, Any]:
+def awkward_texts(task: TextTask, only_pairs: bool = False) -> dict[str, Any]:
     """Texts, or pairs of them, by a description of each."""
     passage, settings, tokenizer = sample_text.FOR_CHECKING[0], task.settings, task.tokenizer.backend
     mask = tokenizer.id_to_token(settings.mask_id) if task.needs_mask and settings.mask_id is not None else None
@@ -32,13 +32,17 @@ def awkward_texts(task: TextTask) -> dict[str, Any]:
         texts["a long text"] = _long_text(task, min(_LONGEST, 2 * (settings.max_length or _LONGEST)))
     if mask:
         return {label: f"{text} {mask}." for label, text in texts.items() if _fits(task, f"{text} {mask}.")}
-    pairs = {f"a pair with {label}": (passage.question, text) for label, text in texts.items() if text}
+    pairs = {
+        f"a pair with {label}": (passage.question, text)
+        for label, text in texts.items()
+        if text or isinstance(task, SentenceTask)
+    }
     if "a long text" in texts:
         pairs["a pair that starts with a long text"] = (texts["a long text"], passage.question)
-    if task.needs_pair:
+    if task.needs_pair or only_pairs:
         return pairs
     texts = {label: text for label, text in texts.items() if isinstance(task, SentenceTask) or _fits(task, text)}
-    return texts | (dict([*pairs.items()][:1]) if task.fields[1] else {})
+    return texts | (dict([*pairs.items()][:2]) if task.fields[1] else {})
 
 
 def _fits(task: TextTask, text: str) -> bool:

@@ -24,6 +24,7 @@ from octavo.interop.huggingface.sentence_files import (
     default_pooling,
     pooling_modes,
     read_pipeline,
+    yes_or_no_pipeline,
 )
 from octavo.interop.huggingface.static_embedding import load_static_embedding
 from octavo.interop.huggingface.timm_resnet import build_resnet, timm_works
@@ -59,6 +60,7 @@ class Checkpoint:
     image: Preparation | None = None
     is_whole: bool = False  # whether the libraries that load `repository` get just this model and its preprocessing
     original: Any = None  # the SentenceTransformer or CrossEncoder that `repository` was saved from
+    whole_head: Any = None  # a language model's, where `model` keeps only the rows that a reranker scores
 
     @property
     def config(self) -> Any:
@@ -102,10 +104,12 @@ def declared_task(config: Any, pipeline: Pipeline) -> str | None:
     return infer_task(config, architecture)
 
 
-def refuse_two_towers(name: str, config: Any) -> None:
-    if {"text_config", "vision_config"} <= set(getattr(config, "sub_configs", ())):
+def refuse_two_towers(name: str, config: Any, task: str | None) -> None:
+    """Raises for a model such as CLIP, whose forward pass needs both a text and an image."""
+    if task_class(task).pools and hasattr(transformers.MODEL_MAPPING.get(type(config), None), "get_text_features"):
+        other = "an audio" if hasattr(config, "audio_config") else "a vision"
         raise OctavoError(
-            f"{name} is a {config.model_type} model with a text part and a vision part, which Octavo cannot yet put in "
+            f"{name} is a {config.model_type} model with a text part and {other} part, which Octavo cannot yet put in "
             "one file. Load one of them, as with CLIPTextModelWithProjection, and compile that with its tokenizer or "
             "image_processor."
         )
@@ -141,28 +145,57 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
     options = pipeline.options("config_kwargs")
     config = configured.load(transformers.AutoConfig, "configuration", subfolder=subfolder, **options)
     if adapter:
-        adapter.fit_config(config)
-    task = task or declared_task(config, pipeline)
-    if task_class(task).pools:
-        refuse_two_towers(name, config)
+        checkpoint = _fitted_to_adapter(checkpoint, adapter, config)
+    task = task or checkpoint.task or declared_task(config, pipeline)
+    refuse_two_towers(name, config, task)
+    if task == "rerank" and not pipeline.modules and (config.architectures or [""])[0].endswith("ForCausalLM"):
+        pipeline = yes_or_no_pipeline(name, find_tokenizer(repository))
     model, missing = _load_model(name, base, base_folder, config, task, pipeline)
     if "pretrained_cfg" not in fields:
         unread.report_library_settings(f"{config_file} in {base.name}", fields, [config, *model.modules()])
     if adapter:
         model, brought = adapter.merged_into(model)
         missing -= brought
-    checkpoint = _as_needed_by_task(replace(checkpoint, model=model, task=task, missing=missing))
-
+    checkpoint = _as_needed_by_task(replace(checkpoint, model=model, task=task, missing=missing, pipeline=pipeline))
     if model.main_input_name == "pixel_values" and finds_processor:
-        channels = image_channels(config)
-        return replace(checkpoint, image=find_preparation(repository, channels) or find_preparation(base, channels))
-    if model.main_input_name != "input_ids":
+        return _with_image_processor(checkpoint, repository, base)
+    return _with_tokenizer(checkpoint, repository, base) if model.main_input_name == "input_ids" else checkpoint
+
+
+def _fitted_to_adapter(checkpoint: Checkpoint, adapter: Adapter, config: Any) -> Checkpoint:
+    """Takes the task from the head that an adapter was trained with, and gives `config` its number of labels."""
+    if adapter.label_count not in (None, config.num_labels):
+        config.num_labels = adapter.label_count
+    if adapter.is_dora:  # transformers, and so sentence-transformers, would load it without its magnitudes
+        checkpoint = replace(checkpoint, is_whole=False)
+    if checkpoint.pipeline.modules:
         return checkpoint
-    if task_class(task).role is Role.EMBEDDER and MODULES_FILE in repository.unreachable:
-        (mode,) = pooling_modes(default_pooling(config).config)
-        unread.warn(f"cannot fetch {MODULES_FILE} of {name}, if it has one, so its pooling is {mode!r}")
-    tokenizer = find_tokenizer(repository, folder, pipeline.options("processor_kwargs"))
-    if tokenizer is None and adapter:
+    declared = declared_task(config, checkpoint.pipeline)
+    task = checkpoint.task or (infer_task(config, adapter.head) if adapter.head else declared)
+    if task_class(task).pools and adapter.base.path(MODULES_FILE):
+        unread.warn(f"{checkpoint.name} has no {MODULES_FILE}, so the pooling and prompts of its base are left out")
+    # transformers' pipelines make the head from the base's files, and so cannot load a new one.
+    has_new_head = adapter.label_count is not None or task != declared
+    is_whole = task_class(task).role in (Role.EMBEDDER, Role.RERANKER) or not has_new_head
+    return replace(checkpoint, task=task, is_whole=checkpoint.is_whole and is_whole)
+
+
+def _with_image_processor(checkpoint: Checkpoint, repository: Repository, base: Repository) -> Checkpoint:
+    """Adds the repository's image processor, or else that of an adapter's base."""
+    channels = image_channels(checkpoint.config)
+    if (image := find_preparation(repository, channels)) or base is repository:
+        return replace(checkpoint, image=image)
+    return replace(checkpoint, image=find_preparation(base, channels), is_whole=False)
+
+
+def _with_tokenizer(checkpoint: Checkpoint, repository: Repository, base: Repository) -> Checkpoint:
+    """Adds the repository's tokenizer, or else that of an adapter's base."""
+    pipeline = checkpoint.pipeline
+    if task_class(checkpoint.task).role is Role.EMBEDDER and MODULES_FILE in repository.unreachable:
+        (mode,) = pooling_modes(default_pooling(checkpoint.config).config)
+        unread.warn(f"cannot fetch {MODULES_FILE} of {checkpoint.name}, if it has one, so its pooling is {mode!r}")
+    tokenizer = find_tokenizer(repository, pipeline.first.path, pipeline.options("processor_kwargs"))
+    if tokenizer is None and base is not repository:
         return replace(checkpoint, tokenizer=find_tokenizer(base), is_whole=False)
     return replace(checkpoint, tokenizer=tokenizer)
 
@@ -200,18 +233,15 @@ def _load_model(
 def _as_needed_by_task(checkpoint: Checkpoint) -> Checkpoint:
     """Leaves out what the task does not read: a decoder after an encoder, and all logits but a yes and a no."""
     model, pipeline = checkpoint.model, checkpoint.pipeline
-    for module in pipeline.head:
-        if module.kind == "LogitScore":
-            keep_logits(
-                model,
-                [token for key in ("true", "false") if (token := module.config.get(f"{key}_token_id")) is not None],
-            )
+    if pipeline.scored_tokens:
+        checkpoint = replace(checkpoint, whole_head=keep_logits(model, pipeline.scored_tokens))
     is_bart = model.config.model_type in _BART_FAMILY
     reads_states = task_class(checkpoint.task).pools or bool(pipeline.head)
     if reads_states and hasattr(model, "encoder") and hasattr(model, "decoder") and not (is_bart and pipeline.head):
         _say_only_encoder(checkpoint.name, pipeline)
         missing = {name.removeprefix("encoder.") for name in checkpoint.missing}
-        return replace(checkpoint, model=model.get_encoder(), missing=missing, is_whole=not is_bart)
+        is_whole = checkpoint.is_whole and not is_bart
+        return replace(checkpoint, model=model.get_encoder(), missing=missing, is_whole=is_whole)
     return checkpoint
 
 
@@ -221,4 +251,4 @@ def _say_only_encoder(name: str, pipeline: Pipeline) -> None:
 
 
 def image_channels(config: Any) -> int:
-    return getattr(config, "num_channels", None) or 3
+    return getattr(getattr(config, "vision_config", config), "num_channels", None) or 3

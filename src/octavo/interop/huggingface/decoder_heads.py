@@ -40,11 +40,23 @@ def _unmark_padding(table: Any, arguments: tuple[Any, ...]) -> Any:
     return torch.where(arguments[0] == NO_PAD, 0, arguments[0])
 
 
-def keep_logits(model: Any, tokens: Sequence[int]) -> None:
-    """Cuts a language model's head down to these tokens, so that a yes-or-no reranker computes no others."""
+def keep_logits(model: Any, tokens: Sequence[int]) -> Any:
+    """Cuts a language model's head down to these tokens, so that a reranker computes no others. Returns the whole."""
     head = model.get_output_embeddings()
     if not all(isinstance(token, int) and 0 <= token < head.out_features for token in tokens):
         raise OctavoError(f"the LogitScore module names the tokens {list(tokens)}, which the model does not have")
     kept = torch.nn.Linear(head.in_features, len(tokens), bias=head.bias is not None)
     kept.load_state_dict({name: tensor[list(tokens)] for name, tensor in head.state_dict().items()})
     model.set_output_embeddings(kept)
+    model.config.tie_word_embeddings = False
+    return head
+
+
+def whole_head_weights(model: Any, whole: Any, tokens: Sequence[int]) -> dict[str, Any]:
+    """The weights that undo `keep_logits` in a saved model. The kept rows are the model's, which may have changed."""
+    kept = model.get_output_embeddings()
+    path, rows = next(path for path, part in model.named_modules() if part is kept), torch.tensor(tokens)
+    return {
+        f"{path}.{name}": whole.state_dict()[name].index_copy(0, rows, tensor)
+        for name, tensor in kept.state_dict().items()
+    }

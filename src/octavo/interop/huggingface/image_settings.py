@@ -37,11 +37,16 @@ def prepare_for_images(
     return _with_embedding(graph) if kind.pools else graph, settings
 
 
+def image_vector_output(graph: Graph) -> str:
+    """The output that an image's embedding comes from: a pooled one, or else the first."""
+    return next((name for name in _POOLED_OUTPUTS if name in graph.outputs), next(iter(graph.outputs)))
+
+
 def _with_embedding(graph: Graph) -> Graph:
     """Adds the embedding: the model's pooled output, or else the mean over its tokens or its feature map."""
     builder = Builder.extending(graph)
     builder.stand_for("pooling", Origin("pooling", "Pooling"))
-    value = graph.outputs[next(filter(graph.outputs.__contains__, _POOLED_OUTPUTS), next(iter(graph.outputs)))]
+    value = graph.outputs[image_vector_output(graph)]
     shape = builder.shape(value)
     if len(shape) not in (2, 3, 4):
         raise OctavoError(f"an embedding must be [batch, features], but this model gives {builder.types[value]}")

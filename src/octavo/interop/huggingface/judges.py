@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,35 +11,55 @@ import numpy as np
 import torch
 import transformers
 
+from octavo.data.samples.awkward_items import awkward_texts
 from octavo.errors import OctavoError
-from octavo.graph.ir import Array
+from octavo.graph.ir import Array, Graph
 from octavo.interop.huggingface.checkpoint import Checkpoint
+from octavo.interop.huggingface.image_settings import image_vector_output
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import STATIC
-from octavo.interop.judge import Answer, Encode, Judge, predicted
+from octavo.interop.huggingface.tokenizer import make_lowercase
+from octavo.interop.imported import SourceOptions
+from octavo.interop.judge import Answer, Encode, Judge, Run, predicted
+from octavo.storage.image_settings import Preparation
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.loaded_entry import LoadedEntry
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Role
 
 _TOP_TOKENS = 3
+_MOST_PROMPTS = 3  # some models have dozens, which all take one path
+
+
+class _Prompted(NamedTuple):
+    item: str | tuple[str, str]
+    prompt_name: str | None
 
 
 class SentenceJudge(Judge):
-    """`SentenceTransformer.encode` or `CrossEncoder.predict`. `max_length` is the user's, in place of the model's."""
+    """`SentenceTransformer.encode` or `CrossEncoder.predict`, with any length and prompts that the user gave."""
 
     package = "sentence-transformers"
 
-    def __init__(self, checkpoint: Checkpoint, settings: TaskSettings, max_length: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: TaskSettings, options: SourceOptions) -> None:
         assert checkpoint.repository is not None
-        self._repository, self._original, self._role = (
-            checkpoint.repository,
-            checkpoint.original,
-            task_class(settings.task).role,
-        )
-        self._options: dict[str, Any] = {}
-        if max_length is not None and checkpoint.pipeline.first.kind != STATIC:
-            self._options["processing_kwargs"] = {"text": {"max_length": max_length, "truncation": settings.truncation}}
+        self._repository, self._original, self._settings = checkpoint.repository, checkpoint.original, settings
+        self._role, self._added_prompts = task_class(settings.task).role, options.prompts or {}
+        sizes: dict[str, Any] = {}
+        if options.max_length is not None:
+            sizes |= {"max_length": options.max_length, "truncation": settings.truncation}
+        if getattr(checkpoint.tokenizer, "pad_token", "") is None:  # it would refuse to pad even a batch of one
+            sizes["padding"] = False
+        # Each group that may have been saved with sizes of its own.
+        processing = {"processing_kwargs": dict.fromkeys(("text", "common", "chat_template"), sizes)}
+        self._options = processing if sizes and checkpoint.pipeline.first.kind != STATIC else {}
+
+    def items(self, entry: LoadedEntry) -> dict[str, Any]:
+        texts = awkward_texts(entry.text_task, only_pairs=self._role is not Role.EMBEDDER)
+        items = {label: _Prompted(item, None) for label, item in texts.items()}
+        label, first = next(iter(texts.items()))
+        names = [name for name, prompt in self._settings.prompts.items() if prompt][:_MOST_PROMPTS]
+        return items | {f"the prompt {name!r} on {label}": _Prompted(first, name) for name in names}
 
     def open(self) -> Callable[[Any], Answer]:
         import sentence_transformers as library
@@ -47,31 +69,38 @@ class SentenceJudge(Judge):
             kind = library.SentenceTransformer if self._role is Role.EMBEDDER else library.CrossEncoder
             model = kind(repository.name, device="cpu", model_kwargs={"dtype": torch.float32}, **repository.hub_options)
 
-        def answer(item: Any) -> Answer:
+        def answer(asked: _Prompted) -> Answer:
             modes = [(part, part.training) for part in model.modules()]
             try:
-                return {"": np.ravel(self._call(model, item))}
+                return {"": np.ravel(self._call(model, asked))}
             finally:
                 for part, was_training in modes:
                     part.training = was_training
 
         return answer
 
-    def _call(self, model: Any, item: Any) -> Any:
+    def _call(self, model: Any, asked: _Prompted) -> Any:
+        added = self._added_prompts.get(asked.prompt_name or model.default_prompt_name)
+        prompt = {"prompt_name": asked.prompt_name} if added is None else {"prompt": added}
+        options = {"show_progress_bar": False, **prompt, **self._options}
         if self._role is Role.EMBEDDER:
-            return model.encode([item], show_progress_bar=False, **self._options)
+            return model.encode([asked.item], **options)
         activation = torch.nn.Identity() if self._role is Role.CLASSIFIER else None
-        return model.predict([item], show_progress_bar=False, activation_fn=activation, **self._options)
+        return model.predict([asked.item], activation_fn=activation, **options)
 
-    def in_octavo(self, entry: LoadedEntry, items: Sequence[Any]) -> list[Answer | OctavoError]:
-        if self._role is not Role.CLASSIFIER:
-            return predicted(entry, items, lambda found: {"": [found["score"]] if isinstance(found, dict) else found})
-        order = {label: place for place, label in enumerate(entry.text_task.settings.labels)}
+    def in_octavo(self, entry: LoadedEntry, items: Sequence[_Prompted]) -> list[Answer | OctavoError]:
+        options = {"top_k": None, "activation": "none"} if self._role is Role.CLASSIFIER else {}
+        return [
+            answer
+            for name, group in itertools.groupby(items, key=lambda asked: asked.prompt_name)
+            for answer in predicted(entry, [asked.item for asked in group], self._numbers, prompt_name=name, **options)
+        ]
 
-        def logits(scored: list[dict[str, Any]]) -> Answer:
-            return {"": [one["score"] for one in sorted(scored, key=lambda one: order[one["label"]])]}
-
-        return predicted(entry, items, logits, top_k=None, activation="none")
+    def _numbers(self, result: Any) -> Answer:
+        if self._role is Role.CLASSIFIER:
+            in_order = sorted(result, key=lambda one: self._settings.labels.index(one["label"]))
+            return {"": [one["score"] for one in in_order]}
+        return {"": result if self._role is Role.EMBEDDER else [result["score"]]}
 
 
 def _by_label(scored: list[dict[str, Any]]) -> Answer:
@@ -113,14 +142,14 @@ class PipelineJudge(Judge):
         self._repository, self._settings, self._task = repository, settings, _PIPELINES[settings.task or ""]
 
     def open(self) -> Callable[[Any], Answer]:
-        repository, parts, options = self._repository, {}, dict(self._task.theirs)
-        if self._settings.image:  # as Octavo follows Pillow, and torchvision rounds some pixels another way
-            parts["image_processor"] = repository.load(transformers.AutoImageProcessor, "processor", backend="pil")
+        repository, options = self._repository, dict(self._task.theirs)
         if self._task.reads_long_text and self._settings.max_length:
             options |= {"truncation": True, "max_length": self._settings.max_length}
         pipeline = transformers.pipeline(
-            self._settings.task, repository.name, device="cpu", dtype=torch.float32, **repository.hub_options, **parts
+            self._settings.task, repository.name, device="cpu", dtype=torch.float32, **repository.hub_options
         )
+        if self._settings.image:
+            pipeline.image_processor = _image_processor(repository, self._settings.image)
 
         def answer(item: Any) -> Answer:
             given = {"text": item[0], "text_pair": item[1]} if isinstance(item, tuple) else item
@@ -134,32 +163,68 @@ class PipelineJudge(Judge):
         return predicted(entry, items, self._task.answer, **self._task.ours)
 
 
-def library_judges(checkpoint: Checkpoint, settings: TaskSettings | None, max_length: int | None) -> list[Judge]:
-    """The judge that goes from the model's files to its task's answers, if a library does."""
+class ImageVectorJudge(Judge):
+    """transformers' image processor, then the model in PyTorch. Its pipeline would drop a projection."""
+
+    package = "transformers"
+
+    def __init__(self, repository: Repository, image: Preparation, run: Run, output: str) -> None:
+        self._repository, self._image, self._run, self._output = repository, image, run, output
+
+    def open(self) -> Callable[[Any], Answer]:
+        processor = _image_processor(self._repository, self._image)
+
+        def answer(item: Any) -> Answer:
+            pixels = processor(item, return_tensors="pt")["pixel_values"].numpy()
+            (vector,) = self._run({"pixel_values": pixels})[self._output]
+            return {"": vector.mean(axis={1: (), 2: 0, 3: (1, 2)}[vector.ndim])}
+
+        return answer
+
+    def in_octavo(self, entry: LoadedEntry, items: Sequence[Any]) -> list[Answer | OctavoError]:
+        return predicted(entry, items, lambda vector: {"": vector})
+
+
+def _image_processor(repository: Repository, image: Preparation) -> Callable[..., Any]:
+    """The processor in Pillow, which Octavo follows, behind the conversion that its caller must do."""
+    processor = repository.load(transformers.AutoImageProcessor, "processor", backend="pil")
+    mode = None if image.on_white else "L" if image.shape[0] == 1 else "RGB"
+    return lambda images, **options: processor(images.convert(mode) if mode else images, **options)
+
+
+def library_judges(
+    checkpoint: Checkpoint, graph: Graph, settings: TaskSettings | None, options: SourceOptions, run: Run
+) -> list[Judge]:
+    """The judge that goes from the model's files to its task's answers, if a library does. `run` is the model."""
     if settings is None or checkpoint.repository is None or not checkpoint.is_whole:
         return []
-    role, pipeline = task_class(settings.task).role, checkpoint.pipeline
+    kind, pipeline = task_class(settings.task), checkpoint.pipeline
+    if settings.image and kind.pools:
+        return [ImageVectorJudge(checkpoint.repository, settings.image, run, image_vector_output(graph))]
     has_projection = type(checkpoint.model).__name__.endswith("WithProjection")  # which only transformers applies
-    if role is Role.RERANKER or pipeline.is_cross_encoder or (role is Role.EMBEDDER and not has_projection):
-        return [SentenceJudge(checkpoint, settings, max_length)]
+    if kind.role is Role.RERANKER or pipeline.is_cross_encoder or (kind.role is Role.EMBEDDER and not has_projection):
+        return [SentenceJudge(checkpoint, settings, options)]
     return [PipelineJudge(checkpoint.repository, settings)] if settings.task in _PIPELINES else []
 
 
 def tokenizing_with(checkpoint: Checkpoint, settings: TaskSettings) -> Encode:
     """The function from a text or a pair to a model's inputs, through transformers' own call of the tokenizer."""
-    tokenizer, lowercases = checkpoint.tokenizer, checkpoint.pipeline.first.config.get("do_lower_case")
+    tokenizer = checkpoint.tokenizer
     if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         sides = {"truncation_side": "left" if settings.truncates_left else "right"}
         names = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **sides, **names)
+    if checkpoint.pipeline.first.config.get("do_lower_case"):
+        tokenizer = copy.deepcopy(tokenizer)
+        make_lowercase(tokenizer.backend_tokenizer)
     prompt = settings.prompts.get(settings.default_prompt or "", "")
 
     def encode(text: str, pair: str | None) -> Mapping[str, Array]:
-        texts = [prompt + text] if pair is None else [prompt + text, pair]
+        texts = [prompt + text] if pair is None or (settings.drops_empty_pair and not pair) else [prompt + text, pair]
         if chat := settings.chat:
             texts = [tokenizer.apply_chat_template(chat.messages(prompt, text, pair), tokenize=False, **chat.variables)]
         found = tokenizer(
-            *([part.lower() if lowercases else part] for part in texts),
+            *([part] for part in texts),
             add_special_tokens=settings.adds_special_tokens,
             split_special_tokens=settings.splits_special_tokens,
             truncation=settings.truncation if settings.max_length else False,

@@ -19,7 +19,7 @@ _TEXT_OPTIONS = (
     *(*_SIZES, "add_special_tokens", "split_special_tokens"),
     *("padding_side", "pad_to_multiple_of", "return_attention_mask", "logits_to_keep", "verbose"),
 )
-_UNSUPPORTED_RENDERING = ("chat_template", "continue_final_message", "tools")
+_UNSUPPORTED_RENDERING = ("chat_template", "continue_final_message", "tools", "sanitize_control_tokens")
 _SIGNS_OF_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")  # whose templates show those signs
 
@@ -35,6 +35,8 @@ def with_processing(settings: TaskSettings, name: str, pipeline: Pipeline, token
     if chat and settings.task == "rerank" and not pipeline.modules and not _shows_pairs(chat):
         warn(f"the chat template of {name} has no place for a query and a document, so pairs are given without it")
         chat = None
+    if chat and settings.task == "embedding" and _reads_task(chat):
+        warn(f"the chat template of {name} reads `task`, which Octavo leaves unset as encode does, unlike encode_query")
     if chat:
         text |= {key: rendering[key] for key in _SIZES if key in rendering} | {"add_special_tokens": False}
 
@@ -64,7 +66,8 @@ def _chat_format(
     source = template.get("default") if isinstance(template, Mapping) else template
     if not isinstance(source, str):
         raise OctavoError(f"{name} sends text through a chat template, but its tokenizer has no default one")
-    if unsupported := [key for key in _UNSUPPORTED_RENDERING if rendering.get(key)]:
+    asked = {"sanitize_control_tokens": getattr(tokenizer, "sanitize_control_tokens", False), **rendering}
+    if unsupported := [key for key in _UNSUPPORTED_RENDERING if asked.get(key)]:
         raise OctavoError(f"{name} sets {unsupported[0]} for its chat template, which Octavo lacks")
     layout = (modality or {}).get("format", "auto")
     if layout == "auto":
@@ -75,10 +78,24 @@ def _chat_format(
     return ChatFormat(source, special | variables, layout != "flat", bool(rendering.get("restore_suffix", True)))
 
 
+def _reads_task(chat: ChatFormat) -> bool:
+    """Whether the template treats a query or a document apart, when encode_query or encode_document names it."""
+    if "task" not in chat.template or "task" in chat.variables:
+        return False
+    tasks: list[dict[str, str]] = [{}, {"task": "query"}, {"task": "document"}]
+    return len({_rendered(chat, "a", None, **task) for task in tasks}) > 1
+
+
 def _shows_pairs(chat: ChatFormat) -> bool:
     """Whether both texts of a pair reach the output. A template made for conversation drops their roles."""
-    template, pairs = ChatTemplate(chat.template, chat.variables), [("a", "b"), ("cd", "b"), ("a", "ef")]
+    pairs = [("a", "b"), ("cd", "b"), ("a", "ef")]
+    return len({_rendered(chat, *pair) for pair in pairs} - {None}) == len(pairs)
+
+
+def _rendered(chat: ChatFormat, text: str, pair: str | None, **variables: str) -> str | None:
+    """What the template makes of a text or a pair, or None if it refuses it."""
+    template = ChatTemplate(chat.template, chat.variables)
     try:
-        return len({template.render(chat.messages("", *pair)) for pair in pairs}) == len(pairs)
+        return template.render(chat.messages("", text, pair), **variables)
     except OctavoError:
-        return False
+        return None

@@ -82,6 +82,12 @@ class Pipeline:
     def is_cross_encoder(self) -> bool:
         return bool(self.modules) and self.config.get("model_type") == "CrossEncoder"
 
+    @property
+    def scored_tokens(self) -> list[int]:
+        """The tokens whose logits a LogitScore module reads: a yes, and perhaps a no."""
+        scorers = [module.config for module in self.head if module.kind == "LogitScore"]
+        return [one[key] for one in scorers for key in ("true_token_id", "false_token_id") if one.get(key) is not None]
+
     def options(self, name: str) -> dict[str, Any]:
         """The saved options for loading the configuration or the tokenizer. The library sets the hub's itself."""
         return {key: value for key, value in (self.first.config.get(name) or {}).items() if key not in _HUB_OPTIONS}
@@ -121,7 +127,7 @@ def _read_module(repository: Repository, entry: Mapping[str, Any]) -> SentenceMo
         raise OctavoError(
             f"{MODULES_FILE} names the module {spelled!r}, which Octavo lacks. It has: {', '.join(_SETTINGS)}."
         )
-    report_settings(f"{MODULES_FILE} in {repository.name}", entry, ("idx", "name", "path", "type"))
+    report_settings(f"{MODULES_FILE} in {repository.name}", entry, ("idx", "name", "path", "type", "kwargs"))
     names = TRANSFORMER_FILES if kind == "Transformer" else () if kind == STATIC or not path else ("config.json",)
     files = (posixpath.join(path, name) for name in names)
     file, config = next(((file, found) for file in files if (found := repository.settings(file))), ("", {}))
@@ -140,6 +146,17 @@ def default_pooling(config: Any) -> SentenceModule:
     architecture = (getattr(config, "architectures", None) or [""])[0]
     is_causal = architecture.endswith("ForCausalLM") and getattr(config, "is_causal", True)
     return SentenceModule("Pooling", config={"pooling_mode": "lasttoken" if is_causal else "mean"})
+
+
+def yes_or_no_pipeline(name: str, tokenizer: Any) -> Pipeline:
+    """The modules that a CrossEncoder gives a language model that lists none: the logit of "yes" less that of "no"."""
+    yes, no = (None, None) if tokenizer is None else tokenizer.convert_tokens_to_ids(["yes", "no"])
+    if tokenizer is None or {yes, no} & {None, tokenizer.unk_token_id}:
+        raise OctavoError(f'{name} is a language model, which reranks only if its tokenizer has "yes" and "no"')
+    modalities: dict[str, Any] = {"message": {}} if tokenizer.chat_template else {}
+    first = SentenceModule("Transformer", config={"transformer_task": "text-generation", "modality_config": modalities})
+    score = SentenceModule("LogitScore", config={"true_token_id": yes, "false_token_id": no})
+    return Pipeline((first, score), {"model_type": "CrossEncoder"})
 
 
 def pooling_modes(config: Mapping[str, Any]) -> tuple[str, ...]:

@@ -19,12 +19,13 @@ from octavo.interop.huggingface.processing import with_processing
 from octavo.interop.huggingface.sentence_files import STATIC, default_pooling, pooling_modes
 from octavo.interop.huggingface.sentence_head import LOGITS, SENTENCE, TOKENS, add_head, truncate_embedding
 from octavo.interop.huggingface.tokenizer import tokenizer_settings
+from octavo.interop.huggingface.unread import warn
 from octavo.interop.judge import pooled_output
 from octavo.storage.task_settings import EMBEDDING, SCORES, UNNORMALIZED, TaskSettings
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Role, Task
 
-_RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}
+_RERANKER_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 _FIRST_FEATURES = {"sequence-classification": SCORES, "text-generation": LOGITS}
 
 
@@ -54,8 +55,8 @@ def prepare_for_text(
         return _with_embedding(graph, checkpoint, settings)
     if kind.role is Role.RERANKER:
         return graph, replace(settings, activation=_saved_activation(checkpoint) or "sigmoid")
-    if pipeline.is_cross_encoder and _saved_activation(checkpoint) == "sigmoid":
-        return graph, replace(settings, activation="sigmoid")
+    if pipeline.is_cross_encoder and (saved := _saved_activation(checkpoint)) not in (None, "none"):
+        return graph, replace(settings, activation=saved)
     if kind.has_labels:
         return graph, replace(settings, activation=class_activation(kind, config, len(settings.labels)))
     return graph, settings
@@ -65,7 +66,9 @@ def _with_tokenization(graph: Graph, checkpoint: Checkpoint, max_length: int | N
     """The settings that turn a text into ids."""
     config, pipeline, kind = checkpoint.config, checkpoint.pipeline, task_class(checkpoint.task)
     settings = tokenizer_settings(checkpoint.tokenizer, pipeline.first.config.get("do_lower_case", False))
-    saved = pipeline.options("processor_kwargs").get("model_max_length") or pipeline.first.config.get("max_seq_length")
+    if (saved := pipeline.first.config.get("max_seq_length")) is not None:
+        saved = positive_integer(f"max_seq_length of {checkpoint.name}", saved)
+    saved = pipeline.options("processor_kwargs").get("model_max_length") or saved
     # A classifier that finds its last token by the pad id must be padded with that one.
     pad_id = getattr(config, "pad_token_id", None) if hasattr(checkpoint.model, "score") else None
     settings = replace(
@@ -74,6 +77,7 @@ def _with_tokenization(graph: Graph, checkpoint: Checkpoint, max_length: int | N
         max_length=saved or _least(settings.max_length, getattr(config, "max_position_embeddings", None)),
         pad_id=settings.pad_id if pad_id in (None, NO_PAD) else pad_id,
         adds_special_tokens=pipeline.first.kind != STATIC,
+        drops_empty_pair=kind.role is Role.CLASSIFIER and not pipeline.is_cross_encoder,
     )
     if kind.role in (Role.EMBEDDER, Role.RERANKER) or pipeline.is_cross_encoder:
         settings = with_processing(settings, checkpoint.name, pipeline, checkpoint.tokenizer, config)
@@ -110,13 +114,26 @@ def _with_embedding(graph: Graph, checkpoint: Checkpoint, settings: TaskSettings
         graph = replace(graph, extra_outputs={EMBEDDING: graph.outputs[name], **_before_normalizing(graph, name)})
     else:
         features = _first_features(graph, checkpoint)
-        modules = modules or ((default_pooling(checkpoint.config),) if TOKENS in features else ())
+        if not modules and TOKENS in features:
+            modules = (default_pooling(checkpoint.config),)
+            _report_other_vectors(graph, checkpoint.name)
         graph = add_head(graph, features, modules, SENTENCE)
     width, whole = pipeline.config.get("truncate_dim"), graph.types[graph.extra_outputs[EMBEDDING]].shape[-1]
     if width is not None and positive_integer("truncate_dim", width) < sizes.evaluate(whole, {}):
         graph = truncate_embedding(graph, width)
     modes = [mode for module in modules if module.kind == "Pooling" for mode in pooling_modes(module.config)]
     return graph, replace(settings, pooling=tuple(modes), normalized=UNNORMALIZED in graph.extra_outputs)
+
+
+def _report_other_vectors(graph: Graph, name: str) -> None:
+    """Warns of outputs that may be the real embedding, when tokens are pooled by default. BERT's pooler is none."""
+    vectors = [
+        output
+        for output, value in graph.outputs.items()
+        if (kind := graph.types[value]).rank == 2 and isinstance(kind.shape[1], int) and output != "pooler_output"
+    ]
+    if vectors and not vectors[0].isdigit():  # an exporter's number for a pooler that was given no name
+        warn(f"{name} embeds by pooling its tokens, and leaves its output {vectors[0]!r} to run")
 
 
 def _before_normalizing(graph: Graph, output: str) -> dict[str, str]:
@@ -142,12 +159,13 @@ def class_labels(graph: Graph, kind: type[Task], config: Any) -> tuple[str, ...]
 
 
 def _prompts(checkpoint: Checkpoint, added: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(added, Mapping | None) or not all(
-        isinstance(text, str) for pair in (added or {}).items() for text in pair
-    ):
-        raise OctavoError('prompts must map names to text, such as {"query": "query: "}')
-    declared = {name: text or "" for name, text in (checkpoint.pipeline.config.get("prompts") or {}).items()}
-    return declared | dict(added or {})
+    declared = checkpoint.pipeline.config.get("prompts") or {}
+    if isinstance(declared, Mapping):
+        declared = {name: text or "" for name, text in declared.items()}
+    for what, prompts in ((f"the prompts of {checkpoint.name}", declared), ("prompts", {} if added is None else added)):
+        if not isinstance(prompts, Mapping) or not all(isinstance(text, str) for text in (*prompts, *prompts.values())):
+            raise OctavoError(f'{what} must map names to text, such as {{"query": "query: "}}')
+    return {**declared, **(added or {})}
 
 
 def _saved_activation(checkpoint: Checkpoint) -> str | None:

@@ -43,6 +43,7 @@ def made_up_example(model: Any, image: Preparation | None) -> dict[str, Any]:
             ids[:, 0] = end
         return {name: ids}
     if name == "pixel_values":
+        config = getattr(config, "vision_config", config)
         size = np.broadcast_to(getattr(config, "image_size", None) or _USUAL_IMAGE_SIZE, 2).tolist()
         return {name: torch.randn(2, *(image.shape if image else (image_channels(config), *size)), generator=random)}
     if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):

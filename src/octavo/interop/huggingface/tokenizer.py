@@ -47,6 +47,12 @@ def load_tokenizer(source: Any, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def make_lowercase(backend: tokenizers.Tokenizer) -> None:
+    """Applies sentence-transformers' `do_lower_case`, which leaves the spelling of special tokens alone."""
+    steps = [tokenizers.normalizers.Lowercase(), *([] if backend.normalizer is None else [backend.normalizer])]
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
+
+
 def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, tokenizers.Tokenizer):
@@ -60,8 +66,7 @@ def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
     copy.no_truncation()
     copy.no_padding()
     if lowercase:
-        steps = [tokenizers.normalizers.Lowercase(), *([] if copy.normalizer is None else [copy.normalizer])]
-        copy.normalizer = tokenizers.normalizers.Sequence(steps)
+        make_lowercase(copy)
     masks = (getattr(tokenizer, "mask_token_id", None), copy.token_to_id("[MASK]"), copy.token_to_id("<mask>"))
     return TaskSettings(
         copy.to_str(),

@@ -18,7 +18,8 @@ from octavo.errors import SourceWarning
 
 _LISTED = 8
 
-# Keys of config.json and tokenizer_config.json that only older versions, training or other programs read.
+# Keys of config.json and tokenizer_config.json that only older versions, training or other programs read. The last
+# line's are for slow tokenizers, and a class that does not read them has their effect in its tokenizer.json.
 _HARMLESS_KEYS = re.compile(
     r"""_.* | .*_version | .*dropout.* | .*_(token|token_id|token_ids) | summary_\w+ | unsloth_\w+
     | auto_map | transformers\.js_config | sentence_transformers | sbert_ce_default_activation_function
@@ -28,8 +29,10 @@ _HARMLESS_KEYS = re.compile(
     | name_or_path | special_tokens_map_file | do_basic_tokenize | never_split | max_length | truncation_strategy
     | pad_to_multiple_of | pad_token_type_id | is_local | local_files_only | backend | processor_class
     | sp_model_kwargs | errors | forced_decoder_ids | normalize_before | add_final_layer_norm | layer_norm_eps
-    | do_lower_case | tokenize_chinese_chars | strip_accents
-    | full_tokenizer_file | is_llama_config | pretraining_tp | reference_compile | deterministic_flash_attn""",
+    | full_tokenizer_file | is_llama_config | pretraining_tp | reference_compile | deterministic_flash_attn
+    | from_slow | use_fast | spaces_between_special_tokens | use_default_system_prompt | trim_offsets | vocab_type
+    | xla_device | total_flos | language | model_name
+    | do_lower_case | tokenize_chinese_chars | strip_accents | keep_accents | remove_space | split_by_punct""",
     re.VERBOSE,
 )
 # Keys that transformers once read, with the value that it now assumes.
@@ -38,6 +41,7 @@ _ASSUMED = {
     "pruned_heads": {},
     "tie_encoder_decoder": False,
     "rope_interleaved": False,
+    "use_mrope": False,
 }
 
 # Buffers that are computed again, and the heads of pretraining, which no task here loses by leaving out.
