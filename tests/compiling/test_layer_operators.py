@@ -277,7 +277,9 @@ def compiled(group):
     axes = {images: (0, 2, 3)[:varying], runs: (0,)}.get(make, (0, 1))
     options = SourceOptions(dynamic_shapes=(dict.fromkeys(axes, AUTO),) * 2)
     source = Source.of(import_source(module, example, options))
-    models = [quantize_and_check(source, as_recipe(recipe), None, 1).model for recipe in ("float", "int8")]
+    models = [
+        quantize_and_check(source, as_recipe(recipe), source.samples(None), 1).model for recipe in ("float", "int8")
+    ]
     return module, lambda sizes: make(*sizes[:varying], *TRACED[varying:]), *models
 
 

@@ -248,3 +248,11 @@ def test_a_grey_classifier_with_an_unused_text_configuration_is_no_two_towers(tm
     assert contents_of(octavo.compile(tmp_path, recipe="float")).main.checked_against.startswith("transformers")
     pixels = torch.randn(1, 1, 32, 32)
     assert_close(octavo.compile(model, recipe="float").run((pixels,))["logits"], model(pixels).logits)
+
+
+def test_an_onnx_file_that_no_made_up_input_fits_is_checked_on_the_users_data(tmp_path):
+    body = "(float[N, 1, H, W] x) => (float[N, 1, A, B] y) { y = MaxPool<kernel_shape = [40, 40]>(x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {body}'), tmp_path / "m.onnx")
+    images = np.random.default_rng(0).standard_normal((2, 1, 1, 48, 48), np.float32)
+    model = octavo.compile(tmp_path / "m.onnx", calibration=((image,) for image in images), recipe="float")
+    assert contents_of(model).main.checked_against.endswith("on 2 inputs")

@@ -57,11 +57,11 @@ class Source:
     def of(cls, imported: Imported) -> Source:
         return cls(imported, run_passes(imported.graph, imported.has_inner_casts))
 
-    def checked(self, threads: int | None) -> Source:
+    def checked(self, samples: Samples, threads: int | None) -> Source:
         """The same source, once it has been seen to answer as its own library does."""
         imported = self.imported
         entry = LoadedEntry(Engine(self.graph, threads), imported.settings)
-        verdict = check_agreement(imported.name, entry, imported.judges, lambda: self.samples(None).for_checking())
+        verdict = check_agreement(imported.name, entry, imported.judges, samples.for_checking)
         return replace(self, checked_against=verdict)
 
     @cached_property
@@ -115,7 +115,8 @@ def compile_and_check(
         on_stage(STAGES[1])
         if opened.graph.has_casts and not chose_recipe:
             recipe = Recipe(KEEP_SOURCE)
-        return quantize_and_check(opened.checked(threads), recipe, calibration, threads, on_stage)
+        samples = opened.samples(calibration)
+        return quantize_and_check(opened.checked(samples, threads), recipe, samples, threads, on_stage)
 
 
 @contextlib.contextmanager
@@ -135,11 +136,10 @@ def naming_failures(source: object) -> Iterator[None]:
 def quantize_and_check(
     source: Source,
     recipe: Recipe,
-    calibration: Any,
+    samples: Samples,
     threads: int | None,
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Compiled:
-    samples = source.samples(calibration)
     on_stage(STAGES[2])
     quantized = source.quantized(recipe, samples, threads)
     on_stage(STAGES[3])

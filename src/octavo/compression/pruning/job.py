@@ -67,7 +67,8 @@ class Job:
         imported = import_checkpoint(self.checkpoint, example, options)
         assert isinstance(imported.reference, TorchModel)
         self.original, self._settings = imported.reference, imported.settings
-        self.reader = InputReader(Source.of(imported).checked(None).graph, imported.settings, "pruning")
+        opened = Source.of(imported)
+        self.reader = InputReader(opened.checked(opened.samples(None), None).graph, imported.settings, "pruning")
         self.items = self.reader.items(data)
 
     def in_float(self, module: Any, threads: int) -> Model:

@@ -98,7 +98,8 @@ def tune_source(
         calibration = list(calibration)  # it is read once for each choice
     on_stage("Capturing the model")
     with naming_failures(source):
-        opened = Source.of(import_source(source, example, SourceOptions(**source_options))).checked(threads)
+        opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
+        opened = opened.checked(opened.samples(calibration), threads)
     plain = opened.model(opened.in_float, Recipe("float"), threads)
     cases = draw_cases(plain, data, most)
     if len(cases) < 2:
@@ -190,7 +191,8 @@ class _Tuner:
             choices, held_out = _choices(mix), self._cases[rows:end]
             self._on_stage("Compiling the recipe")
             recipe = recipe_for(self._as_written(choices), self._variants.has_data)
-            model = quantize_and_check(self._source, recipe, self._calibration, self._plain.threads).model
+            samples = self._source.samples(self._calibration)
+            model = quantize_and_check(self._source, recipe, samples, self._plain.threads).model
             self._on_stage("Confirming on held-out data")
             searched = judge.figure(model, self._cases[:rows])
             figure = judge.figure(model, held_out) if held_out else None

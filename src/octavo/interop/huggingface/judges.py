@@ -204,6 +204,8 @@ def library_judges(
     has_projection = type(checkpoint.model).__name__.endswith("WithProjection")  # which only transformers applies
     if kind.role is Role.RERANKER or pipeline.is_cross_encoder or (kind.role is Role.EMBEDDER and not has_projection):
         return [SentenceJudge(checkpoint, settings, options)]
+    if settings.task == "token-classification" and len(settings.labels) == 1:  # the pipeline's softmax would give 1
+        return []
     return [PipelineJudge(checkpoint.repository, settings)] if settings.task in _PIPELINES else []
 
 
