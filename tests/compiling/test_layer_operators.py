@@ -134,6 +134,15 @@ def grid_sampling(x, y):
     ]
 
 
+def searching(x, y):
+    square, bounds = y[:, :3, 0, :1] * y[:, None, 3:6, 0, 0] / 9 + 2 * torch.eye(3).flip(0), torch.linspace(-2, 2, 6)
+    pooled, places = F.max_pool2d(x, 3, 2, 1, return_indices=True)
+    return [
+        *(torch.linalg.inv(square), torch.linalg.det(square), torch.bucketize(x, bounds), *x.median(2), *x.cummax(1)),
+        *(pooled, places, F.adaptive_max_pool2d(x, 2, return_indices=True)[1], y.cumprod(3)),
+    ]
+
+
 def uneven_resizing(x, _):
     targets = [{"size": (3, 11)}, {"scale_factor": (0.7, 2.1)}]
     options = [
@@ -237,6 +246,7 @@ GROUPS = {
     "resizing": lambda: (Group(resizing), images, 3),
     "uneven resizing": lambda: (Group(uneven_resizing), images, 3),
     "assignment": lambda: (Group(assignment), images, 3),
+    "searching": lambda: (Group(searching), images, 3),
     "grid sampling": lambda: (Group(grid_sampling), images, 3),
     "products": lambda: (Group(products, nn.Bilinear(WIDTH, 8, 6)), sequences, 2),
     "attention": lambda: (
@@ -346,6 +356,8 @@ def test_compiling_leaves_a_table_with_max_norm_as_it_was_and_refuses_one_that_i
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
+        (lambda x, _: x.index_put(((x > 0).byte(),), x.max()), "mask of bytes"),
+        (lambda x, _: x.mT.as_strided((2,), (1,)), "laid out otherwise"),
         (lambda x, _: x.prod(0), "prod.*axis that varies"),
         (
             lambda x, _: torch.embedding_bag(MATRIX, x.flatten().long() * 0, torch.tensor([0]))[1],

@@ -37,12 +37,23 @@ def _decomposition(op: Any) -> Callable[..., Any] | None:
     return None if op._can_decompose() else decomposition_table.get(op)
 
 
+def _needed_targets(program: Any) -> set[Any]:
+    """What the outputs are computed with. A model's checks of its inputs feed nothing, and need no handlers."""
+    needed = {program.graph.output_node()}
+    for node in reversed(program.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    return {node.target for node in needed}
+
+
 def in_known_operators(program: Any) -> Any:
     """The program without in-place operators or `no_grad` blocks, and with the operators that we lack decomposed."""
     tried: set[frozenset[Any]] = set()
     for _ in range(_MOST_ROUNDS):
         targets = frozenset(node.target for node in program.graph.nodes if node.op == "call_function")
-        unhandled = {op for op in targets if isinstance(op, torch._ops.OpOverload) and handler_of(op) is None}
+        unhandled = {
+            op for op in _needed_targets(program) if isinstance(op, torch._ops.OpOverload) and handler_of(op) is None
+        }
         lacking = {op for op in unhandled if re.match(r"aten\.(?!sym_|_assert|item)|prims", str(op))}
         table = {op: found for op in lacking if (found := _decomposition(op))}
         # Composite views, such as `movedim`, are in no table: any run takes them apart.

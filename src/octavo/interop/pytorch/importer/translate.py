@@ -138,12 +138,20 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
     return with_coded_weights(replace(graph, module_classes=classes), pt2e.coded)
 
 
-def _call(b: Builder, node: Any, options: Mapping[str, Any], out: Any, arguments: Sequence[Any]) -> Any:
-    """A handler's results, as the types that PyTorch gives them. Along an axis, a 0-d tensor is a vector of one."""
-    parameters, given = node.target._schema.arguments, out
+def _expect_faithful(node: Any) -> None:
+    """Refuses an operator whose meaning rests on what our types leave out: a memory layout, or bytes as a mask."""
     if "as_strided" in str(node.target):
         source = node.args[0].meta["val"]
         expect(source.is_contiguous() and not source.storage_offset(), "on a view, whose memory is laid out otherwise")
+    if "index_put" in str(node.target):
+        dtypes = [index.meta["val"].dtype for index in node.args[1] if index is not None]
+        expect(torch.uint8 not in dtypes, "with a mask of bytes, which should be booleans")
+
+
+def _call(b: Builder, node: Any, options: Mapping[str, Any], out: Any, arguments: Sequence[Any]) -> Any:
+    """A handler's results, as the types that PyTorch gives them. Along an axis, a 0-d tensor is a vector of one."""
+    parameters, given = node.target._schema.arguments, out
+    _expect_faithful(node)
     takes_axis = any(parameter.name in _AXIS_ARGUMENTS for parameter in parameters)
     if takes_axis and str(parameters[0].type) == "Tensor" and b.types[arguments[0]].rank == 0:
         arguments = [b.with_rank(arguments[0], 1), *arguments[1:]]

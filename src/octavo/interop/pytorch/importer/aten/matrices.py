@@ -93,13 +93,13 @@ def _factorised(b: Builder, matrix: str, pivot: bool = True) -> _Factors:
     return _Factors(matrix, pivots)
 
 
-def _permutation(b: Builder, factors: _Factors) -> str:
-    """The matrix that puts rows in the order of the factors."""
-    height, (*batch, steps) = _sides(b, factors.packed)[0], b.shape(factors.pivots)
-    result, pivots = _identity(b, height), b.reshape(b.apply("sub", factors.pivots, 1), (*batch, steps, 1))
-    for k in range(sizes.evaluate(steps, {})):
-        result = _with_rows(b, result, _swapping(b, height, k, _row(b, pivots, k)))
-    return b.broadcast(result, (*batch, height, height))
+def _pivoted(b: Builder, factors: _Factors, matrix: str, undoes: bool = False) -> str:
+    """A matrix with its rows swapped as the factors' were, or swapped back."""
+    height, (*batch, count) = _sides(b, factors.packed)[0], b.shape(factors.pivots)
+    pivots, steps = b.reshape(b.apply("sub", factors.pivots, 1), (*batch, count, 1)), range(sizes.evaluate(count, {}))
+    for k in reversed(steps) if undoes else steps:
+        matrix = _with_rows(b, matrix, _swapping(b, height, k, _row(b, pivots, k)))
+    return b.broadcast(matrix, broadcast_shapes(b.shape(matrix), (*batch, 1, 1)))
 
 
 def _substituted(b: Builder, triangle: str, right: str, upper: bool, unit: bool = False) -> str:
@@ -115,13 +115,12 @@ def _substituted(b: Builder, triangle: str, right: str, upper: bool, unit: bool 
 
 
 def _solved(b: Builder, factors: _Factors, right: str, transposed: bool = False) -> str:
-    order = _permutation(b, factors)
     if not transposed:
-        halfway = _substituted(b, factors.packed, b.emit("matmul", order, right), upper=False, unit=True)
+        halfway = _substituted(b, factors.packed, _pivoted(b, factors, right), upper=False, unit=True)
         return _substituted(b, factors.packed, halfway, upper=True)
     packed = _turned(b, factors.packed)
     halfway = _substituted(b, packed, right, upper=False)
-    return b.emit("matmul", _turned(b, order), _substituted(b, packed, halfway, upper=True, unit=True))
+    return _pivoted(b, factors, _substituted(b, packed, halfway, upper=True, unit=True), undoes=True)
 
 
 def _first_failure(b: Builder, out: Type, is_sound: str) -> str:
@@ -145,7 +144,7 @@ def _lu_unpack(
     lower = b.slice(_where(b, below, packed, _identity(b, height, width)), rank - 1, 0, inner)
     upper = b.slice(_where(b, below, 0.0, packed), rank - 2, 0, inner)
     nothing = b.constant(np.zeros(0, np.float32))
-    order = _turned(b, _permutation(b, _Factors(packed, pivots))) if unpack_pivots else nothing
+    order = _pivoted(b, _Factors(packed, pivots), _identity(b, height), undoes=True) if unpack_pivots else nothing
     return [order, lower, upper] if unpack_data else [order, nothing, nothing]
 
 
