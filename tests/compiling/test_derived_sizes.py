@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_close
+from layers.nets import Call
 from torch import nn
 from torch.export import Dim
 
@@ -54,6 +55,12 @@ def test_a_derived_size_keeps_its_offset_and_its_limits():
     for wrong, cause in ((3, "at least 2"), (21, "at most 9"), (8, "steps of 2")):
         with pytest.raises(octavo.OctavoError, match=cause):
             model.run((torch.randn(2, 3, wrong),))
+
+
+def test_a_limit_of_millions_is_not_tried_out():
+    median = Call(lambda x: x.quantile(0.5, 0))  # PyTorch takes at most 2**24 rows
+    model, x = octavo.compile(median, (torch.randn(3, 2),), recipe="float"), torch.randn(6, 2)
+    assert_close(model.run((x,))["output"], median(x))
 
 
 def test_a_length_scaled_by_a_float_rounds_as_in_pytorch(tmp_path):

@@ -356,7 +356,7 @@ def test_compiling_leaves_a_table_with_max_norm_as_it_was_and_refuses_one_that_i
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x, _: x.index_put(((x > 0).byte(),), x.max()), "mask of bytes"),
+        (lambda x, _: x.index_put(((x > 0).byte(),), x.max(), True), "mask of bytes"),
         (lambda x, _: x.mT.as_strided((2,), (1,)), "laid out otherwise"),
         (lambda x, _: x.prod(0), "prod.*axis that varies"),
         (

@@ -37,6 +37,8 @@ def with_checked_limits(
         allowed, traced = declared.get(name, Limits()), symbols.limits[name]
         if size < allowed.least or size > (allowed.most or size):
             continue
+        if size > (traced.most or size) >= _LONG:
+            continue  # such as a table of positions that grows. The limit keeps these sizes out
         lengths = {**symbols.example, name: size}
         inputs = {
             input_name: resized(
@@ -58,8 +60,6 @@ def with_checked_limits(
         found = _try_running(graph, inputs)
         if found is not None and all(_agrees(found.get(output), array) for output, array in expected.items()):
             continue
-        if size > (traced.most or size) >= _LONG:
-            continue  # such as a table of positions that grows. The limit keeps these sizes out
         if size < traced.least and found is None and size <= 2:
             limits[name] = replace(limits[name], least=size + 1)  # such as x[:, 1:], which is empty there
             continue
