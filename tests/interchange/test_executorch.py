@@ -9,7 +9,7 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.runtime import Runtime
 from graphs import noise
-from layers.nets import ResNet, TiedTable, images
+from layers.nets import Call, ResNet, TiedTable, images
 
 import octavo
 from octavo.interop.executorch.limits import size_limits
@@ -162,3 +162,9 @@ def test_what_xnnpack_would_get_wrong_is_refused(tmp_path, slots, message):
     model = octavo.compile(torch.nn.Sequential(torch.nn.Linear(48, 8)), (torch.from_numpy(X),), recipe=recipe)
     with pytest.raises(octavo.OctavoError, match=f"layer '0': {message}.*recipe"):
         model.export(tmp_path / "m.pte", to="executorch")
+
+
+def test_a_program_that_the_runtime_has_no_kernel_for_is_reported_as_not_measured(tmp_path):
+    module = Call(lambda x: x.scatter_reduce(1, (x > 0).long(), x, "amax"))
+    model = octavo.compile(module, (X,), recipe="float", dynamic_shapes={})
+    assert "may lack a kernel" in str(model.export(tmp_path / "m.pte", "executorch", quiet=True))

@@ -15,7 +15,7 @@ from torchao.quantization.pt2e import quantize_pt2e
 import octavo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-X = images(3)
+X, PLACES = images(3), torch.tensor([[2, 0], [1, 2]])
 
 
 def first_of(layer):
@@ -47,6 +47,7 @@ MODULES = {
         (2, 4, 3, 5),
     ),
     "einsum": (Call(lambda x: nn.functional.softplus(torch.einsum("bij,bkj->bki", x, x[:, :2]))), (2, 4, 3)),
+    "scatter": (Call(lambda x: x.scatter(1, PLACES, x * 2).scatter_add(1, PLACES, x)), (2, 3)),
     "sort": (Call(lambda x: x.sort(descending=True)[0] + x.topk(5, largest=False)[0]), (3, 5)),
 }
 

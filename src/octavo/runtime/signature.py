@@ -40,7 +40,7 @@ def value_bounds(graph: Graph) -> dict[str, tuple[int, int]]:
 
 def sought_ids(graph: Graph) -> dict[str, int]:
     """The id whose place the graph looks for in each row of an input, as BART's classifier does its end token's."""
-    sought = {}
+    sought: dict[str, int] = {}
     for node in graph.nodes_of("reduce"):
         found = match(graph, node.input, call("where", call("equal", "ids", "id"), "places", "nowhere"))
         if found and found["ids"] in graph.inputs and any(user.op == "gather" for user in graph.users[node.name]):

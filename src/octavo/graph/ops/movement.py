@@ -167,7 +167,7 @@ def _infer_scatter(x: Type, index: Type, updates: Type, *, axis: int, reduction:
 def scatter(x: Array, index: Array, updates: Array, *, axis: int, reduction: str) -> Array:
     """A copy of `x` with each update combined in at its index along `axis`. They go in order, so the last one wins."""
     expect(((index >= 0) & (index < x.shape[axis])).all(), f"an index is outside an axis of {x.shape[axis]}")
-    places = list(np.indices(index.shape, sparse=True))
+    places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[axis] = index
     result, flat = x.flatten(), np.ravel_multi_index(places, x.shape).ravel() if index.size else index.ravel()
     if reduction == "replace":

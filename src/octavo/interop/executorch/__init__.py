@@ -80,7 +80,12 @@ class ExecuTorch:
             from executorch.runtime import Runtime
 
             program = Runtime.get().load_program(export.path)
-            method, results = program.load_method("forward"), []
+            try:
+                method, results = program.load_method("forward"), []
+            except RuntimeError as error:
+                raise NoRuntimeError(
+                    f"it cannot load the program, and may lack a kernel ({first_line(error)})"
+                ) from error
         limits = self._limits(export)
         for sample in inputs:
             for name, array in sample.items():

@@ -62,7 +62,7 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
     names = list(example)
     chosen = {(names.index(owner), axis): spec.name for (owner, axis), spec in axes.items() if spec.name}
     graph, symbols = graph_of(program, example, list(outputs), chosen)
-    declared = {}
+    declared: dict[str, Limits] = {}
     for (owner, axis), spec in axes.items():
         size = symbols.axes.get((names.index(owner), axis), 0)
         declared |= dict.fromkeys(sizes.symbols_in(size), root_limits(size, spec.limits))
