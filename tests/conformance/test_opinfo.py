@@ -29,4 +29,4 @@ def test_a_seeded_part():
 
 @pytest.mark.conformance
 def test_every_operator():
-    assert share_right(opinfo.operators()) >= 0.8575
+    assert share_right(opinfo.operators()) >= 0.859

@@ -15,7 +15,7 @@ from torchao.quantization.pt2e import quantize_pt2e
 import octavo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-X, PLACES = images(3), torch.tensor([[2, 0], [1, 2]])
+X, PLACES = images(3), torch.tensor([[2, 0, 1], [1, 2, 0]])
 
 
 def first_of(layer):
