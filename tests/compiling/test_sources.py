@@ -123,12 +123,12 @@ def test_a_declared_range_keeps_to_one_side_of_a_branch():
 
 
 def test_an_operator_that_we_lack_is_named_with_its_module_path():
-    class Spectrum(nn.Module):
+    class Bessel(nn.Module):
         def forward(self, x):
-            return torch.cumprod(x, -1)
+            return torch.special.bessel_y1(x)
 
-    module = nn.Sequential(collections.OrderedDict(body=nn.Sequential(nn.Linear(4, 4), Spectrum())))
-    with pytest.raises(octavo.OctavoError, match=r"aten\.cumprod.*'body\.1'.*test_sources\.py"):
+    module = nn.Sequential(collections.OrderedDict(body=nn.Sequential(nn.Linear(4, 4), Bessel())))
+    with pytest.raises(octavo.OctavoError, match=r"aten\.special_bessel_y1.*'body\.1'.*test_sources\.py"):
         octavo.compile(module, (torch.randn(2, 4),))
 
 
