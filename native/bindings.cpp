@@ -190,17 +190,9 @@ void bind_enums(nb::module_& m) {
       .value("output", Storage::output)
       .value("constant", Storage::constant)
       .value("slot", Storage::slot);
-  nb::enum_<Activation>(m, "Activation")
-      .value("none", Activation::none)
-      .value("relu", Activation::relu)
-      .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh)
-      .value("silu", Activation::silu)
-      .value("sigmoid", Activation::sigmoid)
-      .value("tanh", Activation::tanh)
-      .value("erf", Activation::erf)
-      .value("exp", Activation::exp)
-      .value("hardswish", Activation::hardswish);
+  nb::enum_<Activation> activations(m, "Activation");
+  for (const char* const& name : kActivationNames)
+    activations.value(name, Activation(&name - kActivationNames));
   nb::enum_<Cell>(m, "Cell")
       .value("lstm", Cell::lstm)
       .value("gru", Cell::gru)

@@ -30,6 +30,9 @@ static simde__m512 cvtepi32_ps(simde__m512i a) {
 static simde__m512i cvtps_epi32(simde__m512 a) {
   return make<simde__m512i, int32_t>([&](int i) { return _mm_cvtss_si32(_mm_set_ss(lane<float>(a, i))); });
 }
+static simde__m512i cvtepu8_epi32(__m128i a) {
+  return make<simde__m512i, int32_t>([&](int i) { return lane<uint8_t>(a, i); });
+}
 static __m128i cvtusepi32_epi8(simde__m512i a) {
   return make<__m128i, uint8_t>(
       [&](int i) { return lane<uint32_t>(a, i) > 255 ? 255 : lane<uint32_t>(a, i); });
@@ -48,6 +51,7 @@ static void mask_storeu_ps(float* to, simde__mmask16 mask, simde__m512 a) {
 
 #define _mm512_cvtepi32_ps emulated::cvtepi32_ps
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
+#define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_cvtusepi32_epi8 emulated::cvtusepi32_epi8
 #define _mm512_extractf32x8_ps emulated::extractf32x8_ps
 #define _mm512_maskz_loadu_ps emulated::maskz_loadu_ps

@@ -16,6 +16,9 @@ static constexpr int64_t divide_up(int64_t value, int64_t step) { return (value 
 static constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
 
 enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, hardswish };
+// Their names as elementwise functions of the graph, in the same order.
+constexpr const char* kActivationNames[] = {"none",    "relu", "gelu", "gelu_tanh", "silu",
+                                            "sigmoid", "tanh", "erf",  "exp",       "hardswish"};
 
 // A quantized row is its uint8 codes, filled up to whole vectors with the zero point, and then this.
 struct RowScale {

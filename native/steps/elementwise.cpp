@@ -2,8 +2,6 @@
 // kernel, so none needs a version for each instruction set.
 #include <cmath>
 
-#include <map>
-
 #include "steps/scalar_math.h"
 #include "steps/steps.h"
 #include "steps/walk.h"
@@ -102,12 +100,8 @@ std::optional<Step> arithmetic(const std::string& name, const Inputs& in, Tensor
 }
 
 std::optional<Step> float_function(const std::string& name, const Inputs& in, TensorId out) {
-  static const std::map<std::string, Activation> activations = {
-      {"relu", Activation::relu}, {"gelu", Activation::gelu},       {"gelu_tanh", Activation::gelu_tanh},
-      {"silu", Activation::silu}, {"sigmoid", Activation::sigmoid}, {"tanh", Activation::tanh},
-      {"erf", Activation::erf},   {"exp", Activation::exp},         {"hardswish", Activation::hardswish}};
-  if (const auto found = activations.find(name); found != activations.end()) {
-    return kernel_step(&Kernels::activate, found->second, in.at(0), out);
+  for (size_t at = 1; at < std::size(kActivationNames); ++at) {
+    if (name == kActivationNames[at]) return kernel_step(&Kernels::activate, Activation(at), in.at(0), out);
   }
   if (name == "div") return map<float, float>(in, out, [](float a, float b) { return a / b; });
   if (name == "sqrt") return map<float>(in, out, [](float a) { return std::sqrt(a); });
