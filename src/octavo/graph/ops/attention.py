@@ -5,6 +5,7 @@
 - `distance_bias` [heads or 1, 2 * radius + 1] is added too, at `radius + query column - key column`.
 - With `causal`, a query sees no later key, and with `window`, none more than that many columns away.
 - `key_heads` below `heads` is grouped attention. `query_start` is the first query's column.
+- `coarse` lets the int8 kernel use an exponential that is only as exact as its 8-bit weights need.
 
 A query that sees no key gives zeros.
 
@@ -98,12 +99,13 @@ def _follow(axis: int, result: Type, *operands: Any, **_: object) -> Following:
         "causal": "bool",
         "window": "int or None",
         "query_start": "int",
+        "coarse": "bool",
     },
     slots="query key product scores probabilities weights value output",
     inner_casts=True,
     related="scaled_dot_product_attention",
     traits=Trait.LAYER | Trait.WORTH_PACKING,
-    defaults={"causal": False, "window": None, "query_start": 0},
+    defaults={"causal": False, "window": None, "query_start": 0, "coarse": False},
 )
 def attention(
     query: Array,
@@ -119,6 +121,7 @@ def attention(
     causal: bool,
     window: int | None,
     query_start: int,
+    coarse: bool,
     casts: Mapping[str, Cast],
     cast: Callable[[str, Array], Array],
 ) -> Array:

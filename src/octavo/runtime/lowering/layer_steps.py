@@ -1,15 +1,13 @@
-"""Steps for the layers where the time goes: products, norms, lookups and attention."""
+"""Steps for the layers where the time goes: products, norms and lookups."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from octavo import _core
-from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.casts import byte_scaling
 from octavo.graph.ir import Cast, Node
-from octavo.graph.ops.attention import QUERY_KEY_VALUE
 from octavo.graph.uncasting import bias_of
 from octavo.runtime.lowering.assembler import Deferred, Tensor
 from octavo.runtime.lowering.context import Context, emitter
@@ -130,51 +128,4 @@ def recurrent(context: Context, node: Node) -> None:
         context.result(node),
         kind=f"float {cell} steps",
         multiply_adds=sizes.product(context.shape(node.name)[:2]) * weights.multiply_adds,
-    )
-
-
-def _head_input(context: Context, value: str, packed: bool) -> Deferred:
-    width = sizes.evaluate(context.graph.types[value].shape[-1], {})
-    if value not in context.side_by_side:
-        return Deferred(_core.HeadInput, context.tensor(value, packed), 0, width, packed)
-    tensor, first = context.side_by_side[value]
-    if packed and value not in context.packing:
-        tensor = context.pack(tensor)
-    return Deferred(_core.HeadInput, tensor, first, width, packed)
-
-
-@emitter
-def attention(context: Context, node: Node) -> None:
-    attrs, window = node.attrs, node.attrs["window"]
-    query, key, value = map(node.operand, QUERY_KEY_VALUE)
-    keys_packed = key in context.packing or value in context.packing
-    distances = None
-    if table := node.optional("distance_bias"):
-        if table not in context.graph.constants:
-            raise OctavoError(f"{node}: the table of relative positions must be a constant")
-        distances = context.assembler.constant(np.pad(context.graph.constants[table], ((0, 0), (0, _core.LANES))))
-    options = _core.AttentionOptions(
-        heads=attrs["heads"],
-        key_heads=attrs["key_heads"],
-        scale=attrs["scale"],
-        reach_back=window,
-        reach_ahead=0 if attrs["causal"] else window,
-        query_start=attrs["query_start"],
-        quantized=bool(node.casts),
-    )
-    types = context.graph.types
-    depths = types[query].shape[-1] + types[node.name].shape[-1]
-    context.step(
-        node,
-        _core.attention_step,
-        _head_input(context, query, node.name in context.packing),
-        _head_input(context, key, keys_packed),
-        _head_input(context, value, keys_packed),
-        context.optional(node.optional("key_mask")),
-        context.optional(node.bias),
-        distances,
-        options,
-        context.result(node),
-        kind=f"{'int8' if node.casts else 'float'} attention, {attrs['heads']} heads",
-        multiply_adds=sizes.product(context.shape(node.name)[:2]) * types[key].shape[1] * depths,
     )

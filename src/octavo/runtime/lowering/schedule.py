@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from octavo import _core
 from octavo.graph.ir import Graph, Node
-from octavo.runtime.lowering import generic_steps, layer_steps
+from octavo.runtime.lowering import attention_steps, generic_steps, layer_steps  # noqa: F401
 from octavo.runtime.lowering.assembler import StepInfo
 from octavo.runtime.lowering.context import EMITTERS, Context
 from octavo.runtime.lowering.fusion import find_products
