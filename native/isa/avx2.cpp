@@ -32,8 +32,11 @@ OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) 
   return dot(sums, pairs, splat(0x10001));
 }
 
+// A product must also add and widen these results, which takes some of the same ports.
 OCTAVO_INLINE Ints limiting_instruction(Ints a, Ints operand) {
-  asm volatile("vpmaddwd %2, %0, %0\n\tvpmaddwd %2, %1, %1" : "+x"(a.low), "+x"(a.high) : "x"(operand.low));
+  asm volatile("vpmaddubsw %2, %0, %0\n\tvpmaddubsw %2, %1, %1"
+               : "+&x"(a.low), "+&x"(a.high)
+               : "x"(operand.low));
   return a;
 }
 

@@ -39,11 +39,7 @@ OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) 
   return dot(sums, unsigned_words, signed_words);
 }
 
-OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) {
-  Ints next = dot(sums, operand, operand);
-  asm volatile("" : "+x"(next.low), "+x"(next.high));  // or equal chains would be merged
-  return next;
-}
+OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }
 
 #include "kernels/common.h"
 #include "kernels/int4_dot_product.h"

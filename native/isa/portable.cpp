@@ -5,7 +5,7 @@ namespace octavo {
 namespace {
 
 constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kEpilogueRows = 1, kAttentionTile = 4,
-              kLimitRegisters = 12;
+              kLimitRegisters = 4;
 constexpr bool kPairsSaturate = false;
 constexpr int32_t kDotCentre = 0;
 constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
@@ -166,8 +166,13 @@ OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const
   return dot(sums, unsigned_words, signed_words);
 }
 
-OCTAVO_INLINE Ints limiting_instruction(const Ints& sums, const Ints& operand) {
-  return dot(sums, sums, sums + operand);
+// The 16-bit multiplications of `dot`, two for each half of a lane, without the work around them.
+OCTAVO_INLINE Ints limiting_instruction(const Ints& sums, const Ints&) {
+  struct Halves {
+    uint16_t half[2 * kLanes];
+  } values = same_bits<Halves>(sums);
+  for (uint16_t& half : values.half) half = static_cast<uint16_t>(uint32_t{half} * half * half);
+  return same_bits<Ints>(values);
 }
 
 #include "kernels/common.h"

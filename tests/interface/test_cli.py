@@ -167,7 +167,9 @@ def test_bench_reports_each_shape_and_step(cli, embedder_file):
     assert (
         sum("attention," in step["kind"] and step["share_of_limit"] > 0 for step in report["results"][0]["steps"]) == 2
     )
-    assert "of limit" in cli("bench", embedder_file, "--profile", "--seconds", 0).out
+    assert report["int8_limit"] > 0
+    printed = cli("bench", embedder_file, "--shape", "1x5", "--profile", "--seconds", 0).out
+    assert printed.index("kind of step at 1x5") < printed.index("module") < printed.index("items/s")
 
 
 @pytest.mark.parametrize(

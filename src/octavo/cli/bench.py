@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import statistics
 from typing import Annotated, Any
 
 import typer
@@ -8,7 +9,6 @@ from octavo.cli import options
 from octavo.cli.terminal import print_json, print_table, progress_bar
 from octavo.inspection.bench import bind_shape, measure
 from octavo.model import load
-from octavo.runtime.cpu import measure_int8_limit
 
 
 def command(
@@ -17,7 +17,7 @@ def command(
         list[str] | None,
         typer.Option(help="Batch x tokens, or a number of images; the default is 1x128, or 1. May be repeated."),
     ] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Give the time of each step.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kind of step, and each step.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each shape.")] = 1.5,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
@@ -26,10 +26,8 @@ def command(
     model = load(file, threads)
     shapes = [bind_shape(model, one) for one in shape] if shape else [bind_shape(model, None)]
     with progress_bar() as bar:
-        limit = measure_int8_limit(model.isa, model.threads)
-        results = [
-            measure(model, symbols, limit, seconds, profile) for symbols in bar.track(shapes, description="Timing")
-        ]
+        results = [measure(model, symbols, seconds, profile) for symbols in bar.track(shapes, description="Timing")]
+    limit = statistics.median(result["int8_limit"] for result in results)
     if as_json:
         print_json({"isa": model.isa, "threads": model.threads, "int8_limit": limit, "results": results})
         return
@@ -48,28 +46,21 @@ def _share(share: float | None) -> str:
 
 
 def _print_profile(result: dict[str, Any]) -> None:
-    steps = result["steps"]
-    total = sum(step["ms"] for step in steps) or 1
-    by_kind: dict[str, list[dict[str, Any]]] = {}
-    for step in steps:
-        by_kind.setdefault(step["kind"], []).append(step)
+    total = sum(step["ms"] for step in result["steps"]) or 1
 
-    def cells(group: list[dict[str, Any]]) -> tuple[str, str, str]:
-        ms = sum(step["ms"] for step in group)
-        share = sum(step["ms"] * (step["share_of_limit"] or 0) for step in group) / (ms or 1)
-        return f"{ms:.3f}", f"{ms / total:.1%}", _share(share)
+    def cells(part: dict[str, Any]) -> tuple[str, str, str, str]:
+        return f"{part['ms']:.3f}", f"{part['ms'] / total:.1%}", _share(part["share_of_limit"]), part["kind"]
 
     numbers = ("ms", "of time", "of limit")
     print_table(
-        [(*cells([step]), step["kind"], step["module"]) for step in steps],
-        (*numbers, f"step at {result['shape']}", "module"),
-        numbers,
+        [(*cells(kind), kind["count"]) for kind in result["kinds"]],
+        (*numbers, f"kind of step at {result['shape']}", "count"),
+        (*numbers, "count"),
     )
     print()
-    groups = sorted(by_kind.items(), key=lambda entry: -sum(step["ms"] for step in entry[1]))
     print_table(
-        [(*cells(group), kind, len(group)) for kind, group in groups],
-        (*numbers, "kind of step", "count"),
-        (*numbers, "count"),
+        [(*cells(step), step["module"]) for step in result["steps"]],
+        (*numbers, f"step at {result['shape']}", "module"),
+        numbers,
     )
     print()

@@ -28,5 +28,5 @@ def choose_isa() -> str:
 
 def measure_int8_limit(isa: str, threads: int) -> float:
     """Multiply-adds a second of the instruction that limits int8 products, by itself: the best of a few tries."""
-    rounds = 2_000 if isa == "portable" else 20_000
-    return max(_core.measure_limit(isa, threads, rounds) for _ in range(8))
+    rounds = 5_000  # about a millisecond, so that some try escapes being interrupted even on a busy machine
+    return max(_core.measure_limit(isa, threads, rounds) for _ in range(16))

@@ -35,7 +35,7 @@ class StepInfo:
     module: str = ""
     packed: bool = False
     native: bool = True
-    multiply_adds: Size = 0  # may count in PACKED_TOKENS
+    multiply_adds: Size = 0  # may count in PACKED_TOKENS; attention's are as if every query saw every key
     nodes: tuple[str, ...] = ()  # those that share its time
 
 
