@@ -15,10 +15,25 @@ constexpr int64_t kLanes = 16;
 static constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
 static constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu, sigmoid, tanh, erf, exp, hardswish };
+enum class Activation {
+  none,
+  relu,
+  gelu,
+  gelu_tanh,
+  silu,
+  sigmoid,
+  tanh,
+  erf,
+  exp,
+  hardswish,
+  coarse_gelu,
+  coarse_gelu_tanh,
+  coarse_silu
+};
 // Their names as elementwise functions of the graph, in the same order.
-constexpr const char* kActivationNames[] = {"none",    "relu", "gelu", "gelu_tanh", "silu",
-                                            "sigmoid", "tanh", "erf",  "exp",       "hardswish"};
+constexpr const char* kActivationNames[] = {
+    "none", "relu",      "gelu",        "gelu_tanh",        "silu",       "sigmoid", "tanh", "erf",
+    "exp",  "hardswish", "coarse_gelu", "coarse_gelu_tanh", "coarse_silu"};
 
 // A quantized row is its uint8 codes, filled up to whole vectors with the zero point, and then this.
 struct RowScale {

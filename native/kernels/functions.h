@@ -98,6 +98,38 @@ OCTAVO_INLINE V gelu_tanh(V x) {
   return x / fma(exp2_fraction(t - (rounded - splat(kRounder))), exp2_whole(rounded), splat(1.0f));
 }
 
+// GELU and SiLU for a result that is about to be rounded to 8 bits: within 4e-4, in 9 and 12 operations
+// where the exact ones take about 20.
+//
+// Each is x * P(x) with P(x) + P(-x) = 1, and so max(x, 0) + m * P(m) at m = -|x|. P(m) falls off too fast
+// for a short polynomial, but its square root, or for SiLU its 16th root, is close to a quartic. That is
+// exactly 0 at `end`, so further out the result is exactly max(x, 0). graph/ops/elementwise.py has the same
+// numbers.
+struct CoarseTail {
+  float end;
+  float root[5];
+  bool is_16th_root;
+};
+
+// In the order of Activation, from coarse_gelu on.
+constexpr CoarseTail kCoarseTails[] = {
+    {-3.75f, {-0.006622504f, -0.052420743f, -0.08084153f, 0.27320266f, 0.7065949f}, false},
+    {-3.75f, {-0.0061309678f, -0.049194455f, -0.07485847f, 0.27623418f, 0.7067594f}, false},
+    {-14.0f, {-6.672093e-05f, -0.0013040155f, -0.007931824f, 0.029865382f, 0.9576855f}, true},
+};
+
+template <class V>
+OCTAVO_INLINE V coarse_activation(V x, const CoarseTail& tail) {
+  const V m = max(splat(tail.end), as_floats(as_ints(x) | splat(INT32_MIN)));
+  V power = polynomial(m, tail.root);
+  power = power * power;
+  if (tail.is_16th_root) {
+    OCTAVO_UNROLL for (int i = 0; i < 3; ++i) power = power * power;
+  }
+  // The integer maximum is the cheaper one. It may lose a NaN, but m has that too.
+  return fma(m, power, as_floats(max(as_ints(x), splat(int32_t{0}))));
+}
+
 // Calls work(function), so that its loop is compiled once for each activation.
 template <class Work>
 OCTAVO_INLINE void with_activation(Activation activation, const Work& work) {
@@ -124,6 +156,13 @@ OCTAVO_INLINE void with_activation(Activation activation, const Work& work) {
       return work([](auto x) OCTAVO_INLINE_LAMBDA {
         return x * min(splat(1.0f), max(splat(0.0f), fma(x, splat(1.0f / 6), splat(0.5f))));
       });
+    case Activation::coarse_gelu:
+    case Activation::coarse_gelu_tanh:
+    case Activation::coarse_silu: {  // these share one loop, which keeps the build short
+      const CoarseTail tail =
+          kCoarseTails[static_cast<int>(activation) - static_cast<int>(Activation::coarse_gelu)];
+      return work([tail](auto x) OCTAVO_INLINE_LAMBDA { return coarse_activation(x, tail); });
+    }
   }
 }
 

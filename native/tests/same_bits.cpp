@@ -185,6 +185,19 @@ void functions(Trial& t) {
   t.add(matmul_step(y, right, t.result({shape[0], 21})));
 }
 
+// Each alone, and in a product's epilogue.
+void coarse_functions(Trial& t) {
+  const int64_t rows = t.between(1, 9), depth = t.between(1, 70), width = t.between(1, 140);
+  const TensorId x = t.floats({rows, depth}, t.among({1e-3f, 1.0f, 4.0f, 16.0f, 1e20f}), t.one_in(2));
+  const auto [weights, scales] = float_weights(t, width, depth);
+  for (const Activation activation :
+       {Activation::coarse_gelu, Activation::coarse_gelu_tanh, Activation::coarse_silu}) {
+    const char* name = kActivationNames[static_cast<int>(activation)];
+    t.add(*elementwise_step(name, DType::float32, {x}, t.result({rows, depth})));
+    t.add(linear_step(x, weights, scales, t.numbers(width, 1), activation, {}, t.result({rows, width})));
+  }
+}
+
 void lookups(Trial& t) {
   const int bits = t.among({4, 8});
   const int64_t width = t.between(1, 90), stride = divide_up(width * bits, 8);
@@ -222,6 +235,7 @@ const Family kFamilies[] = {
     {"convolutions", convolutions, 0x48D30EC68E587208},
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
+    {"coarse functions", coarse_functions, 0x34F02735F052F398},
     {"lookups", lookups, 0x8F82E0E7FE424426},
     {"scatters", scatters, 0xCF18A62B3EE329C6},
 };

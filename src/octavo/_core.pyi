@@ -14,7 +14,10 @@ class RunError(Exception): ...
 DType = Enum("DType", "float32 int64 bool bytes")
 SizeOp = Enum("SizeOp", "constant symbol tokens add multiply floordiv min max scale32 scale64")
 Storage = Enum("Storage", "input output constant slot")
-Activation = Enum("Activation", "none relu gelu gelu_tanh silu sigmoid tanh erf exp hardswish")
+Activation = Enum(
+    "Activation",
+    "none relu gelu gelu_tanh silu sigmoid tanh erf exp hardswish coarse_gelu coarse_gelu_tanh coarse_silu",
+)
 Cell = Enum("Cell", "lstm gru tanh relu")
 Reduction = Enum("Reduction", "sum max min")
 

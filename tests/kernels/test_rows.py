@@ -33,6 +33,20 @@ def test_functions_are_within_their_stated_error(isa, name):
         np.testing.assert_allclose(found, expected, rtol=5e-7, atol=1e-37 if name in ("exp", "log", "tanh") else 6e-7)
 
 
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu"])
+def test_coarse_functions_are_within_their_stated_error_and_exact_at_the_tails(isa, name):
+    x = np.linspace(-20, 20, 20001, dtype=np.float32)
+    tails = np.float32([-np.inf, -1e30, -15, -14, 0, 14, 15, 1e30, np.inf, np.nan, -np.nan])
+    exact, given = FUNCTIONS[name](torch.from_numpy(x).double()).numpy(), {"x": np.concatenate([x, tails])}
+    builder = with_inputs(**given)
+    result = builder.apply(f"coarse_{name}", "x")
+    found, meant = native(builder, result, given, isa), meaning(builder, result, given)
+    np.testing.assert_allclose(found, meant, rtol=2e-6, atol=5e-7)
+    for values in (found, meant):
+        assert (np.abs(values[: len(x)] - exact) <= 4e-4 * np.minimum(1, 2 * np.abs(x))).all()
+        np.testing.assert_array_equal(values[len(x) :], np.maximum(tails, 0))
+
+
 @given(st.integers(1, 20), st.integers(2, 200), st.booleans())
 def test_norms_match_pytorch(isa, rows, width, centre):
     x, gain, shift = noise("x", rows, width) * 3 + 1, noise("gain", width), noise("shift", width)

@@ -20,7 +20,9 @@ ROUNDINGS = ("nearest", "gptq")
 # Every operator whose output can be cast is of a family that rules may name. Messages list these first.
 _USUAL_FAMILIES = "linear conv embedding recurrent pool matmul attention softmax norm add mul reduce activation"
 _OP_FAMILIES = [op.family for op in OPS.values() if OUTPUT in op.slots]
-_ACTIVATIONS = [name for name, function in FUNCTIONS.items() if function.family == "activation"]
+_ACTIVATIONS = [
+    name for name, function in FUNCTIONS.items() if function.family == "activation" and not function.approximates
+]
 FAMILIES = tuple(dict.fromkeys([*_USUAL_FAMILIES.split(), *_OP_FAMILIES, *_ACTIVATIONS]))
 _KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth")
 
