@@ -22,13 +22,6 @@ namespace {
 template <class T, size_t Rank>
 using Array = nb::ndarray<const T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
 
-const Kernels& kernels_named(const std::string& name) {
-  for (const auto& [kernels, usable] : instruction_sets()) {
-    if (usable && name == kernels->name) return *kernels;
-  }
-  throw RunError("this CPU cannot run the instruction set " + name);
-}
-
 // The caller keeps the array alive. NumPy will not move or resize one that others refer to.
 Memory memory_of(nb::handle array, bool writable) {
   Py_buffer view;
@@ -281,6 +274,7 @@ void bind(nb::module_& m) {
   m.attr("LANES") = kLanes;
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("measure_limit", measure_limit);
+  m.def("start_instruction_set", [](const std::string& name) { kernels_named(name); });
   m.def("instruction_sets", [] {
     std::vector<std::pair<std::string, bool>> sets;
     for (const auto& [kernels, usable] : instruction_sets()) sets.emplace_back(kernels->name, usable);

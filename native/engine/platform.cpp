@@ -1,5 +1,6 @@
 #include "engine/platform.h"
 
+#include <cerrno>
 #include <new>
 
 #ifdef _WIN32
@@ -17,6 +18,10 @@
 #include <sys/auxv.h>
 #elif defined(OCTAVO_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
+#endif
+
+#ifdef __linux__
+#include <sys/syscall.h>
 #endif
 
 #ifdef OCTAVO_ADDRESS_SANITIZER
@@ -116,7 +121,7 @@ bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted;
 
 // Asks the CPU itself, since __builtin_cpu_supports reports nothing for vendors such as Hygon and Zhaoxin.
 CpuFeatures cpu_features() {
-  constexpr unsigned kYmmState = 0x06, kAvxVnni = 1 << 4;
+  constexpr unsigned kYmmState = 0x06, kAvxVnni = 1 << 4, kAmxTileAndInt8 = 3 << 24;
 #ifdef __APPLE__
   constexpr unsigned kZmmState = 0;  // macOS turns it on at a thread's first use
 #else
@@ -130,7 +135,21 @@ CpuFeatures cpu_features() {
   cpu.avx_vnni = cpu.avx2 && extended.eax >= 1 && has_all(cpuid(7, 1).eax, kAvxVnni);
   cpu.avx512_vnni = cpu.avx2 && has_all(saved, kZmmState) && has_all(extended.ecx, bit_AVX512VNNI) &&
                     has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  cpu.amx_int8 = cpu.avx512_vnni && has_all(extended.edx, kAmxTileAndInt8);
+#ifdef __linux__
+  constexpr unsigned kTileState = 3 << 17;
+  cpu.amx_state = has_all(saved, kTileState);
+#endif
   return cpu;
+}
+
+int request_amx_tiles() {
+#ifdef __linux__
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // older headers lack ARCH_REQ_XCOMP_PERM
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0 ? 0 : errno;
+#else
+  return ENOSYS;
+#endif
 }
 
 void relax() { _mm_pause(); }

@@ -18,8 +18,15 @@ void mark_usable(std::byte* pages, size_t usable, size_t bytes);
 // Each stands for all that its unit of kernels needs, from the CPU and from the system.
 struct CpuFeatures {
   bool avx2, avx_vnni, avx512_vnni, neon_dot, neon_i8mm;
+  // AMX's needs are apart, so that an error can name the one that is missing: the CPU has it, beside
+  // avx512_vnni, and the system is a Linux that saves the tiles.
+  bool amx_int8, amx_state;
 };
 CpuFeatures cpu_features();
+
+// Asks Linux to let this process, and those that it forks, use AMX's tiles. Returns 0, or the error's number.
+// From then on Linux refuses small stacks for signal handlers, so nobody should ask without need.
+int request_amx_tiles();
 
 // Calls `handler` in the child after every fork.
 void after_fork(void (*handler)());

@@ -12,6 +12,7 @@
 #pragma GCC diagnostic pop
 #endif
 
+#include "isa/amx.h"
 #include "isa/isa.h"
 
 namespace octavo {
@@ -173,5 +174,8 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(su
 }  // namespace
 
 const Kernels kAvx512VnniKernels = kernel_table("avx512vnni");
+
+static_assert(kPanelWidth == PanelProduct::kWidth);
+const PanelProduct kAvx512Panels = {kInt8Product, int8_panel_bytes, finish<true, int32_t>};
 
 }  // namespace octavo

@@ -1,5 +1,6 @@
-// Runs generated cases of every step that does arithmetic, on each instruction set that this CPU has, and
-// compares their hashes with those below. It needs no Python, so it can be cross-compiled and emulated.
+// Runs generated cases of every step that does arithmetic, on each instruction set that this CPU has or on
+// the one that its argument names, and compares their hashes with those below. It needs no Python, so it can
+// be cross-compiled and emulated.
 //
 // The hashes are the portable kernels' on x86, whose meaning the Python tests check against NumPy and
 // PyTorch.
@@ -260,12 +261,18 @@ bool gives_the_pinned_bits(const Kernels& kernels) {
 }  // namespace
 }  // namespace octavo
 
-int main() {
+int main(int count, char** arguments) try {
+  using namespace octavo;
+  std::vector<InstructionSet> sets = instruction_sets();
+  if (count > 1) sets = {{&kernels_named(arguments[1]), true}};
   int failures = 0;
-  for (const auto& [kernels, usable] : octavo::instruction_sets()) {
-    const bool failed = usable && !octavo::gives_the_pinned_bits(*kernels);
+  for (const auto& [kernels, usable] : sets) {
+    const bool failed = usable && !gives_the_pinned_bits(*kernels);
     std::printf("%s: %s\n", kernels->name, !usable ? "not on this CPU" : failed ? "DIFFERS" : "same bits");
     failures += failed;
   }
   return failures;
+} catch (const octavo::RunError& error) {
+  std::printf("%s\n", error.what());
+  return 1;
 }

@@ -33,3 +33,10 @@ def test_the_engine_compiles_for_windows():
         run("x86_64-w64-mingw32-g++-posix", *flags, *ROOT.glob("native/engine/*.cpp"), *ROOT.glob("native/steps/*.cpp"))
         == ""
     )
+
+
+def test_the_amx_unit_assembles_for_windows(tmp_path):
+    """It is never started there, but is linked."""
+    need("x86_64-w64-mingw32-g++-posix")
+    flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-DOCTAVO_X86", f"-I{ROOT / 'native'}", "-c"]
+    run("x86_64-w64-mingw32-g++-posix", *flags, *ROOT.glob("native/isa/amx*.cpp"), cwd=tmp_path)

@@ -1,5 +1,7 @@
 """A row's result depends on nothing but the row."""
 
+from pathlib import Path
+
 import graphs
 import numpy as np
 import pytest
@@ -67,6 +69,18 @@ def test_predict_gives_one_vector_whatever_the_company_or_instruction_set(embedd
     vectors = model.predict([sentence, *others[: 31 if isa == "portable" else None], sentence])
     assert_same_bits(vectors[0], expected)
     assert_same_bits(vectors[-1], expected)
+
+
+def test_amx_gives_the_same_bits_or_says_why_it_cannot_run(embedder, embedder_file, monkeypatch):
+    monkeypatch.setenv("OCTAVO_ISA", "amx")
+    cpu = Path("/proc/cpuinfo")
+    if cpu.exists() and "amx_int8" in cpu.read_text().split():
+        model = octavo.load(embedder_file)
+        assert model.isa == "amx"
+        assert_same_bits(np.stack(model.predict(tiny.TEXTS * 9)), np.stack(embedder.predict(tiny.TEXTS * 9)))
+    else:
+        with pytest.raises(octavo.OctavoError, match=r"OCTAVO_ISA is amx, but this (CPU|system) .* choose from"):
+            octavo.load(embedder_file)
 
 
 def test_numpy_and_the_kernels_are_equally_far_from_float(folders, embedder):
