@@ -10,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "engine/rehearsal.h"
 #include "gil.h"
 #include "isa/select.h"
 #include "steps/steps.h"
@@ -51,7 +52,7 @@ bool signal_raised() {
 }
 
 void run(const Program& program, const std::vector<int64_t>& symbols, nb::list inputs, nb::list outputs,
-         int threads, int cpus, size_t memory, nb::handle seconds) {
+         int threads, int cpus, int64_t work, size_t memory, nb::handle seconds) {
   const OnlyCall only_call;
   std::vector<Memory> input_memory, output_memory;
   for (nb::handle array : inputs) input_memory.push_back(memory_of(array, false));
@@ -64,7 +65,7 @@ void run(const Program& program, const std::vector<int64_t>& symbols, nb::list i
   try {
     const WithoutGil released;
     program.run(symbols, input_memory, output_memory,
-                {threads, cpus, memory, reinterpret_cast<double*>(times.data), signal_raised});
+                {threads, cpus, memory, reinterpret_cast<double*>(times.data), signal_raised, work});
   } catch (const Stopped&) {
     throw nb::python_error();
   }
@@ -155,6 +156,42 @@ void bind_weights(nb::module_& m) {
       .def("__init__",
            [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
       .def("pack", pack, nb::arg(), nb::arg().noconvert(), nb::arg().none(), nb::arg());
+}
+
+// The seconds that a round of tasks takes on all the threads, beyond the tasks' own.
+double measure_barrier(int threads, int rounds) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::duration<double> kTask(3e-6);  // long enough that each thread gets to run its own
+  const WithoutGil released;
+  const TeamLease lease(threads, threads);
+  std::vector<double> seconds(std::max(rounds, 1));
+  for (double& beyond : seconds) {
+    const auto start = Clock::now();
+    lease.team().for_each(threads, [&](int64_t, int) {
+      for (const auto began = Clock::now(); Clock::now() - began < kTask;) {
+      }
+    });
+    beyond = (Clock::now() - start - kTask).count();
+  }
+  std::sort(seconds.begin(), seconds.end());
+  return seconds[seconds.size() / 2];
+}
+
+void bind_threads(nb::module_& m) {
+  m.def("set_topology", [](const std::vector<std::vector<int>>& rows) {
+    std::vector<Placement::Cpu> cpus;
+    for (const std::vector<int>& row : rows) cpus.push_back({row.at(0), row.at(1), row.at(2), row.at(3)});
+    set_topology(cpus);
+  });
+  m.def("measure_barrier", measure_barrier);
+  m.def("rehearse", [](nb::callable calls) {
+    Rehearsal rehearsal;
+    calls();
+    nb::list steps;
+    for (const auto& [seconds, seats, rounds] : rehearsal.steps)
+      steps.append(nb::make_tuple(seconds, seats, rounds));
+    return steps;
+  });
 }
 
 std::vector<float> copy_of(const Array<float, 1>& array) {
@@ -281,6 +318,7 @@ void bind(nb::module_& m) {
     return sets;
   });
 
+  bind_threads(m);
   bind_weights(m);
   bind_steps(m);
 
@@ -294,7 +332,8 @@ void bind(nb::module_& m) {
           [](Program& self, nb::handle array) { return self.add_constant(memory_of(array, false)); },
           nb::keep_alive<1, 2>())
       .def("add_step", &Program::add_step)
-      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none());
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <windows.h>
 #else
 #include <pthread.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #endif
@@ -81,6 +82,36 @@ void unmap_pages(std::byte* pages, size_t bytes) {
 }
 
 void after_fork(void (*handler)()) { pthread_atfork(nullptr, nullptr, handler); }
+
+#endif
+
+#ifdef __linux__
+
+int current_cpu() { return sched_getcpu(); }
+
+std::vector<int> allowed_cpus() {
+  std::vector<int> cpus;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+void move_to_cpu(int cpu) {
+  cpu_set_t allowed, only;
+  CPU_ZERO(&only);
+  CPU_SET(cpu, &only);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0 && sched_setaffinity(0, sizeof only, &only) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+#else
+
+int current_cpu() { return -1; }
+std::vector<int> allowed_cpus() { return {}; }
+void move_to_cpu(int) {}
 
 #endif
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace octavo::platform {
 
@@ -30,6 +31,12 @@ int request_amx_tiles();
 
 // Calls `handler` in the child after every fork.
 void after_fork(void (*handler)());
+
+// The CPU that this thread is on, and those that it may use, in order. Only Linux says; else -1 and none.
+int current_cpu();
+std::vector<int> allowed_cpus();
+// Moves this thread, and leaves the system as free as before to move it on.
+void move_to_cpu(int cpu);
 
 // Tells the CPU that this thread is waiting in a loop.
 void relax();

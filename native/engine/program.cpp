@@ -136,7 +136,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
   using Clock = std::chrono::steady_clock;
   require(options.threads >= 1, "a call needs at least one thread");
   const platform::StandardFloatMode float_mode;
-  const TeamLease lease(options.threads, options.cpus, options.stop_check);
+  TeamLease lease(options.threads, options.cpus, options.stop_check, options.work);
   thread_local Call reused;
   Call& call = reused;
   call.program_ = this;
@@ -175,7 +175,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
       throw RunError(entry.label + ": " + error.what());
     }
     if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
-    lease.team().stop_if_asked();
+    lease.between_steps();
   }
 }
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "engine/pool.h"
 #include "engine/run_error.h"
-#include "engine/team.h"
 #include "kernels/api.h"
 
 namespace octavo {
@@ -101,6 +101,7 @@ struct RunOptions {
   size_t memory = SIZE_MAX;  // a call whose intermediates need more throws std::bad_alloc before it uses them
   double* seconds = nullptr;  // each step's time is added to these
   StopCheck stop_check = nullptr;
+  int64_t work = 0;  // as for a TeamLease
 };
 
 class Program {

@@ -1,152 +1,28 @@
 #include "engine/team.h"
 
-#include <chrono>
-#include <condition_variable>
-#include <mutex>
-#include <system_error>
-#include <thread>
-
-#include "engine/platform.h"
+#include "engine/rehearsal.h"
 #include "engine/run_error.h"
+#include "engine/worker.h"
 
 namespace octavo {
 namespace {
 
-// Long enough to bridge the Python between two calls, short enough that an idle process uses no CPU.
-constexpr auto kSpinBeforeSleep = std::chrono::microseconds(300);
 // A check takes the GIL, which a busy thread can hold for 5 ms.
 constexpr auto kBetweenStopChecks = std::chrono::milliseconds(200);
 // An arena that one outsized call grew past this goes back to the system.
 constexpr size_t kKeptArenaBytes = size_t{256} << 20;
+// A worker that is out of tasks looks at so many neighbours' shares at once. It looks at each further one
+// only after idling for so many turns, so a short step ends first and a long one still evens out.
+constexpr int kNeighbours = 2, kTurnsBetweenLooks = 16;
 
-template <class Ready>
-void spin_until(const Ready& ready) {
-  for (unsigned turn = 1; !ready(); ++turn) {
-    platform::relax();
-    if (turn % 512 == 0) std::this_thread::yield();  // the thread that we wait for may need this CPU
-  }
-}
+bool has_tasks(uint64_t range) { return static_cast<uint32_t>(range) < range >> 32; }
 
 }  // namespace
 
-struct Worker {
-  enum State { kIdle, kInvited, kServing };
-
-  void invite(Team* to, int at) {
-    team = to;
-    seat = at;
-    state = kInvited;
-    if (asleep) {
-      const std::lock_guard lock(mutex);
-      wake.notify_one();
-    }
-  }
-
-  // Returns once the worker is no longer using its team.
-  void recall() {
-    State invited = kInvited;
-    if (!state.compare_exchange_strong(invited, kIdle)) spin_until([&] { return state == kIdle; });
-  }
-
-  [[noreturn]] void live() {
-    const platform::StandardFloatMode float_mode;
-    while (true) {
-      const auto bedtime = std::chrono::steady_clock::now() + kSpinBeforeSleep;
-      spin_until([&] { return state == kInvited || std::chrono::steady_clock::now() > bedtime; });
-      if (state != kInvited) {
-        std::unique_lock lock(mutex);
-        asleep = true;
-        wake.wait(lock, [&] { return state == kInvited; });
-        asleep = false;
-      }
-      State invited = kInvited;
-      if (state.compare_exchange_strong(invited, kServing)) {
-        team->serve(seat);
-        state = kIdle;
-      }
-    }
-  }
-
-  std::atomic<State> state{kIdle};
-  std::atomic<bool> asleep{false};
-  Team* team = nullptr;
-  int seat = 0;
-  std::mutex mutex;
-  std::condition_variable wake;
-};
-
-// Never destroyed: its threads sleep on until the process ends.
-class Pool {
- public:
-  static Pool& get() {
-    // A forked child has none of the threads, and the mutex may be held, so it starts afresh.
-    static Pool* pool = (platform::after_fork([] { pool = new Pool; }), new Pool);
-    return *pool;
-  }
-
-  Team* lease(int threads, int cpus) {
-    const int capacity = std::max(cpus, threads);
-    std::unique_lock lock(mutex_);
-    const uint64_t ticket = next_ticket_++;  // first come, first served
-    freed_.wait(lock, [&] { return ticket == serving_ticket_ && busy_ < capacity; });
-    ++serving_ticket_;
-    if (serving_ticket_ != next_ticket_) freed_.notify_all();
-
-    const int wanted = std::min(threads, capacity - busy_);
-    while (static_cast<int>(idle_workers_.size()) < wanted - 1 && hire()) {
-    }
-    if (idle_teams_.empty()) idle_teams_.push_back(new Team);
-    Team* team = idle_teams_.back();
-    team->seat_threads(std::min(wanted, static_cast<int>(idle_workers_.size()) + 1));
-    idle_teams_.pop_back();
-    busy_ += team->size_;
-    for (int seat = 1; seat < team->size_; ++seat) {
-      team->workers_.push_back(idle_workers_.back());
-      idle_workers_.pop_back();
-      team->workers_.back()->invite(team, seat);
-    }
-    return team;
-  }
-
-  void release(Team* team) {
-    team->dismissed_ = true;
-    for (Worker* worker : team->workers_) worker->recall();
-    team->trim_memory();
-    const std::lock_guard lock(mutex_);
-    idle_workers_.insert(idle_workers_.end(), team->workers_.rbegin(), team->workers_.rend());
-    team->workers_.clear();
-    idle_teams_.push_back(team);
-    busy_ -= team->size_;
-    freed_.notify_all();
-  }
-
- private:
-  // False if the system allows no more threads. The team is then smaller, and its result the same.
-  bool hire() {
-    auto worker = std::make_unique<Worker>();
-    try {
-      std::thread(&Worker::live, worker.get()).detach();
-    } catch (const std::system_error&) {
-      return false;
-    }
-    idle_workers_.push_back(worker.release());
-    return true;
-  }
-
-  std::mutex mutex_;
-  std::condition_variable freed_;
-  std::vector<Worker*> idle_workers_;
-  std::vector<Team*> idle_teams_;
-  int busy_ = 0;
-  uint64_t next_ticket_ = 0, serving_ticket_ = 0;
-};
-
-TeamLease::TeamLease(int threads, int cpus, StopCheck stop_check) : team_(Pool::get().lease(threads, cpus)) {
-  team_->stop_check_ = stop_check;
-  team_->next_check_ = std::chrono::steady_clock::now() + kBetweenStopChecks;
+void Team::start(StopCheck stop_check) {
+  stop_check_ = stop_check;
+  next_check_ = std::chrono::steady_clock::now() + kBetweenStopChecks;
 }
-
-TeamLease::~TeamLease() { Pool::get().release(team_); }
 
 bool Team::is_asked_to_stop() {
   if (stop_check_ && !stopping_ && std::chrono::steady_clock::now() > next_check_) {
@@ -160,21 +36,34 @@ void Team::stop_if_asked() {
   if (is_asked_to_stop()) throw Stopped{};
 }
 
-void Team::seat_threads(int size) {
-  if (static_cast<size_t>(size) > scratch_.size()) {
-    shares_ = std::make_unique<Share[]>(size);
-    workers_.reserve(size);
-    scratch_.resize(size);
+void Team::make_seats(int count) {
+  if (static_cast<size_t>(count) > scratch_.size()) {
+    seats_ = std::make_unique<Seat[]>(count);
+    workers_.reserve(count);
+    scratch_.resize(count);
   }
-  size_ = size;
-  dismissed_ = stopping_ = false;
+  if (stopping_) stopping_ = false;
+  rehearsal_ = nullptr;
+}
+
+void Team::set_size(int count) {
+  size_.store(count, std::memory_order_relaxed);
+  owed_ = 0;
+  for (int seat = 1; seat < count; ++seat) owed_ += seats_[seat].finished.load(std::memory_order_relaxed);
 }
 
 void Team::reserve_scratch(size_t bytes) {
-  for (int seat = 0; seat < size_; ++seat) {
-    scratch_[seat].buffer.reserve(bytes);
-    scratch_[seat].holds = -1;
+  // Usually there is room, and the seats' own cache lines are left alone.
+  if (bytes > roomy_bytes_ || size() > roomy_seats_) {
+    roomy_seats_ = 0;
+    roomy_bytes_ = SIZE_MAX;
+    for (int seat = 0; seat < size(); ++seat) {
+      scratch_[seat].buffer.reserve(bytes);
+      roomy_bytes_ = std::min(roomy_bytes_, scratch_[seat].buffer.capacity());
+    }
+    roomy_seats_ = size();
   }
+  reservation_ = {reservation_.number + 1, bytes};
 }
 
 std::byte* Team::slot(size_t index, size_t bytes) {
@@ -186,48 +75,92 @@ void Team::trim_memory() {
   size_t held = 0;
   for (const Buffer& buffer : arena_) held += buffer.capacity();
   if (held > kKeptArenaBytes) arena_.clear();
-  for (Scratch& scratch : scratch_) {
-    if (scratch.buffer.capacity() > kKeptArenaBytes) scratch.buffer.release();
+  // No seat's scratch is much larger than the caller's, which every reservation includes.
+  if (!scratch_.empty() && scratch_[0].buffer.capacity() > kKeptArenaBytes) {
+    for (Scratch& scratch : scratch_) scratch.buffer.release();
+    roomy_seats_ = 0;
   }
 }
 
 void Team::share_out(int64_t count, const void* task, Erased run) {
   if (count >> 32) throw RunError("a step has more than 2^32 tasks");
-  task_ = task;
-  run_ = run;
-  unfinished_.store(count, std::memory_order_relaxed);
-  for (int seat = 0; seat < size_; ++seat) {
-    const uint64_t first = count * seat / size_, end = count * (seat + 1) / size_;
-    shares_[seat].range.store(end << 32 | first, std::memory_order_release);
+  const int seats = size(), dealt = static_cast<int>(std::min<int64_t>(count, seats));
+  if (rehearsal_) return rehearse(count, dealt, task, run);
+  for (int seat = 0; seat < dealt; ++seat) {
+    const uint64_t first = count * seat / dealt, end = count * (seat + 1) / dealt;
+    seats_[seat].task = task;
+    seats_[seat].run = run;
+    seats_[seat].range.store(end << 32 | first, std::memory_order_release);
   }
-  jobs_posted_.fetch_add(1, std::memory_order_release);
-  drain(0);
-  spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+  // The caller alone looks at every share, so the step ends whoever else is there.
+  owed_ += count;
+  for (int owner = 0; owner < dealt; ++owner) owed_ -= drain(owner, 0, nullptr);
+  spin_until([&] {
+    uint64_t finished = 0;
+    for (int seat = 1; seat < seats; ++seat)
+      finished += seats_[seat].finished.load(std::memory_order_acquire);
+    return finished == owed_;
+  });
   if (stopping_) throw Stopped{};
 }
 
-void Team::drain(int seat) {
+int64_t Team::drain(int owner, int seat, const Worker* worker) {
+  Seat& share = seats_[owner];
   int64_t finished = 0;
-  for (int offset = 0; offset < size_; ++offset) {
-    std::atomic<uint64_t>& share = shares_[(seat + offset) % size_].range;
-    uint64_t range = share.load(std::memory_order_acquire);
-    while (static_cast<uint32_t>(range) < range >> 32) {
-      const uint64_t rest = offset == 0 ? range + 1 : range - (uint64_t{1} << 32);
-      if (!share.compare_exchange_weak(range, rest, std::memory_order_acquire)) continue;
-      // Holding an unfinished task keeps the job from ending, so task_ and run_ are this job's.
-      if (!stopping_) run_(task_, offset == 0 ? static_cast<uint32_t>(range) : rest >> 32, seat);
-      if (++finished % kTasksPerCheck == 0 && seat == 0) is_asked_to_stop();
-      range = share.load(std::memory_order_acquire);
-    }
+  uint64_t range = share.range.load(std::memory_order_relaxed);
+  while (has_tasks(range) && (!worker || worker->is_wanted())) {
+    const uint64_t rest = owner == seat ? range + 1 : range - (uint64_t{1} << 32);
+    if (!share.range.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed))
+      continue;
+    // Holding an unfinished task keeps the round from ending, so `task` and `run` are this round's.
+    if (!stopping_) share.run(share.task, owner == seat ? static_cast<uint32_t>(range) : rest >> 32, seat);
+    ++finished;
+    if (!worker && ++tasks_since_check_ % kTasksPerCheck == 0) is_asked_to_stop();
+    range = share.range.load(std::memory_order_relaxed);
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
+  return finished;
 }
 
-void Team::serve(int seat) {
-  while (!dismissed_) {
-    const uint64_t seen = jobs_posted_.load(std::memory_order_acquire);
-    drain(seat);
-    spin_until([&] { return jobs_posted_.load(std::memory_order_acquire) != seen || dismissed_; });
+void Team::serve(int seat, const Worker& worker) {
+  Seat& own = seats_[seat];
+  const auto work_on = [&](int owner) {
+    const int64_t finished = drain(owner, seat, &worker);
+    if (finished)
+      own.finished.store(own.finished.load(std::memory_order_relaxed) + finished, std::memory_order_release);
+    return finished > 0;
+  };
+  const auto is_called = [&] {
+    return has_tasks(own.range.load(std::memory_order_relaxed)) || !worker.is_wanted();
+  };
+  while (worker.is_wanted()) {
+    work_on(seat);
+    const int seats = size();
+    for (int offset = 1; offset < seats && !is_called(); ++offset) {
+      if (work_on((seat + offset) % seats) || offset < kNeighbours) continue;
+      for (int turn = 0; turn < kTurnsBetweenLooks && !is_called(); ++turn) platform::relax();
+    }
+    spin_until(is_called);
+  }
+}
+
+void Team::rehearse_for(int seats, Rehearsal& rehearsal) {
+  make_seats(seats);
+  set_size(seats);
+  rehearsal_ = &rehearsal;
+  rehearsal.begin_step();
+}
+
+void Team::rehearse(int64_t count, int dealt, const void* task, Erased run) {
+  Rehearsal::Round& seconds = rehearsal_->add_round();
+  seconds.resize(count);
+  auto began = Rehearsal::Clock::now();
+  for (int seat = 0; seat < dealt; ++seat) {
+    scratch_[0].holds = -1;  // each seat would have to fill its own
+    for (int64_t index = count * seat / dealt; index < count * (seat + 1) / dealt; ++index) {
+      run(task, index, 0);
+      const auto now = Rehearsal::Clock::now();
+      seconds[index] = std::chrono::duration<double>(now - std::exchange(began, now)).count();
+    }
   }
 }
 

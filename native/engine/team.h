@@ -1,4 +1,4 @@
-// The process's one pool of threads. A call leases a team from it: its own thread, some workers, and memory.
+// What a call leases from the pool: its own thread, some workers, and memory. It shares out a step's tasks.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,9 @@
 
 namespace octavo {
 
-struct Worker;
+class Placement;
+class Rehearsal;
+class Worker;
 
 // Asked now and then, on the calling thread, whether a long call should stop. It must not throw.
 using StopCheck = bool (*)();
@@ -21,14 +23,15 @@ struct Stopped {};
 
 class Team {
  public:
-  int size() const { return size_; }
+  // It changes only between steps, though a seat's thread may be lent to another call at any time.
+  int size() const { return size_.load(std::memory_order_relaxed); }
 
   // Runs task(index, seat) for each index below `count`; `seat` tells the team's threads apart. Each seat
   // starts on its own consecutive share, so data stays in one core's cache from step to step, and then takes
   // from the ends of the others'. Nobody waits for a worker that has yet to wake. Tasks must not throw.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
-    if (size_ == 1 || count == 1) {
+    if (size() == 1 || count == 1) {
       for (int64_t index = 0; index < count; ++index) {
         task(index, 0);
         if (index % kTasksPerCheck == kTasksPerCheck - 1) stop_if_asked();
@@ -45,9 +48,10 @@ class Team {
   void for_ranges(int64_t count, int64_t item_size, const Work& work) {
     // The most is so that a call can be stopped.
     constexpr int64_t kLeastElements = 2048, kMostElements = 1 << 16, kRangesPerSeat = 8;
-    const int64_t size = std::max<int64_t>(item_size, 1);
+    const int64_t elements = std::max<int64_t>(item_size, 1);
     const int64_t step = std::max<int64_t>(
-        1, std::clamp(count / (kRangesPerSeat * size_), kLeastElements / size, kMostElements / size));
+        1,
+        std::clamp(count / (kRangesPerSeat * size()), kLeastElements / elements, kMostElements / elements));
     for_each((count + step - 1) / step,
              [&](int64_t index, int seat) { work(index * step, std::min(count, (index + 1) * step), seat); });
   }
@@ -58,7 +62,8 @@ class Team {
   // What a seat keeps between the tasks of one step.
   struct alignas(64) Scratch {
     Buffer buffer;
-    int64_t holds = -1;  // the step's own name for what the buffer was last filled with
+    int64_t holds = -1;        // the step's own name for what the buffer was last filled with
+    uint64_t reservation = 0;  // the last one under which it was used
 
     // True if the caller must fill the buffer with `content` now.
     bool switch_to(int64_t content) { return std::exchange(holds, content) != content; }
@@ -66,7 +71,15 @@ class Team {
 
   // Gives every seat `bytes` of scratch that holds nothing.
   void reserve_scratch(size_t bytes);
-  Scratch& scratch(int seat) { return scratch_[seat]; }
+  Scratch& scratch(int seat) {
+    Scratch& own = scratch_[seat];
+    if (own.reservation != reservation_.number) {
+      own.reservation = reservation_.number;
+      own.holds = -1;
+      own.buffer.reserve(reservation_.bytes);  // which has the room already
+    }
+    return own;
+  }
 
   // One of the arena's slots, grown to `bytes`. A plan's intermediate values live in these.
   std::byte* slot(size_t index, size_t bytes);
@@ -74,49 +87,58 @@ class Team {
  private:
   friend class Pool;
   friend class TeamLease;
-  friend struct Worker;
+  friend class Worker;
   using Erased = void (*)(const void*, int64_t, int);
 
   static constexpr int64_t kTasksPerCheck = 16;
 
-  struct alignas(64) Share {
-    std::atomic<uint64_t> range{0};  // first index in the low half, end in the high half
+  // All that passes between the caller and one worker in a round of tasks, so no two workers contend unless
+  // one steals. CPUs fetch cache lines in pairs.
+  struct alignas(128) Seat {
+    std::atomic<uint64_t> range{0};     // its share: the first index in the low half, the end in the high
+    std::atomic<uint64_t> finished{0};  // all the tasks that its worker has ever run
+    const void* task = nullptr;
+    Erased run = nullptr;
+  };
+  struct Reservation {
+    uint64_t number = 0;
+    size_t bytes = 0;
   };
 
-  bool is_asked_to_stop();
-  void seat_threads(int size);
-  void share_out(int64_t count, const void* task, Erased run);
-  void drain(int seat);
-  void serve(int seat);
+  void make_seats(int count);
+  void set_size(int count);
+  void start(StopCheck stop_check);
   void trim_memory();
+  bool is_asked_to_stop();
 
-  int size_ = 1;
-  std::vector<Worker*> workers_;
-  std::unique_ptr<Share[]> shares_;
+  void share_out(int64_t count, const void* task, Erased run);
+  // Runs tasks from `owner`'s share at `seat`, and counts them. The calling thread is no `worker`.
+  int64_t drain(int owner, int seat, const Worker* worker);
+  void serve(int seat, const Worker& worker);
+
+  void rehearse_for(int seats, Rehearsal& rehearsal);
+  void rehearse(int64_t count, int dealt, const void* task, Erased run);
+
+  // Workers read these, which seldom change.
+  std::atomic<int> size_{1};
+  std::atomic<bool> stopping_{false};
+  std::unique_ptr<Seat[]> seats_;
   std::vector<Scratch> scratch_;
+  Placement* placement_ = nullptr;
+  int home_cpu_ = -1;
+
+  alignas(128) Reservation reservation_;
+
+  // Workers read none of these.
+  alignas(128) uint64_t owed_ = 0;  // what the workers' `finished` add up to once the round is over
+  uint64_t tasks_since_check_ = 0;
+  int roomy_seats_ = 0;  // the first so many have `roomy_bytes_` of scratch
+  size_t roomy_bytes_ = 0;
+  std::vector<Worker*> workers_;  // from seat 1 on
   std::vector<Buffer> arena_;
   StopCheck stop_check_ = nullptr;
   std::chrono::steady_clock::time_point next_check_;
-
-  alignas(64) std::atomic<uint64_t> jobs_posted_{0};
-  std::atomic<bool> dismissed_{false}, stopping_{false};
-  const void* task_ = nullptr;
-  Erased run_ = nullptr;
-  alignas(64) std::atomic<int64_t> unfinished_{0};
-};
-
-// Holds a team of up to `threads` for a scope. All leases together keep at most max(cpus, threads) threads
-// busy, so models and callers share the machine. It waits while no CPU at all is free.
-class TeamLease {
- public:
-  TeamLease(int threads, int cpus, StopCheck stop_check = nullptr);
-  TeamLease(const TeamLease&) = delete;
-  ~TeamLease();
-
-  Team& team() const { return *team_; }
-
- private:
-  Team* team_;
+  Rehearsal* rehearsal_ = nullptr;
 };
 
 }  // namespace octavo

@@ -79,6 +79,7 @@ def test_one_allowed_cpu_means_one_thread_for_engine_and_tokenizer(embedder_file
 
 def test_models_share_one_pool_which_sleeps_when_idle(embedder_file):
     script = """
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # a call gets all of more threads than CPUs
         for _ in range(3):
             octavo.load(PATH, threads=3).predict(TEXTS)
         def states():

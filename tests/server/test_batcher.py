@@ -1,12 +1,15 @@
 import threading
 
+import numpy as np
 import pytest
 import tiny
 from checks import assert_same_bits
 
 import octavo
+from octavo import _core
 from octavo.model import entry_of
 from octavo.server.batcher import Batcher
+from octavo.support import system
 
 
 class HeldBatcher:
@@ -38,9 +41,9 @@ class HeldBatcher:
 
 def test_requests_with_different_options_share_a_batch_and_keep_their_bits(embedder):
     batcher = HeldBatcher(embedder, budget=10_000)
-    calls = [(tiny.TEXTS[:1], {}), (tiny.TEXTS * 4, {"prompt_name": "query"}), (tiny.TEXTS[:2], {"dimensions": 5})]
+    calls = [(tiny.TEXTS[:1], {}), (tiny.TEXTS[:4] * 4, {"prompt_name": "query"}), (tiny.TEXTS[:2], {"dimensions": 5})]
     futures = [batcher.submit(texts, **options) for texts, options in calls]
-    assert batcher.finish(*futures) == [31]
+    assert batcher.finish(*futures) == [19]
     for future, (texts, options) in zip(futures, calls, strict=True):
         assert_same_bits(future.result().results, embedder.predict(texts, **options))
 
@@ -63,3 +66,41 @@ def test_an_item_that_the_model_cannot_take_fails_only_its_own_request(folders):
     assert_same_bits(good.result().results, model.predict(["a cat"]))
     with pytest.raises(octavo.OctavoError, match="item 1"):
         bad.result()
+
+
+@pytest.mark.parametrize("cpus", [1, 2])
+def test_a_query_is_answered_while_a_long_document_holds_every_thread(embedder_file, monkeypatch, cpus):
+    monkeypatch.setattr(system, "usable_cpus", lambda: cpus)
+    model, began, may_end = octavo.load(embedder_file), threading.Event(), threading.Event()
+    predictor, document = entry_of(model).predictor, "a cat " * 2000
+    expected, compute = model.predict([document, "a"]), predictor.compute
+    endless = _core.Program(model.isa)
+    endless.add_step("wait", _core.python_step(lambda _: (began.set(), may_end.wait()), []), [])
+
+    def compute_slowly(parts, threads):
+        if any(item.text == document for item, _ in parts):
+            endless.run([], [], [], threads, cpus, 2**50, 0, None)
+        compute(parts, threads)
+
+    monkeypatch.setattr(predictor, "compute", compute_slowly)
+    batcher, request = Batcher(predictor, cpus, 512, lambda *_: None), predictor.task.request({})
+    try:
+        long = batcher.submit([(document, None)], request)
+        assert began.wait(60)
+        short = batcher.submit([("a", None)], request).result(60)
+        assert not long.done()
+    finally:
+        may_end.set()
+    assert_same_bits(long.result().results + short.results, expected)
+    batcher.close()
+
+
+def test_many_lanes_keep_each_requests_order_and_bits(embedder):
+    predictor, sizes = entry_of(embedder).predictor, np.random.default_rng(0).integers(1, 60, 24)
+    batcher = Batcher(predictor, 16, 200, lambda *_: None)
+    calls = [(tiny.TEXTS * 60)[start : start + size] for start, size in enumerate(sizes)]
+    futures = [batcher.submit([(text, None) for text in texts], predictor.task.request({})) for texts in calls]
+    for future, texts in zip(futures, calls, strict=True):
+        assert_same_bits(future.result().results, embedder.predict(texts))
+    batcher.close()
+    assert not batcher.is_alive

@@ -12,8 +12,8 @@ from octavo.runtime.lowering import lower
 from octavo.runtime.lowering.emulation import spell_out_casts
 from octavo.runtime.lowering.weight_store import WeightStore
 from octavo.runtime.lowering.weights import Weights
+from octavo.runtime.machine import Machine, this_machine
 from octavo.runtime.plan import Plan
-from octavo.support import system
 
 _MOST_THREADS = 1024
 
@@ -22,7 +22,8 @@ class Engine:
     """Gives a plan between any of a graph's values, lowered when it is first asked for.
 
     Its plans share their packed weights, and so do all engines that are given the same `store`. Each int8 layer gets
-    the faster of the dense and the sparse product, unless `sparse` forces one for a comparison.
+    the faster of the dense and the sparse product, unless `sparse` forces one for a comparison. `machine`
+    stands in for this one.
     """
 
     def __init__(
@@ -32,12 +33,15 @@ class Engine:
         isa: str | None = None,
         sparse: bool | None = None,
         store: WeightStore | None = None,
+        machine: Machine | None = None,
     ) -> None:
         self.graph = graph
         self._store, self._sparse = store or WeightStore(isa or cpu.choose_isa()), sparse
         self.isa = self._store.isa
-        self.cpus, self.memory = system.usable_cpus(), system.memory_bytes()
-        self.threads = self.cpus if threads is None else min(positive_integer("threads", threads), _MOST_THREADS)
+        self.machine = machine or this_machine()
+        self.threads = (
+            self.machine.cpus if threads is None else min(positive_integer("threads", threads), _MOST_THREADS)
+        )
         self._weights: Weights | None = None
         self._plans: dict[object, Plan] = {}
         self._lowering = threading.Lock()
@@ -56,6 +60,6 @@ class Engine:
         self._store.check_files()
         if self._weights is None:
             runnable = spell_out_casts(self.graph)
-            self._weights = Weights(self._store, runnable, min(self.threads, self.cpus), self._sparse)
+            self._weights = Weights(self._store, runnable, min(self.threads, self.machine.cpus), self._sparse)
         lowered = lower(self._weights.graph.extract(outputs, inputs), self._weights)
-        return Plan(lowered, self.threads, self.cpus, self.memory, self._store.check_files)
+        return Plan(lowered, self.threads, self.machine, self._store.check_files)

@@ -12,7 +12,9 @@ from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.ir import Array
 from octavo.runtime.lowering import Lowered
+from octavo.runtime.machine import Machine
 from octavo.runtime.signature import Signature
+from octavo.runtime.workload import Workload
 
 # A larger batch runs in groups, so that activations stay in cache and memory stays flat.
 _TOKENS_PER_THREAD = 256
@@ -22,14 +24,12 @@ _VALUES_A_TOKEN = 2400
 
 
 class Plan:
-    def __init__(
-        self, lowered: Lowered, threads: int, cpus: int, memory: int, check_weights: Callable[[], None]
-    ) -> None:
+    def __init__(self, lowered: Lowered, threads: int, machine: Machine, check_weights: Callable[[], None]) -> None:
         graph = lowered.graph
         self.lowered = lowered
         self._check_weights = check_weights
         self.signature = Signature(graph)
-        self._threads, self._cpus, self._memory = threads, cpus, memory
+        self._threads, self._machine, self._workload = threads, machine, Workload(lowered)
         first_input = list(graph.inputs)[:1]
         self._has_images = any(graph.nodes_of("conv")) and any(
             graph.types[name].dtype != "int64" for name in first_input
@@ -48,8 +48,7 @@ class Plan:
         except MemoryError:
             raise OctavoError("out of memory while converting the inputs. Send smaller ones.") from None
         threads = threads or self._threads
-        program = self.lowered.program
-        spare = self._memory - shapes.bytes
+        spare = self._machine.memory - shapes.bytes
         self._check_weights()
         try:
             if spare < 0:
@@ -57,7 +56,7 @@ class Plan:
             outputs = list(map(np.empty, shapes.outputs, self._output_dtypes))
             groups = self._groups(arrays, shapes.symbols, threads)
             if groups is None:
-                program.run(shapes.symbols, arrays, outputs, threads, self._cpus, spare, seconds)
+                self._call(shapes.symbols, arrays, outputs, threads, spare, seconds)
             for rows in groups or ():
                 symbols = [
                     rows.stop - rows.start if i == self._batch_index else n for i, n in enumerate(shapes.symbols)
@@ -65,7 +64,7 @@ class Plan:
                 parts = [
                     array[rows] if batched else array for array, batched in zip(arrays, self._batched, strict=True)
                 ]
-                program.run(symbols, parts, [output[rows] for output in outputs], threads, self._cpus, spare, seconds)
+                self._call(symbols, parts, [output[rows] for output in outputs], threads, spare, seconds)
         except _core.RunError as error:
             self.signature.explain_values(arrays)
             raise OctavoError(f"the model cannot take these inputs: {error}") from None
@@ -74,6 +73,19 @@ class Plan:
             raise OctavoError(f"out of memory for inputs of shape {given}. Send smaller ones.") from None
         self._check_weights()
         return dict(zip(self._output_names, outputs, strict=True))
+
+    def _call(
+        self,
+        symbols: list[int],
+        inputs: list[Array],
+        outputs: list[Array],
+        threads: int,
+        memory: int,
+        seconds: Array | None,
+    ) -> None:
+        machine, work = self._machine, self._workload.at(symbols)
+        team = machine.team_size(work, self._workload.steps, threads)
+        self.lowered.program.run(symbols, inputs, outputs, team, machine.cpus, work, memory, seconds)
 
     def _groups(self, arrays: list[Array], symbols: list[int], threads: int) -> Iterator[slice] | None:
         """Runs of rows with about equal numbers of tokens, or None if one call should take them all."""

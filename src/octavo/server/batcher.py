@@ -1,12 +1,16 @@
-"""Merges concurrent requests into batches, on one thread for each model.
+"""Merges a model's concurrent requests into batches, and runs them in several lanes.
+
+Requests queue by their size, and each queue has lanes of its own, so a short query never waits for a long document.
+A lane is a thread that asks for all the model's threads. The pool shares them among the lanes that have work.
 
 A batch takes a window from each waiting request in turn, until it has its budget of tokens or nothing is left. So
-an idle server starts at once, and a small request waits for one batch of a large one and not for all of it. Items are
+an idle server starts at once, and a request waits for one batch of another and not for all of it. Items are
 tokenized only as their turn comes.
 """
 
 from __future__ import annotations
 
+import bisect
 import math
 import threading
 from collections import deque
@@ -21,6 +25,10 @@ from octavo.tasks.predictor import TextPredictor
 from octavo.tasks.task import Item, ItemWindow, Request
 
 Texts = tuple[str, str | None]
+
+_QUEUE_LIMITS = (1_000, 8_000)  # the most characters in a request, for each queue but the last
+_CHARACTERS_PER_TOKEN = 4
+_THREADS_PER_LANE = 8  # so that on a large machine one lane tokenizes while others compute
 
 
 class TokenIds(list[int]):
@@ -40,6 +48,38 @@ class _Job:
             self.future.set_exception(error) if error else self.future.set_result(self.answer)
 
 
+class _Queue:
+    """The jobs of one size that wait for a lane. A job is in one lane at a time, which keeps its results in order."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self.idle_lanes = 0
+
+    def add(self, jobs: Sequence[_Job]) -> None:
+        with self._changed:
+            self._jobs.extend(jobs)
+            self._changed.notify(len(jobs))
+
+    def take(self) -> _Job | None:
+        with self._changed:
+            return self._jobs.popleft() if self._jobs else None
+
+    def wait(self) -> bool:
+        """Waits for a job. False once the queue is closed."""
+        with self._changed:
+            self.idle_lanes += 1
+            self._changed.wait_for(lambda: self._jobs or self._is_closed)
+            self.idle_lanes -= 1
+            return not self._is_closed
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+
 class Batcher:
     """Runs concurrent requests in shared batches. `on_batch` hears of each one's finished items and tokens."""
 
@@ -47,29 +87,33 @@ class Batcher:
         self, predictor: TextPredictor, threads: int, budget: int, on_batch: Callable[[int, int], None]
     ) -> None:
         self._predictor, self._threads, self._budget, self._on_batch = predictor, threads, budget, on_batch
-        self._arrivals: deque[_Job] = deque()
-        self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="octavo batcher", daemon=True)
-        self._is_closed = False
-        self._thread.start()
+        self._queues = [_Queue() for _ in range(len(_QUEUE_LIMITS) + 1)]
+        self._lanes_per_queue = max(1, threads // _THREADS_PER_LANE)
+        self._lanes = [
+            threading.Thread(target=self._serve, args=(queue,), name="octavo lane", daemon=True)
+            for queue in self._queues * self._lanes_per_queue
+        ]
+        for lane in self._lanes:
+            lane.start()
 
     @property
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return all(lane.is_alive() for lane in self._lanes)
 
     def submit(
         self, items: Sequence[Texts | TokenIds], request: Request, max_bytes: float = math.inf
     ) -> Future[Answer]:
         """Queues one item or more. Cancelling the future drops the work that is left."""
         job = _Job(self._parts(items, request), len(items), Answer(max_bytes))
-        self._arrivals.append(job)
-        self._wake.set()
+        size = sum(map(_characters, items)) + len(request.prompt) * len(items)
+        self._queues[bisect.bisect_left(_QUEUE_LIMITS, size)].add([job])
         return job.future
 
     def close(self) -> None:
-        self._is_closed = True
-        self._wake.set()
-        self._thread.join()
+        for queue in self._queues:
+            queue.close()
+        for lane in self._lanes:
+            lane.join()
 
     def _parts(self, items: Sequence[Texts | TokenIds], request: Request) -> Iterator[ItemWindow]:
         task = self._predictor.task
@@ -80,22 +124,20 @@ class Batcher:
                 raise ItemError(index, str(error)) from None
             yield from ((item, place) for place in range(len(item.windows)))
 
-    def _serve(self) -> None:
-        jobs: deque[_Job] = deque()
-        while not self._is_closed:
-            if not jobs and not self._arrivals:
-                self._wake.wait()
-            self._wake.clear()
-            jobs.extend(self._arrivals.popleft() for _ in range(len(self._arrivals)))
-            self._run_batch(jobs)
+    def _serve(self, queue: _Queue) -> None:
+        unfinished: deque[_Job] = deque()
+        while queue.wait():
+            # Busy lanes share the threads, and so the budget, which keeps a batch's time the same.
+            self._run_batch(queue, unfinished, self._budget / (self._lanes_per_queue - queue.idle_lanes))
+            queue.add(unfinished)
+            unfinished.clear()
 
-    def _run_batch(self, jobs: deque[_Job]) -> None:
+    def _run_batch(self, queue: _Queue, jobs: deque[_Job], budget: float) -> None:
         """Runs one batch. It leaves in `jobs` those that may have more to do, with the next in turn at the front."""
         parts: list[ItemWindow] = []
         served: dict[int, _Job] = {}
         tokens = 0
-        while jobs and tokens < self._budget:
-            job = jobs.popleft()
+        while tokens < budget and (job := queue.take() or (jobs.popleft() if jobs else None)):
             try:
                 part = None if job.future.done() else next(job.parts, None)
             except Exception as error:
@@ -137,3 +179,10 @@ class Batcher:
             job.settle(error)
         if len(results) == job.size:
             job.settle()
+
+
+def _characters(item: Texts | TokenIds) -> int:
+    """An item's size before it is tokenized, in characters of English. Other scripts have more tokens for as many."""
+    if not isinstance(item, tuple):
+        return _CHARACTERS_PER_TOKEN * len(item)
+    return sum(len(text) if text.isascii() else 2 * len(text) for text in item if text)

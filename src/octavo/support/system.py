@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import socket
 import struct
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path("/")
+
+
+class Cpu(NamedTuple):
+    """A logical CPU, with its physical core, last-level cache and memory node, each named by its lowest CPU."""
+
+    number: int
+    core: int
+    cache: int
+    node: int
 
 
 def usable_cpus() -> int:
@@ -19,6 +30,11 @@ def usable_cpus() -> int:
     limits += [[_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")] for group in _cgroups("cpu")]
     quotas = [int(pair[0]) // int(pair[1]) for pair in limits if len(pair) == 2 and all(map(_is_count, pair))]
     return max(1, min([allowed, *quotas]))
+
+
+def topology() -> tuple[Cpu, ...]:
+    """The CPUs of the affinity mask. There are none if the system does not say how they are related."""
+    return _topology(ROOT, frozenset(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
 
 
 def memory_bytes() -> int:
@@ -32,6 +48,33 @@ def limit_unread_time(listener: socket.socket, seconds: int) -> None:
     """Has Linux drop each connection of this listener whose peer takes none of what is sent for so long."""
     if sys.platform == "linux":
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+
+
+@functools.lru_cache(1)
+def _topology(root: Path, allowed: frozenset[int]) -> tuple[Cpu, ...]:
+    folder = root / "sys/devices/system"
+
+    def groups(file: str) -> dict[int, int]:
+        """The lowest CPU that each one's file lists. One read serves all that it lists."""
+        lowest: dict[int, int] = {}
+        for cpu in allowed:
+            if cpu not in lowest and (listed := _cpu_list(folder / f"cpu/cpu{cpu}" / file)):
+                lowest |= dict.fromkeys(listed, min(listed))
+        return lowest
+
+    cores, caches = groups("topology/thread_siblings_list"), groups("cache/index3/shared_cpu_list")
+    if not allowed <= cores.keys():
+        return ()
+    nodes = {cpu: min(listed) for listed in map(_cpu_list, folder.glob("node/node*/cpulist")) for cpu in listed}
+    return tuple(Cpu(cpu, cores[cpu], caches.get(cpu, 0), nodes.get(cpu, 0)) for cpu in sorted(allowed))
+
+
+def _cpu_list(path: Path) -> list[int]:
+    """Reads a list such as "0-3,8". Anything else is an empty one."""
+    spans = [span.split("-") for span in _read(path).split(",")]
+    if not all(end.isdecimal() for span in spans for end in span):
+        return []
+    return [cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)]
 
 
 def _installed_memory() -> int:
