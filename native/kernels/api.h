@@ -85,6 +85,9 @@ struct PixelWork {
   float lowest, highest;  // bounds, after the residual
   uint8_t* codes;         // beside the output, or in its place
   RowScale scale;
+  // Only codes are wanted, with no activation. No value can be far out of their range, and clipping to a byte
+  // does all that the bounds would.
+  bool only_rounds;
 };
 
 // What happens to a product's sums, in this order.
@@ -130,6 +133,37 @@ struct ProductKernel {
   void (*multiply)(const Product&, int64_t panel);
 };
 
+// How a window slides along one axis of an image.
+struct Slide {
+  int64_t input, output, kernel, stride, dilation, before;
+};
+
+// A whole convolution of the codes of flat images, [samples, down, across, channels], with one group or
+// depthwise.
+struct ImageProduct {
+  const uint8_t* codes;
+  const RowScale* scales;
+  int64_t scale_step;  // 0 if the samples share a scale, or else 1
+  int64_t samples, channels, columns;
+  Slide down, across;
+  const std::byte* weights;
+  Epilogue epilogue;
+  std::byte* scratch;
+};
+
+// A task is one part of the channels of one block of pixels.
+struct ImagePlan {
+  int64_t blocks, parts;
+  size_t scratch_bytes;
+};
+
+// A kernel that shares work between neighbouring windows, and so reads images and not rows.
+struct ImageKernel {
+  ImagePlan (*plan)(const ImageProduct&, int threads);  // no blocks if rows must or should be multiplied
+  void (*prepare)(const ImageProduct&, const ImagePlan&, int64_t block);  // as for products
+  void (*convolve)(const ImageProduct&, const ImagePlan&, int64_t block, int64_t part);
+};
+
 // A weight matrix before packing. Each column's values start on a byte, and narrower ones fill it from its
 // low end.
 struct Matrix {
@@ -146,6 +180,7 @@ struct WeightFormat {
   int64_t most_depth;
   size_t (*pack)(const Matrix&, Buffer& packed);  // returns the size in `packed`
   ProductKernel product;
+  ImageKernel images = {};  // where there is a faster way for some convolutions
 };
 
 // A float format with fewer bits. Past `highest`, a value saturates or else becomes infinite.
@@ -198,6 +233,7 @@ struct Kernels {
   // A row of these is a pointer to each tap's pixel, or null for padding. The weights are [taps, columns], as
   // int32 or float, with the columns filled up to kDepthwiseStep.
   ProductKernel int8_depthwise, float_depthwise;
+  ImageKernel sliding_depthwise;  // on the same int8 weights
   AttentionKernel int8_attention, float_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);

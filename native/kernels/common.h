@@ -9,6 +9,7 @@
 #include "kernels/pixel_epilogue.h"
 #include "kernels/product.h"
 #include "kernels/depthwise.h"
+#include "kernels/sliding_depthwise.h"
 #include "kernels/int4_layout.h"
 #include "kernels/attention.h"
 #include "kernels/int8_attention.h"

@@ -5,6 +5,18 @@
 OCTAVO_INLINE Floats load_sums(const int32_t* sums) { return to_floats(load(sums)); }
 OCTAVO_INLINE Floats load_sums(const float* sums) { return load(sums); }
 
+// Calls visit(v, lanes) for the vectors of a panel in which `left` columns are real.
+template <bool kWhole, class Visit>
+OCTAVO_INLINE void for_panel_vectors(int64_t left, const Visit& visit) {
+  OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    if (kWhole || left >= (v + 1) * kLanes) {
+      visit(v, AllLanes{});
+    } else if (left > v * kLanes) {
+      visit(v, FirstLanes{left - v * kLanes});
+    }
+  }
+}
+
 template <bool kScaled, bool kWhole, class Sum, class Function>
 OCTAVO_NOINLINE void finish_pixel_rows(const Product& product, int64_t first_column, int64_t first_row,
                                        int64_t row_count, const Sum* sums, Function function) {
@@ -29,15 +41,6 @@ OCTAVO_NOINLINE void finish_pixel_rows(const Product& product, int64_t first_col
   const Floats most_steps = min(max(highest * inverse, zero - reach), reach);
 
   const int64_t left = product.columns - first_column;
-  const auto for_vectors = [&](const auto& visit) OCTAVO_INLINE_LAMBDA {
-    OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      if (kWhole || left >= (v + 1) * kLanes) {
-        visit(v, AllLanes{});
-      } else if (left > v * kLanes) {
-        visit(v, FirstLanes{left - v * kLanes});
-      }
-    }
-  };
   for (int64_t row = first_row; row < first_row + row_count; ++row, sums += kPanelWidth) {
     const int64_t place = row * work.channels + first_column;
     Bundle<Floats, kPanelVectors> values;
@@ -50,16 +53,17 @@ OCTAVO_NOINLINE void finish_pixel_rows(const Product& product, int64_t first_col
     values = function(values);
     Floats* part = values.part;
     if (work.residual_codes) {
-      for_vectors([&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
+      for_panel_vectors<kWhole>(left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
         const Ints codes = lanes.get(work.residual_codes + place + v * kLanes);
         part[v] = part[v] + to_floats(codes - residual_zero) * residual_scale;
       });
     } else if (residual) {
-      for_vectors([&](int v, auto lanes)
-                      OCTAVO_INLINE_LAMBDA { part[v] = part[v] + lanes.get(residual + place + v * kLanes); });
+      for_panel_vectors<kWhole>(left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
+        part[v] = part[v] + lanes.get(residual + place + v * kLanes);
+      });
     }
     if (output) {
-      for_vectors([&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
+      for_panel_vectors<kWhole>(left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
         lanes.put(output + place + v * kLanes, min(highest, max(lowest, part[v])));
       });
     }
@@ -71,15 +75,65 @@ OCTAVO_NOINLINE void finish_pixel_rows(const Product& product, int64_t first_col
     if constexpr (kWhole) {
       store_bytes(work.codes + place, codes);
     } else {
-      for_vectors([&](int v, auto lanes)
-                      OCTAVO_INLINE_LAMBDA { lanes.put(work.codes + place + v * kLanes, codes[v]); });
+      for_panel_vectors<kWhole>(left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
+        lanes.put(work.codes + place + v * kLanes, codes[v]);
+      });
     }
   }
+}
+
+// The same for the usual case, `only_rounds`, with half the operations. Zero points are often 0, after a
+// ReLU.
+template <bool kResidual, bool kZeroPoints, bool kWhole>
+OCTAVO_NOINLINE void round_pixel_rows(const Product& product, int64_t first_column, int64_t first_row,
+                                      int64_t row_count, const int32_t* sums) {
+  const PixelWork work = product.epilogue.pixels;
+  Floats biases[kPanelVectors], scales[kPanelVectors];
+  OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    biases[v] = load(product.epilogue.bias + first_column + v * kLanes);
+    scales[v] = load(product.epilogue.column_scale + first_column + v * kLanes) *
+                splat(read<float>(product.rows.scales));
+  }
+  const Floats residual_scale = splat(work.residual_scale.scale), inverse = splat(1.0f / work.scale.scale);
+  const Ints residual_zero = splat(work.residual_scale.zero_point), zero_point = splat(work.scale.zero_point);
+  const int64_t left = product.columns - first_column;
+  int64_t place = first_row * work.channels + first_column;
+  for (int64_t row = 0; row < row_count; ++row, sums += kPanelWidth, place += work.channels) {
+    Ints codes[kPanelVectors];
+    for_panel_vectors<kWhole>(left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
+      Floats value = fma(load_sums(sums + v * kLanes), scales[v], biases[v]);
+      if constexpr (kResidual) {
+        const Ints residual = lanes.get(work.residual_codes + place + v * kLanes);
+        value = value + to_floats(kZeroPoints ? residual - residual_zero : residual) * residual_scale;
+      }
+      codes[v] = round_to_ints(value * inverse);
+      if constexpr (kZeroPoints) codes[v] = codes[v] + zero_point;
+      if constexpr (!kWhole) lanes.put(work.codes + place + v * kLanes, codes[v]);
+    });
+    if constexpr (kWhole) store_bytes(work.codes + place, codes);
+  }
+}
+
+template <bool kResidual>
+OCTAVO_INLINE void round_pixels(const Product& product, int64_t first_column, int64_t first_row,
+                                int64_t row_count, const int32_t* sums) {
+  const PixelWork& work = product.epilogue.pixels;
+  const auto round_rows =
+      product.columns - first_column < kPanelWidth              ? round_pixel_rows<kResidual, true, false>
+      : work.scale.zero_point || work.residual_scale.zero_point ? round_pixel_rows<kResidual, true, true>
+                                                                : round_pixel_rows<kResidual, false, true>;
+  round_rows(product, first_column, first_row, row_count, sums);
 }
 
 template <bool kScaled, class Sum>
 void finish_pixels(const Product& product, int64_t first_column, int64_t first_row, int64_t row_count,
                    const Sum* sums) {
+  if constexpr (std::is_same_v<Sum, int32_t>) {
+    if (const PixelWork& work = product.epilogue.pixels; work.only_rounds) {
+      return work.residual_codes ? round_pixels<true>(product, first_column, first_row, row_count, sums)
+                                 : round_pixels<false>(product, first_column, first_row, row_count, sums);
+    }
+  }
   with_activation(product.epilogue.activation, [&](auto function) OCTAVO_INLINE_LAMBDA {
     if (product.columns - first_column >= kPanelWidth) {
       finish_pixel_rows<kScaled, true>(product, first_column, first_row, row_count, sums, function);
@@ -87,4 +141,13 @@ void finish_pixels(const Product& product, int64_t first_column, int64_t first_r
       finish_pixel_rows<kScaled, false>(product, first_column, first_row, row_count, sums, function);
     }
   });
+}
+
+// What `finish_pixels` needs for one sample of an image kernel's results. Its rows are all samples' pixels.
+OCTAVO_INLINE Product sample_product(const ImageProduct& images, int64_t sample) {
+  Product product{};
+  product.rows.scales = reinterpret_cast<const std::byte*>(images.scales + sample * images.scale_step);
+  product.columns = images.columns;
+  product.epilogue = images.epilogue;
+  return product;
 }

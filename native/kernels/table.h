@@ -6,10 +6,17 @@ size_t pack_bytes(const Matrix& matrix, Buffer& packed) {
   return pack(static_cast<const int8_t*>(matrix.values), matrix.columns, matrix.depth, packed);
 }
 
+// Convolutions' weights are like any others, unless the instruction set has a better way for them.
+#ifndef OCTAVO_OWN_FILTER_FORMAT
+constexpr WeightFormat kFilterFormat = {"int8 filters",        8,           0, kMaxInt8Depth,
+                                        pack_bytes<pack_int8>, kInt8Product};
+#endif
+
 // runtime/lowering/weight_formats.py says which number formats each one serves.
 constexpr WeightFormat kWeightFormats[] = {
     {"float", 32, 0, INT64_MAX, pack_float, kFloatProduct},
     {"int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_int8>, kInt8Product},
+    kFilterFormat,
     {"sparse int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_sparse>, kSparseProduct},
     {"int4", 4, kInt4Run, INT64_MAX, pack_int4, kInt4Product},
 };
@@ -23,6 +30,7 @@ constexpr Kernels kernel_table(const char* name) {
           kFloatProduct,
           kDepthwise<uint8_t>,
           kDepthwise<float>,
+          kSlidingDepthwise,
           kInt8Attention,
           kFloatAttention,
           rows,

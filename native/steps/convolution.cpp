@@ -2,7 +2,7 @@
 //
 // No matrix of all the windows is made. A 1x1 convolution reads its image in place, and otherwise a thread
 // copies the windows of one block of pixels into its scratch, where they stay in cache for all the block's
-// panels.
+// panels. Where a kernel that reads whole images takes the convolution, it goes there instead.
 
 #include <cmath>
 #include <cstring>
@@ -160,7 +160,7 @@ Epilogue bind_end(Call& call, const ConvolutionEnd& end, const Source& input, co
   Epilogue epilogue{};
   epilogue.activation = end.activation;
   epilogue.output = floats_of_size(call, end.output, result.size);
-  epilogue.pixels = {result.width(), nullptr, {}, end.lowest, end.highest, nullptr, {1, 0}};
+  epilogue.pixels = {result.width(), nullptr, {}, end.lowest, end.highest, nullptr, {1, 0}, false};
   if (end.residual) {
     require(residual.tensor.size == result.size && residual.tensor.shape[0] == result.shape[0],
             "the residual does not fit the result");
@@ -186,6 +186,96 @@ Epilogue bind_end(Call& call, const ConvolutionEnd& end, const Source& input, co
   return epilogue;
 }
 
+const RowScale* fixed_scale(const Image& image) {
+  const ImageCodes* codes = std::get_if<ImageCodes>(&image);
+  return codes && codes->fixed ? &*codes->fixed : nullptr;
+}
+
+constexpr double kMostRounded = 1 << 21;  // every instruction set rounds floats below this alike
+
+// The most that a result can be, in steps of its codes, for each step of depth and besides.
+struct Reach {
+  double by_depth = 0, besides = 0;
+};
+
+// Infinite or NaN unless `only_rounds` in PixelWork describes this end, given results that are small enough.
+Reach rounding_reach(const Image& input, const Filters& filters, const ConvolutionEnd& end) {
+  const RowScale *from = fixed_scale(input), *residual = end.residual ? fixed_scale(*end.residual) : nullptr;
+  if (!from || !end.codes || !end.codes->fixed || end.output || end.activation != Activation::none)
+    return {INFINITY, INFINITY};
+  const double scale = end.codes->fixed->scale, zero_point = end.codes->fixed->zero_point;
+  // Within these scales nothing overflows on the way. A bound a quarter of a step inside still rounds to the
+  // end.
+  const bool bounds_are_idle =
+      end.lowest / scale + zero_point < 0.25 && end.highest / scale + zero_point > 254.75;
+  if (!(scale > 1e-20 && scale < 1e20 && bounds_are_idle)) return {INFINITY, INFINITY};
+  const auto largest = [](const std::vector<float>& values) {
+    double found = 0;
+    for (const float value : values)
+      found = std::isnan(value) ? INFINITY : std::max<double>(found, std::abs(value));
+    return found;
+  };
+  return {255 * 128 * largest(filters.column_scale) * std::abs(from->scale) / scale,
+          (largest(filters.bias) + (residual ? 255.0 * std::abs(residual->scale) : 0)) / scale};
+}
+
+// False if the kernel leaves this convolution to the products of rows.
+bool convolve_images(Team& team, const ImageKernel& kernel, const ImageProduct& whole) {
+  const ImagePlan plan = kernel.plan ? kernel.plan(whole, team.size()) : ImagePlan{};
+  if (!plan.blocks) return false;
+  team.reserve_scratch(plan.scratch_bytes);
+  team.for_each(plan.blocks * plan.parts, [&](int64_t index, int seat) {
+    const int64_t block = index / plan.parts;
+    Team::Scratch& scratch = team.scratch(seat);
+    ImageProduct product = whole;
+    product.scratch = scratch.buffer.data();
+    if (kernel.prepare && scratch.switch_to(block)) kernel.prepare(product, plan, block);
+    kernel.convolve(product, plan, block, index % plan.parts);
+  });
+  return true;
+}
+
+// A product for each group, all of this size.
+struct GroupSizes {
+  int64_t rows, depth, columns, groups;
+};
+
+template <class WeightsOf>
+void convolve_rows(Team& team, const ProductKernel& kernel, const Windows& windows, GroupSizes sizes,
+                   const WeightsOf& weights_of, const Epilogue& whole) {
+  const int64_t depth = sizes.depth, columns = sizes.columns, groups = sizes.groups;
+  const int64_t panels = divide_up(columns, kernel.panel_width), padded = round_up(columns, kDepthwiseStep);
+  const RowBlocks blocks(sizes.rows, kernel, groups * panels, team.size());
+  const size_t window_bytes = windows.scratch_bytes(kernel.block_rows + kernel.tile_rows);
+  team.reserve_scratch(window_bytes + kernel.scratch_bytes(depth));
+  team.for_each(blocks.count * groups * panels, [&](int64_t index, int seat) {
+    const int64_t part = index / panels, block = part / groups, group = part % groups;
+    const int64_t first = blocks.first(block), count = blocks.size(block),
+                  place = (first * groups + group) * columns;
+    Epilogue epilogue = whole;
+    epilogue.column_scale += group * padded;
+    epilogue.bias += group * padded;
+    if (epilogue.residual) epilogue.residual += place;
+    if (epilogue.output) epilogue.output += place;
+    if (epilogue.pixels.residual_codes) epilogue.pixels.residual_codes += place;
+    if (epilogue.pixels.codes) epilogue.pixels.codes += place;
+    Team::Scratch& scratch = team.scratch(seat);
+    std::byte* copies = scratch.buffer.data();
+    const Product product{windows.rows(first, count, group, copies),
+                          count,
+                          depth,
+                          columns,
+                          weights_of(group),
+                          epilogue,
+                          copies + window_bytes};
+    if (scratch.switch_to(part)) {
+      windows.fill(first, count, group, copies);
+      if (kernel.prepare) kernel.prepare(product);
+    }
+    kernel.multiply(product, index % panels);
+  });
+}
+
 }  // namespace
 
 Step convolution_step(Image input_image, Window window, Filters filters, ConvolutionEnd end) {
@@ -201,9 +291,10 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
   for (const PackedWeights& group : filters.groups) {
     require(group.columns == columns && group.depth == filters.groups[0].depth &&
                 group.format == filters.groups[0].format &&
-                std::string(group.format->name) == (quantized ? "int8" : "float"),
+                std::string(group.format->name) == (quantized ? "int8 filters" : "float"),
             "a convolution's groups must be alike, and dense");
   }
+  const Reach reach = rounding_reach(input_image, filters, end);
   filters.bias = by_group(filters.bias, groups, padded);
   filters.column_scale = by_group(filters.column_scale, groups, padded);
 
@@ -226,39 +317,22 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
         reinterpret_cast<const std::byte*>(floats_of_size(call, filters.depthwise, depth * padded));
 
     const Source residual = end.residual ? Source(call, *end.residual) : Source();
-    const Epilogue whole = bind_end(call, end, input, residual, result);
-    const Windows windows(geometry, input, groups, depthwise, input.fixed);
-    Team& team = call.team();
-    const int64_t panels = divide_up(columns, kernel.panel_width);
-    const RowBlocks blocks(rows, kernel, groups * panels, team.size());
-    const size_t window_bytes = windows.scratch_bytes(kernel.block_rows + kernel.tile_rows);
-    team.reserve_scratch(window_bytes + kernel.scratch_bytes(depth));
-    team.for_each(blocks.count * groups * panels, [&](int64_t index, int seat) {
-      const int64_t part = index / panels, block = part / groups, group = part % groups;
-      const int64_t first = blocks.first(block), count = blocks.size(block),
-                    place = first * channels + group * columns;
-      Epilogue epilogue = whole;
-      epilogue.column_scale = filters.column_scale.data() + group * padded;
-      epilogue.bias = filters.bias.data() + group * padded;
-      if (epilogue.residual) epilogue.residual += place;
-      if (epilogue.output) epilogue.output += place;
-      if (epilogue.pixels.residual_codes) epilogue.pixels.residual_codes += place;
-      if (epilogue.pixels.codes) epilogue.pixels.codes += place;
-      Team::Scratch& scratch = team.scratch(seat);
-      std::byte* copies = scratch.buffer.data();
-      const Product product{windows.rows(first, count, group, copies),
-                            count,
-                            depth,
-                            columns,
-                            depthwise ? part_filters : filters.groups[group].data,
-                            epilogue,
-                            copies + window_bytes};
-      if (scratch.switch_to(part)) {
-        windows.fill(first, count, group, copies);
-        if (kernel.prepare) kernel.prepare(product);
-      }
-      kernel.multiply(product, index % panels);
-    });
+    Epilogue whole = bind_end(call, end, input, residual, result);
+    whole.column_scale = filters.column_scale.data(), whole.bias = filters.bias.data();
+    whole.pixels.only_rounds = depth * reach.by_depth + reach.besides < kMostRounded;
+    const auto weights_of = [&](int64_t group) {
+      return depthwise ? part_filters : filters.groups[group].data;
+    };
+    const bool is_done =
+        quantized && groups == 1 && geometry.is_flat() &&
+        convolve_images(call.team(), depthwise ? kernels.sliding_depthwise : filters.groups[0].format->images,
+                        {input.tensor.as<uint8_t>(), input.fixed ? input.fixed : input.scales, !input.fixed,
+                         result.shape[0], geometry.channels, channels, geometry.down(), geometry.across(),
+                         weights_of(0), whole, nullptr});
+    if (!is_done) {
+      convolve_rows(call.team(), kernel, Windows(geometry, input, groups, depthwise, input.fixed),
+                    {rows, depth, columns, groups}, weights_of, whole);
+    }
     // Samples whose codes have lost a NaN get it back in floats.
     for (int64_t sample = 0, size = result.size / result.shape[0]; sample < result.shape[0]; ++sample) {
       if (whole.output && (input.is_spoiled(sample) || residual.is_spoiled(sample)))

@@ -24,8 +24,8 @@ class Geometry {
             "the operands do not fit the window");
     for (int axis = 0; axis < axes; ++axis) {
       Axis& along = axes_[kAxes - axes + axis];
-      along = {input.shape[axis + 1], output.shape[axis + 1], window.kernel[axis],
-               window.stride[axis],   window.dilation[axis],  window.before[axis]};
+      along = {{input.shape[axis + 1], output.shape[axis + 1], window.kernel[axis], window.stride[axis],
+                window.dilation[axis], window.before[axis]}};
       require(along.output > 0, "the input is smaller than the window");
       taps *= along.kernel;
       keeps_places &=
@@ -101,18 +101,25 @@ class Geometry {
     }
   }
 
+  // Whether the window slides only down and across.
+  bool is_flat() const {
+    const Axis& planes = axes_[0];
+    return planes.input == 1 && planes.output == 1 && planes.kernel == 1 && planes.before == 0;
+  }
+  Slide down() const { return axes_[1]; }
+  Slide across() const { return axes_[2]; }
+
   int64_t channels, taps = 1;
   bool keeps_places = true;  // each result reads only the input pixel at its own place
 
  private:
-  struct Axis {
-    int64_t input = 1, output = 1, kernel = 1, stride = 1, dilation = 1, before = 0;
-
+  struct Axis : Slide {
     int64_t place(int64_t at, int64_t tap) const { return at * stride - before + tap * dilation; }
     bool holds(int64_t place) const { return place >= 0 && place < input; }
   };
 
-  std::array<Axis, kAxes> axes_;
+  static constexpr Slide kStill = {1, 1, 1, 1, 1, 0};
+  std::array<Axis, kAxes> axes_ = {Axis{kStill}, Axis{kStill}, Axis{kStill}};
 };
 
 inline void check_window(const Window& window) {

@@ -40,6 +40,11 @@ Weights int8_weights(Trial& t, int64_t columns, int64_t depth) {
           t.numbers(columns, 5e-4f, 1e-3f)};
 }
 
+Weights filter_weights(Trial& t, int64_t columns, int64_t depth) {
+  return {t.packer.pack("int8 filters", {t.codes(columns * depth).data(), nullptr, columns, depth}),
+          t.numbers(columns, 5e-4f, 1e-3f)};
+}
+
 Weights sparse_weights(Trial& t, int64_t columns, int64_t depth) {
   std::vector<int8_t> codes = t.codes(columns * depth);
   for (int64_t block = 0; block < divide_up(columns, kBlockColumns) * depth; ++block) {
@@ -116,7 +121,7 @@ Filters any_filters(Trial& t, bool quantized, int64_t channels, int64_t groups, 
   const Trial::Shape shape = {taps, round_up(channels, kDepthwiseStep)};
   if (groups < channels) {
     for (int64_t group = 0, width = channels / groups; group < groups; ++group)
-      filters.groups.push_back((quantized ? int8_weights : float_weights)(t, width, taps * width).first);
+      filters.groups.push_back((quantized ? filter_weights : float_weights)(t, width, taps * width).first);
   } else if (quantized) {
     const std::vector<int8_t> codes = t.codes(shape[0] * shape[1]);
     filters.depthwise = t.given(DType::float32, shape, std::vector<int32_t>(codes.begin(), codes.end()));
@@ -151,6 +156,55 @@ void convolutions(Trial& t) {
            {Activation::none, fixed ? Image(first) : Image(input), -INFINITY, INFINITY, last, {}});
   const bool largest = t.one_in(2);
   t.add(pool_step(last, {{2, 2}, {1, 1}, {1, 1}, {1, 0}}, largest, t.result(shape)));
+}
+
+// Codes like those after a ReLU, around the zero point, or anywhere, which decide how AVX2 multiplies them.
+ImageCodes any_image(Trial& t, const Trial::Shape& shape, bool fixed) {
+  const int32_t shared = t.among({0, 0, 128, 9, 255}), spread = t.among({12, 50, 110, 255});
+  std::vector<RowScale> scales;
+  std::vector<uint8_t> codes;
+  for (int64_t sample = 0; sample < shape[0]; ++sample) {
+    const int32_t zero_point = fixed ? shared : t.among({0, shared, 200});
+    scales.push_back({fixed ? 0.03f : 0.01f * static_cast<float>(sample + 1), zero_point});
+    for (int64_t left = shape[1] * shape[2] * shape[3]; left; --left) {
+      const int64_t code = t.one_in(200) ? t.among({0, 255}) : zero_point + t.between(-spread, spread);
+      codes.push_back(static_cast<uint8_t>(std::clamp<int64_t>(code, 0, 255)));
+    }
+  }
+  const TensorId tensor = t.given(DType::bytes, shape, codes);
+  return {tensor, t.given(DType::bytes, {shape[0], sizeof(RowScale)}, scales),
+          fixed ? std::optional(scales[0]) : std::nullopt};
+}
+
+// One int8 convolution, of a shape that has a kernel of its own somewhere: 3x3, pointwise or depthwise.
+void image_kernels(Trial& t) {
+  const bool depthwise = t.one_in(3), tiled = !depthwise && t.one_in(2), fixed = !t.one_in(4);
+  const int64_t channels = tiled ? t.among({32, 64}) : t.among({3, 16, 24, 70, 96});
+  const int64_t columns = depthwise ? channels : t.among({5, 16, 24, 66});
+  const int64_t side = tiled ? 3 : t.among({1, 1, 2, 3, 5}), stride = tiled ? 1 : t.between(1, 2),
+                before = t.between(0, side / 2), after = t.between(0, side / 2);
+  const int64_t samples = t.between(1, 2), height = side + t.between(0, 8),
+                width = side + t.between(0, depthwise && t.one_in(4) ? 140
+                                            : tiled                  ? 14
+                                                                     : 6);
+  const auto places = [&](int64_t size) { return (size + before + after - side) / stride + 1; };
+  const Trial::Shape shape = {samples, places(height), places(width), columns};
+  const ImageCodes input = any_image(t, {samples, height, width, channels}, fixed);
+  const int64_t depth = side * side * channels;
+  Filters filters = depthwise ? any_filters(t, true, channels, channels, side * side)
+                              : Filters{{filter_weights(t, columns, depth).first},
+                                        {},
+                                        t.numbers(columns, 5e-4f, 1e-3f),
+                                        t.numbers(columns, 1)};
+  ConvolutionEnd end{Activation::none, {}, t.among({-INFINITY, 0.0f}), t.among({INFINITY, 6.0f}), {}, {}};
+  if (fixed && t.one_in(2)) {
+    if (t.one_in(2)) end.residual = any_image(t, shape, true);
+    const RowScale scale{t.among({0.02f, 0.05f, 1e-9f}), t.among({0, 0, 131})};
+    end.codes = {t.result(shape, DType::bytes), t.blank(DType::bytes, {samples, sizeof(RowScale)}), scale};
+  } else {
+    end.output = t.result(shape);
+  }
+  t.add(convolution_step(input, {{side, side}, {stride, stride}, {1, 1}, {before, before}}, filters, end));
 }
 
 void recurrence(Trial& t) {
@@ -234,6 +288,7 @@ const Family kFamilies[] = {
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
     {"convolutions", convolutions, 0x48D30EC68E587208},
+    {"image kernels", image_kernels, 0x66817FC00FAE6415},
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"coarse functions", coarse_functions, 0x34F02735F052F398},

@@ -89,8 +89,8 @@ class Trial {
     std::fesetround(FE_TONEAREST);
     for (const auto& [id, dtype] : results_) {
       for (size_t at = 0; at < memory_[id].size(); at += sizeof(uint32_t)) {
-        uint32_t word;
-        std::memcpy(&word, &memory_[id][at], sizeof word);
+        uint32_t word = 0;
+        std::memcpy(&word, &memory_[id][at], std::min(sizeof word, memory_[id].size() - at));
         // Which NaN an operation gives is the CPU's choice.
         if (dtype == DType::float32 && (word & 0x7FFFFFFF) > 0x7F800000) word = 0x7FC00000;
         hash = (hash ^ word) * 0x100000001B3;

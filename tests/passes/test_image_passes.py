@@ -3,6 +3,7 @@ from rewriting import BATCH, applied, conv, graph_of, kinds, numbers, reason
 
 from octavo.compiler.passes.folding import fold_into_weights
 from octavo.compiler.passes.layout import keep_channels_last
+from octavo.compiler.passes.padding import fold_padding
 from octavo.compiler.passes.simplify import simplify
 from octavo.graph.ir import Origin
 
@@ -22,6 +23,33 @@ def test_transposes_between_convolutions_cancel_unless_a_node_needs_the_layout(b
 
     after = applied(lambda graph: simplify(keep_channels_last(graph)), graph_of(build, x=IMAGE))
     assert kinds(after).count("transpose") == transposes
+
+
+def padded(b, x, axis, before, after, fill=0.0):
+    def margin(width):
+        return b.broadcast(b.scalar(fill, "float32"), (*b.shape(x)[:axis], width, *b.shape(x)[axis + 1 :]))
+
+    return b.emit("concat", *[margin(before)] * (before > 0), x, *[margin(after)] * (after > 0), axis=axis)
+
+
+@pytest.mark.parametrize(
+    ("around", "left"),
+    [
+        (lambda b, x: padded(b, padded(b, x, 1, 0, 1), 2, 2, 1), 0),
+        (
+            lambda b, x: b.transpose(
+                padded(b, padded(b, b.transpose(x, (0, 3, 1, 2)), 3, 1, 0), 2, 1, 2), (0, 2, 3, 1)
+            ),
+            0,
+        ),
+        (lambda b, x: padded(b, padded(b, x, 1, 1, 1, fill=1.0), 2, 1, 1), 1),
+        (lambda b, x: padded(b, b.slice(x, 3, 0, 2), 3, 1, 0), 1),
+        (lambda b, x: b.emit("concat", x, x, axis=1), 1),
+    ],
+)
+def test_zeros_around_an_image_become_the_convolution_s_padding(around, left):
+    after = applied(lambda graph: simplify(fold_padding(graph)), graph_of(lambda b, x: conv(b, around(b, x)), x=IMAGE))
+    assert kinds(after).count("concat") == left
 
 
 def scaled_and_shifted(b, x, shape=(4,), module_class="BatchNorm2d"):

@@ -10,6 +10,7 @@ from octavo.compiler.passes.folding import fold_into_weights
 from octavo.compiler.passes.layers import recognise_layers
 from octavo.compiler.passes.layout import keep_channels_last
 from octavo.compiler.passes.masks import read_masks
+from octavo.compiler.passes.padding import fold_padding
 from octavo.compiler.passes.simplify import drop_inner_dropout, simplify
 from octavo.compiler.passes.through_casts import recognise_through_casts
 from octavo.errors import OctavoError
@@ -21,6 +22,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     keep_channels_last,
     lift_casts,
     simplify,
+    fold_padding,
     fold_into_weights,
     recognise_through_casts,
     recognise_layers,

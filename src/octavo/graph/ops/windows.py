@@ -19,7 +19,7 @@ from octavo.graph.ir import Array, Following, Trait, Type
 from octavo.graph.ops.record import expect, expect_floats, expect_same, op
 
 WINDOW = dict.fromkeys(("kernel", "stride", "dilation", "before", "after"), "ints")
-_LARGEST_SETTING = 1 << 20
+LARGEST_SETTING = 1 << 20
 
 
 def _places(shape: sizes.Shape, window: Mapping[str, Any]) -> sizes.Shape:
@@ -27,7 +27,7 @@ def _places(shape: sizes.Shape, window: Mapping[str, Any]) -> sizes.Shape:
     settings = [window[name] for name in WINDOW]
     expect(3 <= len(shape) <= 5 and {len(axes) for axes in settings} == {len(shape) - 2}, "its window does not fit")
     in_range = all(
-        least <= n <= _LARGEST_SETTING for least, axes in zip((1, 1, 1, 0, 0), settings, strict=True) for n in axes
+        least <= n <= LARGEST_SETTING for least, axes in zip((1, 1, 1, 0, 0), settings, strict=True) for n in axes
     )
     expect(in_range, "its window has a setting out of range")
     places = tuple(

@@ -23,7 +23,7 @@ def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
         return {}
     cast = casts["input"]
     if node.has(Trait.WINDOWED):
-        fits = format.convolves and (cast == Cast(UINT8_SAMPLE) or byte_scaling(cast, graph.stored))
+        fits = format.filter_form and (cast == Cast(UINT8_SAMPLE) or byte_scaling(cast, graph.stored))
     else:
         is_dynamic = cast.scale is None and (cast.format in (UINT8_TOKEN, INT8_TOKEN) or cast == Cast(UINT8_TENSOR))
         fits = is_dynamic or byte_scaling(cast, graph.stored)

@@ -22,7 +22,7 @@ class WeightFormat:
     takes: Callable[[Format], bool]  # whether the kernel can multiply by this number format's codes
     values: Callable[[Codes], Array]  # those codes as the rows of bytes that it packs
     sparse_form: str | None = None  # a kernel that takes the same values, and skips their zero blocks
-    convolves: bool = False
+    filter_form: str | None = None  # a kernel that takes the same values, and convolves
 
     @cached_property
     def kernel(self) -> _core.WeightFormat:
@@ -48,7 +48,7 @@ def _as_int8(codes: Codes) -> Array:
 # A weight gets the first that fits it.
 WEIGHT_FORMATS = (
     WeightFormat("int4", lambda format: signed_bits(format) == 4, lambda codes: codes.data),
-    WeightFormat("int8", lambda format: signed_bits(format) in range(2, 9), _as_int8, "sparse int8", convolves=True),
+    WeightFormat("int8", lambda format: signed_bits(format) in range(2, 9), _as_int8, "sparse int8", "int8 filters"),
 )
 
 

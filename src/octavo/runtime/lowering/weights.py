@@ -101,7 +101,7 @@ class Weights:
         name, depth, scales = format.name if format else FLOAT, self.graph.stored[layers[0].weight].shape[1], None
         if layers[0].has(Trait.WINDOWED):
             groups = _fewer_groups(values, *_groups_and_taps(layers[0]))
-            return [Matrix(name, group, None, group.shape[1]) for group in groups]
+            return [Matrix((format and format.filter_form) or name, group, None, group.shape[1]) for group in groups]
         if format and format.kernel.run:
             starts = np.arange(0, depth, format.kernel.run)
             scales = _joined(
