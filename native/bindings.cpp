@@ -241,6 +241,12 @@ void bind_steps(nb::module_& m) {
   nb::class_<Step>(m, "Step");
   nb::class_<Norm>(m, "Norm").def(nb::init<TensorId, TensorId, float, bool, OptionalTensor>(), given(),
                                   given(), given(), given(), optional());
+  nb::class_<Rotary>(m, "Rotary").def(nb::init<int64_t, bool, TensorId, TensorId>());
+  nb::class_<HeadWork>(m, "HeadWork")
+      .def(nb::init<int64_t, int64_t, int64_t, std::optional<Norm>, std::optional<Rotary>>(), given(),
+           given(), given(), optional(), optional());
+  nb::class_<Gate>(m, "Gate").def(nb::init<Activation, int64_t, int64_t, int64_t, OptionalTensor>(), given(),
+                                  given(), given(), given(), optional());
   nb::class_<RowScale>(m, "RowScale").def(nb::init<float, int32_t>());
   nb::class_<Quantization>(m, "Quantization")
       .def(nb::init<OptionalTensor, OptionalTensor, std::optional<RowScale>, TensorId, bool>(), optional(),
@@ -268,10 +274,12 @@ void bind_steps(nb::module_& m) {
   m.def(
       "linear_step",
       [](TensorId input, const PackedWeights& weights, Array<float, 1> scale, Array<float, 1> bias,
-         Activation activation, OptionalTensor residual, std::variant<TensorId, Quantization> output) {
-        return linear_step(input, weights, copy_of(scale), copy_of(bias), activation, residual, output);
+         Activation activation, OptionalTensor residual, std::variant<TensorId, Quantization> output,
+         std::vector<HeadWork> heads) {
+        return linear_step(input, weights, copy_of(scale), copy_of(bias), activation, residual, output,
+                           heads);
       },
-      given(), given(), given(), given(), given(), optional(), given());
+      given(), given(), given(), given(), given(), optional(), given(), given());
   m.def("matmul_step", matmul_step);
   m.def("convolution_step", convolution_step);
   m.def("quantize_image_step", quantize_image_step);
@@ -279,6 +287,7 @@ void bind_steps(nb::module_& m) {
   m.def("recurrent_step", recurrent_step);
   m.def("argsort_step", argsort_step);
   m.def("row_step", row_step, given(), optional(), optional());
+  m.def("gate_step", gate_step, given(), given(), optional());
   m.def("softmax_step", softmax_step);
   m.def("lookup_step", lookup_step, given(), optional(), optional(), given(), given());
   m.def("attention_step", attention_step, given(), given(), given(), optional(), optional(), optional(),

@@ -65,15 +65,26 @@ struct Quantizing {
   bool symmetric;                    // how a row finds its own
 };
 
-// Work that needs a whole row: a norm, quantization, or the first and then the second.
+// Work that needs a whole row: a gate or a norm, and then quantization. Each may be left out.
 struct RowWork {
-  int64_t width;
+  int64_t width, input_stride, output_stride;  // the gate's rows are as far apart as the input's
   const float* input;
+  const float* gate;  // the input is multiplied by its activation
+  Activation activation;
   bool normalize, centre;  // a norm that does not centre is RMS norm
   float epsilon;
   const float *gain, *shift;
-  float* normalized;  // may be null when only the codes are wanted
+  float* output;  // may be null when only the codes are wanted
   Quantizing quantizing;
+};
+
+// Rotary positions. The first 2 * `pairs` features of each head are pairs (a, b), which become
+// (a * cosine - b * sine, b * cosine + a * sine). Each product is rounded by itself.
+struct Rotation {
+  int64_t heads, depth, pairs;
+  bool interleaved;  // b follows its a, and otherwise all the b's follow all the a's
+  int64_t entries;   // in a row of each table: one for each pair, or one for each of their features
+  const float *cosines, *sines;
 };
 
 // What a convolution adds to the epilogue. Its codes are a byte for each channel, with their scales
@@ -237,6 +248,7 @@ struct Kernels {
   AttentionKernel int8_attention, float_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
+  void (*rotate)(const Rotation&, float* rows, int64_t row_count, int64_t stride);
   // False if a value was NaN.
   bool (*quantize)(const float* input, RowScale scale, uint8_t* codes, int64_t count);
   Extremes (*extremes)(const float* input, int64_t count);

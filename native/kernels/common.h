@@ -6,6 +6,7 @@
 #include "kernels/bundles.h"
 #include "kernels/functions.h"
 #include "kernels/rows.h"
+#include "kernels/rotation.h"
 #include "kernels/pixel_epilogue.h"
 #include "kernels/product.h"
 #include "kernels/depthwise.h"

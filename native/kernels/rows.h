@@ -1,4 +1,4 @@
-// Kernels over one row of features: norms, quantization, softmax and table lookup.
+// Kernels over one row of features: norms, gates, quantization, softmax and table lookup.
 #pragma once
 
 constexpr float kSmallestScale = 1.17549435e-38f;  // the least normal float, whose reciprocal is finite
@@ -100,20 +100,40 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, const f
   std::memcpy(codes + row_scale_offset(width), &row, sizeof row);
 }
 
+// Bundles hide the activation's latency, as they do in a product's epilogue.
+OCTAVO_NOINLINE void gate_row(const RowWork& work, const float* gate, const float* input, float* output) {
+  constexpr int kVectors = kEpilogueRows * kPanelVectors;
+  const int64_t width = work.width, bundled = width - width % (kVectors * kLanes);
+  with_activation(work.activation, [&](auto function) OCTAVO_INLINE_LAMBDA {
+    for (int64_t at = 0; at < bundled; at += kVectors * kLanes) {
+      const auto activated = function(
+          bundle_of<kVectors>([&](int v) OCTAVO_INLINE_LAMBDA { return load(gate + at + v * kLanes); }));
+      OCTAVO_UNROLL for (int v = 0; v < kVectors; ++v)
+          store(output + at + v * kLanes, activated.part[v] * load(input + at + v * kLanes));
+    }
+  });
+  activate(work.activation, gate + bundled, output + bundled, width - bundled);
+  for (int64_t at = bundled; at < width; ++at) output[at] *= input[at];
+}
+
 void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
   for (int64_t row = begin; row < end; ++row) {
-    const float* values = work.input + row * work.width;
-    if (work.normalize) {
-      float* normalized = work.normalized ? work.normalized + row * work.width : scratch_row;
-      normalize_row(work, values, normalized);
-      values = normalized;
+    const float* values = work.input + row * work.input_stride;
+    float* output = work.output ? work.output + row * work.output_stride : scratch_row;
+    if (work.gate) {
+      gate_row(work, work.gate + row * work.input_stride, values, output);
+      values = output;
+    } else if (work.normalize) {
+      normalize_row(work, values, output);
+      values = output;
     }
     if (!work.quantizing.codes) continue;
     uint8_t* codes = work.quantizing.codes + row * quantized_row_bytes(work.width);
     if (work.quantizing.fixed) {
       quantize_row_at_fixed_scale(work, values, codes);
     } else {
-      quantize_row(work, values, work.input + least(row + 1, end - 1) * work.width, scratch_row, codes);
+      quantize_row(work, values, work.input + least(row + 1, end - 1) * work.input_stride, scratch_row,
+                   codes);
     }
   }
 }

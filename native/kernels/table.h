@@ -34,6 +34,7 @@ constexpr Kernels kernel_table(const char* name) {
           kInt8Attention,
           kFloatAttention,
           rows,
+          rotate,
           quantize,
           extremes,
           softmax,

@@ -1,3 +1,4 @@
+#include "steps/head_epilogue.h"
 #include "steps/row_blocks.h"
 #include "steps/steps.h"
 
@@ -5,7 +6,7 @@ namespace octavo {
 
 Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> column_scale,
                  std::vector<float> bias, Activation activation, OptionalTensor residual_id,
-                 std::variant<TensorId, Quantization> target) {
+                 std::variant<TensorId, Quantization> target, std::vector<HeadWork> heads) {
   const ProductKernel& kernel = weights.format->product;
   const Quantization* to_codes = std::get_if<Quantization>(&target);
   require(!to_codes || (to_codes->fixed && weights.quantized() && !residual_id),
@@ -15,6 +16,10 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
   require(static_cast<int64_t>(bias.size()) == columns, "a product needs one bias for each column");
   require(!weights.quantized() || column_scale.size() == bias.size(),
           "a product needs one scale for each column");
+  require(heads.size() <= (to_codes ? 0 : HeadEpilogue::kMostRuns), "this product cannot finish these heads");
+  const int64_t task_panels =
+                    columns_for_whole_heads(heads, columns, kernel.panel_width) / kernel.panel_width,
+                block_tasks = divide_up(panels, task_panels);
   column_scale.resize(panels * kernel.panel_width);
   bias.resize(panels * kernel.panel_width);
   const int64_t row_bytes = weights.quantized() ? quantized_row_bytes(depth) : depth * sizeof(float);
@@ -39,13 +44,15 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
       whole.output = floats_of_size(call, std::get<TensorId>(target), rows * columns);
     }
 
+    const HeadEpilogue head_epilogue(call, heads, whole.output, rows, columns);
+
     // Tasks run through a block's panels before the next block. So with many rows a thread keeps to its own
     // rows, as it does in the row steps, and with few it keeps to its own weights.
-    const RowBlocks blocks(rows, kernel, panels, call.team().size());
+    const RowBlocks blocks(rows, kernel, block_tasks, call.team().size());
     Team& team = call.team();
     team.reserve_scratch(kernel.scratch_bytes(depth));
     const auto task = [&](int64_t index, int seat) {
-      const int64_t block = index / panels, first = blocks.first(block);
+      const int64_t block = index / block_tasks, first = blocks.first(block);
       Team::Scratch& scratch = team.scratch(seat);
       Epilogue epilogue = whole;
       if (epilogue.residual) epilogue.residual += first * columns;
@@ -57,12 +64,16 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
       const Product product{operand,  blocks.size(block),   depth, columns, weights.data,
                             epilogue, scratch.buffer.data()};
       if (kernel.prepare && scratch.switch_to(block)) kernel.prepare(product);
-      kernel.multiply(product, index % panels);
+      const int64_t first_panel = index % block_tasks * task_panels,
+                    end_panel = std::min(panels, first_panel + task_panels);
+      for (int64_t panel = first_panel; panel < end_panel; ++panel) kernel.multiply(product, panel);
+      head_epilogue.finish(first, product.row_count, first_panel * kernel.panel_width,
+                           end_panel * kernel.panel_width);
     };
     if (rows * columns * depth < kLeastSharedWork) {
-      for (int64_t index = 0; index < blocks.count * panels; ++index) task(index, 0);
+      for (int64_t index = 0; index < blocks.count * block_tasks; ++index) task(index, 0);
     } else {
-      team.for_each(blocks.count * panels, task);
+      team.for_each(blocks.count * block_tasks, task);
     }
   }};
 }

@@ -23,30 +23,56 @@ Quantizing Quantization::bind(const Call& call, int64_t rows, int64_t width) con
           fixed ? &*fixed : nullptr, tensor.as<uint8_t>(), symmetric};
 }
 
-static void run_rows(Call& call, const Tensor& input, const std::optional<Norm>& norm,
-                     const std::optional<Quantization>& quantization) {
-  const int64_t rows = input.rows(), width = input.width();
+RowWork Norm::bind(const Call& call, int64_t width) const {
   RowWork work{};
-  work.width = width;
-  work.input = input.as<float>();
-  if (norm) {
-    work.normalize = true;
-    work.centre = norm->centre;
-    work.epsilon = norm->epsilon;
-    work.gain = floats_of_size(call, norm->gain, width);
-    work.shift = floats_of_size(call, norm->shift, width);
-    work.normalized = floats_of_size(call, norm->output, input.size);
-  }
-  if (quantization) work.quantizing = quantization->bind(call, rows, width);
+  work.width = work.input_stride = work.output_stride = width;
+  work.normalize = true;
+  work.centre = centre;
+  work.epsilon = epsilon;
+  work.gain = floats_of_size(call, gain, width);
+  work.shift = floats_of_size(call, shift, width);
+  return work;
+}
+
+static void share_rows(Call& call, RowWork work, int64_t rows,
+                       const std::optional<Quantization>& quantization) {
+  if (quantization) work.quantizing = quantization->bind(call, rows, work.width);
   Team& team = call.team();
-  team.reserve_scratch(width * sizeof(float));
-  team.for_ranges(rows, width, [&](int64_t begin, int64_t end, int seat) {
+  team.reserve_scratch(work.width * sizeof(float));
+  team.for_ranges(rows, work.width, [&](int64_t begin, int64_t end, int seat) {
     call.kernels().rows(work, begin, end, reinterpret_cast<float*>(team.scratch(seat).buffer.data()));
   });
 }
 
+static void run_rows(Call& call, const Tensor& input, const std::optional<Norm>& norm,
+                     const std::optional<Quantization>& quantization) {
+  RowWork work = norm ? norm->bind(call, input.width()) : RowWork{};
+  work.width = work.input_stride = input.width();
+  work.input = input.as<float>();
+  if (norm) work.output = floats_of_size(call, norm->output, input.size);
+  share_rows(call, work, input.rows(), quantization);
+}
+
 Step row_step(TensorId input_id, std::optional<Norm> norm, std::optional<Quantization> quantization) {
   return {[=](Call& call) { run_rows(call, call.tensor(input_id), norm, quantization); }};
+}
+
+Step gate_step(TensorId input_id, Gate gate, std::optional<Quantization> quantization) {
+  require(gate.width > 0 && std::min(gate.first_gate, gate.first_up) >= 0, "a gate has no features");
+  return {[=](Call& call) {
+    const Tensor input = call.tensor(input_id);
+    require(std::max(gate.first_gate, gate.first_up) + gate.width <= input.width(),
+            "a gate does not fit its operand");
+    if (input.size == 0) return;
+    RowWork work{};
+    work.width = work.output_stride = gate.width;
+    work.input_stride = input.width();
+    work.input = input.as<float>() + gate.first_up;
+    work.gate = input.as<float>() + gate.first_gate;
+    work.activation = gate.activation;
+    work.output = floats_of_size(call, gate.output, input.rows() * gate.width);
+    share_rows(call, work, input.rows(), quantization);
+  }};
 }
 
 const std::vector<Extremes>& find_extremes(Call& call, const Tensor& input, int64_t parts) {

@@ -25,25 +25,50 @@ struct Quantization {
   Quantizing bind(const Call& call, int64_t rows, int64_t width) const;
 };
 
-// products.cpp
-
-// output = activation(input * weights + bias) + residual. For integer weights the input is quantized rows. If
-// their scale is fixed and there is no residual, the output may be quantized rows with a fixed scale too.
-Step linear_step(TensorId input, PackedWeights weights, std::vector<float> column_scale,
-                 std::vector<float> bias, Activation activation, OptionalTensor residual,
-                 std::variant<TensorId, Quantization> output);
-// [..., m, k] times [..., k, n] in float, with the same leading axes.
-Step matmul_step(TensorId left, TensorId right, TensorId output);
-
-// rows.cpp
-
+// Layer norm, or without `centre`, RMS norm.
 struct Norm {
   TensorId gain, shift;
   float epsilon;
   bool centre;
   OptionalTensor output;
+
+  // All but the rows to read and write.
+  RowWork bind(const Call& call, int64_t width) const;
 };
+
+// products.cpp
+
+// As `Rotation`, with a row of each table for each row of the product.
+struct Rotary {
+  int64_t pairs;
+  bool interleaved;
+  TensorId cosines, sines;
+};
+// What ends a product for attention: in a run of its columns, each head is normalized and then rotated.
+struct HeadWork {
+  int64_t first_column, heads, depth;
+  std::optional<Norm> norm;
+  std::optional<Rotary> rotary;
+};
+
+// output = activation(input * weights + bias) + residual. For integer weights the input is quantized rows. If
+// their scale is fixed and there is no residual, the output may be quantized rows with a fixed scale too.
+Step linear_step(TensorId input, PackedWeights weights, std::vector<float> column_scale,
+                 std::vector<float> bias, Activation activation, OptionalTensor residual,
+                 std::variant<TensorId, Quantization> output, std::vector<HeadWork> heads = {});
+// [..., m, k] times [..., k, n] in float, with the same leading axes.
+Step matmul_step(TensorId left, TensorId right, TensorId output);
+
+// rows.cpp
+
 Step row_step(TensorId input, std::optional<Norm> norm, std::optional<Quantization> quantization);
+// activation(gate) * up, for two runs of the input's features.
+struct Gate {
+  Activation activation;
+  int64_t first_gate, first_up, width;
+  OptionalTensor output;
+};
+Step gate_step(TensorId input, Gate gate, std::optional<Quantization> quantization);
 // For each of so many equal parts of a tensor, until the call's next step.
 const std::vector<Extremes>& find_extremes(Call& call, const Tensor& input, int64_t parts);
 RowScale scale_that_holds(Extremes extremes);

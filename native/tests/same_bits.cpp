@@ -91,6 +91,23 @@ void layers(Trial& t) {
   layer(quantized ? second.codes : hidden, width, depth, input, t.result({rows, depth}));
 }
 
+// A product that normalizes and rotates heads, and a gate on its result.
+void heads_and_gates(Trial& t) {
+  const int64_t rows = t.between(1, 70), depth = t.between(1, 50), heads = t.between(1, 4);
+  const int64_t head_depth = t.between(2, 70), pairs = t.between(1, head_depth / 2);
+  const int64_t columns = 3 * heads * head_depth, entries = pairs * t.between(1, 2);
+  const Norm norm{t.floats({head_depth}), t.floats({head_depth}), 1e-5f, t.one_in(2), {}};
+  const Rotary rotary{pairs, t.one_in(2), t.floats({rows, entries}, 1), t.floats({rows, entries}, 1)};
+  const std::vector<HeadWork> work = {{0, heads, head_depth, norm, rotary},
+                                      {heads * head_depth, heads, head_depth, {}, rotary}};
+  const TensorId input = t.floats({rows, depth}), wide = t.result({rows, columns});
+  const auto [weights, scales] = float_weights(t, columns, depth);
+  t.add(linear_step(input, weights, scales, t.numbers(columns, 1), Activation::none, {}, wide, work));
+  const int64_t width = columns / 2;
+  const Gate gate{any_activation(t), width, 0, width, t.result({rows, width})};
+  t.add(gate_step(wide, gate, any_quantization(t, rows, width, false)));
+}
+
 template <bool kQuantized>
 void attention(Trial& t) {
   const int64_t batch = t.between(1, 2), queries = t.between(1, 40),
@@ -285,6 +302,7 @@ const Family kFamilies[] = {
     {"int8 layers", layers<int8_weights>, 0x492F87A176883080},
     {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
     {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
+    {"heads and gates", heads_and_gates, 0x1},
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
     {"convolutions", convolutions, 0x48D30EC68E587208},

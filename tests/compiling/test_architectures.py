@@ -77,6 +77,17 @@ def test_a_decoders_attention_is_causal_grouped_and_packed(name):
         assert_close(model.run(inputs)["last_hidden_state"][real], run_torch(source, inputs).last_hidden_state[real])
 
 
+@pytest.mark.parametrize("name", ["Llama-eager", "Qwen3"])
+def test_a_decoders_layer_takes_no_more_steps_than_berts(name):
+    def steps_a_layer(source):
+        steps = [step.kind for step in plan_of(octavo.compile(source)).steps]
+        first, second = (at for at, kind in enumerate(steps) if "attention" in kind)
+        return second - first
+
+    settings = ONE_LAYER | DECODERS[name][0] | {"num_hidden_layers": 2}
+    assert steps_a_layer(tiny.model(family=name.split("-")[0], **settings)) <= 9
+
+
 def test_relative_positions_become_a_table_that_serves_long_inputs():
     source = tiny.model("EncoderModel", "T5", num_hidden_layers=1, d_kv=8, d_ff=80, feed_forward_proj="gated-gelu")
     model, inputs = octavo.compile(source, recipe="float"), padded_tokens([700, 3])

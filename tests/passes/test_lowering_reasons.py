@@ -20,6 +20,12 @@ def from_other_inputs(b, x, miss):
     return attention(b, linear(b, x, seed="q"), linear(b, x, seed="k"), linear(b, b.apply("exp", x) if miss else x), 2)
 
 
+def gated(b, x, miss):
+    up = linear(b, x, seed="up")
+    y = b.apply("mul", b.apply("silu", linear(b, x, seed="gate")), up)
+    return (y, up) if miss else y
+
+
 def activated(b, x, miss):
     y = linear(b, x)
     return (b.apply("gelu", y), y) if miss else b.apply("gelu", y)
@@ -62,7 +68,8 @@ def odd_format(b, x, miss):
 
 
 CASES = {
-    rotated: ("Q, K and V are not one product", "the query is changed after its layer"),
+    rotated: ("Q, K and V are not one product", "the query is not a run of its layer's columns"),
+    gated: ("A gate's two layers are not one product", "their layers have other readers"),
     from_other_inputs: ("Q, K and V are not one product", "their layers have different inputs"),
     activated: ("An activation is not in its layer's epilogue", "the layer's result has other readers"),
     with_residual: ("An addition is not in its layer's epilogue", "its other operand is broadcast"),

@@ -26,6 +26,7 @@ class Context:
             (name, False): self.assembler.tensor(spec.type.dtype, spec.type.shape, (_core.Storage.input, index))
             for index, (name, spec) in enumerate(graph.inputs.items())
         }
+        self._by_token: dict[tuple[str, Shape, Shape, bool], Tensor] = {}
         self.quantized: dict[tuple[str, bool, Cast], Tensor] = {}
         self.side_by_side: dict[str, tuple[Tensor, int]] = {}  # value -> a wider tensor, and its first feature there
 
@@ -85,6 +86,15 @@ class Context:
 
     def operands(self, node: Node) -> list[Tensor]:
         return [self.operand(node, index) for index, value in enumerate(node.inputs) if value is not None]
+
+    def by_token(self, value: str, shape: Shape, tokens: Shape, packed: bool) -> Tensor:
+        """A value whose `shape` broadcasts to [*tokens, entries], with a row for each token that is computed."""
+        if packed and value in self.packing:
+            return self.assembler.view(self.tensor(value, packed), (1, PACKED_TOKENS, shape[-1]))
+        if (key := (value, shape, tokens, packed)) not in self._by_token:
+            table = self.assembler.view(self.tensor(value), shape)
+            self._by_token[key] = self.pack(table) if packed else self.broadcast(table, (*tokens, shape[-1]), "")
+        return self._by_token[key]
 
     def pack(self, padded: Tensor) -> Tensor:
         packed = self.assembler.tensor(padded.dtype, (1, PACKED_TOKENS, *padded.shape[2:]))

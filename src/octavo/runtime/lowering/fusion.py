@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from octavo.graph.epilogues import Epilogue
 from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.ops.attention import QUERY_KEY_VALUE
 from octavo.graph.patterns import producer
+from octavo.runtime.lowering.features import FeatureFlow, Features, is_read_only_by
+from octavo.runtime.lowering.head_fusion import Heads, heads_of
 from octavo.runtime.lowering.packing import Packing
 from octavo.runtime.lowering.support import has_kernel
 from octavo.runtime.lowering.weight_formats import weight_format
@@ -23,47 +25,86 @@ STATIC_CAST_APART = "A static cast is not in its layer's epilogue"
 
 
 @dataclass(frozen=True)
-class Product:
-    """One GEMM: linear layers side by side on one input, or one layer with its epilogue."""
+class Gate:
+    """A gated activation, `activation(gate) * up`, whose halves are runs of one product's columns."""
 
-    layers: tuple[Node, ...]
-    epilogue: Epilogue  # the step runs in the turn of its last node, when all operands exist and no reader has run
-    cast: Cast | None = None  # if it has one, the step writes only the codes that the next layers read
+    activation: Node
+    result: Node
+    gate: Features
+    up: Features
 
     @property
-    def nodes(self) -> list[Node]:
-        return [*self.layers, *self.epilogue.chain[1:]]
+    def between(self) -> frozenset[str]:
+        return self.gate.nodes | self.up.nodes | {self.activation.name}
+
+
+@dataclass(frozen=True)
+class Product:
+    """One GEMM: one layer with its epilogue, or layers side by side on one input, for attention or for a gate."""
+
+    layers: tuple[Node, ...]
+    epilogue: Epilogue
+    nodes: tuple[Node, ...]  # it runs in the turn of the last, when all operands exist and no reader has run
+    cast: Cast | None = None  # if it has one, the step writes only the codes that the next layers read
+    heads: tuple[Heads, ...] = ()
+    gate: Gate | None = None
 
 
 def find_products(graph: Graph, packing: Packing) -> list[Product]:
-    taken: set[str] = set()
+    flow, taken = FeatureFlow(graph, packing), set[str]()
+    order = {node.name: at for at, node in enumerate(graph.nodes)}
 
     def accepts(last: Node, follower: Node) -> bool:
         return follower.name not in taken and (follower.name in packing) == (last.name in packing)
 
-    sharing = {
-        n.name: tuple(_shared(graph, packing, n).values()) for n in graph.nodes_of("linear") if has_kernel(graph, n)
-    }
-    groups: dict[object, list[Node]] = {}
-    for name, shared in sharing.items():
-        groups.setdefault(shared, []).append(graph.producers[name])
+    def side_by_side(names: Iterable[str]) -> Product:
+        nodes = tuple(graph.producers[name] for name in sorted(set(names), key=order.__getitem__))
+        layers = tuple(node for node in nodes if node.op == "linear")
+        return Product(layers, Epilogue(graph, layers[0], accepts), nodes)
+
     products = []
-    for layer in (graph.producers[name] for name in sharing if name not in taken):
-        epilogue = Epilogue(graph, layer, accepts)
-        if _attention_fed_by(graph, layer):  # attention reads its operands out of a wider tensor in place
-            products.append(Product(tuple(groups[sharing[layer.name]]), epilogue))
-        else:
+    for node in graph.nodes:
+        if gate := _as_gate(graph, packing, flow, node):
+            products.append(replace(side_by_side([*gate.between, node.name]), gate=gate))
+        elif node.op == "attention" and has_kernel(graph, node):
+            groups: dict[object, list[Heads]] = {}
+            for heads in heads_of(graph, flow, node).values():
+                if isinstance(heads, Heads):
+                    groups.setdefault(tuple(_shared(graph, packing, heads.features.layer).values()), []).append(heads)
+            for group in groups.values():
+                names = (name for heads in group for name in heads.features.nodes)
+                products.append(replace(side_by_side(names), heads=tuple(group)))
+    taken.update(node.name for product in products for node in product.nodes)
+    for layer in graph.nodes_of("linear"):
+        if layer.name in flow and layer.name not in taken:
+            epilogue = Epilogue(graph, layer, accepts)
             epilogue.take_activation(_core.Activation.__members__)
             epilogue.take_residual()
-            products.append(Product((layer,), epilogue, _next_static_cast(graph, packing, epilogue) or None))
-        taken.update(node.name for node in products[-1].nodes)
-    return products
+            cast = _next_static_cast(graph, packing, epilogue) or None
+            products.append(Product((layer,), epilogue, tuple(epilogue.chain), cast))
+            taken.update(node.name for node in epilogue.chain)
+    return sorted(products, key=lambda product: order[product.layers[0].name])
 
 
-def _attention_fed_by(graph: Graph, layer: Node) -> str | None:
-    user = graph.sole_user(layer.name)
-    feeds = user and user.op == "attention" and layer.name in map(user.operand, QUERY_KEY_VALUE)
-    return user.name if user and feeds and has_kernel(graph, user) else None
+def _as_gate(graph: Graph, packing: Packing, flow: FeatureFlow, node: Node) -> Gate | Declined | None:
+    if node.kind != "mul" or node.casts:
+        return None
+    for activated, up in (node.operands, node.operands[::-1]):
+        activation = producer(graph, activated, *_core.Activation.__members__)
+        if not activation or activation.casts or activation.input not in flow or up not in flow:
+            continue
+        gate = Gate(activation, node, flow[activation.input], flow[up])
+        halves = gate.gate, gate.up
+        are_runs = all(half.first_column is not None and not half.norm and half.terms.ndim == 2 for half in halves)
+        if not are_runs or graph.types[activated] != graph.types[up] or gate.gate.layer.input != gate.up.layer.input:
+            return None
+        if len({name in packing for name in (*gate.between, node.name)}) > 1:
+            return Declined("their layers have different padding")
+        if not is_read_only_by(graph, gate.between, node, {activated, up}):
+            return Declined("their layers have other readers")
+        why = _difference(graph, packing, [half.layer for half in halves])
+        return gate if why is None else Declined(why)
+    return None
 
 
 def _shared(graph: Graph, packing: Packing, layer: Node) -> dict[str, object]:
@@ -72,9 +113,14 @@ def _shared(graph: Graph, packing: Packing, layer: Node) -> dict[str, object]:
         "inputs": layer.input,
         "input casts": layer.casts.get("input"),
         "weight formats": weight_format(graph, layer),
-        "readers": _attention_fed_by(graph, layer),
         "padding": layer.name in packing,
     }
+
+
+def _difference(graph: Graph, packing: Packing, layers: Sequence[Node]) -> str | None:
+    shared = [_shared(graph, packing, layer) for layer in layers]
+    differing = (what for each in shared for what in each if each[what] != shared[0][what])
+    return next((f"their layers have different {what}" for what in differing), None)
 
 
 def _next_static_cast(graph: Graph, packing: Packing, epilogue: Epilogue) -> Cast | Declined | None:
@@ -110,27 +156,30 @@ def cannot_write_codes(graph: Graph, epilogue: Epilogue, constants: Sequence[str
 
 
 def missed_products(graph: Graph, packing: Packing, products: Sequence[Product]) -> Iterator[Missed]:
-    """The static casts and the layers of attention that these products leave apart."""
+    """The static casts, and the layers of attention and of gates, that these products leave apart."""
+    flow = FeatureFlow(graph, packing)
     for product in products:
         if isinstance(cast := _next_static_cast(graph, packing, product.epilogue), Declined):
             yield Missed(product.layers[0], STATIC_CAST_APART, cast.why)
-    for node in graph.nodes_of("attention"):
-        if has_kernel(graph, node) and (why := _why_apart(graph, packing, node)):
+    for node in graph.nodes:
+        if isinstance(gate := _as_gate(graph, packing, flow, node), Declined):
+            yield Missed(node, "A gate's two layers are not one product", gate.why)
+        elif node.op == "attention" and has_kernel(graph, node) and (why := _why_apart(graph, packing, flow, node)):
             yield Missed(node, "Q, K and V are not one product", why)
 
 
-def _why_apart(graph: Graph, packing: Packing, attention: Node) -> str | None:
-    shared, keys = [], graph.types[attention.operand("key")].shape[1]
+def _why_apart(graph: Graph, packing: Packing, flow: FeatureFlow, attention: Node) -> str | None:
+    layers, found = [], heads_of(graph, flow, attention)
+    keys = graph.types[attention.operand("key")].shape[1]
     for operand in QUERY_KEY_VALUE:
-        value = attention.operand(operand)
+        value, heads = attention.operand(operand), found.get(operand)
         if graph.types[value].shape[1] != keys:
             continue  # these queries are another sequence, or were narrowed
-        if not (layer := producer(graph, value, "linear")):
+        if isinstance(heads, Declined):
+            return heads.why
+        if heads is None:
             while view := producer(graph, value, Trait.VIEW):
                 value = view.input
-            if value not in graph.producers or producer(graph, value, "slice"):
-                return None  # there are no layers, or the source has joined them
-            return f"the {operand} is changed after its layer, for example by rotary positions"
-        shared.append(_shared(graph, packing, layer))
-    differing = (what for what in shared[0] if len({each[what] for each in shared}) > 1)
-    return next((f"their layers have different {what}" for what in differing), None)
+            return f"the {operand} is changed after its layer" if value in graph.producers else None
+        layers.append(heads.features.layer)
+    return _difference(graph, packing, layers)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from octavo import _core
@@ -11,7 +13,8 @@ from octavo.graph.ir import Cast, Node
 from octavo.graph.uncasting import bias_of
 from octavo.runtime.lowering.assembler import Deferred, Tensor
 from octavo.runtime.lowering.context import Context, emitter
-from octavo.runtime.lowering.fusion import Product
+from octavo.runtime.lowering.fusion import Gate, Product
+from octavo.runtime.lowering.head_fusion import Heads
 from octavo.runtime.lowering.support import has_kernel
 
 
@@ -47,16 +50,28 @@ def product(context: Context, group: Product) -> None:
     biases = [bias_of(graph.stored, layer) for layer in group.layers]
     residual = epilogue.residual and context.tensor(epilogue.residual, packed)
 
+    starts = {layer.name: sum(widths[:index]) for index, layer in enumerate(group.layers)}
+    heads = {starts[each.features.layer.name] + each.first: each for each in group.heads}
+    head_work = [
+        _head_work(context, each, start, packed) for start, each in heads.items() if each.rotation or each.features.norm
+    ]
+
     result: Tensor | Deferred
     if group.cast:
         result = _quantization(context, epilogue.last.name, packed, shape, group.cast)
-    elif len(group.layers) == 1:
-        result = context.define(epilogue.last.name, context.assembler.tensor("float32", shape))
     else:
         result = context.assembler.tensor("float32", shape)
-        context.side_by_side.update({layer.name: (result, sum(widths[:i])) for i, layer in enumerate(group.layers)})
+        context.side_by_side.update({each.value: (result, start) for start, each in heads.items()})
+        if not heads and not group.gate:
+            context.define(epilogue.last.name, result)
     activation = epilogue.activation.kind if epilogue.activation else "none"
-    after = {activation: epilogue.activation, "residual": residual, "quantize": group.cast}
+    after = {
+        activation: epilogue.activation,
+        "residual": residual,
+        "quantize": group.cast,
+        "norm": any(each.features.norm for each in group.heads),
+        "rotate": any(each.rotation for each in group.heads),
+    }
     weights = context.weights.packed(group.layers)
     kind = f"{weights.format} linear {depth} -> {' | '.join(map(str, widths))}"
     context.step(
@@ -69,36 +84,67 @@ def product(context: Context, group: Product) -> None:
         _core.Activation[activation],
         residual,
         result,
+        head_work,
         kind=", ".join([kind, *(word for word, present in after.items() if present)]),
         multiply_adds=sizes.product(shape[:-1]) * weights.multiply_adds,
         nodes=tuple(layer.name for layer in group.layers),
     )
+    if group.gate:
+        _gate(context, group.gate, result, starts)
 
 
-@emitter
-def norm(context: Context, node: Node) -> None:
-    """A norm, which quantizes in the same pass for the int8 layers that read the result."""
+def _head_work(context: Context, heads: Heads, start: int, packed: bool) -> Deferred:
+    norm, turn = heads.features.norm, heads.rotation
+    rows = context.graph.types[heads.value].shape[:2]
+    tables = (
+        [context.by_token(each.value, each.shape, rows, packed) for each in (turn.cosines, turn.sines)] if turn else []
+    )
+    return Deferred(
+        _core.HeadWork,
+        start,
+        heads.count,
+        heads.depth,
+        norm and _norm(context, norm, None),
+        turn and Deferred(_core.Rotary, turn.pairs, turn.interleaved, *tables),
+    )
+
+
+def _gate(context: Context, gate: Gate, wide: Tensor | Deferred, starts: Mapping[str, int]) -> None:
+    output, quantization = _row_results(context, gate.result)
+    halves = [starts[half.layer.name] + (half.first_column or 0) for half in (gate.gate, gate.up)]
+    fields = Deferred(_core.Gate, _core.Activation[gate.activation.kind], *halves, len(gate.up.terms), output)
+    kind = f"{gate.activation.kind} gate" + (", quantize" if quantization else "")
+    nodes = gate.activation.name, gate.result.name
+    context.step(gate.result, _core.gate_step, wide, fields, quantization, kind=kind, nodes=nodes)
+
+
+def _row_results(context: Context, node: Node) -> tuple[Tensor | None, Deferred | None]:
+    """What a row step writes: codes for the int8 layers that read its result, and floats for any other reader."""
     graph, packed = context.graph, node.name in context.packing
-    rows, gain, shift = context.operands(node)
-    users = graph.users[node.name]
     casts = [
         user.casts.get("input")
         if user.op == "linear" and has_kernel(graph, user) and (user.name in context.packing) == packed
         else None
-        for user in users
+        for user in graph.users[node.name]
     ]
     cast = next((cast for cast in casts if cast and not cast.mixes_vectors), None)
     only_codes = cast is not None and set(casts) == {cast} and node.name not in graph.results
-    fields = Deferred(
-        _core.Norm,
-        gain,
-        shift,
-        node.attrs["epsilon"],
-        node.attrs["centre"],
+    return (
         None if only_codes else context.result(node),
+        cast and _quantization(context, node.name, packed, context.shape(node.name), cast),
     )
-    quantization = cast and _quantization(context, node.name, packed, rows.shape, cast)
-    context.step(node, _core.row_step, rows, fields, quantization, kind="norm, quantize" if cast else "norm")
+
+
+def _norm(context: Context, node: Node, output: Tensor | None) -> Deferred:
+    gain, shift = (context.operand(node, operand) for operand in ("weight", "bias"))
+    return Deferred(_core.Norm, gain, shift, node.attrs["epsilon"], node.attrs["centre"], output)
+
+
+@emitter
+def norm(context: Context, node: Node) -> None:
+    rows, (output, quantization) = context.operand(node), _row_results(context, node)
+    kind = "norm, quantize" if quantization else "norm"
+    context.step(node, _core.row_step, rows, _norm(context, node, output), quantization, kind=kind)
 
 
 @emitter

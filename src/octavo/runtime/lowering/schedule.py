@@ -33,7 +33,7 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
         elif node.name not in products:
             native = EMITTERS.get(node.op, generic_steps.plain_step)
             (native if has_kernel(graph, node) else generic_steps.numpy_step)(context, node)
-        elif node is products[node.name].epilogue.last:
+        elif node is products[node.name].nodes[-1]:
             layer_steps.product(context, products[node.name])
 
     for name, bounds in value_bounds(graph).items():
