@@ -137,6 +137,8 @@ void bind_weights(nb::module_& m) {
       .def_ro("most_depth", &WeightFormat::most_depth);
   m.def("weight_format",
         [](const std::string& name) { return weight_format(kernels_named("portable"), name); });
+  m.def("block_rows",
+        [](const std::string& isa) { return weight_format(kernels_named(isa), "int8").product.block_rows; });
   m.def("sparse_is_faster", [](const std::string& isa, Array<uint8_t, 2> values) {
     const Kernels& kernels = kernels_named(isa);
     const WithoutGil released;
@@ -331,8 +333,16 @@ void bind(nb::module_& m) {
   bind_weights(m);
   bind_steps(m);
 
+  nb::class_<Tuning>(m, "Tuning")
+      .def(nb::init<>())
+      .def_rw("block_rows", &Tuning::block_rows)
+      .def_rw("least_own_rows", &Tuning::least_own_rows)
+      .def_rw("least_chain_tiles", &Tuning::least_chain_tiles);
+  nb::class_<Chain>(m, "Chain")
+      .def(nb::init<size_t, size_t, SizeId, std::vector<TensorId>, std::vector<TensorId>>());
   nb::class_<Program>(m, "Program")
-      .def("__init__", [](Program* self, const std::string& isa) { new (self) Program(kernels_named(isa)); })
+      .def("__init__", [](Program* self, const std::string& isa,
+                          Tuning tuning) { new (self) Program(kernels_named(isa), tuning); })
       .def("add_size", &Program::add_size)
       .def("add_tensor", &Program::add_tensor)
       .def("add_buffer", &Program::add_buffer)
@@ -340,6 +350,7 @@ void bind(nb::module_& m) {
           "add_constant",
           [](Program& self, nb::handle array) { return self.add_constant(memory_of(array, false)); },
           nb::keep_alive<1, 2>())
+      .def("add_chain", &Program::add_chain)
       .def("add_step", &Program::add_step)
       .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none());

@@ -66,6 +66,8 @@ int64_t Tensor::count(int first_axis, int end_axis) const {
 
 const Kernels& Call::kernels() const { return program_->kernels_; }
 
+const Tuning& Call::tuning() const { return program_->tuning_; }
+
 void Call::evaluate_sizes() {
   sizes_.clear();
   for (const auto& [op, a, b] : program_->sizes_) {
@@ -83,6 +85,11 @@ Tensor Call::describe(TensorId id) const {
     tensor.shape[axis] = size(rule.shape[axis]);
     require(tensor.shape[axis] >= 0, "an axis has a negative size");
   }
+  if (tile_rows_ && tensor.rank > 1) {
+    tensor.shape[1] = tensor.width();
+    tensor.shape[0] = tile_rows_;
+    tensor.rank = 2;
+  }
   tensor.size = tensor.count(0, tensor.rank);
   return tensor;
 }
@@ -92,6 +99,17 @@ Tensor Call::tensor(TensorId id) const {
   require(byte_count(tensor) == buffers_[program_->tensors_[id].buffer].bytes,
           "a shape does not fit the number of elements that it is given");
   return tensor;
+}
+
+void Call::give_slot(TensorId id) {
+  const size_t bytes = byte_count(describe(id));
+  buffers_[program_->tensors_[id].buffer] = {team_->slot(program_->place_of(id).index, bytes), bytes};
+}
+
+Program::Program(const Kernels& kernels, Tuning tuning) : kernels_(kernels), tuning_(tuning) {
+  require(std::min({tuning.block_rows, tuning.least_own_rows, tuning.least_chain_tiles}) >= 1 &&
+              std::max({tuning.block_rows, tuning.least_own_rows, tuning.least_chain_tiles}) <= INT32_MAX,
+          "the tuning is out of range");
 }
 
 SizeId Program::add_size(SizeOp op, int64_t a, int64_t b) {
@@ -120,9 +138,8 @@ void Program::check_memory(const Call& call, size_t memory) const {
   std::vector<size_t> slots(buffers_.size());
   for (const Entry& entry : steps_) {
     for (const TensorId id : entry.writes) {
-      const auto [storage, index] = buffers_.at(tensors_.at(id).buffer);
-      if (storage == Storage::slot)
-        slots.at(index) = std::max(slots.at(index), byte_count(call.describe(id)));
+      if (const Place& place = place_of(id); place.storage == Storage::slot)
+        slots.at(place.index) = std::max(slots.at(place.index), byte_count(call.describe(id)));
     }
   }
   for (const size_t bytes : slots) {
@@ -146,7 +163,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
   call.layout.columns.clear();
   call.evaluate_sizes();
   call.buffers_.clear();
-  for (const auto& [storage, index] : buffers_) {
+  for (const auto& [storage, index, is_inner] : buffers_) {
     call.buffers_.push_back(storage == Storage::input      ? inputs.at(index)
                             : storage == Storage::output   ? outputs.at(index)
                             : storage == Storage::constant ? constants_.at(index)
@@ -157,24 +174,32 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
   // calls for a new check.
   const size_t small = std::min(options.memory, size_t{256} << 20);
   size_t unchecked = small, tokens = 0;
-  double* seconds = options.seconds;
-  for (const Entry& entry : steps_) {
-    const auto start = seconds ? Clock::now() : Clock::time_point();
-    try {
-      for (const TensorId id : entry.writes) {
-        const size_t buffer = tensors_.at(id).buffer;
-        if (buffers_.at(buffer).storage != Storage::slot) continue;
-        const size_t bytes = byte_count(call.describe(id));
-        if (bytes > unchecked) check_memory(call, options.memory), unchecked = SIZE_MAX;
-        unchecked -= bytes;
-        call.buffers_[buffer] = {lease.team().slot(buffers_[buffer].index, bytes), bytes};
-      }
-      entry.step.run(call);
-      if (std::exchange(tokens, call.layout.columns.size()) != call.layout.columns.size()) unchecked = small;
-    } catch (const RunError& error) {
-      throw RunError(entry.label + ": " + error.what());
+  const auto give_slots = [&](const Entry& entry, bool in_tiles) {
+    for (const TensorId id : entry.writes) {
+      if (place_of(id).storage != Storage::slot || (in_tiles && place_of(id).is_inner)) continue;
+      const size_t bytes = byte_count(call.describe(id));
+      if (bytes > unchecked) check_memory(call, options.memory), unchecked = SIZE_MAX;
+      unchecked -= bytes;
+      call.give_slot(id);
     }
-    if (seconds) *seconds++ += std::chrono::duration<double>(Clock::now() - start).count();
+  };
+  auto next_chain = chains_.begin();
+  for (size_t step = 0; step < steps_.size();) {
+    const Chain* chain =
+        next_chain != chains_.end() && next_chain->first_step == step ? &*next_chain++ : nullptr;
+    if (const int64_t tiles = chain ? count_tiles(*chain, call) : 0) {
+      for (; step < chain->end_step; ++step)
+        steps_[step].naming_errors([&] { give_slots(steps_[step], true); });
+      run_chain(*chain, tiles, call, options.seconds);
+    } else {
+      const auto start = options.seconds ? Clock::now() : Clock::time_point();
+      const Entry& entry = steps_[step];
+      entry.naming_errors([&] { give_slots(entry, false), entry.step.run(call); });
+      if (std::exchange(tokens, call.layout.columns.size()) != call.layout.columns.size()) unchecked = small;
+      if (options.seconds)
+        options.seconds[step] += std::chrono::duration<double>(Clock::now() - start).count();
+      ++step;
+    }
     lease.between_steps();
   }
 }

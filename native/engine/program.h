@@ -10,6 +10,7 @@
 
 #include "engine/pool.h"
 #include "engine/run_error.h"
+#include "engine/tuning.h"
 #include "kernels/api.h"
 
 namespace octavo {
@@ -69,6 +70,7 @@ class Program;
 class Call {
  public:
   const Kernels& kernels() const;
+  const Tuning& tuning() const;
   Team& team() const { return *team_; }
   int64_t size(SizeId id) const { return sizes_.at(id); }
   Tensor tensor(TensorId id) const;
@@ -84,16 +86,27 @@ class Call {
  private:
   friend class Program;
   Tensor describe(TensorId id) const;
+  void give_slot(TensorId id);
 
   const Program* program_ = nullptr;
   Team* team_ = nullptr;
   const std::vector<int64_t>* symbols_ = nullptr;
   std::vector<int64_t> sizes_;
   std::vector<Memory> buffers_;
+  int64_t tile_rows_ = 0;  // in a chain's tile, each tensor with two axes or more is so many of its rows
 };
 
 struct Step {
   std::function<void(Call&)> run;
+};
+
+// Steps [first_step, end_step), each of which computes a row from the same row of its operands. Their vectors
+// and scalars serve all rows. There is one tensor for each buffer that they touch: `inner` ones are needed by
+// no other step, and so never exist whole.
+struct Chain {
+  size_t first_step, end_step;
+  SizeId rows;
+  std::vector<TensorId> inner, outer;
 };
 
 struct RunOptions {
@@ -106,7 +119,7 @@ struct RunOptions {
 
 class Program {
  public:
-  explicit Program(const Kernels& kernels) : kernels_(kernels) {}
+  explicit Program(const Kernels& kernels, Tuning tuning = {});
 
   SizeId add_size(SizeOp op, int64_t a, int64_t b);
   // Tensors that share a buffer are views of the same elements.
@@ -116,6 +129,8 @@ class Program {
   size_t add_constant(Memory memory);
   // `writes` are the tensors that need memory before the step runs.
   void add_step(std::string label, Step step, std::vector<TensorId> writes);
+  // After the steps and the buffers. No two outer buffers may share a slot.
+  void add_chain(Chain chain);
 
   size_t step_count() const { return steps_.size(); }
 
@@ -137,21 +152,37 @@ class Program {
   struct Place {
     Storage storage;
     size_t index;
+    bool is_inner = false;  // to a chain
   };
   struct Entry {
     std::string label;
     Step step;
     std::vector<TensorId> writes;
+
+    template <class Work>
+    void naming_errors(const Work& work) const {
+      try {
+        work();
+      } catch (const RunError& error) {
+        throw RunError(label + ": " + error.what());
+      }
+    }
   };
 
   void check_memory(const Call& call, size_t memory) const;
+  const Place& place_of(TensorId id) const { return buffers_.at(tensors_.at(id).buffer); }
+  // None if the chain should run a step at a time.
+  int64_t count_tiles(const Chain& chain, const Call& call) const;
+  void run_chain(const Chain& chain, int64_t tiles, Call& call, double* seconds) const;
 
   const Kernels& kernels_;
+  Tuning tuning_;
   std::vector<SizeRule> sizes_;
   std::vector<TensorRule> tensors_;
   std::vector<Place> buffers_;
   std::vector<Memory> constants_;
   std::vector<Entry> steps_;
+  std::vector<Chain> chains_;
 };
 
 int64_t floor_divide(int64_t a, int64_t b);

@@ -123,7 +123,7 @@ class Team {
   std::atomic<int> size_{1};
   std::atomic<bool> stopping_{false};
   std::unique_ptr<Seat[]> seats_;
-  std::vector<Scratch> scratch_;
+  std::vector<Scratch> scratch_ = std::vector<Scratch>(1);  // a new team is its caller alone
   Placement* placement_ = nullptr;
   int home_cpu_ = -1;
 

@@ -48,7 +48,7 @@ Step linear_step(TensorId input_id, PackedWeights weights, std::vector<float> co
 
     // Tasks run through a block's panels before the next block. So with many rows a thread keeps to its own
     // rows, as it does in the row steps, and with few it keeps to its own weights.
-    const RowBlocks blocks(rows, kernel, block_tasks, call.team().size());
+    const RowBlocks blocks(rows, kernel, block_tasks, call.team().size(), call.tuning());
     Team& team = call.team();
     team.reserve_scratch(kernel.scratch_bytes(depth));
     const auto task = [&](int64_t index, int seat) {

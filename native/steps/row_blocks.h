@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "engine/tuning.h"
 #include "kernels/api.h"
 
 namespace octavo {
@@ -17,13 +18,17 @@ constexpr int64_t kLeastSharedWork = 1 << 15;
 struct RowBlocks {
   int64_t rows, tile_rows, tiles, count;
 
-  RowBlocks(int64_t row_count, const ProductKernel& kernel, int64_t tasks_per_block, int threads)
+  RowBlocks(int64_t row_count, const ProductKernel& kernel, int64_t tasks_per_block, int threads,
+            const Tuning& tuning = {})
       : rows(row_count), tile_rows(kernel.tile_rows), tiles(divide_up(rows, tile_rows)) {
-    constexpr int64_t kTasksPerThread = 3, kLeastRows = 24, kLeastOwnRows = 32;
-    const int64_t for_team =
+    // Blocks as small as the second are only better than threads with no task at all.
+    constexpr int64_t kTasksPerThread = 3, kLeastRows = 24, kLeastRowsOfIdle = 4;
+    const int64_t to_balance =
         std::min(divide_up(kTasksPerThread * threads, tasks_per_block), rows / kLeastRows);
-    count = std::max(divide_up(rows, kernel.block_rows), for_team);
-    count = std::min(rows >= threads * kLeastOwnRows ? round_up(count, threads) : count, tiles);
+    const int64_t to_employ = std::min(threads / tasks_per_block, rows / kLeastRowsOfIdle);
+    count =
+        std::max({divide_up(rows, std::min(kernel.block_rows, tuning.block_rows)), to_balance, to_employ});
+    count = std::min(rows >= threads * tuning.least_own_rows ? round_up(count, threads) : count, tiles);
   }
 
   int64_t first(int64_t block) const { return std::min(rows, block * tiles / count * tile_rows); }

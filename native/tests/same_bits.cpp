@@ -302,7 +302,7 @@ const Family kFamilies[] = {
     {"int8 layers", layers<int8_weights>, 0x492F87A176883080},
     {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
     {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
-    {"heads and gates", heads_and_gates, 0x1},
+    {"heads and gates", heads_and_gates, 0x7AA6A6DA5C8FBFB7},
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
     {"convolutions", convolutions, 0x48D30EC68E587208},

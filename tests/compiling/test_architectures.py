@@ -81,7 +81,7 @@ def test_a_decoders_attention_is_causal_grouped_and_packed(name):
 def test_a_decoders_layer_takes_no_more_steps_than_berts(name):
     def steps_a_layer(source):
         steps = [step.kind for step in plan_of(octavo.compile(source)).steps]
-        first, second = (at for at, kind in enumerate(steps) if "attention" in kind)
+        first, second = (at for at, kind in enumerate(steps) if kind.endswith(" heads"))
         return second - first
 
     settings = ONE_LAYER | DECODERS[name][0] | {"num_hidden_layers": 2}

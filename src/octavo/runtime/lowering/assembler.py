@@ -12,6 +12,7 @@ from octavo import _core
 from octavo.graph import sizes
 from octavo.graph.ir import Array
 from octavo.graph.sizes import Shape, Size
+from octavo.runtime.lowering.chains import Chain, ChainFinder
 
 # The number of packed tokens. It is no identifier, so no graph can have a size of this name.
 PACKED_TOKENS = sizes.symbol("<tokens>")
@@ -37,6 +38,7 @@ class StepInfo:
     native: bool = True
     multiply_adds: Size = 0  # may count in PACKED_TOKENS; attention's are as if every query saw every key
     nodes: tuple[str, ...] = ()  # those that share its time
+    by_row: bool = False  # whether it computes each row from the same row, so that it can be in a chain
 
 
 class Deferred:
@@ -47,8 +49,8 @@ class Deferred:
 
 
 class Assembler:
-    def __init__(self, isa: str, symbols: Sequence[str]) -> None:
-        self.program = _core.Program(isa)
+    def __init__(self, isa: str, symbols: Sequence[str], tuning: _core.Tuning) -> None:
+        self.program = _core.Program(isa, tuning)
         self.steps: list[StepInfo] = []
         self._symbols = list(symbols)
         self._sizes: dict[tuple[str, int, int], int] = {}
@@ -56,6 +58,8 @@ class Assembler:
         self._places: list[tuple[_core.Storage, int] | None] = []  # None until a slot is chosen
         self._written: dict[int, tuple[int, Tensor]] = {}  # buffer -> the step that fills it, and as what
         self._last_use: dict[int, int] = {}
+        self._chains = ChainFinder()
+        self._chained: dict[tuple[int, bool], Tensor] = {}  # by buffer, and whether it has rows
 
     def size(self, size: Size) -> int:
         if size not in self._size_ids:
@@ -126,10 +130,32 @@ class Assembler:
         self.program.add_step(
             f"{info.kind} in {info.module}" if info.module else info.kind, step, [t.id for t in fresh]
         )
+        if info.by_row and all(len(tensor.shape) > 1 for tensor in fresh):
+            self._chains.add(len(self.steps), [(t.buffer, t.shape) for t in touched], info.multiply_adds != 0)
+            self._chained.update({(tensor.buffer, len(tensor.shape) > 1): tensor for tensor in touched})
         self.steps.append(info)
         return True
 
     def finish(self) -> None:
+        chains = list(map(self._chain, self._chains.chains))
+        self._give_slots()
+        for place in self._places:
+            self.program.add_buffer(*(place or (_core.Storage.slot, 0)))
+        for chain in chains:
+            self.program.add_chain(chain)
+
+    def _chain(self, chain: Chain) -> object:
+        """Its tiles are at different steps at one time, so what it shares with other steps must last to its end."""
+        inner, outer = list[int](), list[int]()
+        for buffer, has_rows in chain.has_rows.items():
+            is_own = self._places[buffer] is None and self._written[buffer][0] >= chain.first
+            is_inner = is_own and self._last_use[buffer] < chain.end
+            (inner if is_inner else outer).append(self._chained[buffer, has_rows].id)
+            if not is_inner:
+                self._last_use[buffer] = max(self._last_use[buffer], chain.end - 1)
+        return _core.Chain(chain.first, chain.end, self.size(chain.rows), inner, outer)
+
+    def _give_slots(self) -> None:
         """Gives each intermediate a slot of the arena: one that last held its size, else the one freed last."""
         free_from: list[int] = []  # for each slot, the first step that may reuse it
         held: list[Size] = []
@@ -141,5 +167,3 @@ class Assembler:
             slot = max(free, key=lambda slot: (held[slot] == size, free_from[slot]), default=len(held))
             free_from[slot : slot + 1], held[slot : slot + 1] = [self._last_use[buffer] + 1], [size]
             self._places[buffer] = (_core.Storage.slot, slot)
-        for place in self._places:
-            self.program.add_buffer(*(place or (_core.Storage.slot, 0)))

@@ -21,7 +21,7 @@ def strides_of(shape: Shape) -> list[Size]:
 class Context:
     def __init__(self, graph: Graph, packing: Packing, weights: Weights) -> None:
         self.graph, self.packing, self.weights = graph, packing, weights
-        self.assembler = Assembler(weights.isa, list(graph.limits))
+        self.assembler = Assembler(weights.isa, list(graph.limits), weights.tuning)
         self._tensors: dict[tuple[str, bool], Tensor] = {
             (name, False): self.assembler.tensor(spec.type.dtype, spec.type.shape, (_core.Storage.input, index))
             for index, (name, spec) in enumerate(graph.inputs.items())

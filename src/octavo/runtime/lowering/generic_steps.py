@@ -64,9 +64,8 @@ def plain_step(context: Context, node: Node) -> None:
 @emitter
 def elementwise(context: Context, node: Node) -> None:
     operands = context.operands(node)
-    if not context.step(
-        node, _core.elementwise_step, node.kind, _core.DType[operands[-1].dtype], operands, context.result(node)
-    ):
+    dtype = _core.DType[operands[-1].dtype]
+    if not context.step(node, _core.elementwise_step, node.kind, dtype, operands, context.result(node), by_row=True):
         numpy_step(context, node)
 
 

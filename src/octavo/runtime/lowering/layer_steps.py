@@ -38,7 +38,7 @@ def _product_input(context: Context, layer: Node) -> Tensor:
         if key[2].mixes_vectors:
             context.step(layer, _core.quantize_together_step, rows, context.quantized[key], kind="quantize together")
         else:
-            context.step(layer, _core.row_step, rows, None, quantization, kind="quantize")
+            context.step(layer, _core.row_step, rows, None, quantization, kind="quantize", by_row=True)
     return context.quantized[key]
 
 
@@ -88,6 +88,7 @@ def product(context: Context, group: Product) -> None:
         kind=", ".join([kind, *(word for word, present in after.items() if present)]),
         multiply_adds=sizes.product(shape[:-1]) * weights.multiply_adds,
         nodes=tuple(layer.name for layer in group.layers),
+        by_row=True,
     )
     if group.gate:
         _gate(context, group.gate, result, starts)
@@ -115,7 +116,7 @@ def _gate(context: Context, gate: Gate, wide: Tensor | Deferred, starts: Mapping
     fields = Deferred(_core.Gate, _core.Activation[gate.activation.kind], *halves, len(gate.up.terms), output)
     kind = f"{gate.activation.kind} gate" + (", quantize" if quantization else "")
     nodes = gate.activation.name, gate.result.name
-    context.step(gate.result, _core.gate_step, wide, fields, quantization, kind=kind, nodes=nodes)
+    context.step(gate.result, _core.gate_step, wide, fields, quantization, kind=kind, nodes=nodes, by_row=True)
 
 
 def _row_results(context: Context, node: Node) -> tuple[Tensor | None, Deferred | None]:
@@ -144,7 +145,7 @@ def _norm(context: Context, node: Node, output: Tensor | None) -> Deferred:
 def norm(context: Context, node: Node) -> None:
     rows, (output, quantization) = context.operand(node), _row_results(context, node)
     kind = "norm, quantize" if quantization else "norm"
-    context.step(node, _core.row_step, rows, _norm(context, node, output), quantization, kind=kind)
+    context.step(node, _core.row_step, rows, _norm(context, node, output), quantization, kind=kind, by_row=True)
 
 
 @emitter

@@ -40,7 +40,7 @@ class WeightStore:
     """Packed weights by key, for one instruction set. They lie in private memory, until `share_through_cache`."""
 
     def __init__(self, isa: str) -> None:
-        self.isa = isa
+        self.isa, self.tuning = isa, _core.Tuning()
         self.packed: Packed = {}
         self._files: list[MappedFile] = []  # all that the model's plans read from the cache
         self._cache: PackedCache | None = None

@@ -39,7 +39,7 @@ class Weights:
     """One graph's view of its model's store. `sparse` forces the sparse or the dense product."""
 
     def __init__(self, store: WeightStore, graph: Graph, threads: int, sparse: bool | None) -> None:
-        self.isa = store.isa
+        self.isa, self.tuning = store.isa, store.tuning
         self._store, self.graph, self._threads, self._sparse = store, graph, threads, sparse
         self._table_scales: dict[Cast, Array] = {}
 
