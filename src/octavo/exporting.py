@@ -14,6 +14,7 @@ from octavo.data.samples import Samples
 from octavo.data.samples.comparison import Comparison
 from octavo.errors import unknown
 from octavo.graph.verify import verify
+from octavo.interop.shared_fits import use_exact_functions
 from octavo.interop.target import Export, NoRuntimeError, Target
 from octavo.runtime import Engine
 from octavo.storage.contents import Contents
@@ -89,7 +90,7 @@ def export(
     target, graph, settings = _open_target(to, options), contents.main.graph, contents.main.settings
     on_stage("Fitting the graph")
     steps = []
-    for fit in target.fits():
+    for fit in (use_exact_functions, *target.fits()):  # no other runtime has our coarse ones
         if fitted := fit(graph):
             graph = fitted.graph
             verify(graph)

@@ -45,7 +45,7 @@ def test_an_encoder_runs_on_integer_kernels_and_comes_back_the_same(tagger, tmp_
     (found,), operators = in_runtime(path, INPUTS)
     ours = model.run(INPUTS)["logits"]
     assert operators[kernel] == 12 and decibels(found[REAL], ours[REAL]) > 33 and report.sqnr > 30
-    assert "drop_attention_casts" in [change.name for change in report.changes]
+    assert {"use_exact_functions", "drop_attention_casts"} <= {change.name for change in report.changes}
 
     again = octavo.compile(path)
     assert_same_bits(again.run(INPUTS)["logits"][REAL], ours[REAL])

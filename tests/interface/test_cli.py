@@ -130,10 +130,11 @@ def test_inspect_shows_the_layers_the_graph_and_the_plan(cli, embedder_file):
     part = ["--module", "encoder.layer.1.intermediate"]
     layers = json.loads(cli("inspect", embedder_file, "--layers", *part, "--json").out)["layers"]
     assert [(layer["family"], layer["runs_as"]) for layer in layers] == [("linear", "int8"), ("activation", "float")]
-    assert "weight=int8:channel" in cli("inspect", embedder_file, "--layers").out
+    listing = cli("inspect", embedder_file, "--layers").out
+    assert "weight=int8:channel" in listing and "float, coarse gelu" in listing
     header, *rows = cli("inspect", embedder_file, "--graph", *part).out.splitlines()
     assert header.split() == ["opcode", "name", "target", "args", "kwargs"]
-    assert "torch.nn.functional.gelu" in rows[-1] and sum("'int8:channel'" in row for row in rows) == 1
+    assert "octavo.coarse" in rows[-1] and sum("'int8:channel'" in row for row in rows) == 1
 
 
 def test_inspect_prints_the_graph_without_pytorch(embedder_file):

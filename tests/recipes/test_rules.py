@@ -45,7 +45,7 @@ def test_rules_apply_in_order_by_module_and_family(exact):
     assert formats(model, "1.attention.self.query") == formats(model, "classifier") == {}
     assert formats(model, "1.attention.self", "attention") == {}
     assert formats(model, "pooler.dense") == {"weight": "mxfp4_e2m1"}
-    assert formats(model, "act_fn", "gelu") == {"input": "int8:token"}
+    assert formats(model, "act_fn", "coarse_gelu") == {"input": "int8:token"}
 
 
 def test_the_basic_preset_fills_the_slots_that_dmx_does(exact):

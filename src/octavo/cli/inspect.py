@@ -72,7 +72,9 @@ def _print_layers(report: dict[str, Any]) -> None:
         (
             layer["module"] or layer["name"],
             layer["family"],
-            layer["runs_as"] + (f", {layer['sparsity']:.0%} sparse" if layer["sparsity"] else ""),
+            layer["runs_as"]
+            + (f", coarse {layer['coarse']}" if layer["coarse"] else "")
+            + (f", {layer['sparsity']:.0%} sparse" if layer["sparsity"] else ""),
             "" if layer["clipped"] is None else f"{layer['clipped']:.4%}",
             ", ".join(
                 f"{slot}={cast}{' (emulated)' if slot in layer['emulated'] else ''}"

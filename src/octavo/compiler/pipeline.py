@@ -14,6 +14,7 @@ from octavo.compiler.check import Check, Reference, check_against_source
 from octavo.compiler.passes import run_passes
 from octavo.data.samples import Samples
 from octavo.errors import OctavoError, first_line
+from octavo.graph.coarse import coarse_at
 from octavo.graph.ir import Graph
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
@@ -73,7 +74,7 @@ class Source:
 
     def quantized(self, recipe: Recipe, samples: Samples, threads: int | None) -> Quantized:
         if recipe.base == KEEP_SOURCE:
-            return Quantized(self.graph, {}, {})
+            return Quantized(coarse_at(self.graph, self.imported.coarse_places), {}, {})
         quantized = quantize(
             self.in_float, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run
         )

@@ -8,6 +8,7 @@ from typing import Any
 from octavo.compiler.passes.declines import missed_rewrites
 from octavo.errors import unknown
 from octavo.graph.casts import family_of
+from octavo.graph.coarse import approximated
 from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.interop.pytorch.fx.graph import to_fx_table
 from octavo.model import Model, contents_of, entry_of
@@ -69,6 +70,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "prompts": dict(settings.prompts) if settings and settings.prompts else None,
         "default_prompt": settings.default_prompt if settings else None,
         "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
+        "coarse": dict(Counter(filter(None, map(approximated, graph.nodes)))),
         "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
         "emulated": emulated_layers(model),
         "clipped": max(contents.main.clipped.values(), default=None),
@@ -101,6 +103,7 @@ def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
             "module": node.origin.module,
             "family": family_of(node),
             "runs_as": _runs_as(graph, node),
+            "coarse": approximated(node),
             "casts": {slot: spell_cast(cast) for slot, cast in node.casts.items()},
             "sparsity": _sparsity(graph, [node] if node.op == "linear" else []),
             "emulated": emulated_slots(graph, node),

@@ -84,3 +84,4 @@ class Imported:
     example: dict[str, Array] | None = None  # the caller's, if there was one
     judges: Sequence[Judge] = ()  # the libraries that define its answers, the most complete first
     has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept
+    coarse_places: frozenset[str] = frozenset()  # where the model that Octavo exported as this source was coarse

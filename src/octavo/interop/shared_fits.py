@@ -10,6 +10,7 @@ import numpy as np
 from octavo.formats import SAME, Scaled
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.casts import OUTPUT
+from octavo.graph.coarse import exact_form
 from octavo.graph.ir import Cast, Graph, Node
 from octavo.interop.target import Fitted, counted
 
@@ -42,6 +43,11 @@ def static_cast(builder: Builder, stem: str, format: Scaled, lowest: float, high
     scale, zero_point = format.scaling_for(*np.array([[min(lowest, 0)], [max(highest, 0)]], np.float32))
     named = None if zero_point is None else builder.shared_constant(zero_point, f"{stem}:zero_point")
     return Cast(format, builder.shared_constant(scale, f"{stem}:scale"), named)
+
+
+def use_exact_functions(graph: Graph) -> Fitted | None:
+    description = "A coarse GELU, SiLU or softmax is written as the exact function, in {}"
+    return change_nodes(graph, lambda _, node: exact_form(node), "layer", description)
 
 
 def drop_attention_casts(graph: Graph) -> Fitted | None:

@@ -64,7 +64,7 @@ def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
     with_tokenizer = _with_tokenizer(folders)
     is_fed_text = example is None and (options.tokenizer is not None or with_tokenizer)
     first_position = onnx.first_position([*with_tokenizer, *folders][0]) if is_fed_text else None
-    graph = onnx.read(path, first_position)
+    graph, coarse_places = onnx.read(path, first_position)
     takes_text = options.tokenizer is not None or any(spec.type.dtype == "int64" for spec in graph.inputs.values())
     with_processor = [
         folder
@@ -78,7 +78,9 @@ def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:
         imported, encode = _with_text(path.stem, graph, folders if takes_text else [], options)
     task = imported.settings.task if imported.settings else None
     judge = RuntimeJudge(path, imported.graph, task, encode, first_position or 0)
-    return replace(imported, example=example, judges=[judge], has_inner_casts=True)
+    return replace(
+        imported, example=example, judges=[judge], has_inner_casts=True, coarse_places=frozenset(coarse_places)
+    )
 
 
 def _with_tokenizer(folders: Sequence[Path]) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from octavo.formats import SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Sc
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
+from octavo.graph.ops.elementwise import COARSE_FORMS
 from octavo.graph.padding import masks_in_bias, slides_over_padding
 from octavo.quantization.bases import BASES, Integers
 from octavo.quantization.recipe import Recipe
@@ -33,6 +35,7 @@ _ATTENTION_PARTS: dict[str, dict[str, tuple[str, ...]]] = {
     "matmul": _MATMUL_SLOTS,
     "softmax": {"input": ("scores",), "output": ("probabilities",)},
 }
+_SOFTMAX_FAMILIES = frozenset({"attention", "softmax"})
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Choice:
     rounding: str = "nearest"
     tentative: bool = False  # a base's casts are dropped if they measure badly, and a rule's always stay
     smooth: bool | None = None  # by default, an integer base smooths where that lowers the layer's error
+    coarse: bool | None = None  # by default, an integer base's functions are coarse where that measures as harmless
 
     def format(self, slot: str) -> Format | None:
         return self.casts[slot].format if slot in self.casts else None
@@ -62,12 +66,30 @@ def assign(graph: Graph, recipe: Recipe, has_images: bool = False) -> dict[str, 
     for fields in base.rules:
         assigner.apply(Rule(**fields))
     for number, rule in enumerate(recipe.rules, 1):
-        try:
+        with _naming_rule(number, rule):
             assigner.check_matches(rule)
             assigner.apply(rule)
-        except OctavoError as error:
-            raise OctavoError(f"rule {number}, {rule}: {error}") from None
-    return {name: choice for name, choice in assigner.choices.items() if choice.casts or choice.mask != DENSE}
+    return {
+        name: choice
+        for name, choice in assigner.choices.items()
+        if choice.casts or choice.mask != DENSE or choice.coarse is not None
+    }
+
+
+def check_coarse_softmax(graph: Graph, recipe: Recipe, int8_attention: Collection[str]) -> None:
+    """Refuses a rule that asks for a coarse softmax in vain. Which attention is int8 is known only once it is tried."""
+    for number, rule in enumerate(recipe.rules, 1):
+        if rule.coarse:
+            with _naming_rule(number, rule):
+                _Assigner(graph).check_softmax(rule, int8_attention)
+
+
+@contextlib.contextmanager
+def _naming_rule(number: int, rule: Rule) -> Iterator[None]:
+    try:
+        yield
+    except OctavoError as error:
+        raise OctavoError(f"rule {number}, {rule}: {error}") from None
 
 
 def rounded_gemms(graph: Graph, choices: Mapping[str, Choice], op: str) -> list[Node]:
@@ -178,6 +200,20 @@ class _Assigner:
         wanted = node.has(Trait.GEMM) or (node.op == "embedding" and "embedding" in rule.family)
         return wanted and node.weight in self.graph.constants
 
+    def _is_coarsened_by(self, node: Node, rule: Rule) -> bool:
+        if node.op == "attention":
+            return not rule.family or not _SOFTMAX_FAMILIES.isdisjoint(rule.family)
+        return node.kind in COARSE_FORMS
+
+    def check_softmax(self, rule: Rule, int8_attention: Collection[str]) -> None:
+        nodes = [node for node in self._matches(rule) if self._is_coarsened_by(node, rule)]
+        means_softmax = _SOFTMAX_FAMILIES.intersection(rule.family) or all(node.op == "attention" for node in nodes)
+        if means_softmax and not any(node.name in int8_attention for node in nodes):
+            raise OctavoError(
+                "only int8 attention has a coarse softmax, and it matches none. An integer base makes attention int8 "
+                "if it is not causal, has no casts from a rule, and keeps 30 dB on calibration data or built-in text."
+            )
+
     def check_matches(self, rule: Rule) -> None:
         paths = {node.origin.module for node in self.nodes}
         for pattern in rule.module:
@@ -199,6 +235,8 @@ class _Assigner:
             raise OctavoError("none of the layers that it matches has a weight to round")
         if rule.smooth is not None and not any(node.op == "linear" for node in nodes):
             raise OctavoError("it matches no linear layer to smooth")
+        if rule.coarse is not None and not any(self._is_coarsened_by(node, rule) for node in nodes):
+            raise OctavoError("it matches nothing that has a coarse form: a GELU, a SiLU or int8 attention's softmax")
         if rule.mask and not any(self._is_masked_by(node, rule) for node in nodes):
             raise OctavoError("it matches no linear layer to mask. To mask a table, add the family 'embedding'.")
 
@@ -206,7 +244,7 @@ class _Assigner:
         for node in self._matches(rule):
             choice = self.choices[node.name]
             if rule.keep_float:
-                choice.casts, choice.mask, choice.tentative = {}, DENSE, False
+                choice.casts, choice.mask, choice.tentative, choice.coarse = {}, DENSE, False, False
             for slot, format in rule.slots:
                 for node_slot in self._slots(node, rule, slot):
                     _fill(choice, node, node_slot, _fit_to_slot(format, slot, node_slot, node.op))
@@ -214,6 +252,8 @@ class _Assigner:
                 choice.mask = rule.mask
             choice.rounding = rule.rounding or choice.rounding
             choice.smooth = choice.smooth if rule.smooth is None else rule.smooth
+            if rule.coarse is not None and self._is_coarsened_by(node, rule):
+                choice.coarse = rule.coarse
 
 
 def _fill(choice: Choice, node: Node, slot: str, format: Format) -> None:

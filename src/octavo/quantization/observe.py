@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 
 from octavo.errors import OctavoError, blaming
 from octavo.graph.builder import Builder
-from octavo.graph.ir import Array, Cast, Graph, Trait
+from octavo.graph.coarse import coarse_form
+from octavo.graph.ir import Array, Graph, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS, real_tokens
 from octavo.quantization.statistics import Channels, Needs
 from octavo.support.noise import without_padding
@@ -33,20 +35,24 @@ class Sample:
 
 @dataclass
 class Observations:
-    """What calibration saw. `attention_noise` is the worst share of output power that int8 turned to error."""
+    """What calibration saw.
+
+    `attention_noise` is the worst share of output power that int8 turned to error, by name and whether it was coarse.
+    """
 
     channels: dict[str, Channels]
-    attention_noise: dict[str, float] = field(default_factory=dict)
+    attention_noise: dict[tuple[str, bool], float] = field(default_factory=dict)
     had_data: bool = False
     had_lifelike_inputs: bool = False
 
 
-def _with_int8_twins(graph: Graph, names: Iterable[str], casts: Mapping[str, Cast]) -> tuple[Graph, dict[str, str]]:
-    builder = Builder.extending(graph)
-    twins = {
-        name: builder.add(replace(graph.producers[name], name=builder.fresh_name(f"{name}.int8"), casts=casts))
-        for name in names
-    }
+def _with_int8_twins(graph: Graph, names: Iterable[str]) -> tuple[Graph, dict[str, list[str]]]:
+    """Adds two int8 forms of each attention: the plain one, and the coarse."""
+    builder, twins = Builder.extending(graph), {}
+    for name in names:
+        plain = replace(graph.producers[name], casts=INT8_CASTS)
+        forms = plain, coarse_form(plain)
+        twins[name] = [builder.add(replace(form, name=builder.fresh_name(f"{name}.int8"))) for form in forms]
     return builder.successor_to(graph, outputs={value: value for value in builder.producers}), twins
 
 
@@ -76,13 +82,13 @@ def observe(
     graph: Graph, needs: Mapping[str, Needs], attentions: Iterable[str], samples: Iterable[Sample], prepare: Prepare
 ) -> Observations:
     """Gathers the statistics that `needs` asks for, and tries int8 in each of the `attentions`."""
-    probed, twins = _with_int8_twins(graph, attentions, INT8_CASTS)
+    probed, twins = _with_int8_twins(graph, attentions)
     flat = {value for value, need in needs.items() if need.rare_rows and is_flat(graph, value)}
     observations = Observations(
         {value: Channels(Needs(_FLAT_SAMPLE, True) if value in flat else need) for value, need in needs.items()}
     )
     markers = {value: _padding_marker(graph, value) for value in (*needs, *twins)}
-    wanted = {*markers, *twins.values(), *filter(None, markers.values())}
+    wanted = {*markers, *itertools.chain(*twins.values()), *filter(None, markers.values())}
     in_order = {value: value for value in probed.types if value in wanted}
     if not in_order:
         return observations
@@ -102,7 +108,9 @@ def observe(
             if channels := observations.channels.get(value):
                 channels.add(rows, sample.representative)
             if value in twins and rows.any():
-                error_rows = _real_rows(found[twins[value]] - found[value], marker, False)
-                noise = np.square(error_rows).sum(dtype=np.float64) / np.square(rows).sum(dtype=np.float64)
-                observations.attention_noise[value] = max(float(noise), observations.attention_noise.get(value, 0))
+                power, worst = np.square(rows).sum(dtype=np.float64), observations.attention_noise
+                for coarse, twin in zip((False, True), twins[value], strict=True):
+                    error_rows = _real_rows(found[twin] - found[value], marker, False)
+                    noise = float(np.square(error_rows).sum(dtype=np.float64) / power)
+                    worst[value, coarse] = max(noise, worst.get((value, coarse), 0))
     return observations

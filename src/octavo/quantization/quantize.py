@@ -12,9 +12,12 @@ from octavo.errors import OctavoError
 from octavo.formats import Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
+from octavo.graph.coarse import coarse_form
 from octavo.graph.ir import Array, Cast, Graph, Node
-from octavo.quantization.assignment import Choice, assign, rounded_gemms
+from octavo.graph.ops.elementwise import COARSE_FORMS
+from octavo.quantization.assignment import Choice, assign, check_coarse_softmax, rounded_gemms
 from octavo.quantization.bases import BASES
+from octavo.quantization.coarsening import output_power, reading_layers, rounded_activations, with_coarse_errors
 from octavo.quantization.convolutions import corrected_bias, estimated_noise
 from octavo.quantization.linears import LinearFiller, sharing_groups
 from octavo.quantization.observe import Observations, Prepare, Sample, is_flat, observe
@@ -26,6 +29,7 @@ from octavo.quantization.sparsity import DENSE
 from octavo.quantization.statistics import Needs
 
 _MOST_ATTENTION_NOISE = 10 ** (-30 / 10)
+_MOST_COARSE_NOISE = 10 ** (-15 / 10)  # as a share of the noise that rounding gives the same layer
 _KEPT_PEAKS = 32
 _FOR_ERROR, _FOR_RANGE = Needs(256), Needs(512, rare_rows=True)
 
@@ -53,16 +57,21 @@ def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: P
     on_trial = [
         node.name for node in graph.nodes_of("attention") if node.name in choices and choices[node.name].tentative
     ]
-    observed = observe(graph, needs, on_trial, samples, prepare)
+    activations = rounded_activations(graph, choices) if BASES[recipe.base].integers else []
+    probed, coarse_errors = with_coarse_errors(graph, activations)
+    needs |= dict.fromkeys(coarse_errors.values(), _FOR_ERROR)
+    observed = observe(probed, needs, on_trial, samples, prepare)
     if needs and not observed.had_data and any(rule.rounding == "gptq" for rule in recipe.rules):
         raise OctavoError("the rounding 'gptq' needs calibration data, or a tokenizer for the built-in text")
 
     filler = _Filler(graph, recipe, choices, observed)
     with np.errstate(all="ignore"):
+        check_coarse_softmax(graph, recipe, [name for name in on_trial if filler.judge_attention(name)])
         filler.fill_linears()
-        filler.judge_attention(on_trial)
-        for node in graph.nodes:
-            filler.builder.add(filler.filled(node) if node.name in choices else node, merge=False)
+        nodes = [filler.filled(node) if node.name in choices else node for node in graph.nodes]
+        filler.judge_activations(coarse_errors)
+        for node in nodes:
+            filler.builder.add(coarse_form(node) if node.name in filler.coarse else node, merge=False)
     ranges, peaks = _for_exporters(graph, ranged, filler.plain_ranges, observed) if ranged else ({}, {})
     return Quantized(filler.builder.successor_to(graph, ranges=ranges, peaks=peaks), filler.noise, filler.clipped)
 
@@ -123,6 +132,9 @@ class _Filler:
         self.builder = Builder.beside(graph)
         self.noise: dict[str, float] = {}
         self.clipped: dict[str, float] = {}
+        self.coarse = {
+            name for name, choice in choices.items() if choice.coarse and graph.producers[name].kind in COARSE_FORMS
+        }
         self.plain_ranges: dict[str, tuple[float, float]] = {}  # for a target that cannot smooth
         self._parameters = Parameters(self.builder)
         self._linears: dict[str, Node] = {}  # done but for their output
@@ -145,13 +157,32 @@ class _Filler:
             if (format := self.choices[layers[0].name].format("input")) and format.whole_tensor:
                 self.plain_ranges |= {value: found.bounds(format) for value, found in fit.plain_ranges.items()}
 
-    def judge_attention(self, names: Iterable[str]) -> None:
-        for name in names:
-            noise = self.observed.attention_noise.get(name, np.inf)
-            if self.observed.had_lifelike_inputs and noise <= _MOST_ATTENTION_NOISE:
-                self.noise[name] = noise
-            else:
-                self.choices[name].withdraw()
+    def judge_attention(self, name: str) -> bool:
+        """Whether attention stays int8. Unless a rule decides, it is also coarse if it passes the same test so."""
+        choice = self.choices[name]
+        plain, coarse = (self.observed.attention_noise.get((name, form), np.inf) for form in (False, True))
+        if not (self.observed.had_lifelike_inputs and plain <= _MOST_ATTENTION_NOISE):
+            choice.withdraw()
+            return False
+        if coarse <= _MOST_ATTENTION_NOISE if choice.coarse is None else choice.coarse:
+            self.coarse.add(name)
+        self.noise[name] = coarse if name in self.coarse else plain
+        return True
+
+    def judge_activations(self, errors: Mapping[str, str]) -> None:
+        """Makes those coarse whose error is lost in the rounding of each layer that reads them, which must be done."""
+
+        def hides(layer: Node, error: str) -> bool:
+            inputs, errors = (self.observed.channels[value].sampled for value in (layer.input, error))
+            if inputs is None or errors is None or layer.name not in self.noise:
+                return False
+            rounding = self.noise[layer.name] * output_power(self.graph, layer, inputs)
+            return output_power(self.graph, layer, errors) < _MOST_COARSE_NOISE * rounding
+
+        for name, error in errors.items():
+            layers = reading_layers(self.graph, self.graph.producers[name])
+            if self.observed.had_lifelike_inputs and all(hides(layer, error) for layer in layers):
+                self.coarse.add(name)
 
     def filled(self, node: Node) -> Node:
         choice, begun = self.choices[node.name], self._linears.get(node.name, node)

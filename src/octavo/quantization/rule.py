@@ -24,7 +24,7 @@ _ACTIVATIONS = [
     name for name, function in FUNCTIONS.items() if function.family == "activation" and not function.approximates
 ]
 FAMILIES = tuple(dict.fromkeys([*_USUAL_FAMILIES.split(), *_OP_FAMILIES, *_ACTIVATIONS]))
-_KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth")
+_KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth", "coarse")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -42,6 +42,7 @@ class Rule(pickling.Portable):
     mask: Mask | None
     rounding: str | None
     smooth: bool | None
+    coarse: bool | None = None  # the first release's pickles have none
 
     def __init__(
         self,
@@ -53,14 +54,17 @@ class Rule(pickling.Portable):
         mask: str | None = None,
         rounding: str | None = None,
         smooth: bool | None = None,
+        coarse: bool | None = None,
         **slots: str | Format | None,
     ) -> None:
         if strays := slots.keys() - SLOTS:
             raise unknown("key in a rule", strays.pop(), _KEYS)
         if not isinstance(keep_float, bool):
             raise OctavoError(f"keep_float must be true or false, not {keep_float!r:.60}")
-        if not isinstance(smooth, bool | None):
-            raise OctavoError(f"smooth must be true or false, not {smooth!r:.60}")
+        switches = {"smooth": smooth, "coarse": coarse}
+        for key, switch in switches.items():
+            if not isinstance(switch, bool | None):
+                raise OctavoError(f"{key} must be true or false, not {switch!r:.60}")
         if rounding is not None and rounding not in ROUNDINGS:
             raise unknown("rounding", rounding, ROUNDINGS)
         fields = {
@@ -70,13 +74,13 @@ class Rule(pickling.Portable):
             "keep_float": keep_float,
             "mask": None if mask is None else parse_mask(mask),
             "rounding": rounding,
-            "smooth": smooth,
+            **switches,
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
         if strays := set(self.family) - set(FAMILIES):
             raise unknown("family", strays.pop(), FAMILIES)
-        if not (self.slots or keep_float or self.mask or rounding or smooth is not None):
+        if not (self.slots or keep_float or self.mask or rounding or smooth is not None or coarse is not None):
             raise OctavoError(f"{self} does nothing. Give it one of: {', '.join(_KEYS[2:])}.")
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class Rule(pickling.Portable):
         fields |= {"keep_float": self.keep_float, **{slot: str(format) for slot, format in self.slots}}
         fields |= {"mask": self.mask and str(self.mask), "rounding": self.rounding}
         given = {key: value for key, value in fields.items() if value}
-        return given if self.smooth is None else given | {"smooth": self.smooth}
+        return given | {key: getattr(self, key) for key in ("smooth", "coarse") if getattr(self, key) is not None}
 
     def _pickled_values(self) -> tuple[object, ...]:
         return (self.to_dict(),)

@@ -18,7 +18,9 @@ from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.debugging.subjects.subject import Arrays
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Node
+from octavo.graph.ops.elementwise import COARSE_FORMS
 from octavo.model import Model
+from octavo.quantization.coarsening import reading_layers
 from octavo.quantization.recipe import Recipe
 
 _TIMED_INPUTS = 6
@@ -52,6 +54,9 @@ class Variants:
     def mixed(self, choices: Mapping[Unit, str]) -> Graph:
         chosen = {name: choice for unit, choice in choices.items() for name in unit.nodes}
         plain = self._source.in_float
+        for node in plain.nodes:  # an activation is as exact as the layers that read it need
+            if node.kind in COARSE_FORMS and (layers := reading_layers(plain, node)):
+                chosen[node.name] = chosen.get(layers[0].name, FLOAT)
         builder, renamed = Builder.beside(plain), {}
 
         def stored(choice: str, name: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What the importer and the exporter agree on: metadata keys (PyTorch's, but for two) and the order of gates."""
+"""What the importer and the exporter agree on: metadata keys (PyTorch's, but for three) and the order of gates."""
 
 from pathlib import Path
 
@@ -18,6 +18,8 @@ OUTPUT_KIND = "pkg.torch.export.graph_signature.OutputSpec.kind"
 DROPPED_CASTS = "octavo.dropped_casts"
 # On the model: the most that each named size may be, as JSON.
 LIMITS = "octavo.limits"
+# On the model: the places where a coarse function was written as the exact one, one to a line.
+COARSE = "octavo.coarse"
 
 # For each of ONNX's gates, its place in PyTorch's order.
 GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,)}

@@ -11,6 +11,7 @@ import numpy as np
 from octavo.formats import UINT8_TOKEN, Integer, Scaled
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, block_axis, slot_at
+from octavo.graph.coarse import coarse_places
 from octavo.graph.ir import Cast, Graph, Node, Trait, Type, op_of
 from octavo.graph.ops.windows import as_filters
 from octavo.graph.uncasting import bias_of, stored_values
@@ -37,6 +38,8 @@ def translate(export: Export, signed_weights: bool) -> Document:
     for name, value in writer.graph.outputs.items():
         writer.document.add_output(name, writer.value(value), writer.graph.types[value])
     writer.document.metadata[keys.LIMITS] = json.dumps({name: span.most for name, span in graph.limits.items()})
+    if places := coarse_places(export.original):
+        writer.document.metadata[keys.COARSE] = "\n".join(places)
     return writer.document
 
 

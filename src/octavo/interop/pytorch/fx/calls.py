@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from octavo.graph.ir import OPS, Op
+from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
 from octavo.interop.pytorch.fx.windows import conv, pool
 
@@ -31,6 +32,8 @@ _EMBEDDING_OPTIONS: dict[str, Any] = {
 def _elementwise(table: Table, *operands: Ref, function: str) -> Ref:
     if function in ("gelu", "gelu_tanh"):
         return table.call(f"{F}.gelu", *operands, approximate="none" if function == "gelu" else "tanh")
+    if exact := FUNCTIONS[function].approximates:
+        return table.call("octavo.coarse", *operands, exact, name=function)
     if function.startswith("round_"):
         narrow = table.add("call_method", "to", *operands, Global(f"torch.{function.removeprefix('round_')}"))
         return table.add("call_method", "to", narrow, Global("torch.float32"))

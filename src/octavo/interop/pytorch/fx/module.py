@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from octavo.formats import Grid, Scaling, parse_format
+from octavo.graph.ops.elementwise import COARSE_FORMS, elementwise
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
 
 _NAMESPACES = {"torch": torch, "math": math, "operator": operator, "octavo": torch.ops.octavo}
@@ -40,6 +41,12 @@ def _dequantize(x: Any, scale: Any, zero_point: Any) -> Any:
     return ((x - _for_each_value(zero_point, x)) * _for_each_value(scale, x)).contiguous()
 
 
+def _coarse(x: Any, function: str) -> Any:
+    return torch.from_numpy(
+        np.array(elementwise(x.detach().float().numpy(), function=COARSE_FORMS[function]), order="C")
+    )
+
+
 def _given_or(x: Any, otherwise: Any) -> Any:
     return (otherwise if x is None else x.to(otherwise.dtype)).clone()
 
@@ -47,10 +54,11 @@ def _given_or(x: Any, otherwise: Any) -> Any:
 for _name, _function, _schema in (
     ("quantize", _quantize, "(Tensor x, Tensor scale, Tensor zero_point, str format, int axis=-1) -> Tensor"),
     ("dequantize", _dequantize, "(Tensor x, Tensor scale, Tensor zero_point) -> Tensor"),
+    ("coarse", _coarse, "(Tensor x, str function) -> Tensor"),
     ("given_or", _given_or, "(Tensor? x, Tensor otherwise) -> Tensor"),
 ):
     _operator = torch.library.custom_op(f"octavo::{_name}", _function, mutates_args=(), schema=_schema)
-    _operator.register_fake((lambda x, *_: x.new_empty(x.shape)) if _function is _quantize else _function)
+    _operator.register_fake((lambda x, *_: x.new_empty(x.shape)) if _function in (_quantize, _coarse) else _function)
 
 
 def _named(dotted: str) -> Any:
