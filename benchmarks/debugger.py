@@ -9,7 +9,8 @@ import time
 import octavo
 from benchmarks.accuracy import signal_to_noise
 from benchmarks.models import MODELS, Setup, print_markdown, setup_from_arguments, spread
-from benchmarks.peers import Source, build_peers
+from benchmarks.peers import build_peer, onnx_runtime
+from benchmarks.peers.source import Source
 from benchmarks.resources import in_new_process
 from octavo.runtime.signature import made_up_inputs
 from octavo.support.timing import time_in_turns
@@ -51,9 +52,9 @@ def _tune(setup: Setup) -> list[list[str]]:
 def _example(setup: Setup) -> list[list[str]]:
     from playwright.sync_api import sync_playwright
 
-    build_peers(Source("squad"), setup)
+    build_peer(onnx_runtime.STATIC, source := Source("squad", setup))
     rows, page_file = spread(setup.rows("squad"), _EXAMPLE_ROWS), (setup.cache / "report.html").resolve()
-    report = octavo.compare(MODELS["squad"], setup.cache / "peers" / "squad" / "static.onnx", rows)
+    report = octavo.compare(MODELS["squad"], source.folder / "static.onnx", rows)
     report.save(page_file)
     print(report, end="\n\n")
     with sync_playwright() as playwright:

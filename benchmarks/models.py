@@ -11,21 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import octavo
+from benchmarks.catalogue import CATALOGUE
 
-MODELS = {
-    "squad": "distilbert/distilbert-base-cased-distilled-squad",
-    "sst2": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
-    "mpnet": "sentence-transformers/all-mpnet-base-v2",
-    "e5": "intfloat/e5-small-v2",
-    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2",
-    "resnet": "microsoft/resnet-50",
-    "vit": "google/vit-base-patch16-224",
-    "gpt2": "openai-community/gpt2",
-}
-
-
-VISION = ("resnet", "vit")
+MODELS = {name: model.origin for name, model in CATALOGUE.items() if isinstance(model.origin, str)}
+VISION = tuple(name for name in MODELS if CATALOGUE[name].is_vision)
 
 
 @dataclass(frozen=True)
@@ -52,6 +41,15 @@ class Setup:
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only
 
+    def location(self, name: str) -> str:
+        """A name on the hub, or a folder of seeded weights, which is filled on first use."""
+        origin, folder = CATALOGUE[name].origin, self.cache / "seeded" / name
+        if isinstance(origin, str):
+            return origin
+        if not (folder / "model.safetensors").exists():
+            origin(folder, self.calibration_images())
+        return str(folder)
+
     def octavo_file(self, name: str, recipe: str = "int8", calibration: list[Any] | None = None) -> Path:
         """Compiled again whenever Octavo's compiler is newer than the file."""
         path = self.cache / f"{name}-{recipe}{'-calibrated' if calibration else ''}.octavo"
@@ -62,12 +60,17 @@ class Setup:
             for file in (package / part).rglob("*.py")
         ]
         if not path.exists() or path.stat().st_mtime < max(file.stat().st_mtime for file in sources):
-            octavo.compile(MODELS[name], recipe=recipe, calibration=calibration).save(path)
+            task = CATALOGUE[name].task
+            octavo.compile(self.location(name), recipe=recipe, calibration=calibration, task=task).save(path)
         return path
 
+    def usual_octavo_file(self, name: str, recipe: str = "int8") -> Path:
+        """Calibrated if the model takes images, and otherwise given no data."""
+        calibrated = CATALOGUE[name].is_vision and recipe != "float"
+        return self.octavo_file(name, recipe, self.calibration_images() if calibrated else None)
+
     def octavo(self, name: str, recipe: str = "int8", threads: int | None = None) -> octavo.Model:
-        calibration = self.calibration_images() if name in VISION and recipe != "float" else None
-        return octavo.load(self.octavo_file(name, recipe, calibration), threads or self.threads)
+        return octavo.load(self.usual_octavo_file(name, recipe), threads or self.threads)
 
     def record(self, name: str, results: Any) -> None:
         (self.cache / f"{name}.json").write_text(json.dumps(results, indent=1))
@@ -81,7 +84,8 @@ def setup_from_arguments(description: str | None) -> Setup:
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("NNCF_CI", "1")  # turns NNCF's usage reporting off
+    for name in ("NNCF_CI", "CI"):  # these turn NNCF's and OpenVINO's usage reporting off
+        os.environ.setdefault(name, "true")
     return Setup(arguments.data, arguments.cache, arguments.threads, arguments.only)
 
 

@@ -1,40 +1,78 @@
 """Races Octavo against its peers, and measures its start-up and memory.
 
-Parts: squad, minilm, predict, resnet, vit, resources.
+Parts: squad, minilm, modernbert, deberta, resnet, mobilenet, vit, predict, resources.
+Two more words measure nothing: `build` only builds the parts' models, and `report` prints and plots their last results.
 """
 
 from __future__ import annotations
 
 import dataclasses
 
-from benchmarks import plot, race
-from benchmarks.models import cpu_description, print_markdown, setup_from_arguments
-from benchmarks.resources import measure_resources
+from benchmarks import race
+from benchmarks.catalogue import CATALOGUE
+from benchmarks.field import engine_processes
+from benchmarks.models import Setup, print_markdown, setup_from_arguments
+from benchmarks.peers import build_peers
+from benchmarks.peers.source import Source
+from benchmarks.results import Race, machine, print_race, record, recorded, results_folder
 from octavo.runtime.cpu import choose_isa, measure_int8_limit
 
-_TITLES = {"squad": "DistilBERT", "minilm": "MiniLM-L6", "predict": "predict", "resnet": "ResNet-50", "vit": "ViT-B/16"}
+_RACES = (*(name for name, reference in CATALOGUE.items() if reference.workloads), "predict")
+_WORDS = (*_RACES, "resources", "build", "report")
+
+
+def _build(parts: list[str], setup: Setup) -> None:
+    names = (name for part in parts for name in (race.PREDICT_MODELS if part == "predict" else [part]))
+    for name in dict.fromkeys(names):
+        ready, _ = build_peers(Source(name, setup))
+        setup.usual_octavo_file(name)
+        print(f"{name} is built for Octavo, {', '.join(ready)}.", flush=True)
+
+
+def _race(parts: list[str], setup: Setup) -> None:
+    limit = 0.0
+    with engine_processes() as processes:
+        for part in parts:
+            # A busy host can halve any one try.
+            limit = max(limit, *(measure_int8_limit(choose_isa(), setup.threads) for _ in range(30)))
+            if part == "predict":
+                title, results = part, race.race_predict(setup, processes)
+            else:
+                title, results = CATALOGUE[part].title, race.race_run(part, setup, processes, limit)
+            record(part, finished := Race(title, machine(setup), limit, results), setup)
+            print_race(finished)
+
+
+def _plot(setup: Setup) -> None:
+    """Of every part that has been run on this machine, in this run or an earlier one."""
+    from benchmarks import plot
+
+    if races := recorded(_RACES, setup):
+        plot.draw(races, path := results_folder(setup) / "speed.png")
+        print(f"The plot is {path}.\n")
 
 
 def main() -> None:
-    setup, isa = setup_from_arguments(__doc__), choose_isa()
-    machine = f"{cpu_description()}, {isa}, {setup.threads} threads"
-    limit = max(measure_int8_limit(isa, setup.threads) for _ in range(100))  # a busy host can halve one try
-    print(f"{machine}. The int8 limit is {limit / 1e9:.0f} G multiply-adds a second.\n")
-    if parts := {part: title for part, title in _TITLES.items() if setup.wants(part)}:
-        races = {}
-        with race.engine_processes() as processes:
-            for part, title in parts.items():
-                results = (
-                    race.race_predict(setup, processes)
-                    if part == "predict"
-                    else race.race_run(part, setup, processes, limit)
-                )
-                race.print_results(title, results)
-                setup.record(f"speed-{part}", list(map(dataclasses.asdict, results)))
-                races[title] = results
-        plot.draw(races, machine, setup.cache / "speed.png")
-    if setup.wants("resources"):
-        print_markdown(["measure", "result"], measure_resources(setup))
+    asked = setup_from_arguments(__doc__)
+    if unknown := [word for word in asked.only if word not in _WORDS]:
+        raise SystemExit(f"There is no part named {unknown[0]}. Choose from: {', '.join(_WORDS)}.")
+    setup = dataclasses.replace(asked, only=[word for word in asked.only if word not in ("build", "report")])
+    parts = list(filter(setup.wants, _RACES))
+    print(f"{machine(setup)}\n", flush=True)
+    if "build" in asked.only:
+        _build(parts, setup)
+    elif "report" in asked.only:
+        for finished in recorded(parts, setup):
+            print_race(finished)
+        _plot(setup)
+    else:
+        if parts:
+            _race(parts, setup)
+            _plot(setup)
+        if setup.wants("resources"):
+            from benchmarks.resources import measure_resources  # not above, or each engine's process would load PyTorch
+
+            print_markdown(["measure", "result"], measure_resources(setup))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,60 @@
+"""CTranslate2 in int8. It runs the encoder, and NumPy the head."""
+
+from __future__ import annotations
+
+import tempfile
+
+import numpy as np
+
+from benchmarks.peers.peer import USUAL, Peer, Runner
+from benchmarks.peers.source import Batch, Source
+from octavo.graph.ir import Array
+
+
+def _lacks(source: Source) -> str | None:
+    from ctranslate2.converters.transformers import _MODEL_LOADERS
+
+    return None if type(source.config).__name__ in _MODEL_LOADERS else "its converter lacks this architecture"
+
+
+def _build(source: Source) -> None:
+    import ctranslate2
+    import torch
+
+    if (source.folder / "head.npz").exists():
+        return
+    with tempfile.TemporaryDirectory(dir=source.folder) as encoder:
+        source.save_encoder(encoder)
+        converter = ctranslate2.converters.TransformersConverter(encoder)
+        converter.convert(str(source.folder / "ctranslate2"), quantization="int8", force=True)
+    head = [module for module in source.model().modules() if isinstance(module, torch.nn.Linear)][-1]
+    np.savez(source.folder / "head.npz", weight=head.weight.detach().numpy(), bias=head.bias.detach().numpy())
+
+
+def _load(source: Source) -> dict[str, Runner]:
+    import ctranslate2
+
+    folder, reference = source.folder, source.reference
+    encoder = ctranslate2.Encoder(str(folder / "ctranslate2"), compute_type="int8", intra_threads=source.setup.threads)
+    with np.load(folder / "head.npz") as head:
+        weight, bias = head["weight"], head["bias"]
+
+    def run(batch: Batch) -> list[Array]:
+        lengths = batch["attention_mask"].sum(axis=1)
+        rows = {
+            name: [row[:length].tolist() for row, length in zip(array, lengths, strict=True)]
+            for name, array in batch.items()
+        }
+        result = encoder.forward_batch(rows["input_ids"], token_type_ids=rows.get("token_type_ids"))
+        if reference.outputs == ("logits",):
+            return [np.array(result.pooler_output) @ weight.T + bias]
+        hidden = np.array(result.last_hidden_state)
+        if reference.is_encoder:
+            return [hidden]
+        # einsum, since NumPy's BLAS would leave threads spinning beside the peer's own.
+        return list(np.einsum("bsf,of->obs", hidden, weight) + bias[:, None, None])
+
+    return {USUAL: run}
+
+
+INT8 = Peer("CTranslate2", "CTranslate2", _load, _build, _lacks)
