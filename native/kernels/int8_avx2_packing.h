@@ -1,10 +1,6 @@
 // Packs weights for int8_avx2_product.h, which explains blocks, lanes and repairs.
 #pragma once
 
-constexpr int64_t blocks_offset(int64_t repair_pairs) {
-  return sizeof(PanelHeader) + kPanelWidth * repair_pairs * sizeof(RepairPair);
-}
-
 // The step of depth in a block whose weight should shrink next, or -1 if the block is within limits.
 OCTAVO_INLINE int weight_to_repair(const int8_t* block) {
   const __m256i weights = _mm256_broadcastsi128_si256(load_block(block));
@@ -20,16 +16,16 @@ OCTAVO_INLINE int weight_to_repair(const int8_t* block) {
 }
 
 // Brings a column within limits, in place, and returns the number of repairs, which is at most two a weight.
-int64_t repair_column(int8_t* weights, int64_t depth, RepairPair* repairs) {
+int64_t repair_column(int8_t* weights, int64_t depth, uint16_t column, RepairPair* repairs) {
   int64_t count = 0;
   for (int64_t first = 0; first < depth; first += kBlockDepth) {
     for (int at; (at = weight_to_repair(weights + first)) >= 0; ++count) {
       const int8_t sign = weights[first + at] > 0 ? 1 : -1;
       weights[first + at] = static_cast<int8_t>(weights[first + at] - 64 * sign);
       RepairPair& pair = repairs[count / 2];
-      if (count % 2 == 0) pair = {};
+      if (count % 2 == 0) pair = {{}, {}, column};
       pair.depth[count % 2] = static_cast<uint16_t>(first + at);
-      pair.sign[count % 2] = pair.sign[count % 2 + 2] = sign;
+      pair.sign[count % 2] = sign;
     }
   }
   return count;
@@ -41,39 +37,68 @@ OCTAVO_INLINE int32_t sum_weights(const int8_t* weights, int64_t depth) {
   return sum;
 }
 
+// What is left to write of a column's repairs.
+struct ColumnRepairs {
+  const RepairPair* next;
+  int64_t pairs;
+  int32_t kept_sum;
+};
+
+// Takes as much as one round holds. Columns take turns, so that no pair waits for the sum before it.
+std::byte* write_round(ColumnRepairs (&columns)[kPanelWidth], std::byte* to) {
+  RepairRound round = {};
+  auto* pairs = reinterpret_cast<RepairPair*>(to + sizeof round);
+  for (int64_t turn = 0, before = -1; turn < RepairRound::kPairsOfColumn && before < round.pairs; ++turn) {
+    before = round.pairs;
+    for (ColumnRepairs& column : columns) {
+      if (!column.pairs) continue;
+      const RepairPair pair = pairs[round.pairs++] = *column.next++;
+      round.sign_sums[pair.column] += pair.sign[0] + pair.sign[1];
+      --column.pairs;
+    }
+  }
+  for (int64_t i = 0; i < kPanelWidth; ++i) {
+    round.kept_sums[i] =
+        static_cast<int16_t>(least<int32_t>(most<int32_t>(columns[i].kept_sum, -INT16_MAX), INT16_MAX));
+    columns[i].kept_sum -= round.kept_sums[i];
+  }
+  std::memcpy(to, &round, sizeof round);
+  return reinterpret_cast<std::byte*>(pairs + round.pairs);
+}
+
 size_t pack_int8(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed) {
   const int64_t padded = round_up(depth, kBlockDepth), panels = divide_up(columns, kPanelWidth);
   // Only the pages that are written are ever given memory, so reserving for the worst case is free.
-  size_t size = round_up(panels * sizeof(int64_t), 64);
-  std::byte* base = packed.reserve(size + panels * (blocks_offset(padded) + padded * kPanelWidth));
+  const int64_t most_repair_bytes = divide_up(padded, RepairRound::kPairsOfColumn) * sizeof(RepairRound) +
+                                    kPanelWidth * padded * sizeof(RepairPair);
+  int64_t size = panels * sizeof(PanelPlace);
+  std::byte* base = packed.reserve(size + panels * (most_repair_bytes + 64 + padded * kPanelWidth));
   Buffer work;
   auto* repairs =
       reinterpret_cast<RepairPair*>(work.reserve(kPanelWidth * padded * (sizeof(RepairPair) + 1)));
   auto* kept = reinterpret_cast<int8_t*>(repairs + kPanelWidth * padded);
 
   for (int64_t panel = 0; panel < panels; ++panel) {
-    reinterpret_cast<int64_t*>(base)[panel] = size;
-    PanelHeader header = {};
-    int64_t pairs[kPanelWidth];
+    ColumnRepairs left[kPanelWidth];
     std::memset(kept, 0, kPanelWidth * padded);
-    for (int64_t i = 0; i < kPanelWidth; ++i) {
+    for (uint16_t i = 0; i < kPanelWidth; ++i) {
       const int64_t column = panel * kPanelWidth + i;
       int8_t* values = kept + i * padded;
       if (column < columns) std::memcpy(values, weights + column * depth, depth);
-      header.whole_sums[i] = sum_weights(values, padded);
-      pairs[i] = divide_up(repair_column(values, padded, repairs + i * padded), 2);
-      header.kept_sums[i] = sum_weights(values, padded);
-      // Every column runs the same number of repairs, so that the loop's end is predicted.
-      header.repair_pairs = most(header.repair_pairs, pairs[i]);
+      const int64_t count = repair_column(values, padded, i, repairs + i * padded);
+      left[i] = {repairs + i * padded, divide_up(count, 2), sum_weights(values, padded)};
     }
 
-    std::memset(base + size, 0, blocks_offset(header.repair_pairs));
-    std::memcpy(base + size, &header, sizeof header);
-    for (int64_t i = 0; i < kPanelWidth; ++i) {
-      std::memcpy(base + size + sizeof header + i * header.repair_pairs * sizeof(RepairPair),
-                  repairs + i * padded, pairs[i] * sizeof(RepairPair));
+    PanelPlace place = {size, 0, 0};
+    for (bool is_left = true; is_left; ++place.rounds) {
+      size = write_round(left, base + size) - base;
+      is_left = false;
+      for (const ColumnRepairs& column : left) is_left |= column.pairs || column.kept_sum;
     }
-    size += blocks_offset(header.repair_pairs);
+    place.blocks = round_up(size, 64);
+    std::memset(base + size, 0, place.blocks - size);
+    std::memcpy(base + panel * sizeof place, &place, sizeof place);
+    size = place.blocks;
     for (int64_t k = 0; k < padded; k += 4) {
       OCTAVO_UNROLL for (int i = 0; i < kPanelWidth; ++i)
           std::memcpy(base + size + 4 * i, kept + i * padded + k, 4);

@@ -21,7 +21,6 @@
 
 constexpr int64_t kBlockDepth = 16, kBlockBytes = kBlockDepth * kPanelWidth;
 constexpr int64_t kBlockRows = 64;
-constexpr int64_t kRepairRows = 32;  // one register of transposed codes
 
 constexpr int kWeightSquares = 160 * 160, kCodeSquares = 204 * 204;
 static_assert(int64_t{kWeightSquares} * kCodeSquares <= int64_t{32767} * 32767);
@@ -47,17 +46,12 @@ OCTAVO_INLINE __m128i load_block(const void* from) {
 }
 OCTAVO_INLINE void store_block(void* to, __m128i a) { _mm_storeu_si128(static_cast<__m128i*>(to), a); }
 
-// Two repairs of one column: each adds or subtracts 64 times the code at one step of depth.
-struct RepairPair {
-  uint16_t depth[2];
-  int8_t sign[4];  // both signs, twice, to be broadcast; zero where there is no repair
-};
+#include "kernels/int8_avx2_repairs.h"
 
-// The packed matrix is a table of where each panel starts. A panel is this, then repairs[16][repair_pairs],
+// The packed matrix is one of these for each panel, and then the panels. Each is its rounds of repairs, and
 // then for each block 4 x 16 words of weights.
-struct alignas(64) PanelHeader {
-  int32_t kept_sums[kPanelWidth], whole_sums[kPanelWidth];  // of each column, after and before the repairs
-  int64_t repair_pairs;
+struct PanelPlace {
+  int64_t repairs, rounds, blocks;
 };
 
 #include "kernels/int8_avx2_packing.h"
@@ -69,9 +63,9 @@ struct Spill {
 };
 
 struct PreparedRows {
-  uint8_t* blocks;      // [block][row][16], centred on 128
-  uint8_t* transposed;  // [row / 32][depth][32], as they came
-  int32_t *centres, *zero_points;
+  uint8_t* blocks;  // [block][row][16], centred on 128
+  int32_t* centres;
+  RepairRows repairs;
   Spill* spills;  // in block order, and ended by one with no block
   size_t bytes;
 
@@ -79,9 +73,10 @@ struct PreparedRows {
     const int64_t padded = round_up(depth, 2 * kBlockDepth);
     Carver carver{base};
     blocks = carver.take<uint8_t>(padded * kBlockRows);
-    transposed = carver.take<uint8_t>(padded * kBlockRows);
+    repairs.transposed = carver.take<uint8_t>(padded * kBlockRows);
     centres = carver.take<int32_t>(kBlockRows);
-    zero_points = carver.take<int32_t>(kBlockRows);
+    repairs.zero_points = carver.take<int16_t>(kBlockRows);
+    repairs.factors = carver.take<int32_t>(kBlockRows);
     // Halving twice brings any code within 64 of the centre, and such a block is short enough.
     spills = carver.take<Spill>(3 * padded / kBlockDepth * kBlockRows + 1);
     bytes = carver.used;
@@ -142,31 +137,6 @@ void centre_blocks(const Product& product, const PreparedRows& prepared) {
   next->block = -1;
 }
 
-void transpose_codes(const Product& product, const PreparedRows& prepared) {
-  const int64_t depth = round_up(product.depth, kBlockDepth);
-  uint8_t* to = prepared.transposed;
-  for (int64_t first = 0; first < product.row_count; first += kRepairRows) {
-    const uint8_t* rows[kRepairRows];
-    for (int64_t i = 0; i < kRepairRows; ++i)
-      rows[i] = row_codes(product, least(first + i, product.row_count - 1));
-    for (int64_t k = 0; k < depth; k += kBlockDepth) {
-      // Two 16 x 16 transposes side by side. Four interleavings of i with i + 8 make one.
-      __m256i square[16];
-      OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] =
-          _mm256_set_m128i(load_block(rows[16 + i] + k), load_block(rows[i] + k));
-      OCTAVO_UNROLL for (int round = 0; round < 4; ++round) {
-        __m256i mixed[16];
-        OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
-          mixed[2 * i] = _mm256_unpacklo_epi8(square[i], square[i + 8]);
-          mixed[2 * i + 1] = _mm256_unpackhi_epi8(square[i], square[i + 8]);
-        }
-        OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] = mixed[i];
-      }
-      OCTAVO_UNROLL for (int i = 0; i < 16; ++i, to += kRepairRows) store_register(to, square[i]);
-    }
-  }
-}
-
 void prepare_int8(const Product& product) {
   // Moving a row to 128 pushes its extremes out of the byte, and they spill. Leaving it off centre lengthens
   // all its blocks. So a row moves only as far as brings its zero point within this distance.
@@ -174,55 +144,20 @@ void prepare_int8(const Product& product) {
   const PreparedRows prepared(product.scratch, product.depth);
   for (int64_t row = 0; row < round_up(product.row_count, kRepairRows); ++row) {
     const int32_t zero_point = row_scale(product, least(row, product.row_count - 1)).zero_point;
-    prepared.zero_points[row] = zero_point;
-    prepared.centres[row] = least(most(128, zero_point - kOffCentre), zero_point + kOffCentre);
+    const int32_t centre = least(most(128, zero_point - kOffCentre), zero_point + kOffCentre);
+    prepared.centres[row] = centre;
+    prepared.repairs.zero_points[place_of_row(row)] = static_cast<int16_t>(zero_point);
+    prepared.repairs.factors[row] = 64 + (centre - zero_point) * 65536;
   }
   centre_blocks(product, prepared);
-  transpose_codes(product, prepared);
+  transpose_codes(product, prepared.repairs.transposed);
 }
 
-// Starts 32 rows of sums with all that the blocks leave out: the repairs, the centre and the zero point.
-OCTAVO_INLINE void start_sums(const PanelHeader& header, const uint8_t* transposed, const int32_t* centres,
-                              const int32_t* zero_points, int64_t rows, int32_t* sums) {
-  constexpr int64_t kPairsIn16Bits = 32767 / (2 * 255);
-  const int64_t pairs = header.repair_pairs;
-  const auto* repair = reinterpret_cast<const RepairPair*>(&header + 1);
-  __m256i by_column[4][kPanelWidth];  // rows 0-7, 8-15, 16-23 and 24-31
-  for (int64_t column = 0; column < kPanelWidth; ++column) {
-    __m256i wide[4] = {};
-    for (int64_t done = 0; done < pairs; done += kPairsIn16Bits) {
-      __m256i low = _mm256_setzero_si256(), high = low;
-      for (const RepairPair* end = repair + least(kPairsIn16Bits, pairs - done); repair < end; ++repair) {
-        const __m256i a = load_register(transposed + repair->depth[0] * kRepairRows);
-        const __m256i b = load_register(transposed + repair->depth[1] * kRepairRows);
-        const __m256i signs = _mm256_set1_epi32(read<int32_t>(repair->sign));
-        low = _mm256_add_epi16(low, _mm256_maddubs_epi16(_mm256_unpacklo_epi8(a, b), signs));
-        high = _mm256_add_epi16(high, _mm256_maddubs_epi16(_mm256_unpackhi_epi8(a, b), signs));
-      }
-      wide[0] = _mm256_add_epi32(wide[0], _mm256_cvtepi16_epi32(_mm256_castsi256_si128(low)));
-      wide[1] = _mm256_add_epi32(wide[1], _mm256_cvtepi16_epi32(_mm256_castsi256_si128(high)));
-      wide[2] = _mm256_add_epi32(wide[2], _mm256_cvtepi16_epi32(_mm256_extracti128_si256(low, 1)));
-      wide[3] = _mm256_add_epi32(wide[3], _mm256_cvtepi16_epi32(_mm256_extracti128_si256(high, 1)));
-    }
-    OCTAVO_UNROLL for (int i = 0; i < 4; ++i) by_column[i][column] = wide[i];
-  }
-  for (int64_t first = 0; first < rows; first += 8) {
-    for (int64_t column = 0; column < kPanelWidth; column += 8) {
-      __m256 square[8];
-      OCTAVO_UNROLL for (int i = 0; i < 8; ++i) square[i] =
-          _mm256_castsi256_ps(by_column[first / 8][column + i]);
-      transpose_registers(square);
-      const __m256i kept = load_register(header.kept_sums + column),
-                    whole = load_register(header.whole_sums + column);
-      OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
-        const __m256i offset =
-            _mm256_sub_epi32(_mm256_mullo_epi32(kept, _mm256_set1_epi32(centres[first + i])),
-                             _mm256_mullo_epi32(whole, _mm256_set1_epi32(zero_points[first + i])));
-        store_register(sums + (first + i) * kPanelWidth + column,
-                       _mm256_add_epi32(_mm256_slli_epi32(_mm256_castps_si256(square[i]), 6), offset));
-      }
-    }
-  }
+// Keeps instructions in the order that they are written. That needs no more registers than there are, and Zen
+// deals products and sums to its pipes best when they come in twos.
+OCTAVO_INLINE __m256i in_order(__m256i value) {
+  asm volatile("" : "+x"(value));
+  return value;
 }
 
 // One block of a panel, held in registers while the rows stream past.
@@ -242,12 +177,16 @@ struct BlockWeights {
 
   OCTAVO_INLINE void add_to(int32_t* sums, const uint8_t* codes, __m256i ones) const {
     __m256i lanes[2] = {starts[0], starts[1]};
+    const auto word_of = [&](int quad) OCTAVO_INLINE_LAMBDA {
+      return in_order(_mm256_set1_epi32(read<int32_t>(codes + 4 * quad)));
+    };
+    __m256i word = word_of(0);
     OCTAVO_UNROLL for (int quad = 0; quad < 4; ++quad) {
-      const __m256i word = _mm256_set1_epi32(read<int32_t>(codes + 4 * quad));
-      OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
-        lanes[half] = _mm256_add_epi16(lanes[half], _mm256_maddubs_epi16(word, quads[quad][half]));
-        asm("" : "+x"(lanes[half]));  // keeps the order, which needs no more registers than there are
-      }
+      const __m256i low = in_order(_mm256_maddubs_epi16(word, quads[quad][0]));
+      const __m256i high = in_order(_mm256_maddubs_epi16(word, quads[quad][1]));
+      if (quad < 3) word = word_of(quad + 1);
+      lanes[0] = in_order(_mm256_add_epi16(lanes[0], low));
+      lanes[1] = in_order(_mm256_add_epi16(lanes[1], high));
     }
     OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
       store_register(sums + 8 * half,
@@ -274,16 +213,16 @@ OCTAVO_NOINLINE void add_blocks(const std::byte* packed, int64_t blocks, int64_t
 void multiply_int8(const Product& product, int64_t panel) {
   constexpr int64_t kFetchAhead = 4096;
   const PreparedRows prepared(product.scratch, product.depth);
-  const std::byte* start = product.weights + read<int64_t>(product.weights + panel * sizeof(int64_t));
-  const auto& header = *reinterpret_cast<const PanelHeader*>(start);
-  const int64_t rows = product.row_count, blocks = divide_up(product.depth, kBlockDepth);
+  const auto place = read<PanelPlace>(product.weights + panel * sizeof(PanelPlace));
+  const int64_t rows = product.row_count;
   alignas(64) int32_t sums[kBlockRows * kPanelWidth];
-  for (int64_t first = 0; first < rows; first += kRepairRows) {
-    start_sums(header, prepared.transposed + first * blocks * kBlockDepth, prepared.centres + first,
-               prepared.zero_points + first, least(kRepairRows, rows - first), sums + first * kPanelWidth);
-  }
-  add_blocks(start + blocks_offset(header.repair_pairs), blocks, kFetchAhead, prepared.blocks, rows,
-             prepared.spills, sums);
+  with_count<kBlockRows / kRepairRows>(divide_up(rows, kRepairRows), [&](auto registers) {
+    start_sums<registers.value * kRepairRows>(
+        reinterpret_cast<const RepairRound*>(product.weights + place.repairs), place.rounds, prepared.repairs,
+        rows, sums);
+  });
+  add_blocks(product.weights + place.blocks, divide_up(product.depth, kBlockDepth), kFetchAhead,
+             prepared.blocks, rows, prepared.spills, sums);
   finish<true>(product, panel, 0, rows, sums);
 }
 
