@@ -139,11 +139,16 @@ void bind_weights(nb::module_& m) {
         [](const std::string& name) { return weight_format(kernels_named("portable"), name); });
   m.def("block_rows",
         [](const std::string& isa) { return weight_format(kernels_named(isa), "int8").product.block_rows; });
-  m.def("sparse_is_faster", [](const std::string& isa, Array<uint8_t, 2> values) {
+  m.def("most_sparse_blocks", [](const std::string& isa, int64_t columns, int64_t depth) {
+    return kernels_named(isa).most_sparse_blocks(columns, depth);
+  });
+  m.def("sparse_is_faster", [](const std::string& isa, Array<uint8_t, 2> values, Tuning tuning) {
     const Kernels& kernels = kernels_named(isa);
     const WithoutGil released;
-    return sparse_is_faster(kernels, {values.data(), nullptr, static_cast<int64_t>(values.shape(0)),
-                                      static_cast<int64_t>(values.shape(1))});
+    return sparse_is_faster(kernels,
+                            {values.data(), nullptr, static_cast<int64_t>(values.shape(0)),
+                             static_cast<int64_t>(values.shape(1))},
+                            tuning);
   });
   nb::class_<PackedWeights>(m, "PackedWeights")
       .def("__init__", adopt, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert())
@@ -337,7 +342,8 @@ void bind(nb::module_& m) {
       .def(nb::init<>())
       .def_rw("block_rows", &Tuning::block_rows)
       .def_rw("least_own_rows", &Tuning::least_own_rows)
-      .def_rw("least_chain_tiles", &Tuning::least_chain_tiles);
+      .def_rw("least_chain_tiles", &Tuning::least_chain_tiles)
+      .def_rw("sparse_percent", &Tuning::sparse_percent);
   nb::class_<Chain>(m, "Chain")
       .def(nb::init<size_t, size_t, SizeId, std::vector<TensorId>, std::vector<TensorId>>());
   nb::class_<Program>(m, "Program")

@@ -107,9 +107,9 @@ void Call::give_slot(TensorId id) {
 }
 
 Program::Program(const Kernels& kernels, Tuning tuning) : kernels_(kernels), tuning_(tuning) {
-  require(std::min({tuning.block_rows, tuning.least_own_rows, tuning.least_chain_tiles}) >= 1 &&
-              std::max({tuning.block_rows, tuning.least_own_rows, tuning.least_chain_tiles}) <= INT32_MAX,
-          "the tuning is out of range");
+  for (const int64_t value :
+       {tuning.block_rows, tuning.least_own_rows, tuning.least_chain_tiles, tuning.sparse_percent})
+    require(value >= 1 && value <= INT32_MAX, "the tuning is out of range");
 }
 
 SizeId Program::add_size(SizeOp op, int64_t a, int64_t b) {

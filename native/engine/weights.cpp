@@ -35,8 +35,8 @@ const WeightFormat& weight_format(const Kernels& kernels, const std::string& nam
   throw RunError("there is no kernel for " + name + " weights");
 }
 
-bool sparse_is_faster(const Kernels& kernels, const Matrix& matrix) {
-  const int64_t most = kernels.most_sparse_blocks(matrix.columns, matrix.depth);
+bool sparse_is_faster(const Kernels& kernels, const Matrix& matrix, const Tuning& tuning) {
+  const int64_t most = kernels.most_sparse_blocks(matrix.columns, matrix.depth) * tuning.sparse_percent / 100;
   return count_blocks(matrix, most) < most;
 }
 

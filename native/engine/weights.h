@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "engine/tuning.h"
 #include "kernels/api.h"
 
 namespace octavo {
@@ -22,7 +23,7 @@ struct PackedWeights {
 const WeightFormat& weight_format(const Kernels& kernels, const std::string& name);
 
 // Whether so many of an int8 matrix's 4x1 blocks are zero that the sparse product beats the dense one.
-bool sparse_is_faster(const Kernels& kernels, const Matrix& matrix);
+bool sparse_is_faster(const Kernels& kernels, const Matrix& matrix, const Tuning& tuning);
 
 // Packs a model's matrices one after another into large chunks, which can then lie on huge pages.
 class WeightPacker {

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from octavo.graph.interpreter import interpret
 from octavo.runtime import Engine
+from octavo.runtime.lowering.tuning import as_tuning
 from octavo.runtime.lowering.weight_store import WeightStore
 
 NEVER = 2**31 - 1
@@ -16,8 +17,7 @@ NEVER = 2**31 - 1
 
 def plan_with(graph, threads, isa, **tuning):
     store = WeightStore(isa)
-    for name, value in tuning.items():
-        setattr(store.tuning, name, value)
+    store.tuning = as_tuning(tuning)
     return Engine(graph, threads, store=store).plan()
 
 

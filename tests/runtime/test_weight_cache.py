@@ -128,7 +128,7 @@ def test_another_models_sound_file_under_this_ones_name_is_not_used(twins, folde
 
 def test_another_build_packs_afresh(twins, monkeypatch, packings):
     answers(twins[0])
-    monkeypatch.setattr(packed_cache, "_LAYOUT", packed_cache._LAYOUT ^ 1)
+    monkeypatch.setattr(packed_cache, "LAYOUT", packed_cache.LAYOUT ^ 1)
     answers(twins[0])
     assert len(packings) == 2
 

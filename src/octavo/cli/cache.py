@@ -27,7 +27,8 @@ def command(action: Annotated[Action, typer.Argument()] = Action.show, as_json: 
             raise OctavoError(f"cannot remove {kept[0].path}: the folder is read-only, or the file is in use")
     by_model = defaultdict(list)
     for file in reversed(cache.listing()):
-        by_model[file.path.name.partition(".")[0]].append(file)
+        if file.path.suffix != cache.TUNING:
+            by_model[file.path.name.partition(".")[0]].append(file)
     models = [
         {
             "source": source_of(cache.folder() / f"{checksum}.octavo"),

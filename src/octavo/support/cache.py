@@ -27,11 +27,13 @@ from octavo.errors import OctavoError
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
+TUNING = ".tuning"  # ends the name of a file that is for this CPU, and for no one model
+
 _DEFAULT_GIGABYTES = "20"
 _LEAST_MAPPED_BYTES = 1 << 20  # a smaller file is read instead, since watching it would slow its model's short calls
 _ABANDONED_SECONDS = 3600  # a partial file that has not grown for this long has lost its writer
 _HUGE_PAGE = 2 << 20
-_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.[\w.]+")  # each starts with its model's checksum
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}\.[\w.]+")  # each starts with a checksum, usually its model's
 
 
 def folder() -> Path:

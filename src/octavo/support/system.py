@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import platform
+import re
 import socket
 import struct
 import sys
@@ -35,6 +37,16 @@ def usable_cpus() -> int:
 def topology() -> tuple[Cpu, ...]:
     """The CPUs of the affinity mask. There are none if the system does not say how they are related."""
     return _topology(ROOT, frozenset(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
+
+
+@functools.cache
+def cpu_name() -> str:
+    """Enough to tell one model of CPU from another."""
+    first_cpu = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
+    return (
+        " ".join(re.findall(r"^(?:cpu family|model|model name|CPU part)\s*: (.*)", first_cpu, re.M))
+        or platform.processor()
+    )
 
 
 def memory_bytes() -> int:

@@ -21,7 +21,7 @@ _CACHE_LINE = 64
 # Any change to the code that lays weights out makes the files of earlier builds stale, with no number to remember to
 # raise. It is read at import, since an upgrade may replace these files under a running process.
 _LAYOUT_CODE = Path(_core.__file__), *sorted(Path(__file__).parent.glob("weight*.py"))
-_LAYOUT = zlib.crc32(b"".join(path.read_bytes() for path in _LAYOUT_CODE))
+LAYOUT = zlib.crc32(b"".join(path.read_bytes() for path in _LAYOUT_CODE))
 
 Packed = dict[str, list[_core.PackedWeights]]  # by key; a grouped convolution has several
 
@@ -56,7 +56,7 @@ class PackedCache:
     """The packed weights of the model file with this checksum. Each file that it maps is appended to `in_use`."""
 
     def __init__(self, checksum: str, isa: str, in_use: list[cache.MappedFile]) -> None:
-        self._owner, self._isa, self._in_use = f"{checksum}.{isa}.{_LAYOUT:08x}", isa, in_use
+        self._owner, self._isa, self._in_use = f"{checksum}.{isa}.{LAYOUT:08x}", isa, in_use
 
     def find(self, keys: Collection[str]) -> Packed:
         """Those of these keys that the cache has, and any others in the same files."""

@@ -16,8 +16,6 @@ from octavo.runtime.signature import value_bounds
 
 
 def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.Program, list[StepInfo]]:
-    context = Context(graph, packing, weights)
-    assembler = context.assembler
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
 
     alone = [node for node in graph.nodes if has_packed_weight(node) and node.name not in products]
@@ -25,6 +23,8 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
         [*(product.layers for product in products.values()), *((node,) for node in alone if has_kernel(graph, node))]
     )
 
+    context = Context(graph, packing, weights)
+    assembler = context.assembler
     images = ImageSteps(context, products.keys())
 
     def emit(node: Node) -> None:

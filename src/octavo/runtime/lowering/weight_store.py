@@ -13,11 +13,13 @@ from octavo import _core
 from octavo.formats import Codes
 from octavo.graph.ir import Array
 from octavo.runtime.lowering.packed_cache import Packed, PackedCache
+from octavo.runtime.lowering.tuning import kept_tuning
 from octavo.runtime.workers import share_jobs
 from octavo.support.cache import MappedFile
 
 _MOST_PACKERS = 4  # each fills its own huge pages
 _VALUES_PER_PACKER = 8 << 20
+_LEAST_TUNED_VALUES = 8 << 20  # a smaller model starts in less time than tuning takes
 
 
 class Matrix(NamedTuple):
@@ -37,7 +39,10 @@ class Order(NamedTuple):
 
 
 class WeightStore:
-    """Packed weights by key, for one instruction set. They lie in private memory, until `share_through_cache`."""
+    """Packed weights by key, for one instruction set. They lie in private memory, until `share_through_cache`.
+
+    Only then is there a place to keep `tuning`, so only then does it leave its defaults.
+    """
 
     def __init__(self, isa: str) -> None:
         self.isa, self.tuning = isa, _core.Tuning()
@@ -67,7 +72,10 @@ class WeightStore:
         with self._packing:
             if self._cache and (missing := orders.keys() - self.packed.keys()):
                 self.packed = self._cache.find(missing) | self.packed
-            if new := {key: order for key, order in orders.items() if key not in self.packed}:
+            new = {key: order for key, order in orders.items() if key not in self.packed}
+            if self._cache and sum(order.size for order in orders.values()) >= _LEAST_TUNED_VALUES:
+                self.tuning = kept_tuning(self.isa, threads, may_measure=bool(new))
+            if new:
                 private = self._pack(new, threads)
                 self.check_files()  # or weights from a damaged copy would be kept for good
                 self.packed = private | (self._cache.add(private) if self._cache else {}) | self.packed

@@ -39,9 +39,14 @@ class Weights:
     """One graph's view of its model's store. `sparse` forces the sparse or the dense product."""
 
     def __init__(self, store: WeightStore, graph: Graph, threads: int, sparse: bool | None) -> None:
-        self.isa, self.tuning = store.isa, store.tuning
+        self.isa = store.isa
         self._store, self.graph, self._threads, self._sparse = store, graph, threads, sparse
         self._table_scales: dict[Cast, Array] = {}
+
+    @property
+    def tuning(self) -> _core.Tuning:
+        """Settled by `pack`."""
+        return self._store.tuning
 
     def pack(self, stacks: Iterable[Stack]) -> None:
         """Packs all that one plan needs, and that neither the store nor the cache has."""
@@ -108,7 +113,7 @@ class Weights:
                 [self._scales(layer)[:, starts // (layer.casts["weight"].format.block or 1)] for layer in layers]
             )
         if format and format.sparse_form and self._sparse is not False:
-            is_sparse = self._sparse or _core.sparse_is_faster(self.isa, values.view(np.uint8))
+            is_sparse = self._sparse or _core.sparse_is_faster(self.isa, values.view(np.uint8), self.tuning)
             name = format.sparse_form if is_sparse else name
         return [Matrix(name, values, scales, depth)]
 
