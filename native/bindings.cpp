@@ -51,21 +51,31 @@ bool signal_raised() {
   return PyErr_CheckSignals() != 0;
 }
 
+// An array with a counter for each of a program's steps, or None.
+template <class T>
+T* step_counters(const Program& program, nb::handle array) {
+  if (array.is_none()) return nullptr;
+  const Memory memory = memory_of(array, true);
+  require(memory.bytes == program.step_count() * sizeof(T), "counting needs one number for each step");
+  return reinterpret_cast<T*>(memory.data);
+}
+
 void run(const Program& program, const std::vector<int64_t>& symbols, nb::list inputs, nb::list outputs,
-         int threads, int cpus, int64_t work, size_t memory, nb::handle seconds) {
+         int threads, int cpus, int64_t work, size_t memory, nb::handle seconds, nb::handle saved) {
   const OnlyCall only_call;
   std::vector<Memory> input_memory, output_memory;
   for (nb::handle array : inputs) input_memory.push_back(memory_of(array, false));
   for (nb::handle array : outputs) output_memory.push_back(memory_of(array, true));
-  Memory times{};
-  if (!seconds.is_none()) {
-    times = memory_of(seconds, true);
-    require(times.bytes == program.step_count() * sizeof(double), "timing needs one double for each step");
-  }
+  const RunOptions options{threads,
+                           cpus,
+                           memory,
+                           step_counters<double>(program, seconds),
+                           signal_raised,
+                           work,
+                           step_counters<int64_t>(program, saved)};
   try {
     const WithoutGil released;
-    program.run(symbols, input_memory, output_memory,
-                {threads, cpus, memory, reinterpret_cast<double*>(times.data), signal_raised, work});
+    program.run(symbols, input_memory, output_memory, options);
   } catch (const Stopped&) {
     throw nb::python_error();
   }
@@ -359,7 +369,7 @@ void bind(nb::module_& m) {
       .def("add_chain", &Program::add_chain)
       .def("add_step", &Program::add_step)
       .def("run", run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg().none());
+           nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace

@@ -194,10 +194,12 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
     } else {
       const auto start = options.seconds ? Clock::now() : Clock::time_point();
       const Entry& entry = steps_[step];
+      call.saved_multiply_adds = 0;
       entry.naming_errors([&] { give_slots(entry, false), entry.step.run(call); });
       if (std::exchange(tokens, call.layout.columns.size()) != call.layout.columns.size()) unchecked = small;
       if (options.seconds)
         options.seconds[step] += std::chrono::duration<double>(Clock::now() - start).count();
+      if (options.saved_multiply_adds) options.saved_multiply_adds[step] += call.saved_multiply_adds;
       ++step;
     }
     lease.between_steps();

@@ -82,6 +82,8 @@ class Call {
   std::vector<int32_t> indices;  // for a step's own lists
   std::vector<int64_t> offsets;
   std::vector<Extremes> extremes;
+  // Set by a step that finds a way, for these sizes, to do fewer than its operator is defined by.
+  int64_t saved_multiply_adds = 0;
 
  private:
   friend class Program;
@@ -114,7 +116,8 @@ struct RunOptions {
   size_t memory = SIZE_MAX;  // a call whose intermediates need more throws std::bad_alloc before it uses them
   double* seconds = nullptr;  // each step's time is added to these
   StopCheck stop_check = nullptr;
-  int64_t work = 0;  // as for a TeamLease
+  int64_t work = 0;                        // as for a TeamLease
+  int64_t* saved_multiply_adds = nullptr;  // each step's are added to these
 };
 
 class Program {

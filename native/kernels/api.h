@@ -166,6 +166,7 @@ struct ImageProduct {
 struct ImagePlan {
   int64_t blocks, parts;
   size_t scratch_bytes;
+  int64_t saved_multiply_adds = 0;  // against one for each weight and pixel of the result
 };
 
 // A kernel that shares work between neighbouring windows, and so reads images and not rows.

@@ -92,10 +92,11 @@ ImagePlan plan_tiles(const ImageProduct& product, int threads) {
   int64_t blocks = divide_up(tiles.total, kMostTiles);
   if (tiles.total >= threads * kLeastOwnTiles) blocks = round_up(blocks, threads);
   // Vector instructions for a chunk and a panel. Small or thin images leave too much of their tiles unused.
-  const int64_t tiled = tiles.total * 2800 + blocks * 3200,
-                direct = product.samples * product.down.output * product.across.output * 360;
+  const int64_t pixels = product.samples * product.down.output * product.across.output;
+  const int64_t tiled = tiles.total * 2800 + blocks * 3200, direct = pixels * 360;
   if (tiled >= direct) return {};
-  return {blocks, divide_up(product.columns, kPanelWidth), TileScratch(nullptr, product.channels).bytes};
+  return {blocks, divide_up(product.columns, kPanelWidth), TileScratch(nullptr, product.channels).bytes,
+          (pixels * 3 * 3 - tiles.total * kPoints * kPoints) * product.channels * product.columns};
 }
 
 void transform_tiles(const ImageProduct& product, const ImagePlan& plan, int64_t block) {

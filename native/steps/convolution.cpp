@@ -220,9 +220,11 @@ Reach rounding_reach(const Image& input, const Filters& filters, const Convoluti
 }
 
 // False if the kernel leaves this convolution to the products of rows.
-bool convolve_images(Team& team, const ImageKernel& kernel, const ImageProduct& whole) {
+bool convolve_images(Call& call, const ImageKernel& kernel, const ImageProduct& whole) {
+  Team& team = call.team();
   const ImagePlan plan = kernel.plan ? kernel.plan(whole, team.size()) : ImagePlan{};
   if (!plan.blocks) return false;
+  call.saved_multiply_adds = plan.saved_multiply_adds;
   team.reserve_scratch(plan.scratch_bytes);
   team.for_each(plan.blocks * plan.parts, [&](int64_t index, int seat) {
     const int64_t block = index / plan.parts;
@@ -325,7 +327,7 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
     };
     const bool is_done =
         quantized && groups == 1 && geometry.is_flat() &&
-        convolve_images(call.team(), depthwise ? kernels.sliding_depthwise : filters.groups[0].format->images,
+        convolve_images(call, depthwise ? kernels.sliding_depthwise : filters.groups[0].format->images,
                         {input.tensor.as<uint8_t>(), input.fixed ? input.fixed : input.scales, !input.fixed,
                          result.shape[0], geometry.channels, channels, geometry.down(), geometry.across(),
                          weights_of(0), whole, nullptr});

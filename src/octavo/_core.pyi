@@ -78,6 +78,7 @@ class Program:
         work: int,
         memory: int,
         seconds: NDArray[Any] | None,
+        saved_multiply_adds: NDArray[Any] | None,
         /,
     ) -> None: ...
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from graphs import attention, codes, encoder, int8_linear, noise, with_inputs
+from graphs import attention, codes, encoder, int8_linear, int8_weight, noise, static_cast, with_inputs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,6 +34,18 @@ def test_a_sparse_layer_counts_only_the_blocks_that_it_keeps():
     builder = with_inputs(x=noise("x", 7, 400))
     result = int8_linear(builder, "x", weight, np.ones(32, np.float32))
     assert sum(bench.multiply_adds(model_of(builder.graph({"y": result})), {})) == 7 * np.count_nonzero(weight)
+
+
+@pytest.mark.parametrize(("side", "stride", "tiles"), [(16, 1, 4 * 4), (18, 1, 5 * 5), (2, 1, None), (16, 2, None)])
+def test_a_convolution_counts_the_products_of_the_method_that_it_takes(isa, monkeypatch, side, stride, tiles):
+    monkeypatch.setenv("OCTAVO_ISA", isa)
+    builder = with_inputs(x=noise("x", 2, side, side, 32))
+    name, cast = int8_weight(builder, codes("weight", 24, 3 * 3 * 32), np.ones(24, np.float32))
+    window = {"kernel": (3, 3), "stride": (stride, stride), "dilation": (1, 1), "before": (1, 1), "after": (1, 1)}
+    casts = {"input": static_cast(builder, 0.1, 128), "weight": cast}
+    result = builder.emit("conv", "x", name, None, groups=1, casts=casts, **window)
+    products = tiles * 6 * 6 if tiles and isa == "avx2" else (side // stride) ** 2 * 3 * 3
+    assert sum(bench.multiply_adds(model_of(builder.graph({"y": result})), {})) == 2 * products * 32 * 24
 
 
 @pytest.mark.parametrize("slow_from", [0, 0.05, 0.5, 2])

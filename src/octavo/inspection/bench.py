@@ -47,10 +47,11 @@ def bind_shape(model: Model, shape: str | None) -> dict[str, int]:
 def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
     """The multiply-adds of each step, for an input with no padding.
 
-    Work that a step skips is not counted: the zero blocks of sparse weights, and keys that are out of a query's reach.
+    Work that a step skips is not counted: the zero blocks of sparse weights, keys that are out of a query's reach,
+    and what a convolution saves by Winograd's method. Only a call shows the last, so a model with convolutions is run.
     """
-    lowered = entry_of(model).plan.lowered
-    graph = lowered.graph
+    plan = entry_of(model).plan
+    lowered, graph = plan.lowered, plan.lowered.graph
     tokens = sizes.product(graph.types[lowered.packing.mask].shape) if lowered.packing.mask else 0
     known = {**symbols, str(PACKED_TOKENS): sizes.evaluate(tokens, symbols)}
     attentions = {node.name: node for node in graph.nodes_of("attention")}
@@ -60,7 +61,10 @@ def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
         attention = next((attentions[name] for name in step.nodes if name in attentions), None)
         return round(whole * _share_in_reach(graph, attention, symbols)) if attention and whole else whole
 
-    return list(map(of_step, lowered.steps))
+    saved = np.zeros(len(lowered.steps), np.int64)
+    if any(graph.nodes_of("conv")):
+        plan.run(made_up_inputs(graph, symbols), saved=saved)
+    return [of_step(step) - int(fewer) for step, fewer in zip(lowered.steps, saved, strict=True)]
 
 
 def _share_in_reach(graph: Graph, attention: Node, symbols: Mapping[str, int]) -> float:

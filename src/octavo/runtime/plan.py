@@ -41,8 +41,14 @@ class Plan:
         masks = [index for index, spec in enumerate(graph.inputs.values()) if spec.is_mask and self._batched[index]]
         self._mask_index = masks[0] if masks and lowered.packing.skips_padding else None
 
-    def run(self, inputs: Any, threads: int | None = None, seconds: Array | None = None) -> dict[str, Array]:
-        """The outputs by name, for inputs by name or in order. Each step's time is added to `seconds`, if given."""
+    def run(
+        self, inputs: Any, threads: int | None = None, seconds: Array | None = None, saved: Array | None = None
+    ) -> dict[str, Array]:
+        """The outputs by name, for inputs by name or in order.
+
+        If they are given, each step adds its time to `seconds`, and to the int64 `saved` the multiply-adds that its
+        kernel found a way not to do.
+        """
         try:
             arrays, shapes = self.signature.bind(inputs)
         except MemoryError:
@@ -56,7 +62,7 @@ class Plan:
             outputs = list(map(np.empty, shapes.outputs, self._output_dtypes))
             groups = self._groups(arrays, shapes.symbols, threads)
             if groups is None:
-                self._call(shapes.symbols, arrays, outputs, threads, spare, seconds)
+                self._call(shapes.symbols, arrays, outputs, threads, spare, seconds, saved)
             for rows in groups or ():
                 symbols = [
                     rows.stop - rows.start if i == self._batch_index else n for i, n in enumerate(shapes.symbols)
@@ -64,7 +70,7 @@ class Plan:
                 parts = [
                     array[rows] if batched else array for array, batched in zip(arrays, self._batched, strict=True)
                 ]
-                self._call(symbols, parts, [output[rows] for output in outputs], threads, spare, seconds)
+                self._call(symbols, parts, [output[rows] for output in outputs], threads, spare, seconds, saved)
         except _core.RunError as error:
             self.signature.explain_values(arrays)
             raise OctavoError(f"the model cannot take these inputs: {error}") from None
@@ -82,10 +88,11 @@ class Plan:
         threads: int,
         memory: int,
         seconds: Array | None,
+        saved: Array | None,
     ) -> None:
         machine, work = self._machine, self._workload.at(symbols)
         team = machine.team_size(work, self._workload.steps, threads)
-        self.lowered.program.run(symbols, inputs, outputs, team, machine.cpus, work, memory, seconds)
+        self.lowered.program.run(symbols, inputs, outputs, team, machine.cpus, work, memory, seconds, saved)
 
     def _groups(self, arrays: list[Array], symbols: list[int], threads: int) -> Iterator[slice] | None:
         """Runs of rows with about equal numbers of tokens, or None if one call should take them all."""
