@@ -352,7 +352,7 @@ void bind(nb::module_& m) {
       .def(nb::init<>())
       .def_rw("block_rows", &Tuning::block_rows)
       .def_rw("least_own_rows", &Tuning::least_own_rows)
-      .def_rw("least_chain_tiles", &Tuning::least_chain_tiles)
+      .def_rw("least_chain_rows", &Tuning::least_chain_rows)
       .def_rw("sparse_percent", &Tuning::sparse_percent);
   nb::class_<Chain>(m, "Chain")
       .def(nb::init<size_t, size_t, SizeId, std::vector<TensorId>, std::vector<TensorId>>());

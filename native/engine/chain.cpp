@@ -19,9 +19,8 @@ void Program::add_chain(Chain chain) {
 
 int64_t Program::count_tiles(const Chain& chain, const Call& call) const {
   const int64_t tile_rows = std::min(tuning_.block_rows, weight_format(kernels_, "int8").product.block_rows);
-  const int64_t threads = call.team().size(), tiles = divide_up(call.size(chain.rows), tile_rows);
-  // A tile cannot be shared, so with few of them one slow core would hold the others up.
-  return tiles >= tuning_.least_chain_tiles * threads ? round_up(tiles, threads) : 0;
+  const int64_t threads = call.team().size(), rows = call.size(chain.rows);
+  return rows >= tuning_.least_chain_rows * threads ? round_up(divide_up(rows, tile_rows), threads) : 0;
 }
 
 void Program::run_chain(const Chain& chain, int64_t tiles, Call& call, double* seconds) const {

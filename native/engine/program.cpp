@@ -108,7 +108,7 @@ void Call::give_slot(TensorId id) {
 
 Program::Program(const Kernels& kernels, Tuning tuning) : kernels_(kernels), tuning_(tuning) {
   for (const int64_t value :
-       {tuning.block_rows, tuning.least_own_rows, tuning.least_chain_tiles, tuning.sparse_percent})
+       {tuning.block_rows, tuning.least_own_rows, tuning.least_chain_rows, tuning.sparse_percent})
     require(value >= 1 && value <= INT32_MAX, "the tuning is out of range");
 }
 

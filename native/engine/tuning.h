@@ -12,8 +12,9 @@ struct Tuning {
   int64_t block_rows = INT32_MAX;
   // With so many rows for each thread, a product is split by rows, and with fewer by columns.
   int64_t least_own_rows = 32;
-  // With so many tiles for each thread, a chain runs a tile at a time, and with fewer a step at a time.
-  int64_t least_chain_tiles = 4;
+  // With so many rows for each thread, a chain runs a tile at a time, and with fewer a step at a time.
+  // Threads cannot share a tile, so unequal cores need more.
+  int64_t least_chain_rows = 32;
   // Scales the kernels' own figure for the most blocks that a matrix may have to get the sparse product.
   int64_t sparse_percent = 100;
 };

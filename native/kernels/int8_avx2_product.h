@@ -195,12 +195,37 @@ struct BlockWeights {
   }
 };
 
+// Fetches the lines that a panel's epilogue will touch, a few at each block. There is one in each row, which
+// is too many far apart for the store queue or any hardware prefetcher to hide.
+struct EpilogueLines {
+  const float *output, *residual;
+  int64_t stride, left, at_once;
+
+  EpilogueLines(const Product& product, int64_t panel, int64_t blocks)
+      : output(product.epilogue.output),
+        residual(product.epilogue.residual ? product.epilogue.residual : output),
+        stride(product.columns),
+        left(output ? product.row_count : 0),
+        at_once(divide_up(left, blocks)) {
+    if (output) output += panel * kPanelWidth, residual += panel * kPanelWidth;
+  }
+
+  OCTAVO_INLINE void fetch_some() {
+    for (const int64_t until = most<int64_t>(left - at_once, 0); left > until;) {
+      --left;
+      __builtin_prefetch(output + left * stride, 0, 2);
+      __builtin_prefetch(residual + left * stride, 0, 2);
+    }
+  }
+};
+
 OCTAVO_NOINLINE void add_blocks(const std::byte* packed, int64_t blocks, int64_t ahead, const uint8_t* codes,
-                                int64_t rows, const Spill* spill, int32_t* sums) {
+                                int64_t rows, const Spill* spill, EpilogueLines lines, int32_t* sums) {
   const __m256i ones = _mm256_set1_epi16(1);
   for (int32_t block = 0; block < blocks; ++block, packed += kBlockBytes) {
     OCTAVO_UNROLL for (int line = 0; line < kBlockBytes; line += 64)
         __builtin_prefetch(packed + ahead + line, 0, 2);
+    lines.fetch_some();
     const BlockWeights weights(packed);
     _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row, codes += kBlockDepth) {
       weights.add_to(sums + row * kPanelWidth, codes, ones);
@@ -214,15 +239,15 @@ void multiply_int8(const Product& product, int64_t panel) {
   constexpr int64_t kFetchAhead = 4096;
   const PreparedRows prepared(product.scratch, product.depth);
   const auto place = read<PanelPlace>(product.weights + panel * sizeof(PanelPlace));
-  const int64_t rows = product.row_count;
+  const int64_t rows = product.row_count, blocks = divide_up(product.depth, kBlockDepth);
   alignas(64) int32_t sums[kBlockRows * kPanelWidth];
   with_count<kBlockRows / kRepairRows>(divide_up(rows, kRepairRows), [&](auto registers) {
     start_sums<registers.value * kRepairRows>(
         reinterpret_cast<const RepairRound*>(product.weights + place.repairs), place.rounds, prepared.repairs,
         rows, sums);
   });
-  add_blocks(product.weights + place.blocks, divide_up(product.depth, kBlockDepth), kFetchAhead,
-             prepared.blocks, rows, prepared.spills, sums);
+  add_blocks(product.weights + place.blocks, blocks, kFetchAhead, prepared.blocks, rows, prepared.spills,
+             EpilogueLines(product, panel, blocks), sums);
   finish<true>(product, panel, 0, rows, sums);
 }
 

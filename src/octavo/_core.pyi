@@ -57,7 +57,7 @@ class Step: ...
 class Tuning:
     block_rows: int
     least_own_rows: int
-    least_chain_tiles: int
+    least_chain_rows: int
     sparse_percent: int
 
 class Program:

@@ -32,8 +32,8 @@ def plan_with(graph, threads, isa, **tuning):
 def test_no_tuning_changes_a_bit(isa, recipe, lengths, threads, block_rows, least_own_rows):
     graph, mask = encoder(recipe), (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
     inputs = {"input_ids": np.abs(codes("ids", *mask.shape).astype(np.int64)) % 90, "attention_mask": mask}
-    expected = plan_with(graph, 1, isa, least_chain_tiles=NEVER).run(inputs)
-    tuning = {"block_rows": block_rows, "least_own_rows": least_own_rows, "least_chain_tiles": 1}
+    expected = plan_with(graph, 1, isa, least_chain_rows=NEVER).run(inputs)
+    tuning = {"block_rows": block_rows, "least_own_rows": least_own_rows, "least_chain_rows": 1}
     for name, found in plan_with(graph, threads, isa, **tuning).run(inputs).items():
         assert_same_bits(found, expected[name])
 
@@ -44,12 +44,12 @@ def test_an_operand_that_is_broadcast_reaches_the_right_rows(isa, shape):
     b, weight = with_inputs(**inputs), np.eye(6, dtype=np.float32)[::-1].copy()
     first = b.emit("linear", b.apply("neg", "x"), b.constant(weight), None)
     graph = b.graph({"y": b.emit("linear", b.apply("mul", first, "other"), b.constant(weight), None)})
-    found = plan_with(graph, 2, isa, block_rows=8, least_chain_tiles=1).run(inputs)["y"]
+    found = plan_with(graph, 2, isa, block_rows=8, least_chain_rows=1).run(inputs)["y"]
     np.testing.assert_array_equal(found, interpret(graph, inputs)["y"])
 
 
 def test_a_profile_has_a_time_for_each_step_of_a_chain(isa):
-    plan = plan_with(encoder("int8"), 2, isa, block_rows=8, least_chain_tiles=1)
+    plan = plan_with(encoder("int8"), 2, isa, block_rows=8, least_chain_rows=1)
     seconds = np.zeros(len(plan.lowered.steps))
     plan.run({"input_ids": np.ones((2, 50), np.int64)}, seconds=seconds)
     assert all(taken > 0 for taken, step in zip(seconds, plan.lowered.steps, strict=True) if step.multiply_adds)

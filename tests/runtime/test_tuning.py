@@ -30,7 +30,7 @@ def test_a_rival_must_win_clearly(monkeypatch):
     assert tuning.measure_choices(ISA, 2) == {
         "block_rows": _core.block_rows(ISA) // 2,
         "least_own_rows": 16,
-        "least_chain_tiles": 1,
+        "least_chain_rows": 256,
         "sparse_percent": 125,
     }
 

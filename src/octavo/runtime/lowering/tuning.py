@@ -84,10 +84,10 @@ def measure_choices(isa: str, threads: int) -> Choices:
     tile, own = _core.block_rows(isa), default.least_own_rows
     consider(tile, block_rows=tile // 2)
     if threads > 1:
-        consider(own // 2, least_own_rows=own // 2)
+        consider(own // 2, least_own_rows=own // 2, least_chain_rows=own // 2)
         if "least_own_rows" not in choices:
-            consider(own, least_own_rows=2 * own)
-        consider(choices.get("block_rows", tile), least_chain_tiles=1)
+            consider(own, least_own_rows=2 * own, least_chain_rows=2 * own)
+        consider(2 * own, least_chain_rows=8 * own)
 
     # At the default threshold, the two products should take the same time.
     blocks = (_WIDTH // 4, 1, _WIDTH)
@@ -112,4 +112,6 @@ def _layers(isa: str, layers: Sequence[_core.PackedWeights], rows: int, threads:
         x, ones = assembler.tensor("float32", (rows, weights.columns)), np.ones(weights.columns, np.float32)
         assembler.add(info, _core.linear_step, codes, weights, ones, ones, _core.Activation["none"], None, x, [])
     assembler.finish()
-    return functools.partial(assembler.program.run, [], [], [], threads, system.usable_cpus(), 0, sys.maxsize, None)
+    return functools.partial(
+        assembler.program.run, [], [], [], threads, system.usable_cpus(), 0, sys.maxsize, None, None
+    )
