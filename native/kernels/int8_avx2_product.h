@@ -153,47 +153,7 @@ void prepare_int8(const Product& product) {
   transpose_codes(product, prepared.repairs.transposed);
 }
 
-// Keeps instructions in the order that they are written. That needs no more registers than there are, and Zen
-// deals products and sums to its pipes best when they come in twos.
-OCTAVO_INLINE __m256i in_order(__m256i value) {
-  asm volatile("" : "+x"(value));
-  return value;
-}
-
-// One block of a panel, held in registers while the rows stream past.
-struct BlockWeights {
-  __m256i quads[4][2], starts[2];
-
-  OCTAVO_INLINE explicit BlockWeights(const std::byte* packed) {
-    OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
-      starts[half] = _mm256_setzero_si256();
-      OCTAVO_UNROLL for (int quad = 0; quad < 4; ++quad) {
-        quads[quad][half] = load_register(packed + (2 * quad + half) * 32);
-        starts[half] =
-            _mm256_sub_epi16(starts[half], _mm256_maddubs_epi16(_mm256_set1_epi8(-128), quads[quad][half]));
-      }
-    }
-  }
-
-  OCTAVO_INLINE void add_to(int32_t* sums, const uint8_t* codes, __m256i ones) const {
-    __m256i lanes[2] = {starts[0], starts[1]};
-    const auto word_of = [&](int quad) OCTAVO_INLINE_LAMBDA {
-      return in_order(_mm256_set1_epi32(read<int32_t>(codes + 4 * quad)));
-    };
-    __m256i word = word_of(0);
-    OCTAVO_UNROLL for (int quad = 0; quad < 4; ++quad) {
-      const __m256i low = in_order(_mm256_maddubs_epi16(word, quads[quad][0]));
-      const __m256i high = in_order(_mm256_maddubs_epi16(word, quads[quad][1]));
-      if (quad < 3) word = word_of(quad + 1);
-      lanes[0] = in_order(_mm256_add_epi16(lanes[0], low));
-      lanes[1] = in_order(_mm256_add_epi16(lanes[1], high));
-    }
-    OCTAVO_UNROLL for (int half = 0; half < 2; ++half) {
-      store_register(sums + 8 * half,
-                     _mm256_add_epi32(_mm256_madd_epi16(lanes[half], ones), load_register(sums + 8 * half)));
-    }
-  }
-};
+#include "kernels/int8_avx2_block.h"
 
 // Fetches the lines that a panel's epilogue will touch, a few at each block. There is one in each row, which
 // is too many far apart for the store queue or any hardware prefetcher to hide.
@@ -221,17 +181,14 @@ struct EpilogueLines {
 
 OCTAVO_NOINLINE void add_blocks(const std::byte* packed, int64_t blocks, int64_t ahead, const uint8_t* codes,
                                 int64_t rows, const Spill* spill, EpilogueLines lines, int32_t* sums) {
-  const __m256i ones = _mm256_set1_epi16(1);
   for (int32_t block = 0; block < blocks; ++block, packed += kBlockBytes) {
     OCTAVO_UNROLL for (int line = 0; line < kBlockBytes; line += 64)
         __builtin_prefetch(packed + ahead + line, 0, 2);
     lines.fetch_some();
-    const BlockWeights weights(packed);
-    _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row, codes += kBlockDepth) {
-      weights.add_to(sums + row * kPanelWidth, codes, ones);
-    }
-    for (; spill->block == block; ++spill)
-      weights.add_to(sums + spill->row * kPanelWidth, spill->codes, ones);
+    BlockWeights weights(packed);
+    weights.add_to(sums, codes, rows);
+    codes += rows * kBlockDepth;
+    for (; spill->block == block; ++spill) weights.add_to(sums + spill->row * kPanelWidth, spill->codes, 1);
   }
 }
 
