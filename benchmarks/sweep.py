@@ -166,6 +166,8 @@ def _attention(model: octavo.Model) -> str:
         "window": any(node.attrs["window"] is not None for node in nodes),
         "grouped": any(node.attrs["key_heads"] < node.attrs["heads"] for node in nodes),
         "distance table": any(node.optional("distance_bias") for node in nodes),
+        "position tables": any(node.optional("position_rows") for node in nodes),
+        "soft cap": any(node.attrs["soft_cap"] for node in nodes),
         "whole bias": any(node.optional("bias") for node in nodes),
         "spelled out": any(model.graph.nodes_of("softmax")),
     }

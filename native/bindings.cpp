@@ -272,9 +272,12 @@ void bind_steps(nb::module_& m) {
   nb::class_<FloatGrid>(m, "FloatGrid").def(nb::init<int, float, float, bool>());
   nb::class_<HeadInput>(m, "HeadInput").def(nb::init<TensorId, int64_t, int64_t, bool>());
   nb::class_<AttentionOptions>(m, "AttentionOptions")
-      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool>(), nb::arg("heads"),
-           nb::arg("key_heads"), nb::arg("scale"), nb::arg("reach_back").none(),
-           nb::arg("reach_ahead").none(), nb::arg("query_start"), nb::arg("quantized"));
+      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool, bool, float, bool>(),
+           nb::arg("heads"), nb::arg("key_heads"), nb::arg("scale"), nb::arg("reach_back").none(),
+           nb::arg("reach_ahead").none(), nb::arg("query_start"), nb::arg("quantized"), nb::arg("coarse"),
+           nb::arg("soft_cap"), nb::arg("masks_queries"));
+  nb::class_<RelativePositions>(m, "RelativePositions")
+      .def(nb::init<OptionalTensor, OptionalTensor, TensorId>(), optional(), optional(), given());
   using Sizes = std::vector<int64_t>;
   nb::class_<Window>(m, "Window").def(nb::init<Sizes, Sizes, Sizes, Sizes>());
   nb::class_<ImageCodes>(m, "ImageCodes")
@@ -308,7 +311,7 @@ void bind_steps(nb::module_& m) {
   m.def("softmax_step", softmax_step);
   m.def("lookup_step", lookup_step, given(), optional(), optional(), given(), given());
   m.def("attention_step", attention_step, given(), given(), given(), optional(), optional(), optional(),
-        given(), given());
+        given(), given(), optional());
   m.def("layout_step", layout_step);
   m.def("pack_step", pack_step);
   m.def("unpack_step", unpack_step);

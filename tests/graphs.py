@@ -76,10 +76,14 @@ def int8_linear(builder, x, weight, scale, bias=None, cast=None, **smoothing):
     return builder.emit("linear", x, name, bias, casts={"input": cast, "weight": weight_cast})
 
 
-def attention(builder, query, key, value, heads, mask=None, bias=None, distances=None, int8=False, **attrs):
+def attention(
+    builder, query, key, value, heads, mask=None, bias=None, distances=None, int8=False, positions=(), **attrs
+):
+    """`positions` are arrays: the position keys, the position queries and their rows."""
     attrs = {"key_heads": heads, "scale": 0.25, "causal": False, "window": None, "query_start": 0, **attrs}
     attrs.setdefault("casts", INT8_CASTS if int8 else None)
-    return builder.emit("attention", query, key, value, mask, bias, distances, heads=heads, **attrs)
+    tables = [None if array is None else builder.constant(array) for array in positions]
+    return builder.emit("attention", query, key, value, mask, bias, distances, *tables, heads=heads, **attrs)
 
 
 def encoder(recipe, width=84, heads=3, hidden=150):

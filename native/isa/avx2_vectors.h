@@ -1,12 +1,20 @@
 // The vector layer on 256-bit registers, two to a vector, all but `dot`. Included inside a unit's namespace.
 #pragma once
 
-struct Floats {
-  __m256 low, high;
-};
-struct Ints {
-  __m256i low, high;
-};
+// Left to itself, GCC assigns such a pair in 16-byte pieces, some by way of the stack and integer registers.
+#define OCTAVO_REGISTER_PAIR(Type, Register)           \
+  struct Type {                                        \
+    Register low, high;                                \
+    Type() = default;                                  \
+    Type(const Type&) = default;                       \
+    OCTAVO_INLINE Type& operator=(const Type& other) { \
+      low = other.low, high = other.high;              \
+      return *this;                                    \
+    }                                                  \
+  }
+OCTAVO_REGISTER_PAIR(Floats, __m256);
+OCTAVO_REGISTER_PAIR(Ints, __m256i);
+#undef OCTAVO_REGISTER_PAIR
 using Mask = Floats;
 
 OCTAVO_INLINE __m256i load_register(const void* from) {

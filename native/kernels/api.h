@@ -202,6 +202,12 @@ struct FloatGrid {
   bool saturates;
 };
 
+// One head's part of a table of relative positions.
+struct PositionTable {
+  const float* rows;      // null if there is none
+  const int64_t* row_at;  // row_at[query column - key column]
+};
+
 // One head of one sequence. Only unmasked keys are listed; a column is a token's place before packing.
 struct Head {
   const float *queries, *keys, *values;
@@ -211,18 +217,30 @@ struct Head {
   const int32_t *query_columns, *key_rows, *key_columns;
   int64_t key_count;
   float scale;
+  float soft_cap;                   // if not zero, scaled products become tanh(product / soft_cap) * soft_cap
+  bool coarse;                      // for the int8 kernel
   int64_t reach_back, reach_ahead;  // a query sees keys at most this many columns before and after it
   const float* bias;  // bias[(query column - query_start) * bias_query_stride + key column * bias_key_stride]
   int64_t query_start;
   int64_t bias_query_stride, bias_key_stride;
   const float* distance_bias;  // distance_bias[query column - key column]
+  PositionTable position_keys, position_queries;
+  int64_t position_stride;
+  int64_t least_distance, most_distance;  // that any key is behind any query
+  std::byte* prepared;                    // for all the queries, on any thread, that have these keys
   std::byte* scratch;
 };
 constexpr int64_t kUnlimitedReach = int64_t{1} << 40;
 
+// One call of a kernel attends for up to this many blocks of 16 queries.
+constexpr int64_t kMostQueryBlocks = 4;
+
 struct AttentionKernel {
-  size_t (*scratch_bytes)(int64_t keys, int64_t depth, int64_t value_depth);
-  void (*prepare)(const Head&);  // as for products
+  // These never shrink as a head's keys or distances grow in number.
+  size_t (*prepared_bytes)(const Head&);
+  size_t (*scratch_bytes)(const Head&);
+  void (*prepare_keys)(const Head&);
+  void (*prepare_values)(const Head&);
   void (*attend)(const Head&, int64_t first_query, int64_t query_count);
 };
 

@@ -1,170 +1,175 @@
-// Attention for sixteen queries at a time, one to a lane, against all of their keys.
+// The driver of attention. A few blocks of queries go through the keys together, a run at a time, so that
+// each run is fetched once for them all: first for the scores, and then, when the highest are known, for the
+// values.
 //
-// With queries along the lanes, softmax needs no reduction across a vector, sums run in key order whatever
-// the padding, and the scores that are held grow linearly with length. This file has what the float and the
-// int8 kernels share, and the float kernel.
+// A *kind* of attention, float or int8, has:
+//
+//   Queries, Keys   room for some panels of tokens, and `put`, which fills one from its features
+//   score           the scaled products of a panel of queries with some keys, which start a panel. It may go
+//                   on to the end of their last panel, and returns each query's highest
+//   Values          `prepare`; `weigh`, which adds a run's weights to the total and its values to the sums;
+//                   and `finish`
+//   kRun            how many keys a run has
+//   kCentred        whether keys have their mean taken off
 #pragma once
 
-// Reads up to 16 rows of `depth` features as one vector for each feature. Missing rows repeat the last.
-template <class RowAt>
-OCTAVO_INLINE void load_across(const RowAt& row_at, int64_t count, int64_t depth, Floats* features) {
-  const float* rows[kLanes];
-  for (int64_t row = 0; row < kLanes; ++row) rows[row] = row_at(least(row, count - 1));
-  for_each_vector(depth, [&](int64_t at, auto lanes) {
-    for (int64_t row = 0; row < kLanes; ++row) features[at + row] = lanes.get(rows[row] + at);
-    transpose(features + at);
+// Sums are in key order. `copy` has rows of whole vectors, which later passes read without fighting over a
+// few sets of the cache. `spread`, if not null, gets each feature's largest distance from its mean, which is
+// not finite if any value is not.
+OCTAVO_NOINLINE void copy_and_average(const KeyRows& rows, float* copy, float* mean, float* spread,
+                                      Floats* room) {
+  const int64_t width = round_up(rows.width, kLanes), count = rows.head.key_count;
+  Floats *sums = room, *lows = sums + width / kLanes, *highs = lows + width / kLanes;
+  for_each_vector(rows.width, [&](int64_t at, auto lanes) {
+    sums[at / kLanes] = splat(0.0f);
+    lows[at / kLanes] = highs[at / kLanes] = count ? lanes.get(rows(0) + at) : splat(0.0f);
   });
-}
-
-// Up to sixteen queries, and the run of keys that any of them can reach.
-struct QueryBlock {
-  int64_t first, count, first_key, end_key;
-  int32_t columns[kLanes];
-  bool consecutive, plain;
-
-  QueryBlock(const Head& head, int64_t first_query, int64_t query_count)
-      : first(first_query), count(query_count), first_key(0), end_key(head.key_count) {
-    for (int64_t lane = 0; lane < kLanes; ++lane)
-      columns[lane] = head.query_columns[first + least(lane, count - 1)];
-    consecutive = columns[count - 1] - columns[0] == count - 1;
-    plain = !head.bias && !head.distance_bias && !has_reach(head);
-    while (first_key < end_key && head.key_columns[first_key] < columns[0] - head.reach_back) ++first_key;
-    while (first_key < end_key && head.key_columns[end_key - 1] > columns[count - 1] + head.reach_ahead)
-      --end_key;
-  }
-
-  static bool has_reach(const Head& head) {
-    return least(head.reach_back, head.reach_ahead) < kUnlimitedReach;
-  }
-
-  void load_queries(const Head& head, Floats* features) const {
-    load_across([&](int64_t row) { return head.queries + (first + row) * head.query_stride; }, count,
-                head.depth, features);
-  }
-
-  // Overwrites `features`.
-  void store_results(const Head& head, Floats* features) const {
-    float* output = head.output + first * head.output_stride;
-    for_each_vector(head.value_depth, [&](int64_t at, auto lanes) {
-      transpose(features + at);
-      for (int64_t row = 0; row < count; ++row)
-        lanes.put(output + row * head.output_stride + at, features[at + row]);
+  rows.by_panel([&](int64_t first, int64_t end) {
+    for_each_vector(rows.width, [&](int64_t at, auto lanes) {
+      const KeyRows row_at = rows;
+      Floats sum = sums[at / kLanes], low = lows[at / kLanes], high = highs[at / kLanes];
+      for (int64_t key = first; key < end; ++key) {
+        const Floats x = lanes.get(row_at(key) + at);
+        store(copy + key * width + at, x);
+        sum = sum + x, low = min(x, low), high = max(x, high);
+      }
+      sums[at / kLanes] = sum, lows[at / kLanes] = low, highs[at / kLanes] = high;
     });
+  });
+  for (int64_t at = 0; at < width; at += kLanes) {
+    const Floats centre = sums[at / kLanes] / splat(static_cast<float>(most<int64_t>(count, 1)));
+    store(mean + at, centre);
+    if (spread) store(spread + at, max(abs(lows[at / kLanes] - centre), abs(highs[at / kLanes] - centre)));
   }
+}
 
-  // Adds the biases, hides keys that are out of reach, and returns each query's highest score.
-  OCTAVO_NOINLINE Floats adjust(const Head& head, Floats* scores) const {
-    const auto gather = [&](auto value_at) {
-      float values[kLanes];
-      for (int64_t lane = 0; lane < kLanes; ++lane) values[lane] = value_at(least(lane, count - 1));
-      return load(values);
-    };
-    Floats highest = splat(kLowestScore);
-    for (int64_t key = first_key; key < end_key; ++key) {
-      const int32_t column = head.key_columns[key];
-      Floats score = scores[key];
-      if (head.distance_bias) {
-        const float* table = head.distance_bias - column;
-        // The table is padded, so a whole vector can be read from any of its entries.
-        score = score + (consecutive ? load(table + columns[0])
-                                     : gather([&](int64_t lane) { return table[columns[lane]]; }));
+template <class Kind>
+struct Attention {
+  // What is made of a head's keys and values, for all of its queries.
+  struct Prepared {
+    Carver carver;
+    typename Kind::Keys keys;
+    typename Kind::Values values;
+    float* key_mean;
+    Positions<Kind> positions;
+
+    explicit Prepared(const Head& head)
+        : carver{head.prepared},
+          keys(carver, head, divide_up(head.key_count, kLanes)),
+          values(carver, head),
+          key_mean(Kind::kCentred ? carver.take<float>(round_up(head.depth, kLanes)) : nullptr),
+          positions(carver, head) {}
+  };
+
+  struct Scratch {
+    Carver carver;
+    int64_t value_width;
+    Floats* features;
+    typename Kind::Queries queries;
+    typename Kind::Values::Sum* sums;
+    Floats* terms;
+    Floats* scores;  // or, while preparing, a copy of the keys or values
+
+    explicit Scratch(const Head& head)
+        : carver{head.scratch},
+          value_width(round_up(head.value_depth, kLanes)),
+          features(carver.take<Floats>(widest(head))),
+          queries(carver, head, kMostQueryBlocks),
+          sums(carver.take<typename Kind::Values::Sum>(kMostQueryBlocks * value_width)),
+          terms(carver.take<Floats>(Positions<Kind>::room(head))),
+          scores(carver.take<Floats>(round_up(head.key_count, kLanes) *
+                                     most(kMostQueryBlocks, Kind::kCentred ? widest(head) / kLanes : 0))) {}
+
+    static int64_t widest(const Head& head) { return round_up(most(head.depth, head.value_depth), kLanes); }
+    float* copy() const { return reinterpret_cast<float*>(scores); }
+  };
+
+  static size_t prepared_bytes(const Head& head) { return Prepared(head).carver.used; }
+  static size_t scratch_bytes(const Head& head) { return Scratch(head).carver.used; }
+
+  static void prepare_keys(const Head& head) {
+    const Prepared prepared(head);
+    const Scratch scratch(head);
+    const KeyRows rows{head, head.keys, head.key_stride, head.depth};
+    const int64_t depth = head.depth, width = round_up(depth, kLanes);
+    Floats* features = scratch.features;
+    if constexpr (Kind::kCentred) {
+      copy_and_average(rows, scratch.copy(), prepared.key_mean, nullptr, features);
+      for (int64_t first = 0; first < head.key_count; first += kLanes) {
+        load_across([&](int64_t key) { return scratch.copy() + (first + key) * width; },
+                    head.key_count - first, depth, features);
+        for (int64_t at = 0; at < depth; ++at) features[at] = features[at] - splat(prepared.key_mean[at]);
+        prepared.keys.put(head, first / kLanes, features);
       }
-      if (head.bias) {
-        const float* bias = head.bias + column * head.bias_key_stride;
-        score = score + gather([&](int64_t lane) {
-                  return bias[(columns[lane] - head.query_start) * head.bias_query_stride];
-                });
-      }
-      if (has_reach(head)) {
-        const Floats behind = to_floats(load(columns) - splat(column));
-        score = select(splat(static_cast<float>(head.reach_back)) < behind, splat(-kInfinity), score);
-        score = select(behind < splat(static_cast<float>(-head.reach_ahead)), splat(-kInfinity), score);
-      }
-      scores[key] = score;
-      highest = max(score, highest);
+    } else {
+      rows.by_panel([&](int64_t first, int64_t end) {
+        load_across([&](int64_t key) { return rows(first + key); }, end - first, depth, features);
+        prepared.keys.put(head, first / kLanes, features);
+      });
     }
-    return highest;
+    prepared.positions.prepare(head, prepared.key_mean, features);
   }
 
-  // Finite, so that a query whose scores are all minus infinity gets weights of zero and not NaN.
-  static constexpr float kLowestScore = -3.40282347e38f;
+  static void prepare_values(const Head& head) {
+    const Scratch scratch(head);
+    Prepared(head).values.prepare({head, head.values, head.value_stride, head.value_depth}, scratch.copy(),
+                                  scratch.features);
+  }
+
+  static void score_run(const Head& head, const Prepared& prepared, const Scratch& scratch,
+                        QueryBlock* blocks, int64_t count, KeyRun run) {
+    for (int64_t index = 0; index < count; ++index) {
+      QueryBlock& block = blocks[index];
+      const KeyRun keys = run.within(block.reached);
+      if (keys.empty()) continue;
+      const int64_t first = keys.whole_panels().first;
+      const Floats highest =
+          Kind::score(head, scratch.queries, index, prepared.keys, {first, keys.end}, block.scores_at(first));
+      if (block.takes_plain_scores(head, keys)) block.highest = max(highest, block.highest);
+      if (head.soft_cap) block.cap(head.soft_cap, keys);
+      if (head.position_keys.rows)
+        prepared.positions.add_key_terms(head, scratch.queries, index, block, keys, scratch.terms);
+    }
+    if (head.position_queries.rows)
+      prepared.positions.add_query_terms(head, prepared.keys, blocks, count, run, scratch.terms);
+    for (QueryBlock* block = blocks; block < blocks + count; ++block) {
+      const KeyRun keys = run.within(block->reached);
+      if (!keys.empty() && !block->takes_plain_scores(head, keys)) block->adjust(head, keys);
+    }
+  }
+
+  static void attend(const Head& head, int64_t first_query, int64_t query_count) {
+    const Prepared prepared(head);
+    const Scratch scratch(head);
+    const int64_t count = divide_up(query_count, kLanes), width = scratch.value_width;
+    QueryBlock blocks[kMostQueryBlocks];
+    Floats* room = scratch.scores;
+    for (int64_t index = 0; index < count; ++index) {
+      QueryBlock& block = blocks[index];
+      block.start(head, first_query + index * kLanes, least(kLanes, query_count - index * kLanes), room);
+      room = block.scores_at(block.reached.whole_panels().end);
+      load_across([&](int64_t row) { return head.queries + (block.first + row) * head.query_stride; },
+                  block.count, head.depth, scratch.features);
+      scratch.queries.put(head, index, scratch.features);
+      if (head.soft_cap) block.mean_score = score_mean(head, scratch.features, prepared.key_mean);
+    }
+    const KeyRun all{blocks[0].reached.whole_panels().first, blocks[count - 1].reached.end};
+    for (int64_t first = all.first; first < all.end; first += Kind::kRun)
+      score_run(head, prepared, scratch, blocks, count, all.within({first, first + Kind::kRun}));
+
+    std::memset(static_cast<void*>(scratch.sums), 0, count * width * sizeof *scratch.sums);
+    for (int64_t first = all.first; first < all.end; first += Kind::kRun) {
+      for (int64_t index = 0; index < count; ++index) {
+        const KeyRun keys = blocks[index].reached.within({first, first + Kind::kRun});
+        if (!keys.empty()) prepared.values.weigh(head, blocks[index], keys, scratch.sums + index * width);
+      }
+    }
+    for (int64_t index = 0; index < count; ++index) {
+      prepared.values.finish(scratch.sums + index * width, blocks[index].total, scratch.features);
+      blocks[index].store_results(head, scratch.features);
+    }
+  }
+
+  static constexpr AttentionKernel kKernel = {prepared_bytes, scratch_bytes, prepare_keys, prepare_values,
+                                              attend};
 };
-
-// Zero for a query that sees no key.
-OCTAVO_INLINE Floats inverse_total(Floats total) {
-  return select(total < splat(kSmallestScale), splat(0.0f), splat(1.0f) / total);
-}
-
-struct FloatAttentionScratch {
-  Floats *features, *scores;
-  size_t bytes;
-
-  FloatAttentionScratch(std::byte* base, int64_t keys, int64_t depth, int64_t value_depth) {
-    Carver carver{base};
-    features = carver.take<Floats>(round_up(most(depth, value_depth), kLanes));
-    scores = carver.take<Floats>(keys + kAttentionTile);
-    bytes = carver.used;
-  }
-};
-
-template <int Width>
-OCTAVO_INLINE void weigh_float_values(const Head& head, const QueryBlock& block, const Floats* weights,
-                                      int64_t first, Floats scale, Floats* results) {
-  Floats sums[Width];
-  OCTAVO_UNROLL for (int i = 0; i < Width; ++i) sums[i] = splat(0.0f);
-  for (int64_t key = block.first_key; key < block.end_key; ++key) {
-    const float* value = head.values + head.key_rows[key] * head.value_stride + first;
-    const Floats weight = weights[key];
-    OCTAVO_UNROLL for (int i = 0; i < Width; ++i) sums[i] = fma(splat(value[i]), weight, sums[i]);
-  }
-  OCTAVO_UNROLL for (int i = 0; i < Width; ++i) results[first + i] = sums[i] * scale;
-}
-
-void attend_float(const Head& head, int64_t first_query, int64_t query_count) {
-  const FloatAttentionScratch scratch(head.scratch, head.key_count, head.depth, head.value_depth);
-  const QueryBlock block(head, first_query, query_count);
-  Floats *features = scratch.features, *scores = scratch.scores;
-  block.load_queries(head, features);
-
-  Floats highest = splat(QueryBlock::kLowestScore);
-  for (int64_t key = block.first_key; key < block.end_key; key += kAttentionTile) {
-    const float* keys[kAttentionTile];
-    Floats sums[kAttentionTile];
-    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
-      keys[i] = head.keys + head.key_rows[least(key + i, block.end_key - 1)] * head.key_stride;
-      sums[i] = splat(0.0f);
-    }
-    for (int64_t feature = 0; feature < head.depth; ++feature) {
-      const Floats queries = features[feature];
-      OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) sums[i] =
-          fma(splat(keys[i][feature]), queries, sums[i]);
-    }
-    OCTAVO_UNROLL for (int i = 0; i < kAttentionTile; ++i) {
-      const Floats score = sums[i] * splat(head.scale);
-      scores[key + i] = score;
-      highest = max(score, highest);
-    }
-  }
-  if (!block.plain) highest = block.adjust(head, scores);
-
-  Floats total = splat(0.0f);
-  for (int64_t key = block.first_key; key < block.end_key; ++key) {
-    scores[key] = decay(scores[key] - highest);
-    total = total + scores[key];
-  }
-
-  const Floats scale = inverse_total(total);
-  int64_t feature = 0;
-  for (; feature + kAttentionTile <= head.value_depth; feature += kAttentionTile) {
-    weigh_float_values<kAttentionTile>(head, block, scores, feature, scale, features);
-  }
-  for (; feature < head.value_depth; ++feature)
-    weigh_float_values<1>(head, block, scores, feature, scale, features);
-  block.store_results(head, features);
-}
-
-size_t float_attention_bytes(int64_t keys, int64_t depth, int64_t value_depth) {
-  return FloatAttentionScratch(nullptr, keys, depth, value_depth).bytes;
-}
-
-constexpr AttentionKernel kFloatAttention = {float_attention_bytes, nullptr, attend_float};

@@ -12,7 +12,10 @@
 #include "kernels/depthwise.h"
 #include "kernels/sliding_depthwise.h"
 #include "kernels/int4_layout.h"
+#include "kernels/attention_blocks.h"
+#include "kernels/attention_positions.h"
 #include "kernels/attention.h"
+#include "kernels/float_attention.h"
 #include "kernels/int8_attention.h"
 #include "kernels/sparse_product.h"
 // clang-format on

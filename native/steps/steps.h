@@ -149,17 +149,28 @@ struct AttentionOptions {
   std::optional<int64_t> reach_back, reach_ahead;
   int64_t query_start;  // the column of the first query, when they are not packed
   bool quantized;
+  bool coarse = false;
+  float soft_cap = 0;
+  // A query whose own column the key mask hides gets the mean of all the values, masked or not.
+  bool masks_queries = false;
+};
+// `keys` and `queries` are [rows, heads * depth]. `rows` is int64 [2, 2 * radius + 1]: the row of the one and
+// then of the other, by query column minus key column.
+struct RelativePositions {
+  OptionalTensor keys, queries;
+  TensorId rows;
 };
 // `key_mask` is [batch, keys]; `bias` broadcasts to [batch, heads, queries, keys]; `distance_bias` is
 // [heads, 2 * radius + 1 + 16], by query column minus key column, with 16 entries of padding at the end.
 Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_mask,
                     OptionalTensor bias, OptionalTensor distance_bias, AttentionOptions options,
-                    TensorId output);
+                    TensorId output, std::optional<RelativePositions> positions = {});
 
 // tokens.cpp
 
 // Sets the call's token layout: the tokens of `mask`, and those in the `pinned` (first, count) columns.
-Step layout_step(TensorId mask, std::vector<std::pair<SizeId, SizeId>> pinned);
+// With `pins_sequences`, a sequence that masks any of those keeps all of its tokens.
+Step layout_step(TensorId mask, std::vector<std::pair<SizeId, SizeId>> pinned, bool pins_sequences);
 // From [batch or 1, length or 1, ...] to [1, tokens, ...].
 Step pack_step(TensorId input, TensorId output);
 // From [1, tokens, ...] to the columns from `first` of [batch, columns, ...], with zeros for skipped tokens.

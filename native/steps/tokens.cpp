@@ -15,7 +15,7 @@ void require_pair(const Tensor& packed, const Tensor& dense, const TokenLayout& 
 
 }  // namespace
 
-Step layout_step(TensorId mask_id, std::vector<std::pair<SizeId, SizeId>> pinned) {
+Step layout_step(TensorId mask_id, std::vector<std::pair<SizeId, SizeId>> pinned, bool pins_sequences) {
   return {[=](Call& call) {
     const Tensor mask = call.tensor(mask_id);
     require(mask.rank == 2 && mask.width() < INT32_MAX / 2, "the mask is not [batch, length]");
@@ -28,8 +28,11 @@ Step layout_step(TensorId mask_id, std::vector<std::pair<SizeId, SizeId>> pinned
       });
     };
     for (int64_t sequence = 0; sequence < mask.shape[0]; ++sequence) {
+      bool is_whole = false;
+      for (int32_t column = 0; pins_sequences && column < layout.length; ++column)
+        is_whole |= !real[column] && is_pinned(column);
       for (int32_t column = 0; column < layout.length; ++column) {
-        if (*real++ || is_pinned(column)) layout.columns.push_back(column);
+        if (*real++ || is_whole || is_pinned(column)) layout.columns.push_back(column);
       }
       layout.offsets.push_back(layout.columns.size());
     }

@@ -133,6 +133,43 @@ void attention(Trial& t) {
                        t.result({batch, queries, heads * value_depth})));
 }
 
+// Several runs of keys, weights from flat to peaked, and the options that `attention` does not draw.
+void long_attention(Trial& t) {
+  const int64_t keys = t.one_in(6) ? t.between(250, 530) : t.between(1, 90), heads = t.between(1, 2);
+  const int64_t queries = t.between(1, std::min<int64_t>(keys, 90));
+  const int64_t depth = t.one_in(8) ? 70 : t.between(1, 20),
+                value_depth = t.one_in(8) ? 70 : t.between(1, 20);
+  const auto operand = [&](int64_t length, int64_t width) {
+    std::vector<float> values = t.numbers(length * width, 3);
+    // Codes that are all at their limits come nearest to overflowing.
+    if (t.one_in(4))
+      std::transform(values.begin(), values.end(), values.begin(),
+                     [](float x) { return x < 0 ? -2.0f : 2.0f; });
+    return HeadInput{t.given(DType::float32, {1, length, width}, values), 0, width, false};
+  };
+  const HeadInput query = operand(queries, heads * depth), key = operand(keys, heads * depth),
+                  value = operand(keys, heads * value_depth);
+  std::vector<uint8_t> real(keys);
+  for (uint8_t& flag : real) flag = !t.one_in(9);
+  AttentionOptions options{heads, heads, t.among({0.01f, 0.1f, 0.3f, 1.0f}), {}, {}, 0, !t.one_in(4)};
+  options.query_start = t.between(0, keys - queries);
+  options.coarse = t.one_in(2);
+  options.soft_cap = t.among({0.0f, 0.0f, 0.0f, 7.0f});
+  options.masks_queries = t.one_in(4);
+  if (t.one_in(4)) options.reach_ahead = t.between(0, 40);
+  if (t.one_in(4)) options.reach_back = t.between(0, 300);
+  std::optional<RelativePositions> positions;
+  if (t.one_in(4)) {
+    std::vector<int64_t> rows(2 * (2 * keys + 1));
+    for (int64_t& row : rows) row = t.between(0, 10);
+    positions = RelativePositions{t.floats({11, heads * depth}), t.floats({11, heads * depth}),
+                                  t.given(DType::int64, {2, 2 * keys + 1}, rows)};
+  }
+  const TensorId mask = t.given(DType::boolean, {1, keys}, real);
+  t.add(attention_step(query, key, value, mask, {}, {}, options, t.result({1, queries, heads * value_depth}),
+                       positions));
+}
+
 Filters any_filters(Trial& t, bool quantized, int64_t channels, int64_t groups, int64_t taps) {
   Filters filters{{}, {}, t.numbers(channels, 5e-4f, 1e-3f), t.numbers(channels, 1)};
   const Trial::Shape shape = {taps, round_up(channels, kDepthwiseStep)};
@@ -305,6 +342,7 @@ const Family kFamilies[] = {
     {"heads and gates", heads_and_gates, 0x7AA6A6DA5C8FBFB7},
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
+    {"long attention", long_attention, 0x51591681517541CD},
     {"convolutions", convolutions, 0x48D30EC68E587208},
     {"image kernels", image_kernels, 0x66817FC00FAE6415},
     {"recurrence", recurrence, 0x454D030D3E358D12},

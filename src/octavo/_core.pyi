@@ -92,6 +92,9 @@ class AttentionOptions:
         reach_ahead: int | None,
         query_start: int,
         quantized: bool,
+        coarse: bool,
+        soft_cap: float,
+        masks_queries: bool,
     ) -> None: ...
 
 # Each `*_step` and the structs that it takes. Lowering calls them only through its assembler, which passes ids.

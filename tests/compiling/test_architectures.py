@@ -7,6 +7,7 @@ import torch
 from checks import assert_close, decibels, kinds, padded_tokens, plan_of, run_torch
 
 import octavo
+from octavo.graph.interpreter import interpret
 
 OFFSET_POSITIONS = {"max_position_embeddings": tiny.POSITIONS + 2, "pad_token_id": 1}
 PACKED = {
@@ -23,20 +24,19 @@ PACKED = {
         "global_attn_every_n_layers": 2,
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
     },
+    "DebertaV2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16},
 }
-OTHERS = {"DebertaV2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16}}
 
 
-@pytest.mark.parametrize("name", PACKED | OTHERS)
+@pytest.mark.parametrize("name", PACKED)
 def test_float_matches_pytorch_at_any_batch_length_and_mask(name):
-    source = tiny.model(family=name.split("-")[0], **(PACKED | OTHERS)[name])
+    source = tiny.model(family=name.split("-")[0], **PACKED[name])
     model = octavo.compile(source, recipe="float")
-    if name in PACKED:
-        assert plan_of(model).packing.skips_padding and plan_of(model).batch is not None
-        assert all(step.native for step in plan_of(model).steps)
-        assert not {"softmax", "matmul", "transpose", "log"} & set(kinds(model))
-        assert not any(node.optional("bias") for node in model.graph.nodes_of("attention"))
-        assert model.max_length == (None if name == "ModernBert" else tiny.POSITIONS)
+    assert plan_of(model).packing.skips_padding and plan_of(model).batch is not None
+    assert all(step.native for step in plan_of(model).steps)
+    assert not {"softmax", "matmul", "transpose", "log"} & set(kinds(model))
+    assert not any(node.optional("bias") for node in model.graph.nodes_of("attention"))
+    assert model.max_length == (None if name == "ModernBert" else tiny.POSITIONS)
 
     scattered = padded_tokens([20, 20, 20])
     scattered["attention_mask"][0, :7] = scattered["attention_mask"][1, 3::4] = 0
@@ -49,6 +49,7 @@ def test_float_matches_pytorch_at_any_batch_length_and_mask(name):
 
 ONE_LAYER = {"num_hidden_layers": 1, "use_cache": False, **dict.fromkeys(("bos_token_id", "eos_token_id"), 0)}
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
+SHARP_CAP = {"attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 4}
 # Each one's settings, and the key heads and window that its attention must have.
 DECODERS = {
     "GPT2": ({}, 3, None),
@@ -57,6 +58,7 @@ DECODERS = {
     "Qwen3": ({"num_key_value_heads": 1, "head_dim": 8}, 1, None),
     "OPT": ({"ffn_dim": 80, "word_embed_proj_dim": 48}, 3, None),
     "Bloom": ({}, 3, None),
+    "Gemma2-eager": (GROUPED | SHARP_CAP | {"head_dim": 8, "sliding_window": 5, "attn_implementation": "eager"}, 2, 4),
 }
 
 
@@ -95,6 +97,18 @@ def test_relative_positions_become_a_table_that_serves_long_inputs():
     assert node.optional("distance_bias") and not node.optional("bias") and plan_of(model).packing.skips_padding
     real = inputs["attention_mask"] == 1
     assert_close(model.run(inputs)["last_hidden_state"][real], run_torch(source, inputs).last_hidden_state[real])
+
+
+def test_a_classifier_that_masks_its_queries_skips_padding_and_is_right_where_its_first_token_is_padding(tmp_path):
+    settings = PACKED["DebertaV2"] | {"share_att_key": True, "norm_rel_ebd": "layer_norm", "num_labels": 3}
+    source = tiny.model("ForSequenceClassification", "DebertaV2", pooler_hidden_size=48, **settings)
+    model, inputs = octavo.compile(source, recipe="float"), padded_tokens([40, 21, 40, 3])
+    inputs["attention_mask"][2, :7] = inputs["attention_mask"][3] = 0
+    expected = run_torch(source, inputs).logits
+    model.save(tmp_path / "model.octavo")
+    assert plan_of(model).packing.skips_padding
+    assert_close(octavo.load(tmp_path / "model.octavo").run(inputs)["logits"], expected)
+    assert_close(interpret(model.graph, inputs)["logits"], expected)
 
 
 # By query and key: which pairs are visible, and the fields that say so. None keeps the mask as a bias.

@@ -91,9 +91,12 @@ class Generator:
         mask = self.mask if self.b.shape(x)[:2] == (BATCH, TOKENS) else None
         distances = self.weights(heads, 161) if some() < 0.3 else None
         window = self.chance.choice((None, None, 0, 5))
-        return attention(
-            self.b, *operands, heads, mask, None, distances, key_heads=key_heads, causal=some() < 0.3, window=window
-        )
+        options = {"key_heads": key_heads, "causal": some() < 0.3, "window": window}
+        options |= {"soft_cap": self.chance.choice((0.0, 0.0, 2.0)), "masks_queries": bool(mask) and some() < 0.2}
+        if heads == key_heads and some() < 0.4:
+            tables = (self.b.constants[self.weights(7, heads * depth)] for _ in range(2))
+            options["positions"] = (*tables, np.arange(2 * 161).reshape(2, -1) // 3 % 7)
+        return attention(self.b, *operands, heads, mask, None, distances, **options)
 
     def window(self, x):
         kernel, stride, dilation = (

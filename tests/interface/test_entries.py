@@ -102,7 +102,7 @@ def test_version_1_migrates_with_nothing_lost(path, tmp_path):
     ((name, entry),) = new["model"].pop("entries").items()
     graph = entry.pop("graph")
     assert name == "main" and graph.pop("constants") == {name: name for name in old["model"]["constants"]}
-    for node in graph["nodes"]:
+    for node in (*graph["nodes"], *old["model"]["nodes"]):
         if attrs := {**ir.OPS[node["op"]].defaults, **node.get("attrs", {})}:
             node["attrs"] = attrs
     assert {**new["model"], **entry, **graph} == old["model"]

@@ -3,8 +3,10 @@ import pytest
 import torch
 from checks import assert_close, assert_same_bits, decibels
 from graphs import attention, meaning, native, noise, with_inputs
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from octavo import OctavoError
 
 CASES = st.fixed_dictionaries(
     {
@@ -102,3 +104,81 @@ def test_nan_shows_at_a_real_token_and_not_at_a_masked_key(isa, int8, operand):
     found = native(builder, attention(builder, "q", "k", "v", 1, "mask", int8=int8), inputs, isa)
     assert np.isnan(found[0, 3]).any()
     assert np.isfinite(found[1, [0, 1, 2, 4]]).all()
+
+
+LONG_CASES = st.fixed_dictionaries(
+    {
+        "tokens": st.integers(1, 90) | st.integers(250, 300),
+        "depth": st.integers(1, 36),
+        "scale": st.sampled_from([0.02, 0.25, 0.5]),
+        "soft_cap": st.sampled_from([0.0, 3.0]),
+        "tables": st.tuples(st.booleans(), st.booleans()),
+        "masked_below": st.sampled_from([-9, -1, 1]),
+        "window": st.none() | st.integers(0, 100),
+    }
+)
+
+
+def build_long(case, **options):
+    """Self-attention whose queries are packed too, so that the mask leaves gaps between their columns."""
+    tokens, width = case["tokens"], 2 * case["depth"]
+    inputs = {name: noise(name, 1, tokens, width) + shift for name, shift in zip("qkv", (0, 2, 1), strict=True)}
+    inputs["mask"] = noise("mask", 1, tokens) > case["masked_below"]
+    inputs["mask"][:, tokens // 2] = True
+    tables = [noise(side, 13, width) * is_there for side, is_there in enumerate(case["tables"])]
+    rows = np.abs(noise("rows", 2, 601) * 100).astype(np.int64) % 13
+    given = [table if is_there else None for table, is_there in zip(tables, case["tables"], strict=True)]
+    options |= {name: case[name] for name in ("scale", "soft_cap", "window")}
+    builder = with_inputs(**inputs)
+    mixed = attention(builder, "q", "k", "v", 2, "mask", positions=(*given, rows) * any(case["tables"]), **options)
+    result = builder.apply("where", builder.reshape("mask", (1, tokens, 1)), mixed, 0.0)
+    return builder, result, inputs, (*tables, rows)
+
+
+@settings(max_examples=25)
+@given(LONG_CASES)
+def test_caps_and_positions_match_their_formula_at_any_length(isa, case):
+    builder, result, inputs, (position_keys, position_queries, rows) = build_long(case)
+    query, key, value, position_keys, position_queries = (
+        torch.from_numpy(x).view(-1, 2, case["depth"]).transpose(0, 1)
+        for x in (inputs["q"], inputs["k"], inputs["v"], position_keys, position_queries)
+    )
+    behind = np.arange(case["tokens"])[:, None] - np.arange(case["tokens"])
+    key_rows, query_rows = torch.from_numpy(rows[:, None, 300 + behind]).expand(2, 2, -1, -1)
+    scores, cap = query @ key.mT * case["scale"], case["soft_cap"]
+    terms = (query @ position_keys.mT).gather(2, key_rows) + (position_queries @ key.mT).gather(1, query_rows)
+    scores = (torch.tanh(scores / cap) * cap if cap else scores) + terms * case["scale"]
+    visible = inputs["mask"] & (np.abs(behind) <= (300 if case["window"] is None else case["window"]))
+    mixed = scores.masked_fill(torch.from_numpy(~visible), -1e30).softmax(-1) @ value
+    expected = mixed.transpose(0, 1).flatten(1).numpy() * inputs["mask"][..., None]
+    assert_close(native(builder, result, inputs, isa), expected, 1e-5)
+    assert_close(meaning(builder, result, inputs), expected, 1e-5)
+
+
+@settings(max_examples=25)
+@given(LONG_CASES, st.booleans())
+def test_long_int8_attention_is_near_numpy_and_equals_the_portable_kernel(isa, case, coarse):
+    builder, result, inputs, _ = build_long(case, int8=True, coarse=coarse)
+    found = native(builder, result, inputs, isa)
+    assert decibels(found, meaning(builder, result, inputs)) > (28 if coarse else 45)
+    assert_same_bits(found, native(builder, result, inputs, "portable", threads=1))
+
+
+@pytest.mark.parametrize("depth", [16, 64])
+def test_coarse_scores_do_not_overflow_where_queries_equal_keys_at_their_limits(isa, depth):
+    """Each query picks out its own key, by the largest sums that the codes allow."""
+    signs = np.sign(noise("signs", 1, 12, depth) + 0.001)
+    tokens = np.concatenate([signs, -signs], axis=1) * np.float32([1, 1, 1, -1] * (depth // 4))
+    inputs = {"x": tokens.astype(np.float32), "v": noise("v", 1, 24, 4)}
+    builder = with_inputs(**inputs)
+    result = attention(builder, "x", "x", "v", 1, int8=True, coarse=True, scale=4.0)
+    assert decibels(native(builder, result, inputs, isa), inputs["v"]) > 35
+
+
+@pytest.mark.parametrize("row", [-1, 3])
+def test_a_position_outside_its_table_is_refused(row):
+    inputs = {"x": noise("x", 1, 4, 8)}
+    builder = with_inputs(**inputs)
+    result = attention(builder, "x", "x", "x", 1, positions=(noise("table", 3, 8), None, np.full((2, 7), row)))
+    with pytest.raises(OctavoError, match="outside its table"):
+        native(builder, result, inputs, None)

@@ -1,3 +1,5 @@
+from functools import partial, reduce
+
 import pytest
 from graphs import attention
 from rewriting import BATCH, TOKENS, applied, graph_of, kinds, linear, numbers, reason
@@ -57,6 +59,74 @@ def test_a_function_of_distance_is_a_table():
 )
 def test_a_bias_says_why_it_stays(bias, why):
     assert reason(read_masks, with_bias(bias)).startswith(f"Attention adds a whole bias, because {why}")
+
+
+def pairs(join, fill):
+    def bias(b, _, mask):
+        sides = (b.convert(b.reshape(mask, shape), "int64") for shape in ((BATCH, 1, TOKENS, 1), (BATCH, 1, 1, TOKENS)))
+        return b.apply("where", b.convert(b.apply(join, *sides), "bool"), 0.0, fill)
+
+    return bias
+
+
+def causal_pairs(b, behind, mask):
+    causal = b.apply("where", b.apply("less_equal", 0, behind), 0.0, -1e38)
+    return b.apply("add", pairs("mul", -1e38)(b, behind, mask), causal)
+
+
+@pytest.mark.parametrize("join", ["mul", "minimum"])
+def test_a_mask_of_queries_and_keys_alike_is_a_key_mask(join):
+    node = read(pairs(join, -3e38))
+    assert node.operand("key_mask") == "mask" and node.attrs["masks_queries"]
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        pairs("mul", -1e4),  # which leaves a masked query its own scores
+        pairs("maximum", -3e38),
+        causal_pairs,
+    ],
+)
+def test_other_masks_of_pairs_stay(bias):
+    assert "a mask in it is not one of" in reason(read_masks, with_bias(bias))
+
+
+def with_positions(sides, bucket=lambda b, behind: behind):
+    """Attention whose bias gathers from `(tokens, is transposed)` times a table, for each of the sides."""
+
+    def build(b, query, key):
+        places = b.reshape(b.range(TOKENS), (TOKENS, 1))
+        index = b.apply("minimum", b.apply("maximum", bucket(b, b.apply("sub", places, b.range(TOKENS))), -3), 2)
+        terms = []
+        for name, is_turned in sides:
+            heads = b.swap_axes(b.reshape({"query": query, "key": key}[name], (BATCH, TOKENS, 2, 4)), 1, 2)
+            table = b.broadcast(numbers(b, 2, 4, 6, seed=name), (BATCH, 2, 4, 6))
+            term = b.emit("gather", b.emit("matmul", heads, table), places, index, axis=2)
+            terms.append(b.swap_axes(term, 2, 3) if is_turned else term)
+        return attention(b, query, key, key, 2, bias=b.apply("div", reduce(partial(b.apply, "add"), terms), 3))
+
+    return graph_of(build, query=(BATCH, TOKENS, 8), key=(BATCH, TOKENS, 8))
+
+
+@pytest.mark.parametrize("sides", [[("query", False)], [("key", True)], [("key", True), ("query", False)]])
+def test_products_that_are_gathered_by_distance_are_position_tables(sides):
+    (node,) = applied(read_masks, with_positions(sides)).nodes
+    tables = {"query": node.optional("position_keys"), "key": node.optional("position_queries")}
+    assert {name for name, table in tables.items() if table} == {name for name, _ in sides}
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        with_positions([("key", False)]),
+        with_positions([("query", True)]),
+        with_positions([("query", False)] * 2),
+        with_positions([("query", False)], lambda b, behind: b.apply("add", behind, b.range(TOKENS))),
+    ],
+)
+def test_other_gathers_stay(graph):
+    assert "a term in it is neither" in reason(read_masks, graph)
 
 
 def by_head(b, x, heads, seed):

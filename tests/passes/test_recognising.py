@@ -67,6 +67,16 @@ def test_attention_takes_its_scale_its_bias_and_its_fill():
     assert node.attrs["scale"] == 0.75 and node.bias
 
 
+@pytest.mark.parametrize("factor", [3, -3])
+def test_a_tanh_between_scales_is_a_soft_cap(factor):
+    def build(b, q, k, v, bias):
+        return attend(b, q, k, v, lambda b, x: b.apply("add", b.apply("mul", factor, b.apply("tanh", x)), bias))
+
+    graph = graph_of(build, q=HEADS, k=HEADS, v=HEADS, bias=(TOKENS, TOKENS))
+    (node,) = applied(recognise_attention, graph).nodes_of("attention")
+    assert (node.attrs["soft_cap"], node.attrs["scale"]) == (3, factor / 2)
+
+
 def test_heads_that_were_merged_into_the_batch_are_parted():
     def build(b, *operands):
         return attend(b, *(b.reshape(x, (BATCH * 3, TOKENS, 4)) for x in operands))
@@ -78,7 +88,12 @@ def test_heads_that_were_merged_into_the_batch_are_parted():
 @pytest.mark.parametrize(
     ("change", "keys", "why"),
     [
-        ({"scores": lambda b, x: b.apply("mul", b.apply("tanh", x), 30)}, HEADS, "its scores go through tanh"),
+        ({"scores": lambda b, x: b.apply("mul", b.apply("erf", x), 30)}, HEADS, "its scores go through erf"),
+        (
+            {"scores": lambda b, x: b.apply("tanh", b.apply("add", x, 1))},
+            HEADS,
+            "its scores go through tanh after a bias",
+        ),
         ({"probabilities": lambda b, x: b.apply("mul", x, 0.9)}, HEADS, "its probabilities go through mul"),
         ({}, (BATCH, 1, TOKENS, 4), "its queries, keys and values are not all"),
     ],

@@ -83,7 +83,13 @@ def test_a_named_recipe_is_wholly_native_and_has_the_same_bits_everywhere(exact,
     assert_same_bits(alone["last_hidden_state"][0], batched)
 
 
-@pytest.mark.parametrize("options", [{"causal": True}, {"window": 2, "query_start": 1}, {"key_heads": 2}])
+POSITIONS = noise("keys", 5, 24), noise("queries", 5, 24), np.arange(42).reshape(2, 21) % 5
+LATER_OPTIONS = {"soft_cap": 1.5, "positions": POSITIONS, "query_start": 1, "masks_queries": True}
+
+
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"window": 2, "query_start": 1}, {"key_heads": 2}, LATER_OPTIONS]
+)
 @pytest.mark.parametrize("format", [None, "BFP[6|8]{4}(SN)", "int8:tensor"])
 def test_attention_spelled_out_means_what_the_operator_does(options, format):
     width = 6 * options.get("key_heads", 4)
@@ -97,5 +103,6 @@ def test_attention_spelled_out_means_what_the_operator_does(options, format):
     )
     expected = meaning(builder, result, inputs)
     found = to_graph_module(to_fx_table(builder.graph({"output": result})))(*map(torch.tensor, inputs.values()))
-    assert decibels(found.numpy(), expected) > (45 if format else 120) and not expected[2].any()
+    assert decibels(found.numpy(), expected) > (45 if format else 120)
+    assert expected[2].any() == ("masks_queries" in options)
     assert_close(native(builder, result, inputs, None), expected, 1e-5)

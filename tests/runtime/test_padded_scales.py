@@ -10,7 +10,12 @@ from checks import assert_close, assert_same_bits, decibels, padded_tokens, run_
 from torch import nn
 
 import octavo
+from octavo.compiler import passes
+from octavo.compiler.passes.masks import read_masks
+from octavo.compiler.pipeline import Source
 from octavo.graph.ops.attention import INT8_CASTS
+from octavo.interop.imported import SourceOptions
+from octavo.interop.sources import import_source
 from octavo.runtime import Engine, lowering
 
 LOWEST = torch.finfo(torch.float32).min
@@ -47,17 +52,27 @@ def with_int8_attention(graph):
 def deberta():
     settings = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 16}
     source = tiny.model(family="DebertaV2", num_hidden_layers=1, conv_kernel_size=3, **settings)
-    return source, octavo.compile(source, padded_tokens([7, 5]), calibration=[BATCH]).graph
+    imported = import_source(source, padded_tokens([7, 5]), SourceOptions())
+
+    def compiled(reads_bias):
+        """The first releases left its mask and its positions in the bias."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(passes, "PASSES", [step for step in passes.PASSES if reads_bias or step is not read_masks])
+            opened = Source.of(imported)
+        return opened.quantized(octavo.Recipe("int8"), opened.samples([BATCH]), None).graph
+
+    return compiled
 
 
 def test_deberta_keeps_its_bits_under_padding(deberta):
-    _, graph = deberta
+    graph = deberta(True)
     assert [bool(node.casts) for node in graph.nodes_of("conv")] == [True]  # its input is zero at padding
     assert_padding_moves_no_bit(graph)
+    assert_padding_moves_no_bit(with_int8_attention(graph))
 
 
 def test_a_deberta_file_with_int8_attention_is_mended_and_keeps_its_unpadded_bits(deberta, monkeypatch):
-    graph = with_int8_attention(deberta[1])
+    graph = with_int8_attention(deberta(False))
     assert_padding_moves_no_bit(graph)
     assert_unpadded_bits_are_the_kernels(graph, monkeypatch)
 
@@ -106,7 +121,7 @@ class Convolved(nn.Module):
 
 
 LAYERS = {
-    "pairs": lambda: MaskedPairs(lambda query, key: query * key > 0, LOWEST),
+    "pairs": lambda: MaskedPairs(lambda query, key: query * key > 0, -1e20),
     "pairs, mildly": lambda: MaskedPairs(lambda query, key: query * key > 0, -1e4),
     "padding sees padding": lambda: MaskedPairs(lambda query, key: query == key, LOWEST),
     "pointwise convolution": lambda: Convolved(1),

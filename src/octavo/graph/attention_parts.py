@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Cast, Graph, Node
-from octavo.graph.ops.attention import HIDDEN, QUERY_KEY_VALUE
+from octavo.graph.ops.attention import HIDDEN, POSITION_TABLES, QUERY_KEY_VALUE
 
 _LEAN_MASK = -1e30  # finite, and still so when several are added
 
@@ -71,13 +72,56 @@ class _Speller:
         """[queries, keys]: how many columns each key is before each query."""
         return self.builder.apply("sub", self.query_columns(), self.builder.range(self.keys))
 
+    def by_distance(self, table: str) -> str:
+        """[rows, queries, keys], from [rows, 2 * radius + 1]."""
+        b, span = self.builder, self.builder.shape(table)[1]
+        assert isinstance(span, int)
+        return b.emit("gather", table, b.apply("add", self.behind(), span // 2), axis=1)
+
+    def product(self, left: str, right: str, **slots: str) -> str:
+        """Each vector of the one times each of the other."""
+        return self.builder.emit("matmul", left, self.builder.swap_axes(right, 2, 3), casts=self.casts(**slots))
+
+    def position_terms(self, queries: str, keys: str, mean_key: str | None) -> Iterator[str]:
+        b = self.builder
+        for side, name in enumerate(POSITION_TABLES):
+            if not (stored := self.node.optional(name)):
+                continue
+            table = self.by_head(b.with_rank(stored, 3), self.node.attrs["heads"])
+            rows = self.by_distance(b.slice(self.node.operand("position_rows"), 0, side, 1))
+            if name == "position_keys":
+                terms = self.product(queries, table, input="query", multiplier="key")
+                tokens = b.reshape(b.range(self.queries), (self.queries, 1))
+            else:
+                terms = self.product(keys, table, input="key", multiplier="query")
+                terms = b.apply("add", terms, self.product(mean_key, table)) if mean_key else terms
+                tokens = b.range(self.keys)
+            yield b.emit("gather", terms, tokens, b.reshape(rows, (self.queries, self.keys)), axis=2)
+
+    def scores(self, keys: str, mean_key: str | None) -> str:
+        b, scale, cap = self.builder, self.node.attrs["scale"], self.node.attrs["soft_cap"]
+        queries = self.by_head(self.query, self.node.attrs["heads"])
+        product = self.product(queries, keys, input="query", multiplier="key", output="product")
+        if cap:
+            product = b.apply("add", product, self.product(queries, mean_key)) if mean_key else product
+            scores = b.apply("mul", b.apply("tanh", b.apply("mul", product, scale / cap)), cap)
+        else:
+            scores = b.apply("mul", product, scale)
+        for term in self.position_terms(queries, keys, mean_key):
+            scores = b.apply("add", scores, b.apply("mul", term, scale))
+        return scores
+
+    def with_masked_queries(self, mixed: str) -> str:
+        b, attrs = self.builder, self.node.attrs
+        real = b.slice(self.node.operand("key_mask"), 1, attrs["query_start"], self.queries)
+        total = b.reduce("sum", self.by_head(self.value, attrs["key_heads"]), 2)
+        mean = b.apply("div", total, b.convert(b.size_value(self.keys), "float32"))
+        return b.apply("where", b.reshape(real, (self.batch, 1, self.queries, 1)), mixed, mean)
+
     def masked(self, scores: str) -> str:
         b, attrs = self.builder, self.node.attrs
         if self.distance_bias:
-            span = b.shape(self.distance_bias)[1]
-            assert isinstance(span, int)
-            places = b.apply("add", self.behind(), span // 2)
-            scores = b.apply("add", scores, b.emit("gather", self.distance_bias, places, axis=1))
+            scores = b.apply("add", scores, self.by_distance(self.distance_bias))
         if self.bias:
             scores = b.apply("add", scores, self.bias)
         seen = [b.reshape(self.key_mask, (self.batch, 1, 1, self.keys))] if self.key_mask else []
@@ -97,16 +141,15 @@ class _Speller:
 
     def result(self) -> str:
         b, attrs = self.builder, self.node.attrs
-        (keys, _), (values, mean) = self.about_mean(self.key, "key"), self.about_mean(self.value, "value")
-        first = self.casts(input="query", multiplier="key", output="product")
-        product = b.emit("matmul", self.by_head(self.query, attrs["heads"]), b.swap_axes(keys, 2, 3), casts=first)
-        scores = self.masked(b.apply("mul", product, attrs["scale"]))
+        (keys, mean_key), (values, mean) = self.about_mean(self.key, "key"), self.about_mean(self.value, "value")
+        scores = self.masked(self.scores(keys, mean_key))
         may_see_nothing = self.bias or (not self.lean and (self.key_mask or attrs["window"] is not None))
         blind = b.apply("equal", b.reduce("max", scores, 3), -math.inf) if may_see_nothing else None
         scores = b.apply("where", blind, 0.0, scores) if blind else scores
         weights = b.emit("softmax", scores, casts=self.casts(output="probabilities"))
         mixed = b.emit("matmul", weights, values, casts=self.casts(input="weights", multiplier="value"))
         mixed = b.apply("add", mixed, mean) if mean else mixed
-        mixed = b.swap_axes(b.apply("where", blind, 0.0, mixed) if blind else mixed, 1, 2)
+        mixed = b.apply("where", blind, 0.0, mixed) if blind else mixed
+        mixed = b.swap_axes(self.with_masked_queries(mixed) if attrs["masks_queries"] else mixed, 1, 2)
         _, _, heads, depth = b.shape(mixed)
         return self.cast(b.reshape(mixed, (self.batch, self.queries, heads * depth)), "output")

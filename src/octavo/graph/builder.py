@@ -198,6 +198,7 @@ class Builder:
         scale: float,
         causal: bool = False,
         casts: Mapping[str, Cast] | None = None,
+        soft_cap: float = 0.0,
     ) -> str:
         """Attention on PyTorch's layout, [..., heads, tokens, depth]. Passes cancel the transposes."""
 
@@ -222,6 +223,7 @@ class Builder:
             key_heads=self.shape(as_heads(key))[1],
             scale=float(scale),
             causal=causal,
+            soft_cap=float(soft_cap),
         )
         by_head = self.swap_axes(self.reshape(mixed, (batch, tokens, heads, depth)), 1, 2)
         return self.reshape(by_head, (*self.shape(query)[:-1], depth))

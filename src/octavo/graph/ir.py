@@ -124,6 +124,7 @@ class Op:
     function_traits: Mapping[str, Trait] = field(default_factory=dict)  # more, by the node's `function`
     # What an attribute means where a node or a file leaves it out. A new attribute needs one, and none may change.
     defaults: Mapping[str, object] = field(default_factory=dict)
+    later_operands: int = 0  # how many of the last were added later. They are optional, and may all be left out
     aten: str = ""  # the ATen operator and `torch` function that takes its operands and then its attributes, in order
     onnx: str = ""  # the ONNX operator with the same operands and attributes, then any attributes that are inputs there
     related: str = ""  # PyTorch's other names for it
@@ -160,9 +161,12 @@ class Node:
     origin: Origin = Origin()
 
     def __post_init__(self) -> None:
-        defaults = OPS[self.op].defaults if self.op in OPS else {}  # the verifier refuses an unknown operator
-        if not defaults.keys() <= self.attrs.keys():
-            object.__setattr__(self, "attrs", {**defaults, **self.attrs})
+        if (op := OPS.get(self.op)) is None:
+            return  # the verifier refuses it
+        if not op.defaults.keys() <= self.attrs.keys():
+            object.__setattr__(self, "attrs", {**op.defaults, **self.attrs})
+        if op.later_operands and len(self.inputs) + op.later_operands == len(op.operands):
+            object.__setattr__(self, "inputs", (*self.inputs, *[None] * op.later_operands))
 
     def has(self, traits: Trait) -> bool:
         """Whether its operator, or its elementwise function, has any of these traits."""

@@ -30,7 +30,7 @@ def _addends(graph: Graph, value: str) -> Iterator[str]:
 
 
 def masks_in_bias(graph: Graph, attention: Node) -> list[str]:
-    """The terms of an attention's bias that may hide padding in place of a key mask, as one of DeBERTa's does."""
+    """The terms of an attention's bias that may hide padding in place of a key mask, as in older files of DeBERTa."""
     if attention.bias is None or attention.optional("key_mask"):
         return []
     from_inputs = _computed_from(graph, graph.inputs)

@@ -125,10 +125,11 @@ def _parsed(size: Any) -> Any:
 
 
 def _written_node(node: ir.Node) -> schema.Node:
-    defaults = ir.op_of(node).defaults
+    defaults, earlier = ir.op_of(node).defaults, len(node.inputs) - ir.op_of(node).later_operands
     return _as(
         schema.Node,
         node,
+        inputs=node.inputs if any(node.inputs[earlier:]) else node.inputs[:earlier],
         attrs={name: _spelled(value) for name, value in node.attrs.items() if (name, value) not in defaults.items()},
         casts={slot: _as(schema.Cast, cast, format=str(cast.format)) for slot, cast in node.casts.items()},
         origin=None if node.origin == ir.Origin() else _as(schema.Origin, node.origin),

@@ -1,10 +1,10 @@
-"""Recognises `softmax(q @ k * scale + biases) @ v` as attention. `masks` then reads the biases."""
+"""Recognises `softmax(cap(q @ k * scale) + biases) @ v` as attention. `masks` then reads the biases."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from octavo.compiler.passes.heads import part_heads_from_batch
 from octavo.graph.builder import Builder, Declined, rewrite
@@ -12,17 +12,18 @@ from octavo.graph.ir import Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
 from octavo.graph.patterns import call, match, number_in, producer
 
-_DEEPEST = 8
+_DEEPEST = 12
 _LOWEST = -3e38  # about the least float32
 
 
 @dataclass
 class _Scores:
-    """What softmax takes, as `query @ transposed_key * scale + sum(biases)`."""
+    """What softmax takes, as `query @ transposed_key * scale`, under any soft cap, `+ sum(biases)`."""
 
     query: str
     transposed_key: str
     scale: float = 1.0
+    soft_cap: float = 0.0
     biases: list[str] = field(default_factory=list)
 
 
@@ -38,6 +39,13 @@ def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | Decl
         return _Scores(node.input, node.operand("multiplier"))
     if node.kind == "maximum" and (floor := number_in(builder, node.operands[1])) and floor <= _LOWEST:
         return _read_scores(builder, node.input, depth + 1)  # it only keeps a sum of masks finite
+    if node.kind == "tanh":
+        capped = _read_scores(builder, node.input, depth + 1)
+        if isinstance(capped, Declined):
+            return capped
+        if capped.biases or capped.soft_cap:
+            return Declined("its scores go through tanh after a bias, a mask or another tanh")
+        return replace(capped, soft_cap=1.0)
     refusals = []
     for inner, other in _ways_through(builder, node):
         scores, number = _read_scores(builder, inner, depth + 1), number_in(builder, other)
@@ -50,7 +58,8 @@ def _read_scores(builder: Builder, value: str, depth: int = 0) -> _Scores | Decl
             condition, *choices = node.operands
             scores.biases.append(builder.apply("where", condition, *(number_in(builder, c) or 0.0 for c in choices)))
         elif number:
-            scores.scale *= number if node.kind == "mul" else 1 / number
+            factor = number if node.kind == "mul" else 1 / number
+            scores.scale, scores.soft_cap = scores.scale * factor, scores.soft_cap and scores.soft_cap * abs(factor)
             scores.biases = [builder.apply(node.kind, bias, other) for bias in scores.biases]
         return scores
     return refusals[0] if refusals else Declined(f"its scores go through {node.kind}, which is no scale, bias or mask")
@@ -68,10 +77,10 @@ def _ways_through(builder: Builder, node: Node) -> Iterator[tuple[str, str]]:
             yield inner, other
 
 
-def _unscaled(builder: Builder, value: str) -> tuple[str, float]:
+def unscaled(builder: Builder, value: str) -> tuple[str, float]:
     """Queries or keys without a factor that was put on them, which would keep their three products apart."""
     if view := producer(builder, value, Trait.REARRANGES):
-        inner, factor = _unscaled(builder, view.input)
+        inner, factor = unscaled(builder, view.input)
         return (value, 1) if factor == 1 else (builder.emit_like(view.with_operands(input=inner)), factor)
     node = producer(builder, value, "mul", "div")
     number = number_in(builder, node.operands[1]) if node else None
@@ -95,7 +104,7 @@ def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] 
     if isinstance(scores := _read_scores(builder, found["scores"]), Declined):
         return scores
     (query, query_factor), (key, key_factor) = (
-        _unscaled(builder, name) for name in (scores.query, scores.transposed_key)
+        unscaled(builder, name) for name in (scores.query, scores.transposed_key)
     )
     query, key, value = (_cast_at_source(builder, name, with_casts) for name in (query, key, found["value"]))
     key, is_rounded = builder.swap_axes(key, -1, -2), producer(builder, with_casts(node.input), "identity")
@@ -106,7 +115,9 @@ def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] 
         return Declined("the number or the depth of its heads varies with the input")
     bias = functools.reduce(functools.partial(builder.apply, "add"), scores.biases) if scores.biases else None
     scale = scores.scale * query_factor * key_factor
-    return builder.attend(query, key, value, bias, scale, casts=INT8_CASTS if is_rounded else None)
+    return builder.attend(
+        query, key, value, bias, scale, casts=INT8_CASTS if is_rounded else None, soft_cap=scores.soft_cap
+    )
 
 
 def _cast_at_source(builder: Builder, value: str, with_casts: Callable[[str], str]) -> str:

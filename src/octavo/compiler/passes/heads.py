@@ -165,7 +165,7 @@ def _joined_axes(before: Shape, after: Shape) -> list[tuple[Sequence[int], Seque
 
 def _share_key_heads(builder: Builder, node: Node) -> str | None:
     """Keys and values whose heads are each repeated alike are grouped attention."""
-    if node.op != "attention":
+    if node.op != "attention" or node.optional("position_rows"):
         return None
     key, value = (_unrepeated(builder, node.operand(name), node.attrs["key_heads"]) for name in ("key", "value"))
     if key is None or value is None or key[1] != value[1]:

@@ -1,4 +1,4 @@
-"""Reads attention's additive bias by what it means, into a key mask, causality, a window and a distance table.
+"""Reads attention's additive bias by what it means, into a key mask, causality, a window and tables by distance.
 
 Those fields let the runtime skip padding and keep memory linear in length. Whatever is not understood stays
 in the bias, which is slower and still right.
@@ -14,9 +14,11 @@ import numpy as np
 
 from octavo.compiler.passes.distances import by_distance
 from octavo.compiler.passes.heads import keep_heads_by_token
+from octavo.compiler.passes.positions import PositionReader, PositionTerm, with_positions
 from octavo.compiler.passes.simplify import counted_axis, reshape_alike
 from octavo.graph.builder import Builder, Declined, rewrite
-from octavo.graph.ir import Array, Graph, Node
+from octavo.graph.interpreter import run_node
+from octavo.graph.ir import Array, Graph, Node, Trait
 from octavo.graph.meanings import as_function_of, chain_sources, only_moves_ones
 from octavo.graph.ops.attention import HIDDEN
 from octavo.graph.patterns import call, match, number_in, producer
@@ -24,6 +26,7 @@ from octavo.graph.sizes import Size
 
 # The lengths that are covered where a model sets no limit: by a stored table, and by the search for a mask's edges.
 _LONGEST_TABLE, _LONGEST_MASK = 1 << 14, 1 << 20
+_SWAMPING = -1e30  # a fill that leaves no trace of the score that it is added to
 
 
 def read_masks(graph: Graph) -> Graph:
@@ -101,6 +104,24 @@ def _true_where(builder: Builder, flag: str, table: Array) -> str:
     return flag if table[1] else builder.apply("not", flag)
 
 
+def _mask_of_both(builder: Builder, visible: str) -> str | None:
+    """The [batch, tokens] mask that a query and a key must both be in to be `visible`, if that is all it takes."""
+    batch, _, _, tokens = builder.shape(visible)
+    for source in (visible, *chain_sources(builder, visible)):
+        node, function = producer(builder, source, Trait.POINTWISE), as_function_of(builder, visible, source)
+        if node is None or node.casts or function is None or len(node.operands) != 2:
+            continue
+        shapes = {builder.shape(builder.with_rank(name, 4)) for name in node.operands}
+        first, second = (_truth_table(builder, name) for name in node.operands)
+        if shapes != {(batch, 1, 1, tokens), (batch, 1, tokens, 1)} or first is None or second is None:
+            continue
+        flag, other = (_plainest(builder, builder.reshape(found[0], (batch, tokens))) for found in (first, second))
+        pairs = function(run_node(node, [first[1][:, None], second[1]], {}, {}))
+        if flag == other and pairs.sum() == pairs.trace() == 1:
+            return _true_where(builder, flag, pairs.diagonal())
+    return None
+
+
 class _Reader:
     """Moves each term of an attention node's bias that it understands into the node's other operands and attributes."""
 
@@ -111,14 +132,50 @@ class _Reader:
         self.keys = builder.shape(node.operand("key"))[1]
         self.unread: list[tuple[str, str]] = []  # terms, each with the reason
         self.bands: dict[str, tuple[float, float]] = {}  # by term: the least and most that a visible key is behind
+        self.positions: list[PositionTerm] = []
+        pair_masks = {term: self._pair_mask(term) for term in _terms(builder, node.operand("bias"))}
         for term in _terms(builder, node.operand("bias")):
-            self._read_term(term)
+            if pair_masks[term] is None:
+                self._read_term(term)
+        for term, mask in pair_masks.items():
+            if mask is not None and not self._read_pair_mask(mask, sum(map(bool, pair_masks.values()))):
+                self._read_term(term)
         self._read_bands()
 
     def attention(self) -> str:
         terms = [term for term, _ in self.unread]
         bias = functools.reduce(functools.partial(self.builder.apply, "add"), terms) if terms else None
-        return self.builder.emit_like(self.node.with_operands(bias=bias), **self.attrs)
+        node = with_positions(self.builder, self.node, self.positions) if self.positions else self.node
+        return self.builder.emit_like(node.with_operands(bias=bias), **self.attrs)
+
+    def _pair_mask(self, term: str) -> str | None:
+        """The mask of a term that swamps each score whose query or key is outside it."""
+        builder, found = self.builder, _truth_table(self.builder, term)
+        if found is None or found[1].max() != 0 or not -math.inf < found[1].min() <= _SWAMPING:
+            return None
+        mask = _mask_of_both(builder, builder.with_rank(_true_where(builder, found[0], found[1] == 0), 4))
+        return mask if mask and builder.shape(mask) == (self.batch, self.queries) == (self.batch, self.keys) else None
+
+    def _read_pair_mask(self, mask: str, count: int) -> bool:
+        """A masked query weighs all keys alike only if nothing else hides any."""
+        table = self.node.optional("distance_bias")
+        others = [count > 1, self.unread, self.bands, self.node.optional("key_mask"), self.attrs["causal"]]
+        if any(others) or self.attrs["window"] is not None or (table and self.builder.constants[table].min() <= HIDDEN):
+            return False
+        self.node, self.attrs["masks_queries"] = self.node.with_operands(key_mask=mask), True
+        return True
+
+    def _read_positions(self, term: str) -> bool:
+        found = PositionReader(self.builder, self.node, self._by_distance).terms(term) or []
+        terms = self.positions + found
+        if (
+            not found
+            or len({term.operand for term in terms}) < len(terms)
+            or len({len(term.rows) for term in terms}) > 1
+        ):
+            return False
+        self.positions = terms
+        return True
 
     def _read_term(self, term: str) -> None:
         builder = self.builder
@@ -132,8 +189,8 @@ class _Reader:
                 mask = builder.apply("where", condition, 0.0, float(biases.min()))
                 if not self._read_condition(condition, mask):
                     self.unread.append((mask, "a mask in it is not one of padding, causality or a window"))
-        elif not self._read_distances(term):
-            self.unread.append((term, "a term in it is neither a mask nor its one table of distances between tokens"))
+        elif not (self._read_positions(term) or self._read_distances(term)):
+            self.unread.append((term, "a term in it is neither a mask nor one of its tables by distance"))
 
     def _read_condition(self, condition: str, term: str) -> bool:
         builder = self.builder

@@ -8,7 +8,7 @@ from octavo import _core
 from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.ir import Node
-from octavo.graph.ops.attention import QUERY_KEY_VALUE
+from octavo.graph.ops.attention import POSITION_TABLES, QUERY_KEY_VALUE
 from octavo.runtime.lowering.assembler import Deferred
 from octavo.runtime.lowering.context import Context, emitter
 
@@ -41,9 +41,14 @@ def attention(context: Context, node: Node) -> None:
         reach_ahead=0 if attrs["causal"] else window,
         query_start=attrs["query_start"],
         quantized=bool(node.casts),
+        coarse=attrs["coarse"],
+        soft_cap=attrs["soft_cap"],
+        masks_queries=attrs["masks_queries"],
     )
+    tables, rows = [node.optional(name) for name in POSITION_TABLES], node.optional("position_rows")
+    positions = rows and Deferred(_core.RelativePositions, *map(context.optional, (*tables, rows)))
     types = context.graph.types
-    depths = types[query].shape[-1] + types[node.name].shape[-1]
+    depths = types[query].shape[-1] * (1 + sum(map(bool, tables))) + types[node.name].shape[-1]
     context.step(
         node,
         _core.attention_step,
@@ -55,6 +60,7 @@ def attention(context: Context, node: Node) -> None:
         distances,
         options,
         context.result(node),
+        positions,
         kind=f"{'int8' if node.casts else 'float'} attention, {attrs['heads']} heads",
         multiply_adds=sizes.product(context.shape(node.name)[:2]) * types[key].shape[1] * depths,
     )

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from octavo.graph.builder import Builder, Missed, rewrite
-from octavo.graph.ir import Following, Graph, Node
+from octavo.graph.ir import Following, Graph, Node, op_of
 from octavo.graph.ops.record import following, resized
 
 
@@ -31,7 +31,8 @@ def _token_axes(graph: Graph, node: Node) -> Following:
     if graph.types[node.name].rank < 3:
         return None
     if node.op == "attention" and following(node, graph.types, 0) is not None:
-        return [1, None, None, None, 2 if node.bias and graph.types[node.bias].shape[2] != 1 else None, None]
+        axes = {"query": 1, "bias": 2 if node.bias and graph.types[node.bias].shape[2] != 1 else None}
+        return [axes.get(operand) for operand in op_of(node).places]
     return following(node, graph.types, 1)
 
 

@@ -6,7 +6,8 @@ that mask, and nothing needs its result at padding. These readers need none:
 
 - a packed node, or attention that reads the value as keys or values under the mask;
 - one that multiplies by the mask or selects with it, as pooling does;
-- a slice of a few columns, which are then *pinned*: computed even where masked, as PyTorch would;
+- a slice of a few columns, which are then *pinned*: computed even where masked, as PyTorch would. Where a masked
+  query takes the mean of all values, a sequence that masks a pinned column is computed whole;
 - the caller, for whom masked positions of the masked sequence mean nothing.
 
 Every other reader needs the whole value, and so everything that it is computed from stays padded.
@@ -36,6 +37,7 @@ class Packing:
     pinned: tuple[tuple[Size, Size], ...] = ()
     reasons: tuple[str, ...] = ()  # why some or all of the work is padded
     depends_on_length: bool = True  # whether more right padding might change a real token's result
+    pins_sequences: bool = False  # whether a pinned column that is masked needs all of its sequence
 
     def __contains__(self, value: object) -> bool:
         return value in self.operands
@@ -76,6 +78,12 @@ class _Proof:
             elif self._reads_few_columns(node) and node.input in candidates:
                 pinned.add((node.attrs["start"], node.attrs["length"]))
                 continue
+            elif spared and node.attrs.get("masks_queries"):
+                count = graph.types[node.name].shape[1]
+                if isinstance(count, int) and count <= _MOST_PINNED:
+                    pinned.add((node.attrs["query_start"], count))
+                else:
+                    spared = set()
             blame = whole[node.name] if node.name in candidates and node.name in whole else str(node)
             for index, name in enumerate(node.inputs):
                 if name is not None and index not in spared and not whole.get(name):
@@ -92,7 +100,8 @@ class _Proof:
         # Also before the first layer, which may still be packed: MobileBERT joins each embedding to the next one.
         reads_padding = any(whole.get(name) for name in candidates)
         depends_on_length = bool(reasons) or reads_length or reads_padding
-        return Packing(self.mask, packed, tuple(sorted(pinned, key=str)), reasons, depends_on_length)
+        pins_sequences = bool(pinned) and any(node.attrs["masks_queries"] for node in graph.nodes_of("attention"))
+        return Packing(self.mask, packed, tuple(sorted(pinned, key=str)), reasons, depends_on_length, pins_sequences)
 
     def _candidates(self) -> dict[str, list[bool]]:
         """The nodes that compute each token by itself, where that saves work, and the operands that hold tokens."""

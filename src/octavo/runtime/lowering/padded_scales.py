@@ -35,7 +35,7 @@ def scale_by_real_tokens(graph: Graph) -> Graph:
         builder.stand_for(node.name, node.origin)
         if node.name in bias_masks:
             builder.add(_attend_to_shown_keys(builder, node, bias_masks[node.name]), merge=False)
-        elif node.name in conv_masks and node.name in packing:
+        elif node.name in conv_masks and node.name in packing and not packing.pins_sequences:
             builder.add(_convolve_real_tokens(builder, node, packing), merge=False)
         elif node.name in conv_masks:
             builder.add(_convolve_apart(builder, node, conv_masks[node.name]), merge=False)

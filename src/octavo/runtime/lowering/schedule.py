@@ -46,7 +46,8 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
             emit(node)
     if packing.mask and before_layout:
         pinned = [(assembler.size(start), assembler.size(count)) for start, count in packing.pinned]
-        assembler.add(StepInfo("find real tokens"), _core.layout_step, context.tensor(packing.mask), pinned)
+        mask = context.tensor(packing.mask)
+        assembler.add(StepInfo("find real tokens"), _core.layout_step, mask, pinned, packing.pins_sequences)
     for node in graph.nodes:
         if node.name not in before_layout:
             emit(node)

@@ -208,7 +208,9 @@ class _Writer:
         graph, attrs, heads = self.graph, node.attrs, node.attrs["heads"]
         operands = [node.operand(name) for name in ("query", "key", "value")]
         extras = {
-            "a bias on its scores": node.bias or node.optional("distance_bias"),
+            "a bias on its scores": node.bias or node.optional("distance_bias") or node.optional("position_rows"),
+            "a cap on its scores": attrs["soft_cap"],
+            "a mask on its queries": attrs["masks_queries"],
             "a causal mask or a window": attrs["causal"] or attrs["window"] is not None,
             "grouped heads": attrs["key_heads"] != heads,
             "operands of different shapes": len({graph.types[name] for name in operands}) != 1,
