@@ -56,6 +56,15 @@ OCTAVO_INLINE void store_bytes(uint8_t* to, Ints a) {
 }
 
 OCTAVO_INLINE void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) { store_bytes(to, a[0]); }
+OCTAVO_INLINE void store_rows(uint8_t* to, int64_t stride, const Ints (&a)[4][1]) {
+  OCTAVO_UNROLL for (int row = 0; row < 4; row += 2) {
+    const __m256i mixed = _mm256_packus_epi16(_mm256_packs_epi32(a[row][0].low, a[row][0].high),
+                                              _mm256_packs_epi32(a[row + 1][0].low, a[row + 1][0].high));
+    const __m256i both = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + row * stride), _mm256_castsi256_si128(both));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + (row + 1) * stride), _mm256_extracti128_si256(both, 1));
+  }
+}
 OCTAVO_INLINE Ints load_bytes(const uint8_t* from) {
   const auto eight = [](const uint8_t* at) {
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));

@@ -1,24 +1,28 @@
 // Packs weights for int8_avx2_filters.h, which explains blocks, lanes and limits.
 #pragma once
 
-// For a chunk of weights' magnitudes, the sum of each lane's squares, in words 0 and 1 of its block's half.
-OCTAVO_INLINE __m256i lane_squares(__m256i magnitudes) {
-  const __m256i low = _mm256_unpacklo_epi8(magnitudes, _mm256_setzero_si256()),
-                high = _mm256_unpackhi_epi8(magnitudes, _mm256_setzero_si256());
-  const __m256i sums = _mm256_add_epi32(_mm256_madd_epi16(low, low), _mm256_madd_epi16(high, high));
-  return _mm256_add_epi32(sums, _mm256_shuffle_epi32(sums, 0x4E));
+// For a chunk of weights' magnitudes, a word for each halved lane, with the sum of its squares.
+OCTAVO_INLINE __m256i halved_squares(__m256i magnitudes) {
+  const __m256i first = _mm256_unpacklo_epi8(magnitudes, _mm256_setzero_si256()),
+                second = _mm256_unpackhi_epi8(magnitudes, _mm256_setzero_si256());
+  const __m256i a = _mm256_madd_epi16(first, first), b = _mm256_madd_epi16(second, second);
+  return _mm256_add_epi32(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
 }
 
-// The most that any column's lanes of one chunk have: of weights of one sign, and of all.
+OCTAVO_INLINE __m256i whole_lanes(__m256i halved) {
+  return _mm256_add_epi32(halved, _mm256_shuffle_epi32(halved, 0x4E));
+}
+
+// For each way, the largest sums of squares that any column has in the lanes of one chunk.
 struct LongestLanes {
-  __m256i one_sign, all;
+  __m256i plain, halved, centred;
 };
 
 void write_limits(__m256i longest, uint16_t (&limits)[kChunk / 2]) {
   int32_t squares[8];
   store_register(squares, longest);
   for (int i = 0; i < kChunk / 2; ++i) {
-    const int64_t limit = int64_t{32767} * 32767 / 4 / most(1, squares[i / 8 * 4 + i % 2]);
+    const int64_t limit = int64_t{32767} * 32767 / 4 / most(1, squares[i / 4 * 2 + i % 2]);
     limits[i] = static_cast<uint16_t>(least<int64_t>(limit, UINT16_MAX - 1));  // a saturated sum is past it
   }
 }
@@ -30,10 +34,13 @@ int64_t measure_column(const int8_t* weights, int64_t chunks, LongestLanes* long
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const __m256i values = load_register(weights + chunk * kChunk);
     const __m256i above = _mm256_max_epi8(values, zero), below = _mm256_sub_epi8(above, values);
-    const __m256i squares_above = lane_squares(above), squares_below = lane_squares(below);
+    const __m256i squares_above = halved_squares(above), squares_below = halved_squares(below);
     LongestLanes& lanes = longest[chunk];
-    lanes.one_sign = _mm256_max_epi32(lanes.one_sign, _mm256_max_epi32(squares_above, squares_below));
-    lanes.all = _mm256_max_epi32(lanes.all, _mm256_add_epi32(squares_above, squares_below));
+    lanes.plain = _mm256_max_epi32(lanes.plain,
+                                   _mm256_max_epi32(whole_lanes(squares_above), whole_lanes(squares_below)));
+    lanes.halved = _mm256_max_epi32(lanes.halved, _mm256_max_epi32(squares_above, squares_below));
+    lanes.centred =
+        _mm256_max_epi32(lanes.centred, whole_lanes(_mm256_add_epi32(squares_above, squares_below)));
     sums_above += _mm256_sad_epu8(above, zero), sums_below += _mm256_sad_epu8(below, zero);
   }
   const auto total = [](__m256i sums) { return sums[0] + sums[1] + sums[2] + sums[3]; };
@@ -64,12 +71,13 @@ size_t pack(const Matrix& matrix, Buffer& packed) {
       OCTAVO_UNROLL for (int i = 0; i < kPanelWidth; ++i, to += 4) std::memcpy(to, panel + i * padded + k, 4);
     }
   }
-  std::memset(base, 0, sizeof(Header));
+  std::memset(base, 0, panel_offset(depth, 0));
   reinterpret_cast<Header*>(base)->largest_sum = largest_sum;
   auto* limits = reinterpret_cast<Limits*>(base + sizeof(Header));
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    write_limits(longest[chunk].one_sign, limits[chunk].plain);
-    write_limits(longest[chunk].all, limits[chunk].centred);
+    write_limits(longest[chunk].plain, limits[chunk].plain);
+    write_limits(longest[chunk].halved, limits[chunk].halved);
+    write_limits(longest[chunk].centred, limits[chunk].centred);
   }
   return bytes;
 }

@@ -82,6 +82,12 @@ OCTAVO_NOINLINE void finish_pixel_rows(const Product& product, int64_t first_col
   }
 }
 
+// An instruction set may have an overload that packs several rows together.
+template <int Height>
+OCTAVO_INLINE void store_rows(uint8_t* to, int64_t stride, const Ints (&codes)[Height][kPanelVectors]) {
+  OCTAVO_UNROLL for (int row = 0; row < Height; ++row) store_bytes(to + row * stride, codes[row]);
+}
+
 // The same for the usual case, `only_rounds`, with half the operations. Zero points are often 0, after a
 // ReLU.
 template <bool kResidual, bool kZeroPoints, bool kWhole>
@@ -97,21 +103,48 @@ OCTAVO_NOINLINE void round_pixel_rows(const Product& product, int64_t first_colu
   const Floats residual_scale = splat(work.residual_scale.scale), inverse = splat(1.0f / work.scale.scale);
   const Ints residual_zero = splat(work.residual_scale.zero_point), zero_point = splat(work.scale.zero_point);
   const int64_t left = product.columns - first_column;
-  int64_t place = first_row * work.channels + first_column;
-  for (int64_t row = 0; row < row_count; ++row, sums += kPanelWidth, place += work.channels) {
-    Ints codes[kPanelVectors];
-    for_panel_vectors<kWhole>(left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
-      Floats value = fma(load_sums(sums + v * kLanes), scales[v], biases[v]);
-      if constexpr (kResidual) {
-        const Ints residual = lanes.get(work.residual_codes + place + v * kLanes);
-        value = value + to_floats(kZeroPoints ? residual - residual_zero : residual) * residual_scale;
+  const auto round_rows = [&](auto rows, int64_t place, const int32_t* from) OCTAVO_INLINE_LAMBDA {
+    constexpr int kCount = rows.value * kPanelVectors;
+    const auto place_of = [&](int part) OCTAVO_INLINE_LAMBDA {
+      return place + part / kPanelVectors * work.channels + part % kPanelVectors * kLanes;
+    };
+    const auto for_parts = [&](const auto& visit) OCTAVO_INLINE_LAMBDA {
+      OCTAVO_UNROLL for (int row = 0; row < rows.value; ++row) {
+        for_panel_vectors<kWhole>(
+            left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA { visit(row * kPanelVectors + v, lanes); });
       }
-      codes[v] = round_to_ints(value * inverse);
-      if constexpr (kZeroPoints) codes[v] = codes[v] + zero_point;
-      if constexpr (!kWhole) lanes.put(work.codes + place + v * kLanes, codes[v]);
+    };
+    auto values = bundle_of<kCount>([&](int part) OCTAVO_INLINE_LAMBDA {
+      return fma(load_sums(from + part * kLanes), scales[part % kPanelVectors], biases[part % kPanelVectors]);
     });
-    if constexpr (kWhole) store_bytes(work.codes + place, codes);
-  }
+    if constexpr (kResidual) {
+      for_parts([&](int part, auto lanes) OCTAVO_INLINE_LAMBDA {
+        const Ints residual = lanes.get(work.residual_codes + place_of(part));
+        values.part[part] =
+            values.part[part] + to_floats(kZeroPoints ? residual - residual_zero : residual) * residual_scale;
+      });
+    }
+    values = values * inverse;
+    Ints codes[rows.value][kPanelVectors];
+    OCTAVO_UNROLL for (int part = 0; part < kCount; ++part) {
+      const Ints steps = round_to_ints(values.part[part]);
+      codes[part / kPanelVectors][part % kPanelVectors] = kZeroPoints ? steps + zero_point : steps;
+    }
+    if constexpr (kWhole) {
+      store_rows(work.codes + place, work.channels, codes);
+    } else {
+      for_parts([&](int part, auto lanes) OCTAVO_INLINE_LAMBDA {
+        lanes.put(work.codes + place_of(part), codes[part / kPanelVectors][part % kPanelVectors]);
+      });
+    }
+  };
+  // Four vectors go side by side, as in a bundle.
+  constexpr int kRows = kWhole ? divide_up(4, kPanelVectors) : 1;
+  int64_t row = 0, place = first_row * work.channels + first_column;
+  for (; row + kRows <= row_count; row += kRows, place += kRows * work.channels)
+    round_rows(Count<kRows>{}, place, sums + row * kPanelWidth);
+  for (; kRows > 1 && row < row_count; ++row, place += work.channels)
+    round_rows(Count<1>{}, place, sums + row * kPanelWidth);
 }
 
 template <bool kResidual>

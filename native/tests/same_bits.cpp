@@ -261,6 +261,23 @@ void image_kernels(Trial& t) {
   t.add(convolution_step(input, {{side, side}, {stride, stride}, {1, 1}, {before, before}}, filters, end));
 }
 
+// A wide pointwise convolution whose codes are mostly zero, which AVX2 skips.
+void mostly_zeros(Trial& t) {
+  const int64_t rows = t.between(1, t.among({5, 70})), channels = t.between(128, 280),
+                columns = t.between(128, 150);
+  const int64_t rarity = t.among({4, 12}), most = t.among({15, 70, 255});
+  std::vector<uint8_t> codes(rows * channels);
+  for (uint8_t& code : codes) code = static_cast<uint8_t>(t.one_in(rarity) ? t.between(1, most) : 0);
+  std::fill_n(codes.end() - 40, 40, 255);
+  const RowScale scale{0.03f, 0};
+  const ImageCodes input{t.given(DType::bytes, {1, rows, channels}, codes),
+                         t.given(DType::bytes, {1, sizeof(RowScale)}, std::vector{scale}), scale};
+  const auto [weights, scales] = filter_weights(t, columns, channels);
+  const Filters filters{{weights}, {}, scales, t.numbers(columns, 1)};
+  t.add(convolution_step(input, {{1}, {1}, {1}, {0}}, filters,
+                         {Activation::none, {}, -INFINITY, INFINITY, t.result({1, rows, columns}), {}}));
+}
+
 void recurrence(Trial& t) {
   const Cell cell = t.among({Cell::lstm, Cell::gru, Cell::tanh, Cell::relu});
   const bool is_lstm = cell == Cell::lstm, reverse = t.one_in(2);
@@ -345,6 +362,7 @@ const Family kFamilies[] = {
     {"long attention", long_attention, 0x51591681517541CD},
     {"convolutions", convolutions, 0x48D30EC68E587208},
     {"image kernels", image_kernels, 0x66817FC00FAE6415},
+    {"mostly zeros", mostly_zeros, 0x0},
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"coarse functions", coarse_functions, 0x34F02735F052F398},

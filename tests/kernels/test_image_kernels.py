@@ -69,6 +69,40 @@ def test_pointwise_sums_are_exact(isa, drawn, size, channels, outputs, stride):
     assert_exact(isa, image, zero_point, weight, (stride, stride), padding=NO_PADDING)
 
 
+@settings(max_examples=30)
+@given(
+    numbers(),
+    pairs(1, 11),
+    st.integers(128, 700),
+    st.integers(128, 200),
+    st.sampled_from([0.0, 0.02, 0.1, 0.25]),
+    st.sampled_from([12, 60, 256]),
+    st.integers(0, 2**16),
+)
+def test_sums_are_exact_where_most_codes_are_zero(isa, drawn, size, channels, outputs, density, most, seed):
+    """AVX2 skips them, and judges by a few rows, so one row is full of the largest code."""
+    random, shape = np.random.default_rng(seed), (1, *size, channels)
+    image = random.integers(0, most, shape) * (random.random(shape) < density)
+    image[0, -1, -1] = 255
+    weight = drawn[2](outputs, 1, 1, channels)
+    weight[0], weight[1] = -128, 127
+    assert_exact(isa, image, 0, weight, padding=NO_PADDING)
+
+
+@pytest.mark.parametrize("usual", [1, 40])
+def test_runs_of_codes_on_both_sides_of_what_16_bits_hold(isa, usual):
+    image = np.zeros((1, 8, 8, 256), np.int64)
+    image[..., 100:140:2] = usual
+    image[..., 0], image[..., 1] = 128, np.arange(96, 160).reshape(8, 8)
+    assert_exact(isa, image, 0, np.resize([-128, 127], (128, 1, 1, 1)).repeat(256, 3), padding=NO_PADDING)
+
+
+def test_sums_are_exact_if_only_the_rows_that_are_judged_are_empty(isa):
+    image = np.full((1, 1, 22, 256), 255)
+    image[:, :, 2::4] = 0
+    assert_exact(isa, image, 0, np.full((128, 1, 1, 256), -128), padding=NO_PADDING, threads=1)
+
+
 @pytest.mark.parametrize("zero_point", [0, 128, 60])
 @pytest.mark.parametrize("largest", [16, 17, 33, 64, 127, 128])
 def test_sums_are_exact_for_constant_blocks_among_quiet_ones(isa, zero_point, largest):

@@ -19,8 +19,9 @@ from octavo.runtime.workload import Workload
 # A larger batch runs in groups, so that activations stay in cache and memory stays flat.
 _TOKENS_PER_THREAD = 256
 _LEAST_GROUP_TOKENS = 512
-# The values of an image that count as one token. Each thread then gets four usual images for one read of the weights.
-_VALUES_A_TOKEN = 2400
+# The values of an image that count as one token. Each thread then gets one usual image at a time: more gain nothing
+# by sharing a read of the weights, and crowd the last cache.
+_VALUES_A_TOKEN = 600
 
 
 class Plan:
