@@ -152,6 +152,7 @@ void bind_weights(nb::module_& m) {
   m.def("most_sparse_blocks", [](const std::string& isa, int64_t columns, int64_t depth) {
     return kernels_named(isa).most_sparse_blocks(columns, depth);
   });
+  m.def("panel_width", [](const std::string& isa) { return kernels_named(isa).float_product.panel_width; });
   m.def("sparse_is_faster", [](const std::string& isa, Array<uint8_t, 2> values, Tuning tuning) {
     const Kernels& kernels = kernels_named(isa);
     const WithoutGil released;

@@ -122,17 +122,19 @@ class Windows {
     const int64_t pixel_bytes = pixel_bytes_, group_bytes = group_bytes_;
     const std::byte* end = input_.tensor.data + image_bytes();
     std::byte* const start = to;
+    const auto copy = [end](std::byte* into, const std::byte* from, int64_t bytes) {
+      bytes <= kShortRun&& end - from >= kShortRun ? std::memcpy(into, from, kShortRun)
+                                                   : std::memcpy(into, from, bytes);
+    };
     geometry_.for_taps(pixel, [&](int64_t place, int64_t run) {
       const int64_t bytes = run * group_bytes;
       if (place < 0) {
         std::memset(to, padding, bytes);
       } else if (const std::byte* from = image + place * pixel_bytes; group_bytes != pixel_bytes) {
         for (int64_t at = 0; at < run; ++at)
-          std::memcpy(to + at * group_bytes, from + at * pixel_bytes, group_bytes);
-      } else if (bytes <= kShortRun && end - from >= kShortRun) {
-        std::memcpy(to, from, kShortRun);
+          copy(to + at * group_bytes, from + at * pixel_bytes, group_bytes);
       } else {
-        std::memcpy(to, from, bytes);
+        copy(to, from, bytes);
       }
       to += bytes;
     });

@@ -362,7 +362,7 @@ const Family kFamilies[] = {
     {"long attention", long_attention, 0x51591681517541CD},
     {"convolutions", convolutions, 0x48D30EC68E587208},
     {"image kernels", image_kernels, 0x66817FC00FAE6415},
-    {"mostly zeros", mostly_zeros, 0x0},
+    {"mostly zeros", mostly_zeros, 0x3048C8562562EA0E},
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"coarse functions", coarse_functions, 0x34F02735F052F398},

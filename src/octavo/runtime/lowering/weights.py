@@ -21,10 +21,10 @@ def _joined(parts: list[Array]) -> Array:
     return np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
 
-def _fewer_groups(weight: Array, groups: int, taps: int) -> Array:
-    """A convolution's weight as [groups, outputs, depth], with narrow groups joined until they fill a panel."""
+def _fewer_groups(weight: Array, groups: int, taps: int, width: int) -> Array:
+    """A convolution's weight as [groups, outputs, depth], with narrow groups joined until they fill `width`."""
     outputs, channels = len(weight) // groups, weight.shape[1] // taps
-    most = min(_core.DEPTHWISE_STEP // outputs, _core.weight_format("int8").most_depth // weight.shape[1])
+    most = min(width // outputs, _core.weight_format("int8").most_depth // weight.shape[1])
     joined = next((count for count in range(most, 0, -1) if groups % count == 0), 1)
     apart = weight.reshape(-1, joined, outputs, taps, 1, channels)
     diagonal = np.eye(joined, dtype=bool).reshape(joined, 1, 1, joined, 1)
@@ -105,7 +105,9 @@ class Weights:
         format, values = weight_format(self.graph, layers[0]), _joined(list(map(self._values, layers)))
         name, depth, scales = format.name if format else FLOAT, self.graph.stored[layers[0].weight].shape[1], None
         if layers[0].has(Trait.WINDOWED):
-            groups = _fewer_groups(values, *_groups_and_taps(layers[0]))
+            # In float, an infinity spoils the groups that are joined with its own, so all CPUs must join alike.
+            width = _core.panel_width(self.isa) if format else _core.DEPTHWISE_STEP
+            groups = _fewer_groups(values, *_groups_and_taps(layers[0]), width)
             return [Matrix((format and format.filter_form) or name, group, None, group.shape[1]) for group in groups]
         if format and format.kernel.run:
             starts = np.arange(0, depth, format.kernel.run)
