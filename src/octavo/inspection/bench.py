@@ -117,7 +117,7 @@ def _in_turns_with_limit(model: Model, timed_call: Callable[[], float | Array], 
         deadline, turn = time.perf_counter() + min(_TURN_SECONDS, seconds / _LEAST_TURNS), [timed_call()]
         while time.perf_counter() < deadline:
             turn.append(timed_call())
-        times.append(np.median(turn, axis=0))
+        times.append(np.median(np.array(turn), axis=0))
     return np.median(times, axis=0), statistics.median(limits)
 
 
