@@ -14,9 +14,8 @@ from octavo.graph.ir import Graph, Node, Trait
 from octavo.graph.ops.elementwise import COARSE_FORMS
 from octavo.quantization.assignment import Choice
 from octavo.quantization.convolutions import channel_gains
+from octavo.quantization.fitting import measured_part
 from octavo.quantization.statistics import Sampled
-
-_MEASURED_COLUMNS = 256  # of a wider layer, an even sample
 
 
 def _gate(graph: Graph, activation: Node) -> Node | None:
@@ -25,7 +24,7 @@ def _gate(graph: Graph, activation: Node) -> Node | None:
 
 
 def reading_layers(graph: Graph, activation: Node) -> list[Node]:
-    """The layers whose input is an activation's result, directly or through a gate. None if it goes elsewhere too."""
+    """The layers whose input is an activation's result, directly or through a gate, if nothing else reads it."""
     value = (_gate(graph, activation) or activation).name
     users = graph.users[value]
     are_layers = all(user.has(Trait.GEMM) and value not in user.parameters for user in users)
@@ -62,8 +61,8 @@ def with_coarse_errors(graph: Graph, activations: Iterable[Node]) -> tuple[Graph
 
 
 def output_power(graph: Graph, layer: Node, inputs: Sampled) -> float:
-    """A figure in proportion to the power that these inputs give a layer's output, without its bias."""
+    """The power that these inputs give a layer's output, counted as it is in the layer's noise."""
     weight = graph.constants[layer.weight]
     if layer.has(Trait.WINDOWED):
         return float(inputs.counts @ np.square(inputs.rows, dtype=np.float64) @ channel_gains(layer, weight))
-    return inputs.power(inputs.rows @ weight[:: -(-len(weight) // _MEASURED_COLUMNS)].T)
+    return inputs.power(inputs.rows @ measured_part(weight).T)

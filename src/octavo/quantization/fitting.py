@@ -27,6 +27,11 @@ class InputFit:
     plain_ranges: Mapping[str, Range] = field(default_factory=dict)  # what they would be without smoothing
 
 
+def measured_part(weight: Array) -> Array:
+    """The rows of a weight by whose outputs its layer's noise is measured."""
+    return weight[:: -(-len(weight) // _MEASURED_COLUMNS)]
+
+
 def fit_group(
     layers: Sequence[Node],
     choice: Choice,
@@ -40,7 +45,7 @@ def fit_group(
     if not seen:
         return InputFit()
     readers = {name: [weights[layer.weight] for layer in layers if layer.input == name] for name in seen}
-    readers = {name: [w[:: -(-len(w) // _MEASURED_COLUMNS)] for w in group] for name, group in readers.items()}
+    readers = {name: list(map(measured_part, group)) for name, group in readers.items()}
     powers = {
         name: [seen[name].power(seen[name].rows @ weight.T) for weight in group] for name, group in readers.items()
     }

@@ -158,7 +158,7 @@ class _Filler:
                 self.plain_ranges |= {value: found.bounds(format) for value, found in fit.plain_ranges.items()}
 
     def judge_attention(self, name: str) -> bool:
-        """Whether attention stays int8. Unless a rule decides, it is also coarse if it passes the same test so."""
+        """Whether attention stays int8. Unless a rule decides, it is also coarse if that passes the same test."""
         choice = self.choices[name]
         plain, coarse = (self.observed.attention_noise.get((name, form), np.inf) for form in (False, True))
         if not (self.observed.had_lifelike_inputs and plain <= _MOST_ATTENTION_NOISE):
@@ -170,7 +170,7 @@ class _Filler:
         return True
 
     def judge_activations(self, errors: Mapping[str, str]) -> None:
-        """Makes those coarse whose error is lost in the rounding of each layer that reads them, which must be done."""
+        """Makes those coarse whose error is lost in the rounding of each layer that reads them. Those go first."""
 
         def hides(layer: Node, error: str) -> bool:
             inputs, errors = (self.observed.channels[value].sampled for value in (layer.input, error))
