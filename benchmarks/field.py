@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -44,7 +45,7 @@ class Entrant(NamedTuple):
     batch_size: int | None = None
 
     def describe(self) -> str:
-        return ", ".join(filter(None, [self.setting, self.batch_size and f"batches of {self.batch_size}"]))
+        return ", ".join(filter(None, [self.setting, f"batches of {self.batch_size}" if self.batch_size else ""]))
 
 
 class Trial(NamedTuple):
@@ -107,7 +108,15 @@ class Field:
                 best.setdefault(trial.entrant.engine, trial)
         return best
 
-    def final(self, trials: list[Trial], work: Work, data: Any) -> dict[str, float]:
+    def final(self, heat: Mapping[str, Trial], work: Work, data: Any) -> dict[str, float]:
+        """Octavo's and the finalists' times. If another peer's heat beats them, the final is run again with it."""
+        chosen = finalists(heat)
+        seconds = self._take_turns([*chosen, heat[OCTAVO]], work, data)
+        best = min((seconds[engine] for engine in seconds if engine != OCTAVO), default=math.inf)
+        others = [trial for engine, trial in heat.items() if engine not in seconds and trial.seconds < best]
+        return self._take_turns([*chosen, *others, heat[OCTAVO]], work, data) if others else seconds
+
+    def _take_turns(self, trials: list[Trial], work: Work, data: Any) -> dict[str, float]:
         """Seconds a call: the median over rounds of each turn's median. Turns spread the machine's drift evenly."""
         round_seconds = sum(max(trial.seconds, _TURN_SECONDS) for trial in trials)
         rounds = min(max(round(_FINAL_SECONDS / round_seconds), _LEAST_ROUNDS), _MOST_ROUNDS)
@@ -131,8 +140,8 @@ class Field:
 def finalists(heat: Mapping[str, Trial]) -> list[Trial]:
     """The peers that could be the fastest."""
     peers = [trial for engine, trial in heat.items() if engine != OCTAVO][:_MOST_FINALISTS]
-    margin = _MARGIN if peers[0].seconds < _LONG_CALL_SECONDS else _LONG_CALL_MARGIN
-    return [trial for trial in peers if trial.seconds <= margin * peers[0].seconds]
+    least, margin = (2, _MARGIN) if peers[0].seconds < _LONG_CALL_SECONDS else (1, _LONG_CALL_MARGIN)
+    return peers[:least] + [trial for trial in peers[least:] if trial.seconds <= margin * peers[0].seconds]
 
 
 def _load(engine: str, name: str, setup: Setup, warm_up: Batch) -> Loaded:

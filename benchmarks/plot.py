@@ -29,7 +29,7 @@ def draw(races: Sequence[Race], path: Path) -> None:
     for panel, race in zip(panels, races, strict=True):
         for row, result in enumerate(race.results):
             legend[OCTAVO] = panel.barh(row, result.lead, 0.6, color=_OURS, alpha=0.35)
-            panel.text(result.lead + 0.03, row, f"{result.lead:.2f}x", va="center", fontsize=9)
+            panel.text(max(result.lead, 1) + 0.05, row, f"{result.lead:.2f}x", va="center", fontsize=9)
             for name, seconds in result.seconds.items():
                 if name != OCTAVO:
                     speed = result.seconds[result.best_peer] / seconds

@@ -80,7 +80,7 @@ def race_run(name: str, setup: Setup, processes: Processes, limit: float) -> lis
         if heat and real is not ... and real.shape[1] >= _LONG_INPUT_TOKENS:
             entrants = _fastest_of_each_runtime(field, heat)
         heat = field.heat(entrants, _run, batch)
-        final = field.final([*finalists(heat), heat[OCTAVO]], _run, batch)
+        final = field.final(heat, _run, batch)
         outputs = {engine: np.stack([output[real] for output in trial.output]) for engine, trial in heat.items()}
         expected = outputs.get(REFERENCE)
         results.append(
@@ -157,7 +157,7 @@ def _race_predict(name: str, job: _Job, setup: Setup, processes: Processes) -> R
     chosen = [trial.entrant for trial in finalists(field.heat(entrants, _predict, (middling, max_length)))]
 
     rehearsal = field.heat([*chosen, Entrant(OCTAVO)], _predict, (job.items, max_length))
-    final = field.final([*finalists(rehearsal), rehearsal[OCTAVO]], _predict, (job.items, max_length))
+    final = field.final(rehearsal, _predict, (job.items, max_length))
     checked = spread(list(range(len(job.items))), _CHECKED_ITEMS)
     expected = field.call(REFERENCE, _predict, Entrant(REFERENCE), ([job.items[i] for i in checked], max_length))
     return Result(

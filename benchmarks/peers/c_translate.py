@@ -18,11 +18,11 @@ def _lacks(source: Source) -> str | None:
 
 
 def _build(source: Source) -> None:
+    if (source.folder / "head.npz").exists():
+        return
     import ctranslate2
     import torch
 
-    if (source.folder / "head.npz").exists():
-        return
     with tempfile.TemporaryDirectory(dir=source.folder) as encoder:
         source.save_encoder(encoder)
         converter = ctranslate2.converters.TransformersConverter(encoder)

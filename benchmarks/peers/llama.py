@@ -120,7 +120,7 @@ class _Model:
     def _encode(self, context: Any, ids: Array, real: Array) -> Array:
         sequences, positions = (indices.astype(np.int32) for indices in np.nonzero(real))
         count = len(positions)
-        arrays = {
+        arrays: dict[str, Array] = {
             "token": ids[real].astype(np.int32),
             "pos": positions,
             "n_seq_id": np.ones(count, np.int32),

@@ -10,8 +10,12 @@ import numpy as np
 from benchmarks.peers.peer import USUAL, Peer, Runner, needs_linear_layers
 from benchmarks.peers.source import Batch, Source
 
-# The settings of the dynamic model, by how it computes attention.
-_FUSED, _UNFUSED, _MULTI_HEAD = "Attention", "unfused", "MultiHeadAttention"
+# The dynamic model's file is named for how it computes attention, which is then reported with its times.
+_ATTENTION = {
+    "dynamic-optimized.onnx": "attention fused by its optimizer",
+    "dynamic-exported.onnx": "attention exported as MultiHeadAttention, since its optimizer does not find it",
+    "dynamic-unfused.onnx": "attention not fused, since it has no operator of this kind",
+}
 
 
 def _weight_options() -> dict[str, bool]:
@@ -77,39 +81,41 @@ def _optimize(source: Source, attention: str) -> Any:
     return optimize_model(_export(source, attention), kind, config.num_attention_heads, config.hidden_size, opt_level=0)
 
 
-def _build_dynamic(source: Source) -> None:
-    """Where the optimizer does not find a model's attention, the export writes the fused operator itself."""
-    import onnx
+def _most_fused(source: Source) -> tuple[str, Any]:
+    """The name of the dynamic model's file, and the optimized float model to make it from."""
     import transformers
+
+    optimized = _optimize(source, "eager")
+    if optimized.get_fused_operator_statistics()["Attention"] == source.config.num_hidden_layers:
+        return "dynamic-optimized.onnx", optimized
+    if transformers.MODEL_MAPPING[type(source.config)].is_backend_compatible():
+        return "dynamic-exported.onnx", _optimize(source, _register_multi_head_attention())
+    return "dynamic-unfused.onnx", optimized
+
+
+def _build_dynamic(source: Source) -> None:
+    if any((source.folder / name).exists() for name in _ATTENTION):
+        return
+    import onnx
     from onnxruntime import quantization
 
-    if (source.folder / "dynamic").exists():
-        return
-    optimized = _optimize(source, "eager")
-    is_fused = optimized.get_fused_operator_statistics()["Attention"] == source.config.num_hidden_layers
-    models = {_FUSED if is_fused else _UNFUSED: optimized}
-    if not is_fused and transformers.MODEL_MAPPING[type(source.config)].is_backend_compatible():
-        models[_MULTI_HEAD] = _optimize(source, _register_multi_head_attention())
-    fused, unfinished = source.folder / "fused.onnx", source.folder / "unfinished"
-    unfinished.mkdir(exist_ok=True)
-    for setting, model in models.items():
-        model.save_model_to_file(str(fused))
-        quantization.quantize_dynamic(
-            fused,
-            unfinished / f"{setting}.onnx",
-            op_types_to_quantize=["MatMul", "Attention", "Gemm"],
-            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-            **_weight_options(),
-        )
+    (name, optimized), fused = _most_fused(source), source.folder / "fused.onnx"
+    optimized.save_model_to_file(str(fused))
+    quantization.quantize_dynamic(
+        fused,
+        source.folder / name,
+        op_types_to_quantize=["MatMul", "Attention", "Gemm"],
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        **_weight_options(),
+    )
     fused.unlink()
-    unfinished.rename(source.folder / "dynamic")
 
 
 def _build_static(source: Source) -> None:
-    from onnxruntime import quantization
-
     if (source.folder / "static.onnx").exists():
         return
+    from onnxruntime import quantization
+
     batches, ready = iter(source.calibration), source.folder / "ready.onnx"
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -144,7 +150,8 @@ def _load_static(source: Source) -> dict[str, Runner]:
 
 
 def _load_dynamic(source: Source) -> dict[str, Runner]:
-    return {file.stem: _runner(file, source.setup.threads) for file in sorted((source.folder / "dynamic").iterdir())}
+    name = next(name for name in _ATTENTION if (source.folder / name).exists())
+    return {_ATTENTION[name]: _runner(source.folder / name, source.setup.threads)}
 
 
 STATIC = Peer("ORT static", "ONNX Runtime", _load_static, _build_static)

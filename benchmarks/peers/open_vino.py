@@ -10,6 +10,8 @@ from benchmarks.peers.peer import USUAL, Peer, Runner
 from benchmarks.peers.source import Batch, Source
 from octavo.graph.ir import Array
 
+_ANY_SHAPE = 0
+
 
 def _build(source: Source) -> None:
     if (source.folder / "openvino.xml").exists():
@@ -35,18 +37,18 @@ def _load(source: Source, precision: str) -> dict[str, Runner]:
     core, threads = openvino.Core(), source.setup.threads
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
 
-    def request(images: int | None) -> Any:
+    def request(images: int) -> Any:
         model = core.read_model(source.folder / "openvino.xml")
-        if images:
+        if images != _ANY_SHAPE:
             model.reshape(openvino.PartialShape([images, *list(model.input().partial_shape)[1:]]))
         return core.compile_model(model, "CPU", config).create_infer_request()
 
     counts = [workload.count for workload in source.reference.workloads if isinstance(workload, Images)]
-    requests = {count: request(count) for count in counts or [None]}
+    requests = {count: request(count) for count in counts or [_ANY_SHAPE]}
 
     def run(batch: Batch) -> list[Array]:
         inputs = list(batch.values())
-        return list(requests[len(inputs[0]) if counts else None].infer(inputs, share_inputs=True).values())
+        return list(requests[len(inputs[0]) if counts else _ANY_SHAPE].infer(inputs, share_inputs=True).values())
 
     return {USUAL: run}
 
