@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse interchange debugger accuracy formats throughput sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse interchange debugger accuracy formats throughput schedule sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -77,6 +77,9 @@ formats: setup
 
 throughput: $(VENV)/.extras $(VENV)/.group-test
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
+
+schedule: setup
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.schedule $(DATA) $(ONLY)
 
 sweep: setup
 	$(BIN)/python -m benchmarks.sweep $(ONLY)

@@ -189,7 +189,7 @@ double measure_barrier(int threads, int rounds) {
       for (const auto began = Clock::now(); Clock::now() - began < kTask;) {
       }
     });
-    beyond = (Clock::now() - start - kTask).count();
+    beyond = std::chrono::duration<double>(Clock::now() - start - kTask).count();
   }
   std::sort(seconds.begin(), seconds.end());
   return seconds[seconds.size() / 2];
@@ -206,8 +206,8 @@ void bind_threads(nb::module_& m) {
     Rehearsal rehearsal;
     calls();
     nb::list steps;
-    for (const auto& [seconds, seats, rounds] : rehearsal.steps)
-      steps.append(nb::make_tuple(seconds, seats, rounds));
+    for (const auto& [done, seconds, seats, rounds] : rehearsal.steps)
+      steps.append(nb::make_tuple(done, seconds, seats, rounds));
     return steps;
   });
 }

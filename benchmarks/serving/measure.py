@@ -21,6 +21,7 @@ from benchmarks.models import MODELS, Setup, print_markdown
 
 _CLIENTS, _ROUNDS, _TURN_SECONDS = 32, 5, 3
 _OVERLOAD, _OVERLOAD_SECONDS, _OVERLOAD_ITEMS = 10, 60, 32
+_DOCUMENT_TOKENS, _MIXED_ROUNDS, _SECONDS_BETWEEN_QUERIES = 2000, 3, 0.2
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -36,8 +37,8 @@ def _running(*command: object) -> Iterator[tuple[int, int]]:
             process.terminate()
 
 
-def _octavo(setup: Setup) -> contextlib.AbstractContextManager[tuple[int, int]]:
-    return _running("octavo", "serve", setup.octavo_file("minilm"), "--port", 0, "--threads", setup.threads)
+def _octavo(setup: Setup, name: str = "minilm") -> contextlib.AbstractContextManager[tuple[int, int]]:
+    return _running("octavo", "serve", setup.octavo_file(name), "--port", 0, "--threads", setup.threads)
 
 
 def _request(path: str, texts: Sequence[str]) -> bytes:
@@ -91,6 +92,49 @@ def race_servers(setup: Setup) -> None:
         waits = 1000 * np.percentile([wait for _, of_client in counted for wait in of_client], [50, 99])
         table.append([name, f"{np.median([rate for rate, _ in counted]):.0f}", *(f"{wait:.1f}" for wait in waits)])
     print_markdown([f"{_CLIENTS} clients", "requests a second", "p50 ms", "p99 ms"], table)
+
+
+def _document(setup: Setup, name: str) -> str:
+    text = " ".join(row["text"] for row in setup.rows("wikitext2")[:200])
+    return text[: setup.octavo(name).tokenizer.encode(text).offsets[_DOCUMENT_TOKENS - 2][1]]
+
+
+async def _time_mixed(port: int, document: bytes, queries: Sequence[bytes]) -> dict[str, list[float]]:
+    """The seconds that a document and queries take apart, and then with queries arriving while the document runs."""
+    for_document, for_queries = [await asyncio.open_connection("127.0.0.1", port) for _ in range(2)]
+
+    async def timed(connection: Connection, request: bytes) -> float:
+        sent = time.perf_counter()
+        status, body = await _exchange(connection, request)
+        assert status == 200, body
+        return time.perf_counter() - sent
+
+    alone = [await timed(for_queries, query) for query in queries]
+    document_alone = await timed(for_document, document)
+    running, beside, upcoming = asyncio.ensure_future(timed(for_document, document)), [], itertools.cycle(queries)
+    while not (await asyncio.wait([running], timeout=_SECONDS_BETWEEN_QUERIES))[0]:
+        beside.append(await timed(for_queries, next(upcoming)))
+    for _, writer in (for_document, for_queries):
+        writer.close()
+    return {
+        "a query, alone": alone,
+        "a query, while a document runs": beside,
+        "a document, alone": [document_alone],
+        "a document, beside those queries": [running.result()],
+    }
+
+
+def mixed_lengths(setup: Setup) -> None:
+    """Whether a long document holds up short queries."""
+    document = _request("/embed", [_document(setup, "modernbert")])
+    queries = [_request("/embed", [text]) for text in _sentences(setup)[:10]]
+    with _octavo(setup, "modernbert") as (port, _):
+        rounds = [asyncio.run(_time_mixed(port, document, queries)) for _ in range(_MIXED_ROUNDS)]
+    times = {name: [1000 * seconds for found in rounds for seconds in found[name]] for name in rounds[0]}
+    print_markdown(
+        [f"ModernBERT, with documents of {_DOCUMENT_TOKENS:,} tokens", "median ms", "most ms"],
+        [[name, f"{np.median(found):.0f}", f"{max(found):.0f}"] for name, found in times.items() if found],
+    )
 
 
 def overload(setup: Setup) -> None:

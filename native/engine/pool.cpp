@@ -187,9 +187,9 @@ TeamLease::TeamLease(int threads, int cpus, StopCheck stop_check, int64_t work)
 
 TeamLease::~TeamLease() { Pool::get().end(*this); }
 
-void TeamLease::between_steps() {
+void TeamLease::between_steps(size_t done) {
   if (team_->rehearsal_) {
-    team_->rehearsal_->end_step(team_->size());
+    team_->rehearsal_->end_step(done, team_->size());
   } else if (share_.load(std::memory_order_relaxed) != team_->size()) {
     Pool::get().resize(*this);
   }

@@ -21,7 +21,8 @@ class TeamLease {
   Team& team() const { return *team_; }
 
   // Brings the team's size up to date with its share of the CPUs, and throws Stopped if it is asked to stop.
-  void between_steps();
+  // Only a rehearsal notes how many steps are `done`.
+  void between_steps(size_t done = 0);
 
  private:
   friend class Pool;

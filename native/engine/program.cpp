@@ -202,7 +202,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
       if (options.saved_multiply_adds) options.saved_multiply_adds[step] += call.saved_multiply_adds;
       ++step;
     }
-    lease.between_steps();
+    lease.between_steps(step);
   }
 }
 

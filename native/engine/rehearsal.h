@@ -15,6 +15,7 @@ class Rehearsal {
   using Clock = std::chrono::steady_clock;
   using Round = std::vector<double>;  // the seconds of each task between two barriers
   struct Step {
+    size_t done = 0;     // how many of the program's steps are by now, since a chain does several at once
     double seconds = 0;  // with all that is done outside its rounds
     int seats = 1;
     std::vector<Round> rounds;
@@ -28,7 +29,8 @@ class Rehearsal {
 
   void begin_step() { step_ = {}, began_ = Clock::now(); }
   Round& add_round() { return step_.rounds.emplace_back(); }
-  void end_step(int seats) {
+  void end_step(size_t done, int seats) {
+    step_.done = done;
     step_.seconds = std::chrono::duration<double>(Clock::now() - began_).count();
     step_.seats = seats;
     steps.push_back(std::move(step_));

@@ -64,6 +64,16 @@ void Team::reserve_scratch(size_t bytes) {
     roomy_seats_ = size();
   }
   reservation_ = {reservation_.number + 1, bytes};
+  renew_scratch(0, reservation_);
+}
+
+void Team::renew_scratch(int seat, const Reservation& reservation) {
+  Scratch& scratch = scratch_[seat];
+  scratch.reservation = reservation.number;
+  scratch.holds = -1;
+  // This only tells AddressSanitizer. A seat that is newer than the reservation has no use for it.
+  if (scratch.buffer.data() && reservation.bytes <= scratch.buffer.capacity())
+    scratch.buffer.reserve(reservation.bytes);
 }
 
 std::byte* Team::slot(size_t index, size_t bytes) {
@@ -88,7 +98,8 @@ void Team::share_out(int64_t count, const void* task, Erased run) {
   if (rehearsal_) return rehearse(count, dealt, task, run);
   for (int seat = 0; seat < dealt; ++seat) {
     const uint64_t first = count * seat / dealt, end = count * (seat + 1) / dealt;
-    seats_[seat].task = task;
+    seats_[seat].task.store(task, std::memory_order_relaxed);
+    seats_[seat].reservation = reservation_;
     seats_[seat].run = run;
     seats_[seat].range.store(end << 32 | first, std::memory_order_release);
   }
@@ -110,10 +121,13 @@ int64_t Team::drain(int owner, int seat, const Worker* worker) {
   uint64_t range = share.range.load(std::memory_order_relaxed);
   while (has_tasks(range) && (!worker || worker->is_wanted())) {
     const uint64_t rest = owner == seat ? range + 1 : range - (uint64_t{1} << 32);
+    __builtin_prefetch(share.task.load(std::memory_order_relaxed));
     if (!share.range.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed))
       continue;
-    // Holding an unfinished task keeps the round from ending, so `task` and `run` are this round's.
-    if (!stopping_) share.run(share.task, owner == seat ? static_cast<uint32_t>(range) : rest >> 32, seat);
+    // Holding an unfinished task keeps the round from ending, so the rest of `share` is this round's.
+    if (scratch_[seat].reservation != share.reservation.number) renew_scratch(seat, share.reservation);
+    const void* task = share.task.load(std::memory_order_relaxed);
+    if (!stopping_) share.run(task, owner == seat ? static_cast<uint32_t>(range) : rest >> 32, seat);
     ++finished;
     if (!worker && ++tasks_since_check_ % kTasksPerCheck == 0) is_asked_to_stop();
     range = share.range.load(std::memory_order_relaxed);
@@ -123,10 +137,10 @@ int64_t Team::drain(int owner, int seat, const Worker* worker) {
 
 void Team::serve(int seat, const Worker& worker) {
   Seat& own = seats_[seat];
+  uint64_t total = own.finished.load(std::memory_order_relaxed);  // reading it again would cost a miss
   const auto work_on = [&](int owner) {
     const int64_t finished = drain(owner, seat, &worker);
-    if (finished)
-      own.finished.store(own.finished.load(std::memory_order_relaxed) + finished, std::memory_order_release);
+    if (finished) own.finished.store(total += finished, std::memory_order_release);
     return finished > 0;
   };
   const auto is_called = [&] {

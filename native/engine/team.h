@@ -60,7 +60,7 @@ class Team {
   void stop_if_asked();
 
   // What a seat keeps between the tasks of one step.
-  struct alignas(64) Scratch {
+  struct alignas(128) Scratch {
     Buffer buffer;
     int64_t holds = -1;        // the step's own name for what the buffer was last filled with
     uint64_t reservation = 0;  // the last one under which it was used
@@ -71,15 +71,7 @@ class Team {
 
   // Gives every seat `bytes` of scratch that holds nothing.
   void reserve_scratch(size_t bytes);
-  Scratch& scratch(int seat) {
-    Scratch& own = scratch_[seat];
-    if (own.reservation != reservation_.number) {
-      own.reservation = reservation_.number;
-      own.holds = -1;
-      own.buffer.reserve(reservation_.bytes);  // which has the room already
-    }
-    return own;
-  }
+  Scratch& scratch(int seat) { return scratch_[seat]; }
 
   // One of the arena's slots, grown to `bytes`. A plan's intermediate values live in these.
   std::byte* slot(size_t index, size_t bytes);
@@ -92,22 +84,24 @@ class Team {
 
   static constexpr int64_t kTasksPerCheck = 16;
 
-  // All that passes between the caller and one worker in a round of tasks, so no two workers contend unless
-  // one steals. CPUs fetch cache lines in pairs.
-  struct alignas(128) Seat {
-    std::atomic<uint64_t> range{0};     // its share: the first index in the low half, the end in the high
-    std::atomic<uint64_t> finished{0};  // all the tasks that its worker has ever run
-    const void* task = nullptr;
-    Erased run = nullptr;
-  };
   struct Reservation {
     uint64_t number = 0;
     size_t bytes = 0;
+  };
+  // All that passes between the caller and one worker in a round of tasks, so no two workers contend unless
+  // one steals. Each direction has its own pair of cache lines, since CPUs fetch them in pairs.
+  struct alignas(128) Seat {
+    std::atomic<uint64_t> range{0};  // its share: the first index in the low half, the end in the high
+    std::atomic<const void*> task{nullptr};
+    Erased run = nullptr;
+    Reservation reservation;
+    alignas(128) std::atomic<uint64_t> finished{0};  // all the tasks that its worker has ever run
   };
 
   void make_seats(int count);
   void set_size(int count);
   void start(StopCheck stop_check);
+  void renew_scratch(int seat, const Reservation& reservation);
   void trim_memory();
   bool is_asked_to_stop();
 
@@ -127,11 +121,10 @@ class Team {
   Placement* placement_ = nullptr;
   int home_cpu_ = -1;
 
-  alignas(128) Reservation reservation_;
-
   // Workers read none of these.
   alignas(128) uint64_t owed_ = 0;  // what the workers' `finished` add up to once the round is over
   uint64_t tasks_since_check_ = 0;
+  Reservation reservation_;
   int roomy_seats_ = 0;  // the first so many have `roomy_bytes_` of scratch
   size_t roomy_bytes_ = 0;
   std::vector<Worker*> workers_;  // from seat 1 on

@@ -67,7 +67,7 @@ def test_placement_is_left_to_the_system_if_it_is_unknown_pointless_or_unwanted(
 
 
 def seats_taken(plan, inputs, threads=None):
-    (seats,) = {seats for _, seats, _ in _core.rehearse(lambda: plan.run(inputs, threads))}
+    (seats,) = {seats for _, _, seats, _ in _core.rehearse(lambda: plan.run(inputs, threads))}
     return seats
 
 
@@ -102,4 +102,4 @@ def test_steps_that_are_split_for_64_threads_give_the_same_bits():
     )
     steps = _core.rehearse(lambda: found.update(plan.run(inputs, 64)))
     assert_same_bits(found, plan.run(inputs))
-    assert len(steps) == len(plan.lowered.steps) and any(rounds for _, _, rounds in steps)
+    assert steps[-1][0] == len(plan.lowered.steps) and any(rounds for *_, rounds in steps)

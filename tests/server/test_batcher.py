@@ -74,19 +74,20 @@ def test_a_query_is_answered_while_a_long_document_holds_every_thread(embedder_f
     model, began, may_end = octavo.load(embedder_file), threading.Event(), threading.Event()
     predictor, document = entry_of(model).predictor, "a cat " * 2000
     expected, compute = model.predict([document, "a"]), predictor.compute
-    endless = _core.Program(model.isa)
+    endless = _core.Program(model.isa, _core.Tuning())
     endless.add_step("wait", _core.python_step(lambda _: (began.set(), may_end.wait()), []), [])
 
     def compute_slowly(parts, threads):
         if any(item.text == document for item, _ in parts):
-            endless.run([], [], [], threads, cpus, 2**50, 0, None)
+            endless.run([], [], [], threads, cpus, 2**50, 0, None, None)
         compute(parts, threads)
 
     monkeypatch.setattr(predictor, "compute", compute_slowly)
     batcher, request = Batcher(predictor, cpus, 512, lambda *_: None), predictor.task.request({})
     try:
         long = batcher.submit([(document, None)], request)
-        assert began.wait(60)
+        long.add_done_callback(lambda _: began.set())  # in case it fails
+        began.wait()
         short = batcher.submit([("a", None)], request).result(60)
         assert not long.done()
     finally:
