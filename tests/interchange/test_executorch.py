@@ -84,6 +84,15 @@ def test_convolutions_are_delegated_with_their_bounds(tmp_path, delegated_layers
     assert (biases[0] == schema.XNNDatatype.xnn_datatype_qcint32) == calibrates
 
 
+def test_a_convolution_that_is_padded_on_one_side_is_delegated(tmp_path):
+    torch.manual_seed(0)
+    nn, x = torch.nn, images(4, 12)
+    layers = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(16, 16, 3, 2))
+    model = octavo.compile(layers, (x,), calibration=[x])
+    report = model.export(tmp_path / "m.pte", to="executorch", quiet=True, data=[x])
+    assert "2 of its 2 convolutions" in str(report) and report.sqnr > 30
+
+
 @pytest.mark.slow
 def test_a_residual_net_is_delegated(tmp_path):
     model = octavo.compile(ResNet().eval(), (images(2),), calibration=[images(16)])

@@ -106,6 +106,14 @@ def test_adaptive_pool(window, kind, times):
     )
 
 
+def test_zeros_around_an_image_cost_no_step():
+    torch.manual_seed(0)
+    first = nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 8, 3, 2), nn.ReLU6()
+    layers = nn.Sequential(*first, nn.ZeroPad2d((2, 0, 1, 3)), nn.Conv2d(8, 8, 3, padding=1, groups=8))
+    model = check(layers, images(2, 12))
+    assert not any(step.kind == "concat" for step in plan_of(model).steps)
+
+
 def test_functional_forms_and_inputs_without_a_batch():
     weight, turned = torch.randn(6, 3, 3, 3), torch.randn(6, 2, 2, 2)
     layers = Call(
