@@ -28,7 +28,9 @@ OCTAVO_INLINE Ints multiply_halves(Ints a, Ints b) {
   return {_mm256_madd_epi16(a.low, b.low), _mm256_madd_epi16(a.high, b.high)};
 }
 OCTAVO_INLINE Ints add_halves(Ints a, Ints b) {
-  return {_mm256_add_epi16(a.low, b.low), _mm256_add_epi16(a.high, b.high)};
+  Ints sum = {_mm256_add_epi16(a.low, b.low), _mm256_add_epi16(a.high, b.high)};
+  asm volatile("" : "+x"(sum.low), "+x"(sum.high));  // or GCC makes all the products first, and spills
+  return sum;
 }
 OCTAVO_INLINE Ints widen_halves(Ints a) { return multiply_halves(a, splat(0x10001)); }
 OCTAVO_INLINE bool any_half_above(Ints a, int16_t limit) {
