@@ -188,8 +188,8 @@ OCTAVO_INLINE V coarse_byte_weight(V x) {
 }
 
 // While it weighs its first scores, a block fetches rows that are needed soon, and that another core may
-// hold: its results', and the next head's share of its own if the cache can keep all of those, or else the
-// queries of the next task.
+// hold. Those of its results are among them. A short head adds the next head's share of the block's rows. The
+// cache could not keep that for a long one, which adds the next task's queries.
 struct RowFetcher {
   static constexpr int64_t kCachedFloats = 1 << 16;
   const Head& head;

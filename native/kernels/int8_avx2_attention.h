@@ -5,13 +5,11 @@
 //
 //   - Weights times values. A value is at most 127 in magnitude, so 16 bits hold any sum whose weights add up
 //     to at most 258. Most weights are small, and a word of zeros is skipped.
-//   - Coarse queries times keys. Keys are lifted by 128, and two neighbouring codes of a query add up to at
-//   most
-//     128 in magnitude, so nothing saturates. A sum starts by cancelling the lift, and may wrap around on the
-//     way. It ends as the product of two octets, which by Cauchy-Schwarz fits.
+//   - Coarse queries times keys. Keys are lifted by 128, and the sum of each pair of a query's codes is
+//     within 128 of zero, so nothing saturates. A sum starts by cancelling the lift, and may wrap around on
+//     the way. It ends as the product of two octets, which by Cauchy-Schwarz fits.
 //
-// All forms hold four words of the sixteen queries in registers, and stream panels of keys or features past
-// them.
+// All forms hold four words of the sixteen queries in registers, and stream keys or features past them.
 #pragma once
 
 constexpr float kMostRounding = 1.42f;  // that rounding adds to an octet's length
