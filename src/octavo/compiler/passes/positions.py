@@ -93,7 +93,7 @@ class PositionReader:
             return None
         if not isinstance(count, int) or len(table) != 1 or rows.min() < -count or rows.max() >= count:
             return None
-        by_head = np.broadcast_to(table[0], (self.heads, b.shape(tokens)[-1], count))
+        by_head = np.broadcast_to(table[0], (self.heads, sizes.evaluate(b.shape(tokens)[-1], {}), count))
         by_row = by_head.reshape(-1, count).T * np.float32(factor * own_factor)
         return PositionTerm(POSITION_TABLES[is_turned], by_row, (rows[::-1] if is_turned else rows) % count)
 
