@@ -65,8 +65,9 @@ void Program::run_chain(const Chain& chain, int64_t tiles, Call& call, double* s
       if (seconds) busy[index * steps + step] = std::chrono::duration<double>(Clock::now() - began).count();
     }
   };
-  call.team().for_each(tiles, [&](int64_t index, int) {
+  call.team().for_each(tiles, [&](int64_t index, int seat) {
     try {
+      if (seat == 0) call.team().stop_if_asked();  // a tile is far longer than other tasks
       run_tile(index);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();

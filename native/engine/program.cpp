@@ -159,6 +159,7 @@ void Program::run(const std::vector<int64_t>& symbols, const std::vector<Memory>
   call.program_ = this;
   call.team_ = &lease.team();
   call.symbols_ = &symbols;
+  call.counts_savings = options.saved_multiply_adds;
   call.layout.offsets.assign(1, 0);
   call.layout.columns.clear();
   call.evaluate_sizes();

@@ -82,8 +82,9 @@ class Call {
   std::vector<int32_t> indices;  // for a step's own lists
   std::vector<int64_t> offsets;
   std::vector<Extremes> extremes;
-  // Set by a step that finds a way, for these sizes, to do fewer than its operator is defined by.
+  // Set by a step that finds a way, for these operands, to do fewer than its operator is defined by.
   int64_t saved_multiply_adds = 0;
+  bool counts_savings = false;  // if not, a step need not count those that take time to count
 
  private:
   friend class Program;

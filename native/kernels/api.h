@@ -142,6 +142,8 @@ struct ProductKernel {
   // Fills the scratch from a block of rows, for any number of panels. Null if the kernel reads rows in place.
   void (*prepare)(const Product&);
   void (*multiply)(const Product&, int64_t panel);
+  // Of the prepared rows, for a kernel that skips zeros. Only `bench` asks.
+  int64_t (*count_skipped_codes)(const Product&) = nullptr;
 };
 
 // How a window slides along one axis of an image.

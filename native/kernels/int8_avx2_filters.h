@@ -154,6 +154,16 @@ void multiply(const Product& product, int64_t part) {
   }
 }
 
+int64_t count_skipped_codes(const Product& product) {
+  const Way way = PreparedRows(product.scratch, product.depth).summary->way;
+  int64_t pairs = 0;
+  for (int64_t row = 0; row < product.row_count && (way == Way::short_runs || way == Way::long_runs); ++row) {
+    const uint8_t* codes = row_codes(product, row);
+    for (int64_t k = 0; k + 1 < product.depth; k += 2) pairs += !codes[k] && !codes[k + 1];
+  }
+  return 2 * pairs;
+}
+
 size_t scratch_bytes(int64_t depth) { return PreparedRows(nullptr, depth).bytes; }
 
 #include "kernels/int8_avx2_winograd.h"
@@ -168,5 +178,5 @@ constexpr WeightFormat kFilterFormat = {
     kMaxInt8Depth,
     filters::pack,
     {filters::kPanelsAtOnce * kPanelWidth, 1, filters::kMostRows, filters::scratch_bytes, filters::prepare,
-     filters::multiply},
+     filters::multiply, filters::count_skipped_codes},
     {filters::plan_tiles, filters::transform_tiles, filters::convolve_tiles}};

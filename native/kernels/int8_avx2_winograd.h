@@ -93,15 +93,16 @@ ImagePlan plan_tiles(const ImageProduct& product, int threads) {
   if (tiles.total >= threads * kLeastOwnTiles) blocks = round_up(blocks, threads);
   // Small or thin images leave too much of their tiles unused, and skipping zeros can be the faster.
   constexpr int64_t kTileCost = 2100, kWeightsCost = 3500;  // for one pixel, as kPlainCost
-  const int64_t cost = (tiles.total * kTileCost + blocks * kWeightsCost) /
-                       (product.samples * product.down.output * product.across.output);
+  const int64_t results = product.samples * product.down.output * product.across.output;
+  const int64_t cost = (tiles.total * kTileCost + blocks * kWeightsCost) / results;
   if (cost >= kPlainCost) return {};
   const int64_t pixels = product.samples * product.down.input * product.across.input;
   if (pixels && product.scales->zero_point == 0 &&
       estimate_nonzero(product.codes, product.channels, pixels, product.channels, product.columns).cost <=
           cost)
     return {};
-  return {blocks, divide_up(product.columns, kPanelWidth), TileScratch(nullptr, product.channels).bytes};
+  return {blocks, divide_up(product.columns, kPanelWidth), TileScratch(nullptr, product.channels).bytes,
+          (results * 3 * 3 - tiles.total * kPoints * kPoints) * product.channels * product.columns};
 }
 
 void transform_tiles(const ImageProduct& product, const ImagePlan& plan, int64_t block) {

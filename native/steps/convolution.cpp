@@ -245,10 +245,12 @@ struct GroupSizes {
 };
 
 template <class WeightsOf>
-void convolve_rows(Team& team, const ProductKernel& kernel, const Windows& windows, GroupSizes sizes,
+void convolve_rows(Call& call, const ProductKernel& kernel, const Windows& windows, GroupSizes sizes,
                    const WeightsOf& weights_of, const Epilogue& whole) {
   const int64_t depth = sizes.depth, columns = sizes.columns, groups = sizes.groups;
   const int64_t panels = divide_up(columns, kernel.panel_width), padded = round_up(columns, kDepthwiseStep);
+  Team& team = call.team();
+  std::atomic<int64_t> skipped{0};
   const RowBlocks blocks(sizes.rows, kernel, groups * panels, team.size());
   const size_t window_bytes = windows.scratch_bytes(kernel.block_rows + kernel.tile_rows);
   team.reserve_scratch(window_bytes + kernel.scratch_bytes(depth));
@@ -277,7 +279,10 @@ void convolve_rows(Team& team, const ProductKernel& kernel, const Windows& windo
       if (kernel.prepare) kernel.prepare(product);
     }
     kernel.multiply(product, index % panels);
+    if (call.counts_savings && kernel.count_skipped_codes && index % panels == 0)
+      skipped += kernel.count_skipped_codes(product);
   });
+  call.saved_multiply_adds = skipped * columns;
 }
 
 }  // namespace
@@ -334,7 +339,7 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
                          result.shape[0], geometry.channels, channels, geometry.down(), geometry.across(),
                          weights_of(0), whole, nullptr});
     if (!is_done) {
-      convolve_rows(call.team(), kernel, Windows(geometry, input, groups, depthwise, input.fixed),
+      convolve_rows(call, kernel, Windows(geometry, input, groups, depthwise, input.fixed),
                     {rows, depth, columns, groups}, weights_of, whole);
     }
     // Samples whose codes have lost a NaN get it back in floats.

@@ -48,6 +48,18 @@ def test_a_convolution_counts_the_products_of_the_method_that_it_takes(isa, monk
     assert sum(bench.multiply_adds(model_of(builder.graph({"y": result})), {})) == 2 * products * 32 * 24
 
 
+def test_a_convolution_does_not_count_the_zeros_that_it_skips(isa, monkeypatch):
+    monkeypatch.setenv("OCTAVO_ISA", isa)
+    builder = with_inputs(x=noise("x", 1, 8, 8, 256))
+    kept = builder.constant((np.arange(256) % 16 < 2).astype(np.float32))
+    x = builder.apply("mul", builder.apply("add", builder.apply("sigmoid", "x"), 0.5), kept)
+    name, cast = int8_weight(builder, codes("weight", 256, 256), np.ones(256, np.float32))
+    window = {"kernel": (1, 1), "stride": (1, 1), "dilation": (1, 1), "before": (0, 0), "after": (0, 0)}
+    casts = {"input": static_cast(builder, 0.1, 0), "weight": cast}
+    model = model_of(builder.graph({"y": builder.emit("conv", x, name, None, groups=1, casts=casts, **window)}))
+    assert sum(bench.multiply_adds(model, {})) == 64 * 256 * (32 if isa == "avx2" else 256)
+
+
 @pytest.mark.parametrize("slow_from", [0, 0.05, 0.5, 2])
 def test_a_slow_spell_of_the_machine_does_not_change_the_share_of_the_limit(monkeypatch, slow_from):
     model, symbols, now = model_of(encoder("int8")), {"batch": 1, "tokens": 4}, 0.0

@@ -48,7 +48,8 @@ def multiply_adds(model: Model, symbols: Mapping[str, int]) -> list[int]:
     """The multiply-adds of each step, for an input with no padding.
 
     Work that a step skips is not counted: the zero blocks of sparse weights, keys that are out of a query's reach,
-    and what a convolution saves by Winograd's method. Only a call shows the last, so a model with convolutions is run.
+    and what a convolution saves by Winograd's method or by skipping zeros. Only a call shows those, so a model with
+    convolutions is run.
     """
     plan = entry_of(model).plan
     lowered, graph = plan.lowered, plan.lowered.graph
