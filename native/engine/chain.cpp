@@ -20,7 +20,13 @@ void Program::add_chain(Chain chain) {
 int64_t Program::count_tiles(const Chain& chain, const Call& call) const {
   const int64_t tile_rows = std::min(tuning_.block_rows, weight_format(kernels_, "int8").product.block_rows);
   const int64_t threads = call.team().size(), rows = call.size(chain.rows);
-  return rows >= tuning_.least_chain_rows * threads ? round_up(divide_up(rows, tile_rows), threads) : 0;
+  if (rows < tuning_.least_chain_rows * threads) return 0;
+  // No cache would hold more, and each thread keeps its tile's memory.
+  constexpr int64_t kMostTileValues = 1 << 20;
+  for (const TensorId id : chain.inner) {
+    if (call.describe(id).width() > kMostTileValues / tile_rows) return 0;
+  }
+  return round_up(divide_up(rows, tile_rows), threads);
 }
 
 void Program::run_chain(const Chain& chain, int64_t tiles, Call& call, double* seconds) const {
@@ -33,7 +39,7 @@ void Program::run_chain(const Chain& chain, int64_t tiles, Call& call, double* s
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
 
-  const auto run_tile = [&](int64_t index) {
+  const auto run_tile = [&](int64_t index, int seat) {
     const auto first_row = [&](int64_t tile) {
       return std::min(rows, tile * groups / tiles * kRowsTogether);
     };
@@ -54,6 +60,8 @@ void Program::run_chain(const Chain& chain, int64_t tiles, Call& call, double* s
                                 : all;
     }
     for (size_t step = 0; step < steps; ++step) {
+      if (seat == 0) call.team().stop_if_asked();  // a tile is far longer than other tasks
+      if (call.team().is_stopping()) return;
       const auto began = seconds ? Clock::now() : start;
       const Entry& entry = steps_[chain.first_step + step];
       entry.naming_errors([&] {
@@ -67,8 +75,7 @@ void Program::run_chain(const Chain& chain, int64_t tiles, Call& call, double* s
   };
   call.team().for_each(tiles, [&](int64_t index, int seat) {
     try {
-      if (seat == 0) call.team().stop_if_asked();  // a tile is far longer than other tasks
-      run_tile(index);
+      run_tile(index, seat);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }

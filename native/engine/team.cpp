@@ -54,6 +54,9 @@ void Team::set_size(int count) {
 
 void Team::reserve_scratch(size_t bytes) {
   // Usually there is room, and the seats' own cache lines are left alone.
+#ifdef OCTAVO_ADDRESS_SANITIZER
+  roomy_seats_ = 0;  // it must know each seat's new size now, since one seat may fill another's scratch
+#endif
   if (bytes > roomy_bytes_ || size() > roomy_seats_) {
     roomy_seats_ = 0;
     roomy_bytes_ = SIZE_MAX;

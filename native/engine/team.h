@@ -58,6 +58,8 @@ class Team {
 
   // Throws Stopped if the call's check says so. Tasks that are left are then not run.
   void stop_if_asked();
+  // For a long task on a worker, which may then end early. Only the calling thread may ask the check itself.
+  bool is_stopping() const { return stopping_; }
 
   // What a seat keeps between the tasks of one step.
   struct alignas(128) Scratch {

@@ -1,6 +1,7 @@
 // Test builds only: AVX-512 intrinsics on SIMDe, with the few that its release 0.7.4 lacks.
 #pragma once
 
+#define OCTAVO_CALL_ACTIVATIONS  // which is far quicker to compile
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 

@@ -1,6 +1,10 @@
 // Plain C++ for any CPU. These kernels define the bits that the others must give.
 #include "isa/isa.h"
 
+// A copy of each loop for each activation would be most of the time to compile, and save little beside a
+// vector's work.
+#define OCTAVO_CALL_ACTIVATIONS
+
 namespace octavo {
 namespace {
 

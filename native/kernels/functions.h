@@ -132,7 +132,7 @@ OCTAVO_INLINE V coarse_activation(V x, const CoarseTail& tail) {
 
 // Calls work(function), so that its loop is compiled once for each activation.
 template <class Work>
-OCTAVO_INLINE void with_activation(Activation activation, const Work& work) {
+OCTAVO_INLINE void with_inlined_activation(Activation activation, const Work& work) {
   switch (activation) {
     case Activation::none:
       return work([](auto x) OCTAVO_INLINE_LAMBDA { return x; });
@@ -164,6 +164,28 @@ OCTAVO_INLINE void with_activation(Activation activation, const Work& work) {
       return work([tail](auto x) OCTAVO_INLINE_LAMBDA { return coarse_activation(x, tail); });
     }
   }
+}
+
+#ifdef OCTAVO_CALL_ACTIVATIONS
+OCTAVO_NOINLINE Floats activated(Activation activation, const Floats& x) {
+  Floats result = x;
+  with_inlined_activation(activation, [&](auto function) { result = function(x); });
+  return result;
+}
+
+template <int N>
+OCTAVO_INLINE Bundle<Floats, N> activated(Activation activation, const Bundle<Floats, N>& x) {
+  return bundle_of<N>([&](int i) { return activated(activation, x.part[i]); });
+}
+#endif
+
+template <class Work>
+OCTAVO_INLINE void with_activation(Activation activation, const Work& work) {
+#ifdef OCTAVO_CALL_ACTIVATIONS
+  work([activation](const auto& x) { return activation == Activation::none ? x : activated(activation, x); });
+#else
+  with_inlined_activation(activation, work);
+#endif
 }
 
 void activate(Activation activation, const float* input, float* output, int64_t count) {

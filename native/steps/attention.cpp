@@ -156,8 +156,6 @@ class AttentionWork {
     };
 
     if (shares) {
-      for (int seat = 0; seat < seats; ++seat)
-        team_.scratch(seat);  // a first use writes, so it must not race
       team_.for_each(2 * key_heads, [&](int64_t index, int seat) {
         const Head work =
             head_for(index / 2 / options_.key_heads, index / 2 % options_.key_heads * group, seat);

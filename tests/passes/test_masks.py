@@ -92,6 +92,17 @@ def test_other_masks_of_pairs_stay(bias):
     assert "a mask in it is not one of" in reason(read_masks, with_bias(bias))
 
 
+@pytest.mark.parametrize("fill", [-1e9, -3e38])
+def test_a_mask_that_hides_whole_queries_is_never_split(fill):
+    def bias(b, behind, mask):
+        sides = (b.reshape(mask, shape) for shape in ((BATCH, 1, TOKENS, 1), (BATCH, 1, 1, TOKENS)))
+        causal = b.apply("where", b.apply("less_equal", 0, behind), 0.0, -1e38)
+        return b.apply("add", b.apply("where", b.apply("and", *sides), 0.0, fill), causal)
+
+    (node,) = read_masks(with_bias(bias)).nodes_of("attention")
+    assert node.bias and not node.optional("key_mask")
+
+
 def with_positions(sides, bucket=lambda b, behind: behind):
     """Attention whose bias gathers from `(tokens, is transposed)` times a table, for each of the sides."""
 

@@ -40,15 +40,15 @@ def test_a_rival_must_win_clearly(monkeypatch):
 )
 def test_choices_are_measured_once_unless_their_file_is_damaged(monkeypatch, tmp_path, damage):
     monkeypatch.setenv("OCTAVO_CACHE", str(tmp_path))
-    cache.folder().mkdir()
     measured = iter([{"least_own_rows": 7}, {"least_own_rows": 9}])
     monkeypatch.setattr(tuning, "measure_choices", lambda *_: next(measured))
-    found = [tuning.kept_tuning(ISA, 2, may_measure).least_own_rows for may_measure in (False, True, True, False)]
-    assert found == [32, 7, 7, 7]
+    assert tuning.kept_tuning(ISA, 2).least_own_rows == 32  # there is nowhere to keep any
+    cache.folder().mkdir()
+    assert [tuning.kept_tuning(ISA, 2).least_own_rows for _ in range(2)] == [7, 7]
     (file,) = cache.listing()
     file.path.unlink()
     file.path.write_bytes(damage)
-    assert tuning.kept_tuning(ISA, 2, True).least_own_rows == 9
+    assert tuning.kept_tuning(ISA, 2).least_own_rows == 9
 
 
 @pytest.mark.parametrize(("percent", "kernel"), [(70, "int8"), (130, "sparse int8")])

@@ -185,7 +185,10 @@ class _Reader:
         if found is not None and ((found[1] == 0) | (found[1] <= HIDDEN)).all():
             flag, biases = found
             visible = builder.with_rank(_true_where(builder, flag, biases == 0), 4)
-            for condition in _split(builder, visible, "and"):
+            conditions = list(_split(builder, visible, "and"))
+            # A finite fill on all of a query's keys hides none, so the parts of such a mask mean nothing apart.
+            hides_queries = any(builder.shape(part)[2] != 1 and builder.shape(part)[3] == 1 for part in conditions)
+            for condition in [visible] if hides_queries and biases.min() > -math.inf else conditions:
                 mask = builder.apply("where", condition, 0.0, float(biases.min()))
                 if not self._read_condition(condition, mask):
                     self.unread.append((mask, "a mask in it is not one of padding, causality or a window"))

@@ -37,7 +37,7 @@ def as_tuning(choices: Choices) -> _core.Tuning:
     return tuning
 
 
-def kept_tuning(isa: str, threads: int, may_measure: bool) -> _core.Tuning:
+def kept_tuning(isa: str, threads: int) -> _core.Tuning:
     """The choices that the cache has for this CPU. If it has none but could keep them, they are measured."""
     threads = min(threads, _MOST_THREADS)
     name = hashlib.sha256(repr((system.cpu_name(), isa, threads, LAYOUT)).encode()).hexdigest() + cache.TUNING
@@ -48,7 +48,7 @@ def kept_tuning(isa: str, threads: int, may_measure: bool) -> _core.Tuning:
             return tuning
         except (ValueError, TypeError, AttributeError, _core.RunError):
             cache.discard(file.path)
-    if not may_measure or not os.access(cache.folder(), os.W_OK):
+    if not os.access(cache.folder(), os.W_OK):
         return _core.Tuning()
     text = msgspec.json.encode(choices := measure_choices(isa, threads))
     cache.add(name, len(text), [text])

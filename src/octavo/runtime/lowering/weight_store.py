@@ -72,10 +72,9 @@ class WeightStore:
         with self._packing:
             if self._cache and (missing := orders.keys() - self.packed.keys()):
                 self.packed = self._cache.find(missing) | self.packed
-            new = {key: order for key, order in orders.items() if key not in self.packed}
             if self._cache and sum(order.size for order in orders.values()) >= _LEAST_TUNED_VALUES:
-                self.tuning = kept_tuning(self.isa, threads, may_measure=bool(new))
-            if new:
+                self.tuning = kept_tuning(self.isa, threads)
+            if new := {key: order for key, order in orders.items() if key not in self.packed}:
                 private = self._pack(new, threads)
                 self.check_files()  # or weights from a damaged copy would be kept for good
                 self.packed = private | (self._cache.add(private) if self._cache else {}) | self.packed
