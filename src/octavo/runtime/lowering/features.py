@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from octavo.graph import sizes
 from octavo.graph.ir import Array, Graph, Node
 from octavo.runtime.lowering.packing import Packing
 from octavo.runtime.lowering.support import has_kernel
@@ -47,6 +48,10 @@ def plain_terms(first: int, count: int) -> Array:
     return terms
 
 
+def _numbers(shape: sizes.Shape) -> tuple[int, ...]:
+    return tuple(sizes.evaluate(size, {}) for size in shape)
+
+
 class FeatureFlow(dict[str, Features]):
     """The features of each value that can be followed. A term's `table` is an index into `tables`."""
 
@@ -76,7 +81,7 @@ class FeatureFlow(dict[str, Features]):
 
     def _terms(self, node: Node, sources: list[Features], row_axes: int) -> Array | None:
         first, attrs, types = sources[0], node.attrs, self._graph.types
-        shape, is_whole = types[node.name].shape[row_axes:], len(sources) == len(node.operands)
+        shape, is_whole = _numbers(types[node.name].shape[row_axes:]), len(sources) == len(node.operands)
         if node.op == "reshape":
             return first.terms.reshape(*shape, 2) if math.prod(shape) * 2 == first.terms.size else None
         if node.op == "slice" and attrs["axis"] >= row_axes and isinstance(attrs["start"], int):
@@ -100,7 +105,7 @@ class FeatureFlow(dict[str, Features]):
             table = next(name for name in node.operands if name not in self)
             if table not in self.tables:
                 self.tables.append(table)
-            entries = types[table].shape[-len(shape) :]
+            entries = _numbers(types[table].shape[-len(shape) :])
             terms["table"][..., 0] = self.tables.index(table)
             terms["entry"][..., 0] = np.arange(math.prod(entries)).reshape(entries)
         else:

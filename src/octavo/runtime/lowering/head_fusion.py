@@ -90,7 +90,7 @@ def _as_heads(graph: Graph, flow: FeatureFlow, value: str, count: int) -> Heads 
     # Each feature's own column goes first.
     is_swapped = terms["column"][:, 0] != first + np.arange(len(terms))
     terms[is_swapped] = terms[is_swapped, ::-1]
-    pairs, interleaved = np.count_nonzero(terms["sign"][:depth, 1]) // 2, int(terms["column"][0, 1]) == first + 1
+    pairs, interleaved = int(np.count_nonzero(terms["sign"][:depth, 1])) // 2, int(terms["column"][0, 1]) == first + 1
     ids = terms["table"][0].tolist()
     if not pairs or min(ids) < 0:
         return None
@@ -101,7 +101,7 @@ def _as_heads(graph: Graph, flow: FeatureFlow, value: str, count: int) -> Heads 
     expected = _rotated(
         plain_terms(first, len(terms)).reshape(count, depth, 2), pairs, interleaved, ids, entries == pairs
     )
-    rotation = Rotation(int(pairs), interleaved, cosines, sines)
+    rotation = Rotation(pairs, interleaved, cosines, sines)
     return Heads(value, features, first, count, depth, rotation) if np.array_equal(terms, expected) else None
 
 

@@ -132,7 +132,7 @@ def _row_results(context: Context, node: Node) -> tuple[Tensor | None, Deferred 
     only_codes = cast is not None and set(casts) == {cast} and node.name not in graph.results
     return (
         None if only_codes else context.result(node),
-        cast and _quantization(context, node.name, packed, context.shape(node.name), cast),
+        _quantization(context, node.name, packed, context.shape(node.name), cast) if cast else None,
     )
 
 
