@@ -25,7 +25,7 @@ OCTAVO_NOINLINE void finish_pixel_rows(const Product& product, int64_t first_col
   const float* residual = epilogue.residual;
   float* output = epilogue.output;
   const Rows rows = product.rows;
-  Floats biases[kPanelVectors], column_scales[kPanelVectors];
+  Floats biases[kPanelVectors] = {}, column_scales[kPanelVectors] = {};
   OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
     biases[v] = load(epilogue.bias + first_column + v * kLanes);
     column_scales[v] = kScaled ? load(epilogue.column_scale + first_column + v * kLanes) : splat(1.0f);
