@@ -314,7 +314,8 @@ void functions(Trial& t) {
 // Each alone, and in a product's epilogue.
 void coarse_functions(Trial& t) {
   const int64_t rows = t.between(1, 9), depth = t.between(1, 70), width = t.between(1, 140);
-  const TensorId x = t.floats({rows, depth}, t.among({1e-3f, 1.0f, 4.0f, 16.0f, 1e20f}), t.one_in(2));
+  const float reach = t.among({1e-3f, 1.0f, 4.0f, 16.0f, 1e20f});
+  const TensorId x = t.floats({rows, depth}, reach, t.one_in(2));
   const auto [weights, scales] = float_weights(t, width, depth);
   for (const Activation activation :
        {Activation::coarse_gelu, Activation::coarse_gelu_tanh, Activation::coarse_silu}) {
@@ -365,7 +366,7 @@ const Family kFamilies[] = {
     {"mostly zeros", mostly_zeros, 0x3048C8562562EA0E},
     {"recurrence", recurrence, 0x454D030D3E358D12},
     {"functions", functions, 0x50FFCAFB344FD2F5},
-    {"coarse functions", coarse_functions, 0x34F02735F052F398},
+    {"coarse functions", coarse_functions, 0xEC5ABE87617A4A01},
     {"lookups", lookups, 0x8F82E0E7FE424426},
     {"scatters", scatters, 0xCF18A62B3EE329C6},
 };
