@@ -31,6 +31,7 @@ endif()
 if(OCTAVO_SANITIZE)
   target_compile_options(native PUBLIC -fsanitize=${OCTAVO_SANITIZE} -fno-sanitize-recover=all)
   target_link_options(native PUBLIC -fsanitize=${OCTAVO_SANITIZE})
+  target_compile_definitions(native PRIVATE OCTAVO_CALL_ACTIVATIONS=)  # which is far quicker to compile
   if(OCTAVO_SANITIZE MATCHES "address")
     target_compile_definitions(native PRIVATE OCTAVO_ADDRESS_SANITIZER)
   endif()
