@@ -22,6 +22,11 @@ OCTAVO_INLINE __m256i load_register(const void* from) {
 }
 OCTAVO_INLINE void store_register(void* to, __m256i a) { _mm256_storeu_si256(static_cast<__m256i*>(to), a); }
 
+OCTAVO_INLINE __m128i load_half(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+OCTAVO_INLINE void store_half(void* to, __m128i a) { _mm_storeu_si128(static_cast<__m128i*>(to), a); }
+
 OCTAVO_INLINE Floats splat(float a) { return {_mm256_set1_ps(a), _mm256_set1_ps(a)}; }
 OCTAVO_INLINE Ints splat(int32_t a) { return {_mm256_set1_epi32(a), _mm256_set1_epi32(a)}; }
 OCTAVO_INLINE Floats load(const float* from) { return {_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)}; }

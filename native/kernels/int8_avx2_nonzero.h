@@ -45,11 +45,6 @@ struct Gatherings {
 };
 alignas(64) constexpr Gatherings kGatherings;
 
-OCTAVO_INLINE __m128i load_half(const void* from) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(from));
-}
-OCTAVO_INLINE void store_half(void* to, __m128i a) { _mm_storeu_si128(static_cast<__m128i*>(to), a); }
-
 OCTAVO_INLINE int nonzero_pairs(__m128i codes) {
   const __m128i zero = _mm_setzero_si128();
   return _mm_movemask_epi8(_mm_packs_epi16(_mm_cmpeq_epi16(codes, zero), zero)) ^ 0xFF;

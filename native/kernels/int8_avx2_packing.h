@@ -3,7 +3,7 @@
 
 // The step of depth in a block whose weight should shrink next, or -1 if the block is within limits.
 OCTAVO_INLINE int weight_to_repair(const int8_t* block) {
-  const __m256i weights = _mm256_broadcastsi128_si256(load_block(block));
+  const __m256i weights = _mm256_broadcastsi128_si256(load_half(block));
   const __m256i pair_sums = _mm256_abs_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), weights));
   uint32_t suspects = nonzero_bits(_mm256_subs_epu16(pair_sums, _mm256_set1_epi16(128))) & 0xFFFF;
   if (!suspects) suspects = nonzero_bits(too_long<kWeightSquares>(weights)) & 0xFFFF;

@@ -41,11 +41,6 @@ OCTAVO_INLINE uint32_t nonzero_bits(__m256i a) {
   return ~static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi16(a, _mm256_setzero_si256())));
 }
 
-OCTAVO_INLINE __m128i load_block(const void* from) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(from));
-}
-OCTAVO_INLINE void store_block(void* to, __m128i a) { _mm_storeu_si128(static_cast<__m128i*>(to), a); }
-
 #include "kernels/int8_avx2_repairs.h"
 
 // The packed matrix is one of these for each panel, and then the panels. Each is its rounds of repairs, and
@@ -91,7 +86,7 @@ Spill* spill(__m256i values, int32_t block, int32_t row, Spill* next) {
     const __m256i half = _mm256_srai_epi16(values, 1);
     return spill(_mm256_sub_epi16(values, half), block, row, spill(half, block, row, next));
   }
-  store_block(next->codes, _mm_xor_si128(bytes, _mm_set1_epi8(-128)));
+  store_half(next->codes, _mm_xor_si128(bytes, _mm_set1_epi8(-128)));
   next->block = block;
   next->row = row;
   return next + 1;
@@ -117,7 +112,7 @@ void centre_blocks(const Product& product, const PreparedRows& prepared) {
     for (int32_t row = 0; row < rows; row += 2) {
       const int64_t second = least<int64_t>(row + 1, rows - 1);
       const __m256i raw =
-          _mm256_set_m128i(load_block(codes + second * stride), load_block(codes + row * stride));
+          _mm256_set_m128i(load_half(codes + second * stride), load_half(codes + row * stride));
       const __m256i centred = _mm256_subs_epu8(_mm256_adds_epu8(raw, raise[row / 2]), lower[row / 2]);
       const __m256i wrapped = _mm256_sub_epi8(_mm256_add_epi8(raw, raise[row / 2]), lower[row / 2]);
       store_register(to + row * kBlockDepth, centred);
@@ -127,10 +122,9 @@ void centre_blocks(const Product& product, const PreparedRows& prepared) {
       for (int32_t at = row; at <= second; ++at) {
         if (!(faults >> 16 * (at - row) & 0xFFFF)) continue;
         const __m256i centre = _mm256_set1_epi16(static_cast<int16_t>(prepared.centres[at]));
-        const __m256i values =
-            _mm256_sub_epi16(_mm256_cvtepu8_epi16(load_block(codes + at * stride)), centre);
+        const __m256i values = _mm256_sub_epi16(_mm256_cvtepu8_epi16(load_half(codes + at * stride)), centre);
         next = spill(values, block, at, next) - 1;  // the last part takes the block's own place
-        store_block(to + at * kBlockDepth, load_block(next->codes));
+        store_half(to + at * kBlockDepth, load_half(next->codes));
       }
     }
   }

@@ -44,7 +44,7 @@ void transpose_codes(const Product& product, uint8_t* transposed) {
       // Two 16 x 16 transposes side by side. Four interleavings of i with i + 8 make one.
       __m256i square[16];
       OCTAVO_UNROLL for (int i = 0; i < 16; ++i) square[i] =
-          _mm256_set_m128i(load_block(rows[16 + i] + k), load_block(rows[i] + k));
+          _mm256_set_m128i(load_half(rows[16 + i] + k), load_half(rows[i] + k));
       OCTAVO_UNROLL for (int round = 0; round < 4; ++round) {
         __m256i mixed[16];
         OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
@@ -93,7 +93,7 @@ OCTAVO_INLINE void widen_repairs(const int16_t (&repaired)[kPanelWidth][kRows], 
   OCTAVO_UNROLL for (int i = 0; i < 8; ++i) {
     const int column = i % 4 + i / 4 * 8;
     square[i] =
-        _mm256_set_m128i(load_block(repaired[column + 4] + place), load_block(repaired[column] + place));
+        _mm256_set_m128i(load_half(repaired[column + 4] + place), load_half(repaired[column] + place));
   }
   OCTAVO_UNROLL for (int round = 0; round < 3; ++round) {
     __m256i mixed[8];

@@ -59,6 +59,13 @@ def producer(values: Values, value: str, *kinds: str | Trait) -> Node | None:
     return node if fits else None
 
 
+def before_views(values: Values, name: str, *views: str) -> str:
+    """What a value was before any run of nodes of these kinds that have no casts."""
+    while (node := producer(values, name, *views)) and not node.casts:
+        name = node.input
+    return name
+
+
 def match(values: Values, subject: str | Node, pattern: Pattern) -> Bindings | None:
     return next(_matches(values, subject, pattern, {}), None)
 

@@ -133,8 +133,9 @@ class _Reader:
         self.unread: list[tuple[str, str]] = []  # terms, each with the reason
         self.bands: dict[str, tuple[float, float]] = {}  # by term: the least and most that a visible key is behind
         self.positions: list[PositionTerm] = []
-        pair_masks = {term: self._pair_mask(term) for term in _terms(builder, node.operand("bias"))}
-        for term in _terms(builder, node.operand("bias")):
+        terms = list(_terms(builder, node.operand("bias")))
+        pair_masks = {term: self._pair_mask(term) for term in terms}
+        for term in terms:
             if pair_masks[term] is None:
                 self._read_term(term)
         for term, mask in pair_masks.items():

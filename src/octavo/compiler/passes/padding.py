@@ -12,7 +12,7 @@ from typing import NamedTuple
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Graph, Node
 from octavo.graph.ops.windows import LARGEST_SETTING
-from octavo.graph.patterns import producer
+from octavo.graph.patterns import before_views, producer
 
 
 class _Margins(NamedTuple):
@@ -58,6 +58,5 @@ def _margins(builder: Builder, join: Node) -> _Margins | None:
 
 
 def _is_zero(builder: Builder, value: str) -> bool:
-    while (mover := producer(builder, value, "broadcast", "transpose", "reshape")) and not mover.casts:
-        value = mover.input
+    value = before_views(builder, value, "broadcast", "transpose", "reshape")
     return value in builder.constants and not builder.constants[value].any()

@@ -17,7 +17,7 @@ from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Node
 from octavo.graph.ops.attention import POSITION_TABLES
-from octavo.graph.patterns import number_in, producer
+from octavo.graph.patterns import before_views, number_in, producer
 
 _DEEPEST = 16
 
@@ -84,7 +84,7 @@ class PositionReader:
         for axis, counter in enumerate(counters, -1 - len(counters)):
             if counted_axis(b, counter) != axis or b.shape(counter)[axis] != b.shape(products)[axis]:
                 return None
-        product = producer(b, _without(b, products, "reshape"), "matmul")
+        product = producer(b, before_views(b, products, "reshape"), "matmul")
         if product is None or product.casts or b.shape(product.name) != (self.batch, self.heads, self.tokens, count):
             return None
         tokens, own_factor = unscaled(b, product.input)
@@ -106,7 +106,7 @@ class PositionReader:
             if turn is None or turn.attrs["order"] != (0, 2, 1, 3):
                 return False
             value = turn.input
-        return _without(b, value, "reshape") == _without(b, self.attention.operand(operand), "reshape")
+        return before_views(b, value, "reshape") == before_views(b, self.attention.operand(operand), "reshape")
 
     def _table(self, value: str) -> Array | None:
         """A constant with four axes, of which those that it is only repeated along have size 1."""
@@ -119,14 +119,8 @@ class PositionReader:
         return table.transpose(view.attrs["order"]) if view.op == "transpose" else table
 
     def _rows(self, index: str) -> Array | None:
-        b, index = self.builder, _without(self.builder, index, "broadcast")
+        b, index = self.builder, before_views(self.builder, index, "broadcast")
         if b.shape(index)[-2:] != (self.tokens, self.tokens) or sizes.product(b.shape(index)[:-2]) != 1:
             return None
         rows = self.by_distance(b.with_rank(index, 4))
         return None if rows is None else rows[0]
-
-
-def _without(builder: Builder, value: str, view: str) -> str:
-    while (node := producer(builder, value, view)) and not node.casts:
-        value = node.input
-    return value

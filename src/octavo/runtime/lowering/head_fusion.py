@@ -6,7 +6,6 @@ Before that, the product's epilogue may normalize each head and turn it by its t
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -110,8 +109,7 @@ def _table(graph: Graph, features: Features, value: str) -> Table | None:
     if len(ranks) != 1:
         return None
     shape = (1,) * (ranks.pop() - graph.types[value].rank) + graph.types[value].shape
-    entries = math.prod(sizes.evaluate(size, {}) for size in shape[2:])
-    return Table(value, (*shape[:2], entries))
+    return Table(value, (*shape[:2], sizes.product(shape[2:])))
 
 
 def _rotated(terms: Array, pairs: int, interleaved: bool, tables: list[int], by_pair: bool) -> Array:
