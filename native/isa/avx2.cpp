@@ -11,8 +11,8 @@ constexpr int kWordCodes = 2, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 
               kLimitRegisters = 2;
 constexpr bool kPairsSaturate = true;
 constexpr int32_t kDotCentre = 0;
-constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
-constexpr int kDensestSparsePercent = 55, kSparseGroupCost = 16;
+constexpr int kWideStrip = 2, kSparseBlockRows = 64;
+constexpr int kDensestSparsePercent = 70, kSparseGroupCost = 16;
 
 #include "isa/avx2_vectors.h"
 
@@ -26,10 +26,18 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints a, Ints b) {
   return {dot_register(sums.low, a.low, b.low), dot_register(sums.high, a.high, b.high)};
 }
 
-OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) {
-  const Ints pairs = {_mm256_maddubs_epi16(unsigned_words.low, signed_words.low),
-                      _mm256_maddubs_epi16(unsigned_words.high, signed_words.high)};
-  return dot(sums, pairs, splat(0x10001));
+#define OCTAVO_OWN_SPARSE_STEPS
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[2]) {
+  __m256i line[4];
+  OCTAVO_UNROLL for (int i = 0; i < 4; ++i) line[i] = load_register(lines[i]);
+  asm("" : "+x"(line[0]), "+x"(line[1]), "+x"(line[2]), "+x"(line[3]));  // or GCC loads some twice
+  const __m256i low01 = _mm256_unpacklo_epi8(line[0], line[1]),
+                low23 = _mm256_unpacklo_epi8(line[2], line[3]);
+  const __m256i high01 = _mm256_unpackhi_epi8(line[0], line[1]),
+                high23 = _mm256_unpackhi_epi8(line[2], line[3]);
+  words[0] = {_mm256_unpacklo_epi16(low01, low23), _mm256_unpackhi_epi16(low01, low23)};
+  words[1] = {_mm256_unpacklo_epi16(high01, high23), _mm256_unpackhi_epi16(high01, high23)};
 }
 
 // A product must also add and widen these results, which takes some of the same ports.

@@ -23,7 +23,7 @@ constexpr int kWordCodes = 4, kPanelVectors = 4, kTileRows = 6, kEpilogueRows = 
               kLimitRegisters = 1;
 constexpr bool kPairsSaturate = false;
 constexpr int32_t kDotCentre = 0;
-constexpr int kWideStrip = 4, kNarrowStrip = 2, kSparseBlockRows = 64;
+constexpr int kWideStrip = 4, kSparseBlockRows = 64;
 // Up to this share of blocks, less a group's fixed work counted in blocks, the sparse product is the faster
 // from about 24 tokens on.
 constexpr int kDensestSparsePercent = 65, kSparseGroupCost = 16;
@@ -158,6 +158,18 @@ OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[2]
   const __m512i even = both(0, 2), odd = both(1, 3);
   words[0] = {_mm512_permutexvar_epi16(zip, _mm512_unpacklo_epi8(even, odd))};
   words[1] = {_mm512_permutexvar_epi16(zip, _mm512_unpackhi_epi8(even, odd))};
+}
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[1]) {
+  const auto line = [&](int i) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(lines[i])); };
+  __m512i all = _mm512_inserti32x4(_mm512_castsi128_si512(line(0)), line(1), 1);
+  all = _mm512_inserti32x4(_mm512_inserti32x4(all, line(2), 2), line(3), 3);
+  // Two transposes of 4 by 4: of words, so that each quarter has four tokens of every line, and then of its
+  // bytes.
+  const __m512i by_word = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i by_byte =
+      _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  words[0] = {_mm512_shuffle_epi8(_mm512_permutexvar_epi32(by_word, all), by_byte)};
 }
 
 OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const Ints& signed_words) {

@@ -11,7 +11,7 @@ constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 
               kLimitRegisters = 4;
 constexpr bool kPairsSaturate = false;
 constexpr int32_t kDotCentre = 128;  // `sdot` takes signed bytes on both sides
-constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
+constexpr int kWideStrip = 1, kSparseBlockRows = 32;
 constexpr int kDensestSparsePercent = 45, kSparseGroupCost = 16;
 
 #include "isa/neon_vectors.h"

@@ -11,7 +11,7 @@ constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 6, kEpilogueRows = 
               kLimitRegisters = 2;
 constexpr bool kPairsSaturate = false;
 constexpr int32_t kDotCentre = 0;
-constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
+constexpr int kWideStrip = 1, kSparseBlockRows = 32;
 // Only the dense product has the matrix instruction, which does twice the work of `usdot`.
 constexpr int kDensestSparsePercent = 28, kSparseGroupCost = 16;
 

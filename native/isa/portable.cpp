@@ -12,7 +12,7 @@ constexpr int kWordCodes = 4, kPanelVectors = 1, kTileRows = 2, kEpilogueRows = 
               kLimitRegisters = 4;
 constexpr bool kPairsSaturate = false;
 constexpr int32_t kDotCentre = 0;
-constexpr int kWideStrip = 1, kNarrowStrip = 1, kSparseBlockRows = 32;
+constexpr int kWideStrip = 1, kSparseBlockRows = 32;
 constexpr int kDensestSparsePercent = 60, kSparseGroupCost = 16;
 
 template <class T>

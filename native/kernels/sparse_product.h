@@ -4,122 +4,21 @@
 // each step of depth is one *line* of codes, a byte for each token. A *step* of the product interleaves the
 // lines of four blocks into words of four codes. The sums are then turned back for the shared epilogue.
 //
-// The instruction set defines kWideStrip and kNarrowStrip, a strip's tokens in vectors, and
+// The instruction set defines kWideStrip, the most vectors of tokens in a strip, and for each power of two up
+// to that
 //   interleave(lines, words)   each lane of `words` gets one token's four codes, in any fixed order of tokens
-//   dot_bytes(sums, u, s)      as `dot` on four bytes. With kPairsSaturate, each two neighbouring
-//                              weights must sum to at most 128 in magnitude, and packing sees to that
-//
-// Packed weights are each panel's offset, and then for each four columns a GroupHead and its steps.
+//   dot_bytes(sums, u, s)      as `dot` on four bytes, unless it has an `add_steps` of its own
 #pragma once
 
-constexpr int kStepBlocks = 4;
+#include "kernels/sparse_packing.h"
 
-struct GroupHead {
-  int32_t steps, weight_sums[kBlockColumns];
-};
-
-struct SparseStep {
-  int8_t weights[kBlockColumns][kStepBlocks];
-  uint16_t lines[kStepBlocks];
-};
-static_assert(kMaxInt8Depth <= 1 << 16);
-
-struct Block {
-  int8_t weights[kBlockColumns];
-  uint16_t line;
-};
-
-// Writes one group of four columns, a block at a time.
-class GroupWriter {
- public:
-  explicit GroupWriter(std::byte* to) : head_(reinterpret_cast<GroupHead*>(to)) { *head_ = {}; }
-
-  void add(const Block& block) {
-    if constexpr (!kPairsSaturate) return put(block);
-    for (int i = 0; i < waiting_count_; ++i) {
-      if (!may_pair(waiting_[i], block)) continue;
-      put(waiting_[i]), put(block);
-      waiting_[i] = waiting_[--waiting_count_];
-      return;
-    }
-    if (waiting_count_ == kMostWaiting) put_alone();
-    waiting_[waiting_count_++] = block;
+// Calls take(Count<vectors>) for the narrowest strip that holds the rows, or else the widest.
+template <int Vectors, class Take>
+OCTAVO_INLINE void with_strip(int64_t rows, const Take& take) {
+  if constexpr (Vectors > 1) {
+    if (rows <= Vectors / 2 * kLanes) return with_strip<Vectors / 2>(rows, take);
   }
-
-  // Returns the end of what it wrote.
-  std::byte* finish() {
-    while (waiting_count_) put_alone();
-    return reinterpret_cast<std::byte*>(steps() + head_->steps);
-  }
-
- private:
-  static constexpr int kMostWaiting = 8;
-
-  static bool may_pair(const Block& a, const Block& b) {
-    bool fits = true;
-    for (int c = 0; c < kBlockColumns; ++c) fits &= __builtin_abs(a.weights[c] + b.weights[c]) <= 128;
-    return fits;
-  }
-
-  SparseStep* steps() const { return reinterpret_cast<SparseStep*>(head_ + 1); }
-
-  void put(const Block& block) {
-    const int place = blocks_++ % kStepBlocks;
-    if (place == 0) steps()[head_->steps++] = {};
-    SparseStep& step = steps()[head_->steps - 1];
-    step.lines[place] = block.line;
-    for (int c = 0; c < kBlockColumns; ++c) {
-      step.weights[c][place] = block.weights[c];
-      head_->weight_sums[c] += block.weights[c];
-    }
-  }
-
-  void put_alone() { put(waiting_[--waiting_count_]), put({}); }
-
-  GroupHead* head_;
-  Block waiting_[kMostWaiting];
-  int blocks_ = 0, waiting_count_ = 0;
-};
-
-// For up to four columns.
-std::byte* pack_group(const int8_t* weights, int64_t columns, int64_t depth, std::byte* to) {
-  constexpr int64_t kRun = 256;  // listed first without a branch, which would be a guess at every block
-  GroupWriter writer(to);
-  for (int64_t start = 0; start < depth; start += kRun) {
-    const int64_t length = least(kRun, depth - start);
-    int8_t any[kRun] = {};
-    for (int64_t c = 0; c < columns; ++c) {
-      for (int64_t k = 0; k < length; ++k) any[k] |= weights[c * depth + start + k];
-    }
-    uint16_t lines[kRun];
-    int count = 0;
-    for (int64_t k = 0; k < length; ++k)
-      lines[count] = static_cast<uint16_t>(start + k), count += any[k] != 0;
-    for (int i = 0; i < count; ++i) {
-      Block block{{}, lines[i]};
-      for (int64_t c = 0; c < columns; ++c) block.weights[c] = weights[c * depth + lines[i]];
-      writer.add(block);
-    }
-  }
-  return writer.finish();
-}
-
-size_t pack_sparse(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed) {
-  const int64_t panels = divide_up(columns, kPanelWidth), most_steps = divide_up(2 * depth, kStepBlocks);
-  const int64_t most_group_bytes = sizeof(GroupHead) + most_steps * sizeof(SparseStep);
-  std::byte* base =
-      packed.reserve(panels * (sizeof(int64_t) + kPanelWidth / kBlockColumns * most_group_bytes));
-  std::byte* end = base + panels * sizeof(int64_t);
-  for (int64_t column = 0; column < panels * kPanelWidth; column += kBlockColumns) {
-    if (column % kPanelWidth == 0) reinterpret_cast<int64_t*>(base)[column / kPanelWidth] = end - base;
-    end = pack_group(weights + least(column, columns) * depth,
-                     least<int64_t>(kBlockColumns, columns - column), depth, end);
-  }
-  return end - base;
-}
-
-int64_t most_sparse_blocks(int64_t columns, int64_t depth) {
-  return divide_up(columns, kBlockColumns) * (depth * kDensestSparsePercent / 100 - kSparseGroupCost);
+  take(Count<Vectors>{});
 }
 
 // Calls work(Count<vectors>, first row, rows, offsets, lines) for each strip of a block. A token's offset is
@@ -135,8 +34,7 @@ OCTAVO_INLINE void for_each_strip(const Product& product, const Work& work) {
            carver.take<uint8_t>(round_up(product.depth, kLanes) * kTokens));
       first += kTokens;
     };
-    product.row_count - first > kNarrowStrip* kLanes ? take(Count<kWideStrip>{})
-                                                     : take(Count<kNarrowStrip>{});
+    with_strip<kWideStrip>(product.row_count - first, take);
   }
 }
 
@@ -199,11 +97,43 @@ void prepare_sparse(const Product& product) {
   for_each_strip(product, [&](auto vectors, auto... strip) { fill_strip<vectors.value>(product, strip...); });
 }
 
+// The step's four lines as words of four codes.
+template <int Vectors>
+OCTAVO_INLINE void load_words(const SparseStep& step, const uint8_t* strip, Ints (&words)[Vectors]) {
+  const uint8_t* lines[kStepBlocks];
+  OCTAVO_UNROLL for (int i = 0; i < kStepBlocks; ++i) lines[i] =
+      strip + size_t{step.lines[i]} * (Vectors * kLanes);
+  interleave(lines, words);
+}
+
+OCTAVO_INLINE void prefetch_steps(const SparseStep* now) {
+  __builtin_prefetch(reinterpret_cast<const char*>(now) + 2048);
+}
+
+#ifdef OCTAVO_OWN_SPARSE_STEPS
+#include "kernels/sparse_avx2_steps.h"
+#else
+// Adds a group's steps to its sums, of which only so many tokens' are read.
+template <int Vectors>
+OCTAVO_INLINE void add_steps(const GroupHead& head, const uint8_t* strip, int64_t,
+                             Ints (&sums)[kBlockColumns][Vectors]) {
+  for (const SparseStep *step = head.first(), *end = step + head.steps; step < end; ++step) {
+    prefetch_steps(step);
+    Ints words[Vectors];
+    load_words(*step, strip, words);
+    OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
+      const Ints block = splat(read<int32_t>(step->weights[c]));
+      OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] = dot_bytes(sums[c][v], words[v], block);
+    }
+  }
+}
+#endif
+
 // Sixteen columns, into sums[vector of tokens][column]. Returns the weights that follow theirs.
 template <int Vectors>
 OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const uint8_t* strip,
-                                                const int32_t* offsets, Floats (*tile)[kLanes]) {
-  constexpr int64_t kPrefetchedBytes = 2048;
+                                                int64_t tokens, const int32_t* offsets,
+                                                Floats (*tile)[kLanes]) {
   for (int column = 0; column < kLanes; column += kBlockColumns) {
     const GroupHead& head = *reinterpret_cast<const GroupHead*>(weights);
 
@@ -212,23 +142,11 @@ OCTAVO_NOINLINE const std::byte* sparse_columns(const std::byte* weights, const 
       OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] =
           load(offsets + v * kLanes) * splat(head.weight_sums[c]);
     }
-    const SparseStep *step = reinterpret_cast<const SparseStep*>(&head + 1), *end = step + head.steps;
-    for (; step < end; ++step) {
-      __builtin_prefetch(reinterpret_cast<const char*>(step) + kPrefetchedBytes);
-      const uint8_t* lines[kStepBlocks];
-      OCTAVO_UNROLL for (int i = 0; i < kStepBlocks; ++i) lines[i] =
-          strip + size_t{step->lines[i]} * (Vectors * kLanes);
-      Ints words[Vectors];
-      interleave(lines, words);
-      OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
-        const Ints block = splat(read<int32_t>(step->weights[c]));
-        OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[c][v] = dot_bytes(sums[c][v], words[v], block);
-      }
-    }
+    add_steps(head, strip, tokens, sums);
     OCTAVO_UNROLL for (int c = 0; c < kBlockColumns; ++c) {
       OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) tile[v][column + c] = to_floats(sums[c][v]);
     }
-    weights = reinterpret_cast<const std::byte*>(end);
+    weights = reinterpret_cast<const std::byte*>(head.first() + head.steps);
   }
   return weights;
 }
@@ -239,7 +157,8 @@ void multiply_sparse(const Product& product, int64_t panel) {
                               const uint8_t* lines) {
     Floats by_column[kPanelVectors][vectors.value][kLanes];
     const std::byte* weights = panel_weights;
-    for (auto& part : by_column) weights = sparse_columns<vectors.value>(weights, lines, offsets, part);
+    for (auto& part : by_column)
+      weights = sparse_columns<vectors.value>(weights, lines, count, offsets, part);
     for (int64_t row = 0; row < count; row += kLanes) {
       alignas(64) float tile[kLanes * kPanelWidth];
       for (int v = 0; v < kPanelVectors; ++v) {
@@ -253,5 +172,5 @@ void multiply_sparse(const Product& product, int64_t panel) {
   });
 }
 
-constexpr ProductKernel kSparseProduct = {kPanelWidth,          kNarrowStrip * kLanes, kSparseBlockRows,
-                                          sparse_scratch_bytes, prepare_sparse,        multiply_sparse};
+constexpr ProductKernel kSparseProduct = {kPanelWidth,          kLanes,         kSparseBlockRows,
+                                          sparse_scratch_bytes, prepare_sparse, multiply_sparse};

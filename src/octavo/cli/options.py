@@ -31,6 +31,11 @@ Truncate = Annotated[bool, typer.Option(help="With --no-truncate, a longer text 
 Dimensions = Annotated[int | None, typer.Option(help="Shorten embeddings to this length.")]
 MaxAnswerTokens = Annotated[int | None, typer.Option(help="The longest answer to a question. The default is 30.")]
 
+MaxDrop = Annotated[
+    float | None, typer.Option(metavar="POINTS", help="The most that the task's metric may fall. It needs labels.")
+]
+MinSqnr = Annotated[float | None, typer.Option(metavar="DB", help="The least signal-to-noise to accept.")]
+
 Task = Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")]
 Tokenizer = Annotated[str | None, typer.Option(help="A name or folder, for a model without its own.")]
 ImageProcessor = Annotated[

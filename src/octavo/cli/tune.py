@@ -1,12 +1,14 @@
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from octavo.cli import options
-from octavo.cli.terminal import complain, miss_budget, print_json, print_table, progress_bar
+from octavo.cli.long_work import checkpoint_beside, limit_torch_threads, showing_status
+from octavo.cli.terminal import complain, miss_budget, print_json, print_table
 from octavo.data.files import Data
 from octavo.errors import BudgetError, OctavoError
 from octavo.support.atomic import check_writable
@@ -16,10 +18,8 @@ def command(
     source: options.Source,
     data: Annotated[str, typer.Argument(help=options.DATA_HELP, show_default=False)],
     output: options.OutputFile,
-    max_drop: Annotated[
-        float | None, typer.Option(metavar="POINTS", help="The most that the task's metric may fall. It needs labels.")
-    ] = None,
-    min_sqnr: Annotated[float | None, typer.Option(metavar="DB", help="The least signal-to-noise to accept.")] = None,
+    max_drop: options.MaxDrop = None,
+    min_sqnr: options.MinSqnr = None,
     prefer: Annotated[str, typer.Option(help="speed or size.")] = "speed",
     save_recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where the recipe goes. The default is NAME.recipe.yaml.")
@@ -39,18 +39,30 @@ def command(
     trust_remote_code: options.TrustRemoteCode = False,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Remove weights too. Run it again to resume.")] = False,
+    minutes: Annotated[float | None, typer.Option(help="How long pruning may take. The default is 30.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where pruning's curve goes. The default is NAME.curve.svg.")
+    ] = None,
 ) -> None:
     """Find the fastest or smallest model that meets an accuracy budget, and write it with its recipe."""
+    from octavo.cli import curve
     from octavo.compression.tuning.stages import tune_source
 
     recipe_file = save_recipe or output.with_name(f"{output.stem}.recipe.yaml")
     if recipe_file.resolve() == output.resolve():
         raise OctavoError("the model and its recipe cannot have one name")
-    check_writable(output)
-    check_writable(recipe_file)
+    plot_file = plot or output.with_name(f"{output.stem}.curve.svg")
+    if plot and not (
+        prune and plot.suffix.lower() == ".svg" and plot.resolve() not in (output.resolve(), recipe_file.resolve())
+    ):
+        raise OctavoError("the plot is of pruning, so it needs --prune, and a name of its own that ends in .svg")
+    for file in (output, recipe_file, *[plot_file] * prune):
+        check_writable(file)
+    if prune and threads is not None:
+        limit_torch_threads(threads)
     try:
-        with progress_bar() as bar:
-            job = bar.add_task("Starting", total=None)
+        with checkpoint_beside(output) if prune else contextlib.nullcontext() as checkpoint, showing_status() as show:
             tuned = tune_source(
                 source,
                 data=Data.find(data, column or (), encoding=encoding),
@@ -60,31 +72,45 @@ def command(
                 rows=rows,
                 calibration=calibration and Data.find(calibration, column or (), encoding=encoding),
                 threads=threads,
-                on_stage=lambda stage: bar.update(job, description=stage),
+                prune=prune,
+                minutes=minutes,
+                on_status=show,
+                checkpoint=checkpoint,
                 **options.for_source(locals()),
             )
+            tuned.model.save(output)
     except BudgetError as error:
         miss_budget(f"{error}. Nothing was written.")
-    tuned.model.save(output)
     tuned.model.recipe.save(recipe_file)
-    size = output.stat().st_size
+    size, found = output.stat().st_size, tuned.pruning
+    if found:
+        curve.draw_curve(found, source, plot_file)
     if as_json:
         names = ("choices", "searched", "searched_rows", "held_out", "held_out_rows", "speed_up", "warning")
         files = {"file": str(output), "recipe": str(recipe_file), "bytes": size}
-        print_json(files | {name: getattr(tuned, name) for name in names})
+        pruning = {"plot": str(plot_file), **curve.as_json(found)} if found else {}
+        print_json(files | {name: getattr(tuned, name) for name in names} | pruning)
     else:
         held_out = (
             "none left" if tuned.held_out is None else f"{tuned.spell(tuned.held_out)} on {tuned.held_out_rows} rows"
         )
+        repeats = (
+            "which has the formats, and not the pruned weights"
+            if found and found.best
+            else "which compile takes with the same options"
+        )
         print_table(
             [
                 ("File", f"{output} ({size / 1e6:.1f} MB)"),
-                ("Recipe", f"{recipe_file}, which compile takes with the same options"),
+                ("Recipe", f"{recipe_file}, {repeats}"),
+                *([*curve.summary(found), ("Plot", plot_file)] if found else []),
                 ("Layers", "; ".join(f"{count} {choice}" for choice, count in sorted(tuned.choices.items()))),
                 ("Speed-up", f"{tuned.speed_up:.1f}x over Octavo in float"),
                 ("In the search", f"{tuned.spell(tuned.searched)} on {tuned.searched_rows} rows"),
                 ("Held out", held_out),
             ]
         )
+        if found:
+            curve.print_curve(found, tuned.spell)
     if tuned.warning:
         complain("warning", tuned.warning)

@@ -12,6 +12,7 @@ from typing import Any
 from octavo.compiler.agreement import check_agreement
 from octavo.compiler.check import Check, Reference, check_against_source
 from octavo.compiler.passes import run_passes
+from octavo.compiler.passes.dead_units import remove_dead_units
 from octavo.data.samples import Samples
 from octavo.errors import OctavoError, first_line
 from octavo.graph.coarse import coarse_at
@@ -56,7 +57,7 @@ class Source:
 
     @classmethod
     def of(cls, imported: Imported) -> Source:
-        return cls(imported, run_passes(imported.graph, imported.has_inner_casts))
+        return cls(imported, remove_dead_units(run_passes(imported.graph, imported.has_inner_casts)))
 
     def checked(self, samples: Samples, threads: int | None) -> Source:
         """The same source, once it has been seen to answer as its own library does."""
@@ -65,9 +66,15 @@ class Source:
         verdict = check_agreement(imported.name, entry, imported.judges, samples.for_checking)
         return replace(self, checked_against=verdict)
 
+    def with_graph(self, graph: Graph) -> Source:
+        """The same source, with a pruned form of its graph."""
+        return replace(self, graph=remove_dead_units(graph))
+
     @cached_property
     def in_float(self) -> Graph:
-        return run_passes(without_casts(self.graph)) if self.graph.has_casts else self.graph  # casts can hide patterns
+        if not self.graph.has_casts:
+            return self.graph
+        return remove_dead_units(run_passes(without_casts(self.graph)))  # casts can hide patterns
 
     def samples(self, calibration: Any) -> Samples:
         return Samples(self.graph, self.imported.settings, self.imported.example, calibration)

@@ -20,9 +20,19 @@ def _concrete(attribute: Any, symbols: Mapping[str, int]) -> Any:
     return sizes.evaluate(attribute, symbols) if isinstance(attribute, sizes.Expression) else attribute
 
 
+def concrete_attributes(node: Node, symbols: Mapping[str, int]) -> dict[str, Any]:
+    return {name: _concrete(value, symbols) for name, value in node.attrs.items()}
+
+
+def symbols_of(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, int]:
+    """The named sizes that these inputs have."""
+    sources = sizes.sources_of({name: graph.inputs[name].type.shape for name in inputs})
+    return {name: source.solve(inputs[source.tensor].shape[source.axis]) for name, source in sources.items()}
+
+
 def run_node(node: Node, operands: Sequence[Any], stored: Stored, symbols: Mapping[str, int]) -> Array:
     op, operands = op_of(node), list(operands)
-    attrs = {name: _concrete(value, symbols) for name, value in node.attrs.items()}
+    attrs = concrete_attributes(node, symbols)
 
     def cast(slot: str, x: Array) -> Array:
         return apply_cast(x, node.casts[slot], stored, block_axis(node, slot)) if slot in node.casts else x
@@ -61,6 +71,5 @@ def evaluate(
 
 def interpret(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The graph's outputs, for inputs that already have its dtypes and shapes."""
-    sources = sizes.sources_of({name: graph.inputs[name].type.shape for name in inputs})
-    symbols = {name: source.solve(inputs[source.tensor].shape[source.axis]) for name, source in sources.items()}
-    return dict(zip(graph.outputs, evaluate(graph, graph.outputs.values(), inputs, symbols), strict=True))
+    results = evaluate(graph, graph.outputs.values(), inputs, symbols_of(graph, inputs))
+    return dict(zip(graph.outputs, results, strict=True))

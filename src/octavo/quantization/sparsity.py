@@ -1,4 +1,4 @@
-"""Masks that zero a weight's smallest entries."""
+"""Masks that zero the entries of a weight that matter least: by their size, or with data, by the layer's output."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from octavo.errors import OctavoError, did_you_mean
 from octavo.graph.ir import Array
+from octavo.quantization.second_order import Factor, Keeps, damping, thinned
 
 _DMX_ALIASES = {f"BTK8_{kept}_{end}": f"{kept}:8" for kept in (2, 4) for end in ("LD", "FD")}
 
@@ -54,6 +55,22 @@ def _largest(scores: Array, count: int) -> Array:
     kept = np.ones(scores.shape, bool)
     np.put_along_axis(kept, np.argsort(scores, axis=1, kind="stable")[:, : scores.shape[1] - count], False, axis=1)
     return kept
+
+
+def rising(mask: Mask) -> Keeps:
+    """The mask as ADMM applies it. Until it has fully risen, the best of those that it would remove stay too."""
+
+    def keeps(worth: Array, risen: float) -> Array:
+        kept = mask.keeps(worth)
+        return kept if risen == 1 or kept.all() else kept | (worth > np.quantile(worth[~kept], risen))
+
+    return keeps
+
+
+def corrected(weight: Array, mask: Mask, hessian: Array, tokens: int) -> Array:
+    """The masked weight that best keeps a layer's output. `hessian` is XᵀX over `tokens` rows of its input."""
+    inputs = Factor(np, (hessian + np.diag(damping(hessian.diagonal(), tokens))).astype(np.float32))
+    return thinned(weight, inputs, Factor(np, np.ones(len(weight), np.float32)), rising(mask))
 
 
 def parse_mask(given: object) -> Mask:

@@ -2,43 +2,61 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.compression.pruning.data import PartedData
+from octavo.compression.pruning.progress import Progress
 from octavo.data.files import Row
 from octavo.data.samples.comparison import Comparison
+from octavo.errors import OctavoError
 from octavo.inspection.evaluate import evaluate, has_labels
 from octavo.jobs.scoring import predict_rows
 from octavo.model import Model, entry_of
 from octavo.tasks.registry import task_class
 
-_HELD_OUT_SHARE, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 0.1, 10, 400
-_COMPARED_ROWS = 64
-
-
-def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
-    """The rows to train on and those to measure on. With too few to spare any, all do both."""
-    count = min(int(_HELD_OUT_SHARE * len(rows)), _MOST_HELD_OUT)
-    count = count if count >= _FEWEST_HELD_OUT else 0
-    held = set(random.Random(0).sample(range(len(rows)), count))
-    return [row for place, row in enumerate(rows) if place not in held], [rows[i] for i in sorted(held)] or list(rows)
+_MOST_ROWS, _COMPARED_ROWS = 400, 64
 
 
 @dataclass(frozen=True)
-class Measured:
-    """A model's results on some rows. `scores` need labels, and `decisions` a task that picks one answer."""
+class Result:
+    """Scores need labels, and `same_answer`, in percent, a task that picks one answer."""
 
-    scores: dict[str, float]
-    decisions: list[Any]
+    rows: int
+    before: dict[str, float]
+    after: dict[str, float]
+    same_answer: float | None
+    sqnr: float
 
-    def agreement(self, other: Measured) -> float | None:
-        same = [ours == theirs for ours, theirs in zip(self.decisions, other.decisions, strict=True)]
-        return 100 * sum(same) / len(same) if same else None
+
+class BeforeAndAfter:
+    """Measures on the rows of `other` data if there is any, and else on those that `data` holds out."""
+
+    def __init__(self, original: Model, data: PartedData, other: Any, progress: Progress) -> None:
+        self._original, self._data, self._progress = original, data, progress
+        self._other = list(data.reader.items(other)) if other else None
+        if self._other == []:
+            raise OctavoError("the data to measure on has no rows")
+
+    def measure_original(self) -> None:
+        """Comes first, so that a fault in the labels shows before the long part."""
+        self._progress.start("Measuring the original")
+        self._rows = self._other or self._data.held_out[:_MOST_ROWS]
+        self._before = _scores_and_decisions(self._original, self._rows)
+
+    def against(self, pruned: Model) -> Result:
+        self._progress.until = 0
+        self._progress.start("Measuring the pruned model")
+        (before, expected), (after, found) = self._before, _scores_and_decisions(pruned, self._rows)
+        same = [ours == theirs for ours, theirs in zip(found, expected, strict=True)]
+        items = [one for row in self._rows[:_COMPARED_ROWS] for one in self._data.inputs_in(row)]
+        samples = [sample.inputs for sample in self._data.reader.samples(items)]
+        sqnr = Comparison(entry_of(pruned).engine, pruned.task, samples).decibels_as_copy_of(self._original.run)
+        return Result(len(self._rows), before, after, 100 * sum(same) / len(same) if same else None, sqnr)
 
 
-def measure(model: Model, rows: Sequence[Row]) -> Measured:
+def _scores_and_decisions(model: Model, rows: Sequence[Row]) -> tuple[dict[str, float], list[Any]]:
     decided, plain = task_class(model.task).decision_field, []
 
     def predict(items: Sequence[Row], **options: Any) -> list[Any]:
@@ -48,9 +66,4 @@ def measure(model: Model, rows: Sequence[Row]) -> Measured:
         return results
 
     scores = evaluate(model, rows, predict).scores if has_labels(model, rows) else {}
-    return Measured(scores, [result[decided] for result in plain or predict(rows)] if decided else [])
-
-
-def signal_to_noise(model: Model, job: Any, rows: Sequence[Row]) -> float:
-    samples = [sample.inputs for sample in job.reader.samples(rows[:_COMPARED_ROWS])]
-    return Comparison(entry_of(model).engine, model.task, samples).decibels_as_copy_of(job.original)
+    return scores, [result[decided] for result in plain or predict(rows)] if decided else []

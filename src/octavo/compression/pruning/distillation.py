@@ -1,126 +1,106 @@
-"""The loss that keeps a pruned model close to its original: on the outputs, and on the states between its blocks."""
+"""The loss that keeps a pruned model close to its original: on the outputs, and on the states between its layers."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 
-from octavo.compression.pruning.layers import blocks_of
-from octavo.graph.ir import Array
-from octavo.interop.pytorch.importer.torch_model import TorchModel
+from octavo.compression.pruning.layers import Layer
+from octavo.compression.pruning.moments import real_places, real_rows
+from octavo.errors import OctavoError
+from octavo.graph.ir import Array, Graph, Node
+from octavo.interop.pytorch.fx.eager import Tensors
+from octavo.storage.task_settings import EMBEDDING, TaskSettings
+from octavo.tasks.registry import task_class
 
 _TEMPERATURE = 2.0  # a trained model is so sure of itself that its plain probabilities say little
-_STATES_WEIGHT = 2.0
 _EXCLUDED = -1e4  # the logit of padding, where the choice is among tokens
 
 
-@dataclass(frozen=True)
-class _Term:
-    """One compared tensor, with padding left out. It holds logits if `is_choice`, and else values to match."""
-
-    ours: Any
-    theirs: Any
-    weight: float
-    is_choice: bool
-
-    def loss(self) -> Any:
-        if not self.is_choice:
-            return self.weight * (self.ours - self.theirs).square().sum() / self._energy()
-        ours, theirs = ((logits / _TEMPERATURE).log_softmax(-1) for logits in (self.ours, self.theirs))
-        return self.weight * _TEMPERATURE**2 * (theirs.exp() * (theirs - ours)).sum(-1).mean()
-
-    def probe(self) -> Any:
-        noise = torch.randn_like(self.ours)
-        if not self.is_choice:
-            return (self.ours * noise).sum() * (2 * self.weight / self._energy()).sqrt()
-        chances = (self.ours.detach() / _TEMPERATURE).softmax(-1)
-        noise = noise * chances.sqrt()
-        noise = noise - chances * noise.sum(-1, keepdim=True)
-        return (self.ours * noise).sum() * (self.weight / chances[..., 0].numel()) ** 0.5
-
-    def _energy(self) -> Any:
-        return self.theirs.square().sum().clamp(min=1e-12)
+def residual_sum(graph: Graph, node: Node) -> Node | None:
+    """The sum that adds a layer's result to an earlier value of its shape, if that is all that becomes of it."""
+    user = graph.sole_user(node.name)
+    while user is not None and user.op in ("dropout", "identity"):
+        node, user = user, graph.sole_user(user.name)
+    if user is None or user.kind != "add" or any(graph.types[name] != graph.types[node.name] for name in user.operands):
+        return None
+    (other,) = set(user.operands) - {node.name}
+    order = list(graph.producers)
+    return user if other in graph.producers and order.index(other) < order.index(node.name) else None
 
 
 class Distillation:
-    """The teacher, and the `student` copy of it to prune. With `gives_choices`, the outputs are softmax logits."""
+    """What is compared between a model and its original. Losses are for each item, so that batches compare."""
 
-    def __init__(self, source: TorchModel, gives_choices: bool, device: Any) -> None:
-        self._arguments: Callable[[Mapping[str, Array]], Any] = source.arguments
-        self._gives_choices, self.device = gives_choices, device
-        self.student = copy.deepcopy(source.module).to(device).eval()
-        self._teacher = copy.deepcopy(source.module).to(device).eval().requires_grad_(False)
-        self._has_bfloat16 = (
-            torch.cuda.is_bf16_supported(including_emulation=False)
-            if device.type == "cuda"
-            else device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    def __init__(self, graph: Graph, settings: TaskSettings | None, layers: Iterable[Layer]) -> None:
+        task = task_class(settings.task if settings else None)
+        answers = {EMBEDDING: graph.extra_outputs[EMBEDDING]} if EMBEDDING in graph.extra_outputs else None
+        answers = answers or task.outputs_of(graph)
+        if not graph.ancestors(answers.values()).isdisjoint(graph.extra_inputs):
+            answers = {name: graph.outputs[name] for name in task.source_outputs(graph)}
+        self._graph = graph
+        self.outputs = [value for value in answers.values() if graph.types[value].dtype == "float32"]
+        if not self.outputs:
+            raise OctavoError("pruning needs an output of floats to keep close to the original's, and there is none")
+        takes_softmax = settings is not None and (
+            task.gives_logits or task.is_causal or settings.activation == "softmax"
         )
-        if self._has_bfloat16:  # once, and not at each step
-            for block in blocks_of(self._teacher):
-                for layer in block.modules():
-                    if type(layer) is torch.nn.Linear:
-                        layer.to(torch.bfloat16)
+        self._gives_choices = takes_softmax and EMBEDDING not in answers
+        self._chooses_tokens = self._gives_choices and task.per_token
+        self.reached = graph.ancestors(self.outputs)
+        sums = (residual_sum(graph, graph.producers[name]) for layer in layers for name in layer.nodes)
+        self.states = [_after_norm(graph, node) for node in sums if node is not None and node.name in self.reached]
 
-    def fast_gemms(self) -> Any:
-        """A context in which GEMMs are in bfloat16, where the hardware makes that about three times as fast."""
-        return torch.autocast("cuda" if self.device.type == "cuda" else "cpu", torch.bfloat16, self._has_bfloat16)
+    def _answers(self, batch: Mapping[str, Array], value: torch.Tensor) -> torch.Tensor:
+        if self._chooses_tokens and value.ndim == 2:
+            real = real_places(self._graph, batch, value)
+            return value if real is None else value.masked_fill(~real, _EXCLUDED)
+        return real_rows(self._graph, batch, value) if value.ndim > 1 else value.reshape(-1, 1)
 
-    def _fast_attention(self) -> Any:
-        """A context that avoids fused attention on a CPU, whose backward pass in bfloat16 is several times slower."""
-        is_slow = self._has_bfloat16 and self.device.type == "cpu"
-        return sdpa_kernel(SDPBackend.MATH) if is_slow else contextlib.nullcontext()
+    def output_loss(self, batch: Mapping[str, Array], ours: Tensors, theirs: Tensors) -> torch.Tensor:
+        """The divergence of the probabilities, or else the share of the outputs' power that is error."""
 
-    def loss(self, batch: Mapping[str, Array]) -> Any:
-        with torch.no_grad():
-            theirs = self._run(self._teacher, batch)
-        return sum(term.loss() for term in self._terms(batch, self._run(self.student, batch), theirs))
+        def loss(name: str) -> torch.Tensor:
+            found, expected = self._answers(batch, ours[name]), self._answers(batch, theirs[name])
+            if not self._gives_choices:
+                return (found - expected).square().sum() / _energy(expected)
+            found, expected = ((logits / _TEMPERATURE).log_softmax(-1) for logits in (found, expected))
+            return _TEMPERATURE**2 * (expected.exp() * (expected - found)).sum(-1).mean()
 
-    def probe(self, batch: Mapping[str, Array]) -> Any:
-        """A random number whose gradient has the loss's Hessian (in Gauss-Newton form) as its covariance."""
-        ours = self._run(self.student, batch)
-        return sum(term.probe() for term in self._terms(batch, ours, pytree.tree_map(torch.detach, ours)))
+        return torch.stack(list(map(loss, self.outputs))).mean()
 
-    def _run(self, module: Any, batch: Mapping[str, Array]) -> tuple[list[Any], list[Any]]:
-        states: list[Any] = []
-        hooks = [
-            block.register_forward_hook(lambda _, __, result: states.extend(_float_tensors(result)[:1]))
-            for block in blocks_of(module)
-        ]
-        arguments, options = pytree.tree_map_only(torch.Tensor, lambda x: x.to(self.device), self._arguments(batch))
-        try:
-            with self.fast_gemms(), self._fast_attention():
-                outputs = _float_tensors(module(*arguments, **options))
-        finally:
-            for hook in hooks:
-                hook.remove()
-        # The last block need only get right what the outputs read, which for a classifier is one token.
-        return outputs, states[:-1]
+    def state_loss(self, batch: Mapping[str, Array], ours: Tensors, theirs: Tensors) -> torch.Tensor:
+        """The states' error as a share of each channel's variance, since a few channels have most of the power."""
 
-    def _terms(self, batch: Mapping[str, Array], ours: Any, theirs: Any) -> list[_Term]:
-        real = torch.tensor(batch["attention_mask"] != 0, device=self.device) if "attention_mask" in batch else None
+        def loss(name: str) -> torch.Tensor:
+            found, expected = (real_rows(self._graph, batch, side[name]) for side in (ours, theirs))
+            variances = expected.var(0, correction=0)
+            floor = variances.median() + 1e-3 * expected.square().mean() + 1e-12
+            return ((found - expected).square().mean(0) / (variances + floor)).mean()
 
-        def without_padding(tensor: Any, is_choice: bool) -> Any:
-            if real is None or tensor.shape[:2] != real.shape:
-                return tensor
-            if tensor.ndim > 2:
-                return tensor[real]
-            return tensor.masked_fill(~real, _EXCLUDED) if is_choice and len(ours[0]) == 2 else tensor
+        compared = [name for name in self.states if ours[name].shape == theirs[name].shape]
+        return torch.stack(list(map(loss, compared))).mean() if compared else torch.zeros(())
 
-        return [
-            _Term(without_padding(one, is_choice), without_padding(other, is_choice), weight / len(group), is_choice)
-            for group, others, weight, is_choice in zip(
-                ours, theirs, (1.0, _STATES_WEIGHT), (self._gives_choices, False), strict=True
-            )
-            for one, other in zip(group, others, strict=True)
-        ]
+    def probe(self, batch: Mapping[str, Array], ours: Tensors, random: torch.Generator) -> torch.Tensor:
+        """A random number whose gradient has `output_loss`'s Hessian (in Gauss-Newton form) as its covariance."""
+
+        def probe(name: str) -> torch.Tensor:
+            found = self._answers(batch, ours[name])
+            signs = (2.0 * torch.randint(2, found.shape, generator=random) - 1).to(found.device)
+            if not self._gives_choices:
+                return (found * signs).sum() * (2 / _energy(found.detach())).sqrt()
+            chances = (found.detach() / _TEMPERATURE).softmax(-1)
+            noise = signs * chances.sqrt()
+            return (found * (noise - chances * noise.sum(-1, keepdim=True))).sum() / len(found) ** 0.5
+
+        return torch.stack(list(map(probe, self.outputs))).sum() / len(self.outputs) ** 0.5
 
 
-def _float_tensors(result: Any) -> list[Any]:
-    return [leaf.float() for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+def _after_norm(graph: Graph, node: Node) -> str:
+    user = graph.sole_user(node.name)
+    return user.name if user is not None and user.op == "norm" else node.name
+
+
+def _energy(values: torch.Tensor) -> torch.Tensor:
+    return values.square().sum().clamp(min=1e-12)

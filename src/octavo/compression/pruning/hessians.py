@@ -1,86 +1,90 @@
 """Estimates the loss's Hessian for each layer: how much a change to its weights would raise the loss.
 
-The estimate is Kronecker-factored: changing row r by d costs `sensitivity[r] * d C d'`, where C is the covariance of
-the layer's inputs. It is in the loss's own units, so it compares blocks across layers.
+The estimate is Kronecker-factored. A change D costs `trace(S D C D') / 2`, where C is the covariance of the layer's
+inputs, and S, its *sensitivity*, that of the loss's gradient at its outputs. So it compares cuts across layers.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from octavo.compression.pruning.distillation import Distillation
+from octavo.compression.pruning.layers import Layer
+from octavo.compression.pruning.moments import Gram, Moments, multiplied, real_rows
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
+from octavo.interop.pytorch.fx.eager import EagerGraph, as_tensor
+
+_SHRINKAGE = 0.3  # towards outputs that all matter alike, which is the safer guess for inputs unlike the data
+_WIDEST_IN_FULL = 2048
 
 
-class Hessian:
-    """One layer's Hessian, as its two factors, summed over the rows that it has seen."""
+class Hessian(NamedTuple):
+    """`sensitivity` is a matrix, or only its diagonal for a layer that widens, whose activation leaves little else."""
 
-    def __init__(self, layer: Any) -> None:
-        outputs, inputs = layer.weight.shape
-        zeros = functools.partial(torch.zeros, device=layer.weight.device)
-        self.sensitivity = zeros(outputs)
-        self._gram, self._sums, self._count = zeros(inputs, inputs), zeros(inputs), 0.0
-        self._is_centred = layer.bias is not None  # only a bias can make up for a change in the mean
-        self._shift: Any = None
-
-    def add(self, inputs: Any, gradients: Any) -> None:
-        precision = gradients.dtype
-        inputs, gradients = (tensor.reshape(-1, tensor.shape[-1]).float() for tensor in (inputs, gradients))
-        squares = gradients.square()
-        self.sensitivity += squares.sum(0)
-        # Rows that the loss depends on count more. All count a little, or the covariance would rest on too few.
-        pull = squares.sum(1).sqrt()
-        shares = 0.25 + pull / pull.mean().clamp(min=1e-30)
-        if self._shift is None:  # near the mean, so that the Gram matrix can be computed in low precision
-            self._shift = inputs.mean(0) * self._is_centred
-        centred = inputs - self._shift
-        weighted = (centred * shares.sqrt()[:, None]).to(precision)
-        self._gram += weighted.T @ weighted
-        self._sums += shares @ centred
-        self._count += float(shares.sum())
+    inputs: Moments
+    sensitivity: torch.Tensor
 
     @property
-    def was_reached(self) -> bool:
-        return self._count > 0
-
-    def moments(self) -> tuple[Any, Any]:
-        """The inputs' mean, which is zero for a layer without a bias, and their covariance about it."""
-        offset = self._sums / self._count * self._is_centred
-        return self._shift + offset, self._gram / self._count - torch.outer(offset, offset)
+    def by_output(self) -> torch.Tensor:
+        return self.sensitivity if self.sensitivity.ndim == 1 else self.sensitivity.diagonal()
 
 
 def measure_hessians(
-    distillation: Distillation, layers: Mapping[str, Any], batches: Iterable[Mapping[str, Array]]
-) -> dict[str, Hessian]:
-    """The Hessian of each layer that the batches reach."""
-    found = {path: Hessian(layer) for path, layer in layers.items()}
-    calls: list[tuple[str, Any, Any]] = []
+    model: EagerGraph,
+    distillation: Distillation,
+    layers: Sequence[Layer],
+    batches: Iterable[Mapping[str, Array]],
+    on_batch: Callable[[], None],
+) -> dict[Layer, Hessian]:
+    graph, device, random = model.graph, model.device, torch.Generator().manual_seed(0)
+    nodes = {layer: [graph.producers[name] for name in layer.nodes if name in distillation.reached] for layer in layers}
+    reads = {layer: repr([(node.input, node.attrs) for node in uses]) for layer, uses in nodes.items()}
+    shapes = {layer: graph.constants[layer.weight].shape for layer in layers}
+    inputs = {reads[layer]: Moments(shapes[layer][1], device) for layer in layers}
+    squares = {layer: torch.zeros(shapes[layer][0], device=device) for layer in layers}
+    grams = {
+        layer: Gram(outputs, device)
+        for layer, (outputs, depth) in shapes.items()
+        if outputs <= min(1.5 * depth, _WIDEST_IN_FULL)
+    }
+    for layer in layers:
+        model.constants[layer.weight] = as_tensor(graph.constants[layer.weight], device).requires_grad_()
+    results = [node.name for uses in nodes.values() for node in uses]
+    count = 0
+    for batch in batches:
+        wanted = [*distillation.outputs, *results, *(graph.producers[name].input for name in results)]
+        values = model.run(batch, wanted)
+        probe = distillation.probe(batch, values, random)
+        if not probe.isfinite():
+            raise OctavoError("the model gives NaN or infinity on some of the data")
+        if not probe.requires_grad:
+            raise OctavoError("pruning needs gradients, and no output of the model has any")
+        found = torch.autograd.grad(probe, [values[name] for name in results], materialize_grads=True)
+        gradients, seen, count = dict(zip(results, found, strict=True)), set(), count + 1
+        for layer, uses in nodes.items():
+            for node in uses:
+                rows = real_rows(graph, batch, gradients[node.name])
+                squares[layer] += rows.square().sum(0)
+                if layer in grams:
+                    grams[layer].add(rows)
+                if (reads[layer], node.input) not in seen:
+                    seen.add((reads[layer], node.input))
+                    # Rows that the loss depends on count more. All count a little, or too few would count at all.
+                    pull = rows.norm(dim=1)
+                    x = real_rows(graph, batch, multiplied(node, values[node.input].detach()))
+                    inputs[reads[layer]].add(x, 0.5 + pull / pull.mean().clamp(min=1e-30))
+        on_batch()
+    totals = {layer: grams.pop(layer).total() if layer in grams else squares[layer] for layer in layers}
+    return {layer: Hessian(inputs[reads[layer]], _shrunk(total / count)) for layer, total in totals.items()}
 
-    def record(path: str, _: Any, inputs: Any, named: Any, output: Any) -> Any:
-        if output.requires_grad:
-            calls.append((path, (*inputs, *named.values())[0].detach(), output))
-        return output.clone()  # an activation in place must not change what was recorded
 
-    hooks = [
-        layer.register_forward_hook(functools.partial(record, path), with_kwargs=True) for path, layer in layers.items()
-    ]
-    try:
-        for batch in batches:
-            probe = distillation.probe(batch)
-            if not (torch.is_tensor(probe) and probe.requires_grad):
-                raise OctavoError("pruning needs gradients, and no output of the model has any. Is it under no_grad?")
-            if not probe.isfinite():
-                raise OctavoError("the model gives NaN or infinity on some of the data")
-            gradients = torch.autograd.grad(probe, [call[2] for call in calls], materialize_grads=True) if calls else ()
-            for (path, inputs, _), gradient in zip(calls, gradients, strict=True):
-                found[path].add(inputs, gradient)
-            calls.clear()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return {path: hessian for path, hessian in found.items() if hessian.was_reached}
+def _shrunk(sensitivity: torch.Tensor) -> torch.Tensor:
+    diagonal = sensitivity if sensitivity.ndim == 1 else sensitivity.diagonal()
+    even = _SHRINKAGE * diagonal.mean().clamp(min=1e-30)
+    sensitivity *= 1 - _SHRINKAGE
+    diagonal += even
+    return sensitivity

@@ -1,53 +1,44 @@
-"""Which layers of a module are pruned, and how sparse they are."""
+"""The layers of a graph whose weights pruning may change."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
+import numpy as np
 
-from octavo.formats.codes import BLOCK_ROWS
-
-_LEAST_WIDTH = 16
+from octavo.graph.ir import Array, Graph, Node, Trait
 
 
-def blocks_of(module: Any) -> list[Any]:
-    """The repeated parts of a model, such as a transformer's layers."""
-    if isinstance(module, torch.nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in blocks_of(child)]
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer or a convolution, by its constants' names. `bias` is None unless there is one that may change."""
+
+    path: str
+    weight: str
+    bias: str | None
+    nodes: tuple[str, ...]  # several, where a model runs one layer more than once
+
+    @property
+    def parameters(self) -> list[str]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
 
 
-def prunable_layers(module: Any) -> dict[str, Any]:
-    """The linear layers to prune, by path. Heads and poolers take little time and stay dense, as do tied or
-    computed weights."""
-    uses = Counter(id(weight) for part in module.modules() for weight in part.parameters(recurse=False))
-    # Multi-head attention reads its output layer's weight without calling the layer, so nothing can be measured there.
-    uncalled = {id(part.out_proj) for part in module.modules() if isinstance(part, torch.nn.MultiheadAttention)}
-    layers = {
-        path: layer
-        for path, layer in module.named_modules()
-        if isinstance(layer, torch.nn.Linear)
-        and layer.out_features % BLOCK_ROWS == 0
-        and min(layer.weight.shape) >= _LEAST_WIDTH
-        and uses[id(layer.weight)] == 1
-        and id(layer) not in uncalled
-    }
-    repeated = {id(part) for block in blocks_of(module) for part in block.modules()}
-    return {path: layer for path, layer in layers.items() if id(layer) in repeated} or layers
+def layers_of(graph: Graph) -> list[Layer]:
+    """The layers with constant weights that nothing else reads, such as a table that is tied to one."""
+    layers = []
+    for weight in dict.fromkeys(node.weight for node in graph.nodes if node.has(Trait.GEMM)):
+        users = graph.users[weight]
+        if weight in graph.constants and all(_multiplies_by(user, weight) for user in users):
+            first, nodes = users[0], tuple(user.name for user in users)
+            is_own = first.bias in graph.constants and graph.users[first.bias or ""] == users
+            layers.append(Layer(first.origin.module or weight, weight, first.bias if is_own else None, nodes))
+    return layers
 
 
-def in_blocks(weight: Any) -> Any:
-    """A view of a weight's 4x1 blocks, as [outputs / 4, 4, inputs]."""
-    return weight.view(-1, BLOCK_ROWS, weight.shape[1])
+def _multiplies_by(node: Node, weight: str) -> bool:
+    return node.has(Trait.GEMM) and node.attrs.get("groups", 1) == 1 and node.input != weight == node.weight
 
 
-def kept_blocks(layer: Any) -> Any:
-    return in_blocks(layer.weight.detach()).ne(0).any(1, keepdim=True)
-
-
-def sparsity_of(layers: Iterable[Any]) -> float:
-    kept = list(map(kept_blocks, layers))
-    return 1 - sum(int(mask.sum()) for mask in kept) / sum(mask.numel() for mask in kept)
+def zero_share(weights: Sequence[Array]) -> float:
+    return 1 - sum(map(np.count_nonzero, weights)) / sum(weight.size for weight in weights)

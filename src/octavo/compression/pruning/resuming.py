@@ -2,41 +2,101 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from octavo.errors import OctavoError, first_line
+from octavo.graph.ir import Array
 from octavo.support.atomic import replacing
 
+State = dict[str, Any]  # of tensors and plain values
 
-@dataclass(frozen=True)
-class SavedState:
-    """A checkpoint file. `identity` holds all that must be the same for a job to go on from it."""
+_SECONDS_BETWEEN_SAVES = 60
+_IDENTITY = "job"
 
-    path: Path
-    identity: dict[str, Any]
 
-    def save(self, state: dict[str, Any]) -> None:
-        with replacing(self.path) as temporary:
+class SavedWork:
+    """A folder with a file for each stage. It also keeps a search's candidates out of memory."""
+
+    def __init__(self, folder: Path, device: torch.device, lasts: bool) -> None:
+        self._folder, self._device, self._lasts = folder, device, lasts
+        self._unsaved: dict[str, Callable[[], State]] = {}
+        self._last_save = time.monotonic()
+        self.was_resumed = False
+
+    def load(self, stage: str) -> State | None:
+        try:
+            return torch.load(self._folder / stage, map_location=self._device, weights_only=True)
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            raise OctavoError(f"the checkpoint {self._folder} cannot be read. Delete it to start again.") from error
+
+    def save(self, stage: str, state: State) -> None:
+        self._unsaved.pop(stage, None)
+        with replacing(self._folder / stage) as temporary, temporary.open("wb") as file:
             try:
-                torch.save({"identity": self.identity, **state}, temporary)
+                torch.save(state, file)
             except RuntimeError as error:  # how PyTorch reports a full disk
                 raise OSError(first_line(error)) from error
+        self._last_save = time.monotonic()
 
-    def load(self, device: Any) -> dict[str, Any] | None:
-        if not self.path.exists():
-            return None
-        try:
-            state = torch.load(self.path, map_location=device, weights_only=True)
-            changed = [name for name, value in self.identity.items() if state["identity"][name] != value]
-        except Exception as error:
-            raise OctavoError(f"the checkpoint {self.path} cannot be read. Delete it to start again.") from error
-        if changed:
+    def note(self, stage: str, state: Callable[[], State]) -> None:
+        """Saves a stage's state now and then, and on Ctrl-C."""
+        if self._lasts:
+            self._unsaved[stage] = state
+            if time.monotonic() - self._last_save > _SECONDS_BETWEEN_SAVES:
+                self.flush()
+
+    def discard(self, stage: str) -> None:
+        self._unsaved.pop(stage, None)
+        (self._folder / stage).unlink(missing_ok=True)
+
+    def flush(self) -> None:
+        for stage, state in list(self._unsaved.items()):
+            self.save(stage, state())
+
+    def check(self, identity: State) -> None:
+        """`identity` holds all that must be the same for a job to go on."""
+        known = self.load(_IDENTITY)
+        self.was_resumed = known is not None
+        if known is None:
+            if self._folder.exists() and any(self._folder.iterdir()):
+                raise OctavoError(
+                    f"{self._folder} is in the way of this job's checkpoint. Move it, or name another output."
+                )
+            self._folder.mkdir(exist_ok=True)
+            self.save(_IDENTITY, identity)
+        elif changed := [name for name, value in identity.items() if known.get(name) != value]:
             raise OctavoError(
-                f"the checkpoint {self.path} is of a job with a different {' and '.join(changed)}. "
-                "Delete it to start again, or choose another folder."
+                f"the checkpoint {self._folder} is of a job with a different {' and '.join(changed)}. "
+                "Delete it to start again, or name another output."
             )
-        return state
+
+
+@contextlib.contextmanager
+def saved_work(folder: Path | None, identity: State, device: torch.device) -> Iterator[SavedWork]:
+    """With no folder, the work lasts only as long as this context."""
+    with contextlib.ExitStack() as stack:
+        place = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="octavo-")))
+        saved = SavedWork(place, device, lasts=folder is not None)
+        saved.check(identity)
+        try:
+            yield saved
+        except KeyboardInterrupt:
+            saved.flush()
+            raise
+
+
+def as_tensors(arrays: Mapping[str, Array]) -> State:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def as_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in tensors.items()}

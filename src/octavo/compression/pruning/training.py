@@ -1,10 +1,13 @@
-"""Fills the time allowed with rounds of pruning and the fine-tuning between them."""
+"""Fine-tunes a pruned model towards its original, and keeps whichever weights do best on held-out data.
+
+Minutes on a CPU are a few hundred steps of a few items each, so the gradients are mostly noise. The rate is therefore
+small beside each layer's weights, steps are clipped, and what is judged is a running average of the weights.
+"""
 
 from __future__ import annotations
 
-import itertools
-import time
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,146 +15,187 @@ import torch
 
 from octavo.compression.pruning.distillation import Distillation
 from octavo.compression.pruning.examples import Batch, Examples
-from octavo.compression.pruning.hessians import measure_hessians
-from octavo.compression.pruning.layers import in_blocks, kept_blocks, prunable_layers, sparsity_of
-from octavo.compression.pruning.resuming import SavedState
-from octavo.compression.pruning.second_order import remove_blocks
-from octavo.errors import OctavoError
+from octavo.compression.pruning.layers import Layer
+from octavo.compression.pruning.progress import Progress
+from octavo.compression.pruning.request import Allowance
+from octavo.compression.pruning.resuming import SavedWork, State, as_arrays, as_tensors
+from octavo.compression.pruning.student import Student
+from octavo.graph.ir import Graph
+from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
+from octavo.runtime.lowering.narrowing import compute_only_used_tokens
 
-_LEARNING_RATE, _WARM_UP_STEPS = 2e-4, 20
-_MEASURED_BATCHES = 16
-_RAMP = 0.4  # the share of the time by which the full sparsity is reached
-_FIRST_SHARE = 0.6  # of the sparsity, where the ramp starts
-_TUNING_PER_ROUND = 4  # times as long as the round itself took, or else
-_LEAST_TUNING = 0.08  # of the time
-_SECONDS_BETWEEN_SAVES = 180
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+_FIRST_RATE, _MOST_RATE = 1e-3, 8e-3  # of a layer's typical weight
+_AFTER_GAIN, _AFTER_LOSS = 1.4, 0.4  # what a check does to the rate
+_WARM_UP_STEPS, _CHECKS, _LEAST_STEPS_A_CHECK = 10, 8, 25
+_FALLING = 0.5  # the last share of the time, in which the rate falls to zero
+_REMEMBERED_BYTES = 1 << 26
 
 
-@dataclass(frozen=True)
-class Budget:
-    """How long to work: until the seconds are used up, or the steps if there is a limit on those."""
+class HeldOut:
+    """The loss on the outputs, for examples that nothing is fitted to."""
 
-    seconds: float
-    steps: int | None
+    def __init__(self, original: Graph, distillation: Distillation, examples: Examples, device: torch.device) -> None:
+        self._teacher, self._distillation = _runnable(original, device), distillation
+        self._batches = examples.held_out(_BATCH_TOKENS[device.type])
+        self._shares = torch.tensor([float(len(next(iter(batch.values())))) for batch in self._batches])
+        self._expected: list[Tensors] = []
+
+    @torch.no_grad()
+    def loss(self, model: EagerGraph | Student) -> float:
+        model = _runnable(model.graph, self._teacher.device) if isinstance(model, Student) else model
+        outputs, losses = self._distillation.outputs, []
+        for index, batch in enumerate(self._batches):
+            theirs = self._expected[index] if index < len(self._expected) else self._teacher.run(batch, outputs)
+            size = sum(value.nbytes for value in theirs.values()) * len(self._batches)
+            if index == len(self._expected) and size < _REMEMBERED_BYTES:
+                self._expected.append(theirs)
+            losses.append(float(self._distillation.output_loss(batch, model.run(batch, outputs), theirs)))
+        found = float(torch.tensor(losses) @ self._shares / self._shares.sum())
+        return found if math.isfinite(found) else math.inf
 
 
 @dataclass
-class Progress:
-    """How far a job has come."""
+class _Course:
+    """Where the training stands. `balance` makes the states' loss about as large as the outputs'."""
 
-    seconds: float = 0.0
+    began: float
+    least_loss: float
     steps: int = 0
-    batches: int = 0
-    sparsity: float = 0.0
-    loss: float | None = None
-    next_round: float | None = 0.0  # the share of the budget at which to prune further; None at the full sparsity
-
-
-OnProgress = Callable[[str, float, Progress], None]  # with what is being done, and the share of the budget used
+    checked_at: int = 0
+    checks: int = 0
+    rate: float = _FIRST_RATE
+    balance: float = 0.0
+    usual_norm: float = 0.0
 
 
 class Training:
-    def __init__(self, distillation: Distillation, examples: Examples, sparsity: float, budget: Budget) -> None:
-        self._distillation, self._examples, self._target, self._budget = distillation, examples, sparsity, budget
-        student = distillation.student
-        self.layers = prunable_layers(student)
-        self._trained = _trainable(student)
-        self._optimizer = torch.optim.Adam(self._trained.values(), betas=(0.9, 0.98), fused=True)
-        self._kept: list[tuple[Any, Any]] = []
-        self.progress = Progress()
+    def __init__(
+        self,
+        student: Student,
+        layers: Sequence[Layer],
+        distillation: Distillation,
+        examples: Examples,
+        held_out: HeldOut,
+        device: torch.device,
+    ) -> None:
+        self._student, self._distillation, self._examples, self._held_out = student, distillation, examples, held_out
+        self._model, self._teacher = _runnable(student.graph, device), _runnable(student.original, device)
+        self._averaged = _runnable(student.graph, device)
+        old = student.graph.constants
+        self._weights = {name: torch.tensor(old[name], device=device) for one in layers for name in one.parameters}
+        self._averages = {name: weight.clone() for name, weight in self._weights.items()}
+        self._kept = {one.weight: self._weights[one.weight] != 0 for one in layers if not old[one.weight].all()}
+        self._model.constants |= {name: weight.requires_grad_() for name, weight in self._weights.items()}
+        self._averaged.constants |= self._averages
+        groups = [
+            {
+                "params": [self._weights[name] for name in layer.parameters],
+                "size": float(student.original.constants[layer.weight].std()),
+            }
+            for layer in layers
+        ]
+        self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
+        self._device, self.steps = device, 0
 
-    def run(self, report: OnProgress, saved: SavedState | None) -> None:
-        if saved is not None and (state := saved.load(self._distillation.device)):
-            self._restore(state)
-            report("Resuming", self._share(), self.progress)
-        progress, batches = self.progress, self._batches()
-        self._began, last_save = time.monotonic() - progress.seconds, progress.seconds
-        try:
-            while progress.next_round is not None or self._share() < 1:
-                if progress.next_round is not None and self._share() >= progress.next_round:
-                    report("Choosing blocks", self._share(), progress)
-                    self._prune(batches)
-                else:
-                    report("Fine-tuning", self._share(), progress)
-                    self._step(next(batches))
-                progress.seconds = time.monotonic() - self._began
-                if saved is not None and progress.seconds - last_save > _SECONDS_BETWEEN_SAVES:
-                    saved.save(self._state())
-                    last_save = progress.seconds
-        except KeyboardInterrupt:
-            # A round that is cut short is still due, and is then done again from whatever it had written.
-            if saved is not None and progress.sparsity:
-                self._keep_zeros()
-                saved.save(self._state())
-            raise
+    def run(self, allowance: Allowance, progress: Progress, saved: SavedWork, stage: str) -> Student:
+        """The best weights that it came by, which may be those that it started from."""
+        progress.start("Fine-tuning")
+        state, before = saved.load(stage), progress.seconds
+        course = self._restored(state) if state else _Course(before, self._held_out.loss(self._student))
+        if state:
+            progress.resume_at(state["seconds"])
+        batch_tokens = _BATCH_TOKENS[self._device.type]
+        passes = math.inf if allowance.passes is None else allowance.passes
+        most_steps = max(allowance.least_steps, passes * self._examples.token_count / batch_tokens)
 
-    def _batches(self) -> Iterator[Batch]:
-        for batch in self._examples.stream(self.progress.batches):
-            self.progress.batches += 1
-            yield batch
+        reserved = max(0.0, progress.until - allowance.until)  # for whatever follows
 
-    def _share(self, later: float = 0.0) -> float:
-        budget, progress = self._budget, self.progress
-        by_time = (progress.seconds + later) / budget.seconds if budget.seconds else 1.0
-        return min(1.0, max(by_time, progress.steps / budget.steps if budget.steps else 0.0))
+        def share() -> float:
+            by_time = (progress.seconds - course.began) / max(allowance.until - course.began, 1e-9)
+            return max(by_time, course.steps / most_steps)
 
-    def _prune(self, batches: Iterator[Batch]) -> None:
-        began = time.monotonic()
-        found = measure_hessians(self._distillation, self.layers, itertools.islice(batches, _MEASURED_BATCHES))
-        if not found:
-            raise OctavoError("the data reaches none of the model's linear layers, so there is nothing to prune")
-        self.layers = {path: self.layers[path] for path in found}
-        round_seconds = 3 * (time.monotonic() - began)  # choosing takes about twice as long as measuring
-        due = max(self._share((1 + _TUNING_PER_ROUND) * round_seconds), self._share() + _LEAST_TUNING)
-        left = max(0.0, 1 - due / _RAMP)
-        sparsity = self._target * (1 - (1 - _FIRST_SHARE) * left**2)
-        remove_blocks(self.layers, found, sparsity, self._distillation.fast_gemms)
-        self._note_zeros()
-        self.progress.next_round = due if left else None
+        for batch in self._examples.stream(batch_tokens, course.steps):
+            if share() >= 1:
+                break
+            self._step(batch, course, share())
+            if share() * _CHECKS >= course.checks + 1 and course.steps >= course.checked_at + _LEAST_STEPS_A_CHECK:
+                self._check(course, share())
+            left = (progress.seconds - course.began) * max(0.0, 1 / share() - 1)
+            progress.until = min(allowance.until, progress.seconds + left) + reserved
+            progress.start(f"Fine-tuning: step {course.steps:,}, held-out loss {course.least_loss:.3g}")
+            saved.note(stage, lambda: self._state(course, progress.seconds))
+        if course.steps > course.checked_at:
+            self._check(course, 1.0)
+        self.steps = course.steps
+        return self._student
 
-    def _note_zeros(self) -> None:
-        self._kept = [(in_blocks(layer.weight.detach()), kept_blocks(layer).float()) for layer in self.layers.values()]
-        self.progress.sparsity = sparsity_of(self.layers.values())
-
-    def _keep_zeros(self) -> None:
-        for blocks, kept in self._kept:
-            blocks.mul_(kept)
-
-    def _step(self, batch: Batch) -> None:
-        progress = self.progress
-        rise, fall = (progress.steps + 1) / _WARM_UP_STEPS, (1 - self._share()) / (1 - _RAMP)
-        self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(1.0, rise) * min(1.0, fall)
+    def _step(self, batch: Batch, course: _Course, share: float) -> None:
+        distillation, weights = self._distillation, list(self._weights.values())
+        wanted = [*distillation.outputs, *distillation.states]
+        with _fast_products(self._device):
+            with torch.no_grad():
+                theirs = self._teacher.run(batch, wanted)
+            ours = self._model.run(batch, wanted)
+        ours, theirs = ({name: value.float() for name, value in side.items()} for side in (ours, theirs))
+        on_outputs, on_states = (
+            distillation.output_loss(batch, ours, theirs),
+            distillation.state_loss(batch, ours, theirs),
+        )
+        course.balance = course.balance or course.least_loss / max(float(on_states.detach()), 1e-12)
         self._optimizer.zero_grad()
-        loss = self._distillation.loss(batch)
-        if not loss.isfinite():
-            raise OctavoError(f"fine-tuning gave a loss of {loss.item()}. Does the model give NaN on some of the data?")
-        loss.backward()
+        (on_outputs + course.balance * on_states).backward()
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        course.steps += 1
+        if not norm.isfinite():
+            return
+        usual = course.usual_norm or float(norm)
+        course.usual_norm = 0.9 * usual + 0.1 * min(float(norm), 2 * usual)
+        torch.nn.utils.clip_grads_with_norm_(weights, course.usual_norm, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = course.rate * group["size"] * min(1.0, course.steps / _WARM_UP_STEPS, (1 - share) / _FALLING)
         self._optimizer.step()
-        self._keep_zeros()
-        progress.steps += 1
-        progress.loss = loss.item() if progress.loss is None else 0.95 * progress.loss + 0.05 * loss.item()
+        with torch.no_grad():
+            for name, weight in self._weights.items():
+                if name in self._kept:
+                    weight.mul_(self._kept[name])
+                self._averages[name].lerp_(weight, min(1.0, 8 / (course.steps + 8)))
 
-    def _state(self) -> dict[str, Any]:
-        weights = {name: weight.detach() for name, weight in self._trained.items()}
+    def _check(self, course: _Course, share: float) -> None:
+        loss = self._held_out.loss(self._averaged)
+        has_gained = loss < course.least_loss
+        if has_gained:
+            weights = {name: values + 0.0 for name, values in as_arrays(self._averages).items()}  # no -0
+            self._student, course.least_loss = self._student.with_weights(weights), loss
+        course.rate = min(_MOST_RATE, course.rate * (_AFTER_GAIN if has_gained else _AFTER_LOSS))
+        course.checks, course.checked_at = int(share * _CHECKS), course.steps
+
+    def _state(self, course: _Course, seconds: float) -> State:
         return {
-            "weights": weights,
+            "best": as_tensors(self._student.weights),
+            "weights": {name: weight.detach() for name, weight in self._weights.items()},
+            "averages": self._averages,
             "optimizer": self._optimizer.state_dict(),
-            "progress": asdict(self.progress),
-            "layers": list(self.layers),
+            "course": asdict(course),
+            "seconds": seconds,
         }
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._distillation.student.load_state_dict(state["weights"], strict=False)
+    @torch.no_grad()
+    def _restored(self, state: Mapping[str, Any]) -> _Course:
+        self._student = self._student.with_weights(as_arrays(state["best"]))
+        for name, weight in self._weights.items():
+            weight.copy_(state["weights"][name])
+            self._averages[name].copy_(state["averages"][name])
         self._optimizer.load_state_dict(state["optimizer"])
-        self.progress = Progress(**state["progress"])
-        self.layers = {path: self.layers[path] for path in state["layers"]}
-        self._note_zeros()
+        return _Course(**state["course"])
 
 
-def _trainable(module: Any) -> dict[str, Any]:
-    """The weights to train: all but the embedding tables, most of whose rows the data would never reach."""
-    module.requires_grad_(True)
-    for part in module.modules():
-        if isinstance(part, torch.nn.Embedding):
-            part.requires_grad_(False)
-    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+def _runnable(graph: Graph, device: torch.device) -> EagerGraph:
+    return EagerGraph(compute_only_used_tokens(graph), device)
+
+
+def _fast_products(device: torch.device) -> Any:
+    """A context in which products are in bfloat16, where the hardware makes that about three times as fast."""
+    is_cuda = device.type == "cuda"
+    is_fast = torch.cuda.is_bf16_supported(False) if is_cuda else torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, is_fast)

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import functools
-import math
-import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from octavo.compiler.pipeline import Source, naming_failures, quantize_and_check
-from octavo.compression.tuning.judges import Case, Judge, MetricJudge, NoiseJudge, draw_cases
+from octavo.compression.judges import (
+    UNCONFIRMED,
+    Case,
+    Judge,
+    check_budget,
+    draw_cases,
+    judge_for,
+    judged_outputs,
+    rows_to_draw,
+    search_and_confirmations,
+    timed_inputs,
+)
+from octavo.compression.pruning.outcome import Found, Winner
+from octavo.compression.pruning.progress import OnStatus, Progress
+from octavo.compression.pruning.request import Request
 from octavo.compression.tuning.search import Offer, Search
 from octavo.compression.tuning.units import (
     AS_BASE,
@@ -25,20 +38,16 @@ from octavo.compression.tuning.units import (
     recipe_for,
 )
 from octavo.compression.tuning.variants import Option, Variants
-from octavo.data.samples.comparison import outputs_read
-from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.debugging.subjects.subject import Arrays
-from octavo.errors import BudgetError, OctavoError, positive_integer, unknown
+from octavo.errors import BudgetError, OctavoError, unknown
 from octavo.interop.imported import SourceOptions
 from octavo.interop.sources import import_source
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
-from octavo.storage.task_settings import EMBEDDING
+from octavo.support.extras import importing_extra
 from octavo.support.timing import speed_up
 
 PREFERENCES = ("speed", "size")
-_ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
-_PRICED_INPUTS, _PRICED_TOKENS = range(4, 33), 512
 _MARGIN = 0.6  # dB that the search keeps in hand, so that held-out data is likely to agree
 _WORTH_NARROWING = 0.9  # narrower weights are tried for speed if they take less than this share of the base's time
 
@@ -57,21 +66,11 @@ class Tuned:
     held_out_rows: int
     spell: Callable[[float], str]
     speed_up: float
+    pruning: Found | None = None
 
     @property
     def warning(self) -> str | None:
-        unconfirmed = "held-out data missed the budget and joined the search, so none is left to confirm the result"
-        return None if self.held_out_rows else unconfirmed
-
-
-def _check_budget(max_drop: Any, min_sqnr: Any, prefer: str) -> None:
-    if (max_drop is None) == (min_sqnr is None):
-        raise OctavoError("give one budget: max_drop, in points on labelled data, or min_sqnr, in dB")
-    budget = min_sqnr if max_drop is None else max_drop
-    if not isinstance(budget, numbers.Real) or isinstance(budget, bool) or not math.isfinite(budget):
-        raise OctavoError(f"the budget must be a number, not {budget!r:.40}")
-    if prefer not in PREFERENCES:
-        raise unknown("preference", prefer, PREFERENCES)
+        return None if self.held_out_rows else UNCONFIRMED
 
 
 def tune_source(
@@ -85,37 +84,60 @@ def tune_source(
     rows: int | None = None,
     calibration: Any = None,
     threads: int | None = None,
-    on_stage: Callable[[str], None] = lambda stage: None,
+    prune: bool = False,
+    minutes: float | None = None,
+    on_status: OnStatus = lambda status: None,
+    checkpoint: Path | None = None,
     **source_options: Any,
 ) -> Tuned:
-    _check_budget(max_drop, min_sqnr, prefer)
+    """With `prune`, the search removes weights first. `on_status` and `checkpoint` serve that longer work."""
+    check_budget(max_drop, min_sqnr)
+    if prefer not in PREFERENCES:
+        raise unknown("preference", prefer, PREFERENCES)
     known = [field.name for field in fields(SourceOptions)]
     if strange := source_options.keys() - known:
         raise unknown("option for tune", min(strange), ["calibration", "threads", *known])
-    default_rows = _ROWS_FOR_NOISE if max_drop is None else _ROWS_FOR_METRIC
-    most = default_rows if rows is None else positive_integer("rows", rows)
+    if minutes is not None and not prune:
+        raise OctavoError("minutes is the time for pruning, so it needs prune")
+    most = rows_to_draw(rows, max_drop)
+    request = Request(max_drop=max_drop, min_sqnr=min_sqnr, minutes=minutes, rows=most, for_size=prefer == "size")
+    progress = request.progress(on_status) if prune else Progress(on_status)
     if isinstance(calibration, Iterator):
         calibration = list(calibration)  # it is read once for each choice
-    on_stage("Capturing the model")
+    progress.start("Capturing the model")
     with naming_failures(source):
         opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
         opened = opened.checked(opened.samples(calibration), threads)
     plain = opened.model(opened.in_float, Recipe("float"), threads)
-    cases = draw_cases(plain, data, most)
-    if len(cases) < 2:
-        raise OctavoError(f"tune needs data to search on and data to hold out, and this has {len(cases)} rows")
+    judge, found = judge_for(opened, plain, max_drop, min_sqnr), None
+    if prune:
+        with importing_extra("pruning", "torch"):
+            from octavo.compression.pruning.search import search_source
 
-    outputs = outputs_read(plain.outputs, plain.task)
-    if EMBEDDING in GraphSubject(plain).outputs:
-        outputs.append(EMBEDDING)
-    judge: Judge
-    if min_sqnr is not None:
-        judge = NoiseJudge(min_sqnr, plain, opened.reference(threads)[0], outputs)
-    else:
-        judge = MetricJudge(max_drop or 0.0, plain)
-    tuner = _Tuner(opened, plain, judge, cases, calibration, on_stage)
+        found = search_source(opened, plain, judge, data, calibration, request, progress, checkpoint)
+        if found.best is not None and prefer == "speed":
+            return _as_tuned(found, found.best, plain, judge)
+    cases = draw_cases(plain, data, most) if found is None else found.cases
+    chosen = opened if found is None or found.best is None else found.best.source
+    tuner = _Tuner(chosen, plain, judge, cases, calibration, progress.start)
     tuner.check_float()
-    return tuner.confirmed(tuner.search(outputs, prefer), 0.0 if min_sqnr is None else _MARGIN)
+    tuned = tuner.confirmed(tuner.search(judged_outputs(plain), prefer), 0.0 if min_sqnr is None else _MARGIN)
+    return replace(tuned, pruning=found)
+
+
+def _as_tuned(found: Found, best: Winner, plain: Model, judge: Judge) -> Tuned:
+    nodes = best.model.graph.producers
+    layers = (nodes[name] for unit in find_units(best.source.in_float, False) for name in unit.nodes)
+    choices = Counter(AS_BASE if layer.casts else FLOAT for layer in layers)
+    gain = _speed_over(plain, best.model, list(timed_inputs(found.cases)))
+    confirmed = best.held_out, best.held_out_rows
+    return Tuned(
+        best.model, dict(choices), best.point.figure, found.searched_rows, *confirmed, judge.spell, gain, found
+    )
+
+
+def _speed_over(plain: Model, model: Model, inputs: Sequence[Arrays]) -> float:
+    return speed_up(plain.run, model.run, inputs, rounds=3, turn_seconds=0.05, settling_seconds=0)
 
 
 class _Tuner:
@@ -126,15 +148,16 @@ class _Tuner:
     ) -> None:
         self._source, self._plain, self._judge, self._cases = source, plain, judge, cases
         self._calibration, self._on_stage = calibration, on_stage
-        self._cuts = sorted({len(cases) // 2, max(len(cases) // 2, 3 * len(cases) // 4), len(cases)})
+        self._cuts = search_and_confirmations(cases)
         self._units = find_units(source.in_float, calibration is not None)
         self._variants = Variants(source, self._units, calibration, plain.threads)
         self._figures: dict[object, float] = {}
-        self._priced = list(_first_inputs(cases[: self._cuts[0]]))
+        self._priced = list(timed_inputs(cases[: self._cuts[0]]))
 
     def check_float(self) -> None:
         self._on_stage("Running the float model")
-        figure = self._judge.figure(self._plain, self._cases[: self._cuts[0]])
+        unrounded = self._variants.model_of(self._source.in_float)
+        figure = self._judge.figure(unrounded, self._cases[: self._cuts[0]])
         if self._judge.slack(figure) < 0:
             raise self._cannot(figure)
 
@@ -204,7 +227,7 @@ class _Tuner:
                 raise self._cannot(searched)
             raise BudgetError(f"the budget was not met: the best recipe found has {judge.spell(searched)}")
         counts = Counter(choice for unit, choice in choices.items() for _ in unit.nodes)
-        gain = speed_up(self._plain.run, model.run, self._priced, rounds=3, turn_seconds=0.05, settling_seconds=0)
+        gain = _speed_over(self._plain, model, self._priced)
         return Tuned(model, dict(counts), searched, rows, figure, len(held_out), judge.spell, gain)
 
     def _as_written(self, choices: Choices) -> Choices:
@@ -223,13 +246,3 @@ def _price(option: Option, rivals: Sequence[Option], prefer: str) -> float:
 
 def _choices(mix: Mapping[Unit, Offer]) -> Choices:
     return {unit: offer.choice for unit, offer in mix.items()}
-
-
-def _first_inputs(cases: Sequence[Case]) -> Iterator[Arrays]:
-    tokens = 0
-    for count, inputs in enumerate(inputs for case in cases for inputs in case.inputs):
-        if count >= _PRICED_INPUTS.start and (count not in _PRICED_INPUTS or tokens >= _PRICED_TOKENS):
-            return
-        first = next(iter(inputs.values()))
-        tokens += first.size if first.dtype.kind != "f" else first.size // max(first.shape[-1:] or (1,))
-        yield inputs

@@ -61,7 +61,7 @@ for _name, _function, _schema in (
     _operator.register_fake((lambda x, *_: x.new_empty(x.shape)) if _function in (_quantize, _coarse) else _function)
 
 
-def _named(dotted: str) -> Any:
+def named(dotted: str) -> Any:
     root, *rest = dotted.split(".")
     return functools.reduce(getattr, rest, _NAMESPACES[root])
 
@@ -72,12 +72,12 @@ def to_graph_module(table: Table) -> Any:
 
     def resolve(argument: Any) -> Any:
         if isinstance(argument, Ref):
-            return _named(argument) if isinstance(argument, Global) else nodes[argument]
+            return named(argument) if isinstance(argument, Global) else nodes[argument]
         return argument
 
     for row in table.rows:
         args, kwargs = torch.fx.node.map_aggregate((row.args, row.kwargs), resolve)
-        target = _named(row.target) if row.opcode == "call_function" else row.target
+        target = named(row.target) if row.opcode == "call_function" else row.target
         nodes[row.name] = graph.create_node(row.opcode, target, args, kwargs, row.name)
 
     tensors: dict[int, tuple[Any, Any]] = {}  # tied weights stay one tensor

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,25 +12,31 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from octavo.compiler.check import Reference
+from octavo.compiler.pipeline import Source
 from octavo.data.files import Row
+from octavo.data.samples.comparison import outputs_read
 from octavo.data.samples.user_data import InputReader
 from octavo.debugging.probe import output_rows
 from octavo.debugging.statistics import Agreement
 from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.debugging.subjects.opening import as_items, labelled
 from octavo.debugging.subjects.subject import Arrays
-from octavo.errors import OctavoError, blaming
+from octavo.errors import OctavoError, blaming, positive_integer
 from octavo.graph.ir import Array
 from octavo.inspection.evaluate import evaluate
 from octavo.jobs.scoring import predict_rows
 from octavo.model import Model, entry_of
 from octavo.runtime.signature import Signature
+from octavo.storage.task_settings import EMBEDDING
 from octavo.support.arrays import single_rows
 from octavo.support.noise import worst_decibels
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Role
 
 _REMEMBERED_BYTES = 1 << 30
+_ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
+_TIMED_INPUTS, _TIMED_TOKENS = range(4, 33), 512
+UNCONFIRMED = "held-out data missed the budget and joined the search, so none is left to confirm the result"
 
 
 class Case(NamedTuple):
@@ -46,7 +54,52 @@ class Judge(Protocol):
 
     def slack(self, figure: float) -> float: ...
 
+    def spent(self, figure: float) -> float:
+        """The share of the budget that a figure uses, on a scale on which errors add up."""
+
     def spell(self, figure: float) -> str: ...
+
+
+def check_budget(max_drop: Any, min_sqnr: Any) -> None:
+    if (max_drop is None) == (min_sqnr is None):
+        raise OctavoError("give one budget: max_drop, in points on labelled data, or min_sqnr, in dB")
+    budget = min_sqnr if max_drop is None else max_drop
+    if not isinstance(budget, numbers.Real) or isinstance(budget, bool) or not math.isfinite(budget):
+        raise OctavoError(f"the budget must be a number, not {budget!r:.40}")
+
+
+def judged_outputs(plain: Model) -> list[str]:
+    outputs = outputs_read(plain.outputs, plain.task)
+    return [*outputs, EMBEDDING] if EMBEDDING in GraphSubject(plain).outputs else outputs
+
+
+def judge_for(source: Source, plain: Model, max_drop: float | None, min_sqnr: float | None) -> Judge:
+    """`plain` is the source, compiled in float."""
+    if min_sqnr is not None:
+        return NoiseJudge(min_sqnr, plain, source.reference(plain.threads)[0], judged_outputs(plain))
+    return MetricJudge(max_drop or 0.0, plain)
+
+
+def rows_to_draw(rows: int | None, max_drop: float | None) -> int:
+    default = _ROWS_FOR_NOISE if max_drop is None else _ROWS_FOR_METRIC
+    return default if rows is None else positive_integer("rows", rows)
+
+
+def search_and_confirmations(cases: Sequence[Case]) -> list[int]:
+    """Where the half to search on ends, and then each quarter that may confirm the result."""
+    if len(cases) < 2:
+        raise OctavoError(f"tune needs data to search on and data to hold out, and this has {len(cases)} rows")
+    return sorted({len(cases) // 2, max(len(cases) // 2, 3 * len(cases) // 4), len(cases)})
+
+
+def timed_inputs(cases: Sequence[Case]) -> Iterator[Arrays]:
+    tokens = 0
+    for count, inputs in enumerate(inputs for case in cases for inputs in case.inputs):
+        if count >= _TIMED_INPUTS.start and (count not in _TIMED_INPUTS or tokens >= _TIMED_TOKENS):
+            return
+        first = next(iter(inputs.values()))
+        tokens += first.size if first.dtype.kind != "f" else first.size // max(first.shape[-1:] or (1,))
+        yield inputs
 
 
 def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
@@ -127,6 +180,9 @@ class NoiseJudge:
     def slack(self, figure: float) -> float:
         return figure - self._least
 
+    def spent(self, figure: float) -> float:
+        return 10 ** (min(-self.slack(figure), 100) / 10)
+
     def spell(self, figure: float) -> str:
         return f"{figure:.1f} dB"
 
@@ -153,6 +209,9 @@ class MetricJudge:
 
     def slack(self, figure: float) -> float:
         return self._most - figure
+
+    def spent(self, figure: float) -> float:
+        return 1 - self.slack(figure) / max(abs(self._most), 0.01)
 
     def spell(self, figure: float) -> str:
         return f"a drop of {figure:.2f} in {self._metric}"

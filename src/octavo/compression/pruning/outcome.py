@@ -1,0 +1,50 @@
+"""What a search within a budget found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from octavo.compiler.pipeline import Source
+from octavo.compression.judges import Case
+from octavo.compression.pruning.index_check import IndexCheck
+from octavo.compression.pruning.student import Student
+from octavo.model import Model
+
+
+@dataclass(frozen=True)
+class Point:
+    """One model on the curve. `speed_up` is over the dense one, and `figure` is the budget's measure in the search."""
+
+    removed: float
+    speed_up: float
+    figure: float
+    is_within_budget: bool
+    is_fine_tuned: bool = False
+    is_chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The chosen model. `held_out` is its figure on the rows that confirmed it, if any were left to."""
+
+    point: Point
+    student: Student
+    source: Source
+    model: Model
+    cuts: Mapping[str, str]  # in words, by their kind
+    held_out: float | None
+    held_out_rows: int
+    index: IndexCheck | None
+
+
+@dataclass(frozen=True)
+class Found:
+    """The `curve` starts with the dense model. There is no `best` if no pruned model met the budget."""
+
+    curve: Sequence[Point]
+    best: Winner | None
+    cases: list[Case]
+    searched_rows: int
+    is_in_decibels: bool
+    budget: float
