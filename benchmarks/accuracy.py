@@ -54,40 +54,46 @@ def signal_to_noise(exact: octavo.Model, rounded: octavo.Model, rows: list[dict[
     return total.decibels
 
 
-def search(setup: Setup) -> list[list[str]]:
-    """Each question looks for its own paragraph. The reranker reorders the float embedder's best."""
-    rows = setup.rows("squad")
-    paragraphs = spread(list(dict.fromkeys(row["context"] for row in rows)), PARAGRAPHS)
-    places = {paragraph: place for place, paragraph in enumerate(paragraphs)}
-    asked = [row for row in rows if row["context"] in places]
-    questions, relevant = [row["question"] for row in asked], [places[row["context"]] for row in asked]
+class Search:
+    """SQuAD's questions, each searching some of its paragraphs for its own."""
 
-    embedders = {recipe: setup.octavo("minilm", recipe) for recipe in RECIPES}
-    index = {recipe: np.stack(model.predict(paragraphs)) for recipe, model in embedders.items()}
-    queries = {recipe: np.stack(model.predict(questions)) for recipe, model in embedders.items()}
-    exact = queries["float"] @ index["float"].T
-    table = [
-        [
-            label,
-            f"nDCG@10, {len(questions)} questions",
-            *(f"{100 * ndcg_at_10(scores, relevant):.2f}" for scores in (exact, rounded)),
-            "",
-        ]
-        for label, rounded in (
-            ("minilm, search", queries["int8"] @ index["int8"].T),
-            ("minilm, int8 queries on a float index", queries["int8"] @ index["float"].T),
-        )
-    ]
+    def __init__(self, setup: Setup) -> None:
+        self._setup, rows = setup, setup.rows("squad")
+        self.paragraphs = spread(list(dict.fromkeys(row["context"] for row in rows)), PARAGRAPHS)
+        places = {paragraph: place for place, paragraph in enumerate(self.paragraphs)}
+        asked = [row for row in rows if row["context"] in places]
+        self.questions, self._relevant = [row["question"] for row in asked], [places[row["context"]] for row in asked]
+        self._queries = functools.cache(lambda model: np.stack(model.predict(self.questions)))
+        self._index = functools.cache(lambda model: np.stack(model.predict(self.paragraphs)))
 
-    chosen, points = spread(list(range(len(questions))), RERANKED_QUESTIONS), []
-    for recipe in RECIPES:
-        reranker, scores = setup.octavo("reranker", recipe), np.full((len(chosen), len(paragraphs)), -np.inf)
+    def points(self, for_queries: octavo.Model, for_index: octavo.Model) -> float:
+        return 100 * ndcg_at_10(self._queries(for_queries) @ self._index(for_index).T, self._relevant)
+
+    @functools.cached_property
+    def _retrieved(self) -> Array:
+        embedder = self._setup.octavo("minilm", "float")
+        return self._queries(embedder) @ self._index(embedder).T
+
+    def reranked(self, reranker: octavo.Model) -> float:
+        """The points of some of the questions, once a reranker has ordered what the float embedder finds."""
+        chosen = spread(list(range(len(self.questions))), RERANKED_QUESTIONS)
+        scores = np.full((len(chosen), len(self.paragraphs)), -np.inf)
         for row, question in enumerate(chosen):
-            candidates = np.argsort(-exact[question])[:CANDIDATES]
-            for entry in reranker.rank(questions[question], [paragraphs[place] for place in candidates]):
+            candidates = np.argsort(-self._retrieved[question])[:CANDIDATES]
+            for entry in reranker.rank(self.questions[question], [self.paragraphs[place] for place in candidates]):
                 scores[row, candidates[entry["index"]]] = entry["score"]
-        points.append(f"{100 * ndcg_at_10(scores, [relevant[question] for question in chosen]):.2f}")
-    return [*table, ["reranker, search", f"nDCG@10, {len(chosen)} questions", *points, ""]]
+        return 100 * ndcg_at_10(scores, [self._relevant[question] for question in chosen])
+
+
+def search(setup: Setup) -> list[list[str]]:
+    found, (exact, rounded) = Search(setup), (setup.octavo("minilm", recipe) for recipe in RECIPES)
+    metric, before = f"nDCG@10, {len(found.questions)} questions", f"{found.points(exact, exact):.2f}"
+    reranked = (f"{found.reranked(setup.octavo('reranker', recipe)):.2f}" for recipe in RECIPES)
+    return [
+        ["minilm, search", metric, before, f"{found.points(rounded, rounded):.2f}", ""],
+        ["minilm, int8 queries on a float index", metric, before, f"{found.points(rounded, exact):.2f}", ""],
+        ["reranker, search", f"nDCG@10, {RERANKED_QUESTIONS} questions", *reranked, ""],
+    ]
 
 
 def images(setup: Setup, name: str) -> list[list[str]]:

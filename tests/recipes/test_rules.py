@@ -77,15 +77,28 @@ def test_a_layer_computes_exactly_its_casts_and_stores_its_weight_at_their_width
     [("2:4", (-1, 4), 2), ("BTK8_2_LD", (-1, 8), 2), ("topk:0.25", (1, -1), 256), ("TOPK{0.5}(U)", (1, -1), 512)],
 )
 @pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
-def test_a_mask_keeps_the_largest_weights(base, mask, runs, kept):
+def test_without_data_a_mask_keeps_the_largest_weights(base, mask, runs, kept):
     torch.manual_seed(0)
     layer, x = nn.Linear(64, 16), torch.randn(200, 64) + torch.randn(200, 1)
-    model = octavo.compile(layer, (x,), recipe=Recipe(base, [Rule(mask=mask)]), calibration=[(x,)])
+    model = octavo.compile(layer, (x,), recipe=Recipe(base, [Rule(mask=mask)]))
     sizes = layer.weight.detach().abs().reshape(runs)
     expected = (sizes >= sizes.topk(kept).values[:, -1:]).reshape(16, 64).numpy()
     np.testing.assert_array_equal(weight_of(model) != 0, expected)
     masked = x.numpy() @ (layer.weight.detach().numpy() * expected).T + layer.bias.detach().numpy()
-    assert decibels(model.run((x,))["output"], masked) > (100 if base == "float" else 20)
+    assert decibels(model.run((x,))["output"], masked) > (100 if base == "float" else 15)
+
+
+@pytest.mark.parametrize(("base", "mask"), [("float", "2:4"), ("int8", "2:4"), ("int4", "2:4"), ("int8", "topk:0.3")])
+@pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
+def test_with_data_the_weights_that_a_mask_keeps_make_up_for_the_rest(base, mask):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 16), torch.randn(900, 10) @ torch.randn(10, 64) + 0.1 * torch.randn(900, 64)
+    recipe, unseen = Recipe(base, [Rule(mask=mask)]), x[800:]
+    models = [octavo.compile(layer, (unseen,), recipe=recipe, calibration=data) for data in (None, [(x[:800],)])]
+    plain, corrected = (decibels(model.run((unseen,))["output"], layer(unseen).detach().numpy()) for model in models)
+    kept = weight_of(models[1]) != 0
+    assert corrected > plain + 6
+    assert kept.reshape(-1, 4).sum(1).max() == 2 if mask == "2:4" else kept.mean() <= 0.3
 
 
 @pytest.mark.parametrize(

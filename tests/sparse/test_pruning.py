@@ -6,10 +6,11 @@ import pytest
 import tiny
 import torch
 import transformers
-from checks import as_lines, decibels, padded_tokens, plan_of
+from checks import as_lines, assert_close, decibels, padded_tokens, plan_of, run_torch
 
 import octavo
-from octavo.compression.pruning import job, training
+from octavo.compression.pruning import examples, open_job, request, training
+from octavo.interop.imported import SourceOptions
 
 RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(RANDOM.choice(tiny.VOCABULARY[-20:], RANDOM.integers(3, 20))) for _ in range(200)]
@@ -18,6 +19,11 @@ TEXTS = [" ".join(RANDOM.choice(tiny.VOCABULARY[-20:], RANDOM.integers(3, 20))) 
 def zero_share(weights):
     blocks = torch.cat([weight.view(-1, 4, weight.shape[1]).eq(0).all(1).flatten() for weight in weights])
     return blocks.float().mean().item()
+
+
+def keep_largest_blocks(layer, sparsity):
+    sizes = layer.weight.detach().view(-1, 4, layer.in_features).norm(dim=1)
+    layer.weight.data *= (sizes > sizes.quantile(sparsity)).repeat_interleave(4, 0)
 
 
 def encoder_weights(module):
@@ -42,8 +48,7 @@ def test_one_shot_beats_magnitude_pruning_and_fine_tuning_beats_that(stack):
     layers, data, _ = stack
     before, plain = copy.deepcopy(layers), copy.deepcopy(layers)
     for layer in plain[::2]:
-        sizes = layer.weight.detach().view(-1, 4, layer.in_features).norm(dim=1)
-        layer.weight.data *= (sizes > sizes.quantile(0.6)).repeat_interleave(4, 0)
+        keep_largest_blocks(layer, 0.6)
     one_shot, tuned = (octavo.prune(layers, data=iter(data), sparsity=0.6, minutes=minutes) for minutes in (0, None))
     assert closeness(plain, stack) + 4 < closeness(one_shot, stack) < closeness(tuned, stack) - 0.5
     for pruned in (one_shot, tuned):
@@ -62,6 +67,87 @@ def test_a_layer_that_matters_less_loses_more(stack):
 
     pruned = octavo.prune(Branches(), data=stack[1], sparsity=0.7, minutes=0)
     assert zero_share([pruned.loud.weight]) + 0.15 < zero_share([pruned.quiet.weight]) < 1
+
+
+def test_fine_tuning_that_goes_wrong_leaves_the_weights_as_they_were(stack, monkeypatch):
+    monkeypatch.setattr(training, "_WARM_UP_STEPS", -1)  # so that every step climbs the loss
+    one_shot, tuned = (octavo.prune(stack[0], data=stack[1], sparsity=0.6, minutes=minutes) for minutes in (0, None))
+    assert all(map(torch.equal, one_shot.parameters(), tuned.parameters()))
+
+
+def test_two_of_four_beats_keeping_the_largest(stack):
+    plain = copy.deepcopy(stack[0])
+    for layer in plain[::2]:
+        runs = layer.weight.data.view(-1, 4)
+        runs.scatter_(1, runs.abs().argsort(1)[:, :2], 0)
+    pruned = octavo.prune(stack[0], data=stack[1], structure="2:4", minutes=0)
+    assert all((layer.weight.view(-1, 4).count_nonzero(1) == 2).all() for layer in pruned[::2])
+    assert closeness(pruned, stack) > closeness(plain, stack) + 10
+
+
+def test_neurons_go_whole_and_the_rest_make_up_for_them(stack):
+    plain, pruned = copy.deepcopy(stack[0]), octavo.prune(stack[0], data=stack[1], sparsity=0.5, structure="units")
+    plain[2].weight.data[:, plain[2].weight.norm(dim=0).argsort()[:32]] = 0
+    assert closeness(pruned, stack) > closeness(plain, stack) + 6
+    model = octavo.compile(pruned, stack[1][0], recipe="float")
+    assert [model.graph.stored[node.weight].shape for node in model.graph.nodes_of("linear")] == [(32, 48), (32, 32)]
+
+
+@pytest.mark.parametrize("family", ["Bert", "Llama"])
+def test_a_transformer_loses_heads_and_neurons(family):
+    data = [padded_tokens([20, 5, 11], seed=seed) for seed in range(20)]
+    built = tiny.model(family=family, num_attention_heads=6, num_key_value_heads=6)
+    pruned = octavo.prune(built, data=data, sparsity=0.6, structure="units", minutes=0)
+    model, real = octavo.compile(pruned, recipe="float"), data[0]["attention_mask"] == 1
+    assert sum(node.attrs["heads"] for node in model.graph.nodes_of("attention")) < 12
+    left = sum(np.prod(model.graph.stored[node.weight].shape) for node in model.graph.nodes_of("linear"))
+    assert left < 0.5 * sum(layer.weight.numel() for layer in built.modules() if isinstance(layer, torch.nn.Linear))
+    assert_close(model.run(data[0])["last_hidden_state"][real], run_torch(pruned, data[0]).last_hidden_state[real])
+
+
+def test_a_convolution_loses_channels_through_its_batch_norm():
+    torch.manual_seed(0)
+    nn, images = torch.nn, torch.randn(80, 3, 10, 10)
+    net = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 16, 3, padding=1))
+    for _ in range(20):
+        net(2 * images + 1)
+    pruned = octavo.prune(net.eval(), data=[(x,) for x in images.split(8)], sparsity=0.25, structure="units", minutes=0)
+    model = octavo.compile(pruned, (images,), recipe="float")
+    assert [model.graph.stored[node.weight].shape[0] for node in model.graph.nodes_of("conv")] == [24, 16]
+    assert decibels(model.run((images,))["output"], net(images).detach().numpy()) > 10
+
+
+def test_a_layer_that_runs_twice_is_pruned_once(stack):
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(48, 48)
+
+        def forward(self, x):
+            return self.layer(self.layer(x).tanh())
+
+    torch.manual_seed(0)
+    module = Twice()
+    plain, case = copy.deepcopy(module), (module, None, stack[2])
+    keep_largest_blocks(plain.layer, 0.5)
+    pruned = octavo.prune(module, data=stack[1], sparsity=0.5, minutes=0)
+    assert zero_share([pruned.layer.weight]) == 0.5 and closeness(pruned, case) > closeness(plain, case) + 2
+
+
+def test_examples_are_held_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(examples, "_MOST_BYTES", 100_000)
+    batches = ({"x": np.full((10, 250), place, np.float32)} for place in range(100))
+    drawn = [array[0, 0] for array in examples.Examples(batches, None, True).arrays()]
+    assert len(drawn) <= 50 and min(drawn) < 20 and max(drawn) > 80
+
+
+def test_progress_rises_with_the_work_and_forecasts_its_end(stack):
+    asked, seen = request.Request(0.5, minutes=0), []
+    job = open_job(stack[0], None, stack[1], SourceOptions(), asked)
+    job.run(job.parted(), asked.progress(seen.append))
+    shares = [status.share for status in seen]
+    assert shares == sorted(shares) and shares[0] == 0 and 0 < shares[-1] < 1
+    assert any(status.seconds_left for status in seen if status.doing.startswith("Reconstructing"))
 
 
 def test_a_pruned_embedder_compiles_with_its_pooling(folders, monkeypatch):
@@ -85,13 +171,13 @@ def test_the_command_resumes_and_writes_an_ordinary_folder(folders, cli, tmp_pat
     (tmp_path / "rows.jsonl").write_text(as_lines({"text": text, "label": len(text) % 3} for text in TEXTS))
     command = ["prune", folders.folder("classifier"), tmp_path / "rows.jsonl", "-o", tmp_path / "out", "--json"]
     command += ["--threads", 1, "--sparsity"]
-    monkeypatch.setattr(job, "_LEAST_DEFAULT_STEPS", 40)  # a short run resumes as a long one does
-    monkeypatch.setattr(job, "_DEFAULT_PASSES", 1)
+    monkeypatch.setattr(request, "_LEAST_DEFAULT_STEPS", 40)  # a short run resumes as a long one does
+    monkeypatch.setattr(request, "_DEFAULT_PASSES", 1)
     step = training.Training._step
 
-    def interrupted(self, batch):
-        step(self, batch)
-        if self.progress.steps == 3:
+    def interrupted(self, batch, course, share):
+        step(self, batch, course, share)
+        if course.steps == 3:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -123,6 +209,11 @@ def test_a_sentence_model_keeps_its_modules_and_needs_no_labels(folders, cli, tm
     ("options", "message"),
     [
         ({"sparsity": 80}, "between 0 and 1"),
+        ({"structure": "unit"}, "Did you mean 'units'"),
+        ({"structure": "2:4", "sparsity": 0.8}, "at most 0.5"),
+        ({"structure": "units", "sparsity": 0.99}, "out of reach"),
+        ({"min_sqnr": 20}, "not both"),
+        ({"sparsity": None}, "give a sparsity"),
         ({"minutes": -1}, "minutes"),
         ({"data": []}, "empty"),
         ({"device": "tpu"}, "device"),

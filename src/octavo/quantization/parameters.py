@@ -10,10 +10,11 @@ from octavo.errors import OctavoError
 from octavo.formats import Format
 from octavo.graph.builder import Builder
 from octavo.graph.casts import value_in
-from octavo.graph.ir import Array, Cast, Node
+from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.quantization.assignment import Choice
 from octavo.quantization.encoding import Gptq, check_finite, encode
-from octavo.quantization.sparsity import DENSE, Mask
+from octavo.quantization.observe import Observations
+from octavo.quantization.sparsity import DENSE, Mask, corrected
 
 
 class Parameter(NamedTuple):
@@ -25,19 +26,35 @@ class Parameter(NamedTuple):
 
 
 class Parameters:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, graph: Graph, observed: Observations) -> None:
+        self.builder, self._graph, self._observed = Builder.beside(graph), graph, observed
         self._made: dict[tuple[str, Format | None, Mask, bool], Parameter] = {}
 
     def masked(self, node: Node, name: str, mask: Mask) -> tuple[Array, Array | None]:
-        """The float values, and which of them the mask keeps."""
+        """The float values, and which of them the mask keeps. With data, those make up for the rest."""
         values = self.builder.constants[name]
         check_finite(name, values)
         try:
             kept = None if mask == DENSE else mask.keeps(values)
         except OctavoError as error:
             raise OctavoError(f"{node}: {error}") from None
-        return values if kept is None else np.where(kept, values, np.float32(0)), kept
+        if kept is None:
+            return values, None
+        if values[~kept].any() and (seen := self._hessian(name)):
+            values = corrected(values, mask, *seen)
+            return values, values != 0
+        return np.where(kept, values, np.float32(0)), kept
+
+    def _hessian(self, weight: str) -> tuple[Array, int] | None:
+        """That of the layers that read a weight, and its count of tokens. A table has none, so its rows stay."""
+        users = self._graph.users[weight]
+        if not self._observed.had_data or any(user.op != "linear" for user in users):
+            return None
+        inputs = dict.fromkeys(user.input for user in users)
+        seen = [self._observed.channels[name] for name in inputs if name in self._observed.channels]
+        parts = [part for channels in seen if (part := channels.hessian_about(0)) is not None]
+        total = np.sum(parts, axis=0)
+        return (total, sum(channels.count for channels in seen)) if parts and np.isfinite(total).all() else None
 
     def store(self, name: str, values: Array, format: Format | None, gptq: Gptq | None = None) -> Parameter:
         if format is not None:

@@ -10,7 +10,6 @@ import numpy as np
 
 from octavo.errors import OctavoError
 from octavo.formats import Scaled
-from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.coarse import coarse_form
 from octavo.graph.ir import Array, Cast, Graph, Node
@@ -118,6 +117,9 @@ def _needs(graph: Graph, choices: Mapping[str, Choice]) -> Iterable[tuple[str, N
                         f"the {slot} of {node} has no channels for {cast.format}. Scale it by the tensor."
                     )
                 yield value, _FOR_RANGE
+        is_masked = node.op == "linear" and choice.mask != DENSE and node.weight in graph.constants
+        if is_masked and graph.constants[node.weight].shape[1] <= DEEPEST_FOR_GPTQ:
+            yield node.input, Needs(hessian=True)
     for node in rounded_gemms(graph, choices, "conv"):
         yield node.input, _FOR_ERROR
     for layer in rounded_gemms(graph, choices, "linear"):
@@ -129,14 +131,14 @@ def _needs(graph: Graph, choices: Mapping[str, Choice]) -> Iterable[tuple[str, N
 class _Filler:
     def __init__(self, graph: Graph, recipe: Recipe, choices: Mapping[str, Choice], observed: Observations) -> None:
         self.graph, self.recipe, self.choices, self.observed = graph, recipe, choices, observed
-        self.builder = Builder.beside(graph)
+        self._parameters = Parameters(graph, observed)
+        self.builder = self._parameters.builder
         self.noise: dict[str, float] = {}
         self.clipped: dict[str, float] = {}
         self.coarse = {
             name for name, choice in choices.items() if choice.coarse and graph.producers[name].kind in COARSE_FORMS
         }
         self.plain_ranges: dict[str, tuple[float, float]] = {}  # for a target that cannot smooth
-        self._parameters = Parameters(self.builder)
         self._linears: dict[str, Node] = {}  # done but for their output
         self._convolutions = {node.name for node in rounded_gemms(graph, choices, "conv")}
         self._static: dict[object, tuple[Cast, float]] = {}

@@ -51,8 +51,8 @@ def ladder(curves: Mapping[Knob, Curve], parts: Sequence[Part[Knob]], least_pric
         return float(rates.min()), level + int(rates.argmin())
 
     while True:
-        price = sum(map(price_of, parts))
-        yield Rung(tuple(levels.values()), price, sum(curves[knob].costs[level] for knob, level in levels.items()))
+        price, cost = sum(map(price_of, parts)), sum(curves[knob].costs[level] for knob, level in levels.items())
+        yield Rung(tuple(levels.values()), float(price), float(cost))
         steps = {knob: best_step(knob) for knob in curves}
         knob = min(steps, key=steps.__getitem__)
         if math.isinf(steps[knob][0]):

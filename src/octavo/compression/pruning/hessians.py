@@ -14,6 +14,7 @@ import torch
 from octavo.compression.pruning.distillation import Distillation
 from octavo.compression.pruning.layers import Layer
 from octavo.compression.pruning.moments import Gram, Moments, multiplied, real_rows
+from octavo.compression.pruning.precision import as_float32, run_fast
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.interop.pytorch.fx.eager import EagerGraph, as_tensor
@@ -57,8 +58,8 @@ def measure_hessians(
     count = 0
     for batch in batches:
         wanted = [*distillation.outputs, *results, *(graph.producers[name].input for name in results)]
-        values = model.run(batch, wanted)
-        probe = distillation.probe(batch, values, random)
+        values = run_fast(model, batch, wanted)
+        probe = distillation.probe(batch, as_float32({name: values[name] for name in distillation.outputs}), random)
         if not probe.isfinite():
             raise OctavoError("the model gives NaN or infinity on some of the data")
         if not probe.requires_grad:
@@ -67,7 +68,7 @@ def measure_hessians(
         gradients, seen, count = dict(zip(results, found, strict=True)), set(), count + 1
         for layer, uses in nodes.items():
             for node in uses:
-                rows = real_rows(graph, batch, gradients[node.name])
+                rows = real_rows(graph, batch, gradients[node.name]).float()
                 squares[layer] += rows.square().sum(0)
                 if layer in grams:
                     grams[layer].add(rows)
@@ -75,7 +76,7 @@ def measure_hessians(
                     seen.add((reads[layer], node.input))
                     # Rows that the loss depends on count more. All count a little, or too few would count at all.
                     pull = rows.norm(dim=1)
-                    x = real_rows(graph, batch, multiplied(node, values[node.input].detach()))
+                    x = real_rows(graph, batch, multiplied(node, values[node.input].detach())).float()
                     inputs[reads[layer]].add(x, 0.5 + pull / pull.mean().clamp(min=1e-30))
         on_batch()
     totals = {layer: grams.pop(layer).total() if layer in grams else squares[layer] for layer in layers}

@@ -41,4 +41,4 @@ def _multiplies_by(node: Node, weight: str) -> bool:
 
 
 def zero_share(weights: Sequence[Array]) -> float:
-    return 1 - sum(map(np.count_nonzero, weights)) / sum(weight.size for weight in weights)
+    return 1 - int(sum(map(np.count_nonzero, weights))) / sum(weight.size for weight in weights)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
+from octavo.compression.pruning.precision import rounded_factors
 from octavo.graph.ir import Array, Graph, Node, Trait
 from octavo.quantization.second_order import damping
 
@@ -51,6 +52,7 @@ class Gram:
     def __init__(self, width: int, device: torch.device) -> None:
         self._upper = torch.zeros(width, width, device=device)
 
+    @rounded_factors()
     def add(self, rows: torch.Tensor) -> None:
         for start, end in itertools.pairwise([*range(0, rows.shape[1], _BAND), rows.shape[1]]):
             self._upper[start:end, start:].addmm_(rows[:, start:end].T, rows[:, start:])
@@ -80,7 +82,9 @@ class Moments:
         self._weight += float(shares.sum())
         self._squared_weight += float(shares.square().sum())
         for name, result in results.items():
-            products, sums = (result * roots).T @ scaled, shares @ result
+            sums = shares @ result
+            with rounded_factors():
+                products = (result * roots).T @ scaled
             before = self._crossed.get(name)
             self._crossed[name] = (products, sums) if before is None else (before[0].add_(products), before[1] + sums)
 

@@ -19,6 +19,7 @@ from octavo.compression.pruning.distillation import residual_sum
 from octavo.compression.pruning.layers import Layer
 from octavo.compression.pruning.moments import Moments, multiplied, real_rows
 from octavo.compression.pruning.patterns import Pattern
+from octavo.compression.pruning.precision import rounded_factors
 from octavo.compression.pruning.streams import Stream
 from octavo.compression.pruning.student import Student
 from octavo.errors import OctavoError
@@ -133,7 +134,8 @@ class Reconstruction:
                 # Least squares, damped towards the old weights.
                 weight = torch.cholesky_solve((crossed + as_tensor(old[layer.weight], self.device) * added).T, root).T
                 if layer in self.patterns:
-                    weight = thinned(weight, inputs(), self._outputs(student, layer), self.patterns[layer])
+                    with rounded_factors():
+                        weight = thinned(weight, inputs(), self._outputs(student, layer), self.patterns[layer])
                 self.on_work(_solving_work(student.original, layer, self.patterns))
                 found[layer.weight] = weight.contiguous().cpu().numpy()
                 if layer.bias is not None:

@@ -112,7 +112,7 @@ class Search:
         self._progress.start("Measuring the dense model")
         self._dense = self._compile(self._source)
         if self._dense_figure is None:
-            self._dense_figure = self._judge.figure(self._dense, self._parts[0])
+            self._dense_figure = float(self._judge.figure(self._dense, self._parts[0]))
             self._save()
         figure, timed_graph = self._dense_figure, self._dense.graph
         if self._judge.slack(figure) < 0 and may_be_float:
@@ -221,7 +221,7 @@ class Search:
         candidate.loss, candidate.removed = self._pruner.held_out.loss(student), self._pruner.removed(student)[""]
         turns = {"rounds": 7, "turn_seconds": 0.05, "settling_seconds": 0}
         candidate.speed_up = speed_up(self._dense.run, self._model(candidate).run, self._timed, **turns)
-        candidate.figures[0] = self._judge.figure(self._model(candidate), self._parts[0])
+        candidate.figures[0] = float(self._judge.figure(self._model(candidate), self._parts[0]))
         candidate.seconds, self._judging_seconds = self._progress.seconds - began, self._progress.seconds - made
         self._tried.append(candidate)
         self._save()
@@ -251,7 +251,7 @@ class Search:
 
     def _figure(self, candidate: _Candidate, part: int) -> float:
         if part not in candidate.figures:
-            candidate.figures[part] = self._judge.figure(self._model(candidate), self._parts[part])
+            candidate.figures[part] = float(self._judge.figure(self._model(candidate), self._parts[part]))
             self._save()
         return candidate.figures[part]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from octavo.compression.pruning.precision import as_float32, run_fast
 from octavo.graph.ir import Array, Trait
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
 
@@ -41,13 +42,11 @@ class Stream:
         for index, batch in enumerate(self._batches):
             file = self._folder / str(index)
             stored = torch.load(file, map_location=model.device, weights_only=True) if had else {}
-            given = {name: value.float() if value.is_floating_point() else value for name, value in stored.items()}
-            values = model.run(batch, [*wanted, *self._waiting], given)
+            values = run_fast(model, batch, [*wanted, *self._waiting], as_float32(stored))
             with file.open("wb") as opened:
                 torch.save({name: _halved(values[name]) for name in self._waiting}, opened)
-            yield values
+            yield as_float32({name: values[name] for name in wanted})
 
 
 def _halved(value: torch.Tensor) -> torch.Tensor:
-    """bfloat16's error is far below that of any pruning."""
     return value.bfloat16() if value.is_floating_point() else value.clone()

@@ -16,6 +16,7 @@ import torch
 from octavo.compression.pruning.distillation import Distillation
 from octavo.compression.pruning.examples import Batch, Examples
 from octavo.compression.pruning.layers import Layer
+from octavo.compression.pruning.precision import as_float32, run_fast
 from octavo.compression.pruning.progress import Progress
 from octavo.compression.pruning.request import Allowance
 from octavo.compression.pruning.resuming import SavedWork, State, as_arrays, as_tensors
@@ -133,11 +134,9 @@ class Training:
     def _step(self, batch: Batch, course: _Course, share: float) -> None:
         distillation, weights = self._distillation, list(self._weights.values())
         wanted = [*distillation.outputs, *distillation.states]
-        with _fast_products(self._device):
-            with torch.no_grad():
-                theirs = self._teacher.run(batch, wanted)
-            ours = self._model.run(batch, wanted)
-        ours, theirs = ({name: value.float() for name, value in side.items()} for side in (ours, theirs))
+        with torch.no_grad():
+            theirs = as_float32(run_fast(self._teacher, batch, wanted))
+        ours = as_float32(run_fast(self._model, batch, wanted))
         on_outputs, on_states = (
             distillation.output_loss(batch, ours, theirs),
             distillation.state_loss(batch, ours, theirs),
@@ -192,10 +191,3 @@ class Training:
 
 def _runnable(graph: Graph, device: torch.device) -> EagerGraph:
     return EagerGraph(compute_only_used_tokens(graph), device)
-
-
-def _fast_products(device: torch.device) -> Any:
-    """A context in which products are in bfloat16, where the hardware makes that about three times as fast."""
-    is_cuda = device.type == "cuda"
-    is_fast = torch.cuda.is_bf16_supported(False) if is_cuda else torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast(device.type, torch.bfloat16, is_fast)

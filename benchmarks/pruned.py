@@ -1,0 +1,48 @@
+"""The pruned reference models, and the records of those that have been made."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from benchmarks.models import Setup
+
+
+class Case(NamedTuple):
+    model: str
+    command: str
+
+
+CASES = {
+    "squad-blocks-50": Case("squad", "prune --sparsity 0.5 --minutes 5"),
+    "squad-units-30": Case("squad", "prune --structure units --sparsity 0.3 --minutes 0"),
+    "squad-blocks-80": Case("squad", "prune --sparsity 0.8 --minutes 20"),
+    "squad-budget": Case("squad", "tune --prune --max-drop 1 --rows 1200 --minutes 14"),
+    "sst2-budget": Case("sst2", "tune --prune --max-drop 1 --minutes 7"),
+    "reranker-budget": Case("reranker", "tune --prune --max-drop 1 --rows 1200 --minutes 5"),
+    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 10 --minutes 4"),
+    "vit-units-30": Case("vit", "prune --structure units --sparsity 0.3 --minutes 0"),
+}
+
+
+class Record(msgspec.Struct):
+    minutes: float
+    removed: float
+    scores: dict[str, float]
+
+
+def file_of(label: str, setup: Setup) -> Path:
+    (setup.cache / "pruned").mkdir(exist_ok=True)
+    return setup.cache / "pruned" / f"{label}.octavo"
+
+
+def record_of(label: str, setup: Setup) -> Record | None:
+    """That of a case, or by a model's own name, the dense one's."""
+    path = file_of(label, setup).with_suffix(".json")
+    return msgspec.json.decode(path.read_bytes(), type=Record) if path.exists() else None
+
+
+def save_record(label: str, record: Record, setup: Setup) -> None:
+    file_of(label, setup).with_suffix(".json").write_bytes(msgspec.json.encode(record))
