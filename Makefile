@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse interchange debugger accuracy formats throughput schedule sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger accuracy formats throughput schedule sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -62,6 +62,9 @@ bench: setup $(VENV)/.group-bench
 
 sparse: setup $(VENV)/.group-bench $(NEURAL_ENGINE)
 	$(NEEDS_DATA)$(WITH_ENGINE) $(BIN)/python -m benchmarks.sparse $(DATA) $(ONLY)
+
+pruning: setup
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.pruning $(DATA) $(ONLY)
 
 interchange: $(VENV)/.extras
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.interchange $(DATA) $(ONLY)

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import octavo
@@ -68,12 +69,14 @@ def engine_processes() -> Iterator[Processes]:
 
 
 class Field:
-    def __init__(self, source: Source, processes: Processes, warm_up: Batch) -> None:
+    """Octavo runs the given `file`, or else its usual one."""
+
+    def __init__(self, source: Source, processes: Processes, warm_up: Batch, file: Path | None = None) -> None:
         self._name, self._setup, self._processes, self._warm_up = source.name, source.setup, processes, warm_up
         for process in processes.values():
             process.unload()
         peers, self.absent = build_peers(source)
-        source.setup.usual_octavo_file(source.name)
+        self._file = file or source.setup.usual_octavo_file(source.name)
         self.engines = [*peers, OCTAVO]
 
     def entrants(self, engines: Iterable[str]) -> list[Entrant]:
@@ -87,7 +90,7 @@ class Field:
     def call(self, engine: str, work: Callable[..., Any], *arguments: Any) -> Any:
         process = self._processes[engine]
         if not process.is_loaded:
-            process.load(_load, engine, self._name, self._setup, self._warm_up)
+            process.load(_load, engine, self._name, self._setup, self._warm_up, self._file)
         return process.call(work, *arguments)
 
     def retire(self, engine: str, reason: str) -> None:
@@ -144,10 +147,10 @@ def finalists(heat: Mapping[str, Trial]) -> list[Trial]:
     return peers[:least] + [trial for trial in peers[least:] if trial.seconds <= margin * peers[0].seconds]
 
 
-def _load(engine: str, name: str, setup: Setup, warm_up: Batch) -> Loaded:
+def _load(engine: str, name: str, setup: Setup, warm_up: Batch, file: Path) -> Loaded:
     source = Source(name, setup)
     if engine == OCTAVO:
-        model = setup.octavo(name)
+        model = octavo.load(file, setup.threads)
         loaded = Loaded(source, {USUAL: lambda batch: list(model.run(batch).values())}, model)
     else:
         loaded = Loaded(source, PEERS[engine].load(source))

@@ -16,15 +16,16 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "squad-blocks-50": Case("squad", "prune --sparsity 0.5 --minutes 5"),
-    "squad-units-30": Case("squad", "prune --structure units --sparsity 0.3 --minutes 0"),
-    "squad-blocks-80": Case("squad", "prune --sparsity 0.8 --minutes 20"),
-    "squad-budget": Case("squad", "tune --prune --max-drop 1 --rows 1200 --minutes 14"),
-    "sst2-budget": Case("sst2", "tune --prune --max-drop 1 --minutes 7"),
-    "reranker-budget": Case("reranker", "tune --prune --max-drop 1 --rows 1200 --minutes 5"),
-    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 10 --minutes 4"),
+    "squad-blocks-50": Case("squad", "prune --sparsity 0.5 --minutes 4"),
+    "squad-units-30": Case("squad", "prune --structure units --sparsity 0.3 --minutes 3"),
+    "squad-blocks-80": Case("squad", "prune --sparsity 0.8 --minutes 15"),
+    "squad-budget": Case("squad", "tune --prune --max-drop 1 --minutes 14"),
+    "sst2-budget": Case("sst2", "tune --prune --max-drop 1 --minutes 6"),
+    "reranker-budget": Case("reranker", "tune --prune --max-drop 1 --minutes 5"),
+    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 15 --minutes 5"),
     "vit-units-30": Case("vit", "prune --structure units --sparsity 0.3 --minutes 0"),
 }
+RACED = ("squad-budget", "sst2-budget", "reranker-budget", "minilm-budget", "vit-units-30")
 
 
 class Record(msgspec.Struct):
@@ -46,3 +47,10 @@ def record_of(label: str, setup: Setup) -> Record | None:
 
 def save_record(label: str, record: Record, setup: Setup) -> None:
     file_of(label, setup).with_suffix(".json").write_bytes(msgspec.json.encode(record))
+
+
+def scores_in_words(label: str, setup: Setup) -> str:
+    """Those of a case that has been made, from the dense int8 model's to its own."""
+    dense, own = record_of(CASES[label].model, setup), record_of(label, setup)
+    assert dense and own
+    return "; ".join(f"{metric} {dense.scores[metric]:.2f} to {points:.2f}" for metric, points in own.scores.items())

@@ -1,6 +1,6 @@
 """Prunes real models as a user would, and scores them in int8 on whole dev sets. Each case is a part.
 
-A case's model and scores are kept, and `make bench` then races it. All the cases take about two hours.
+A case's model and scores are kept, and `make bench` then races it. All the cases take about an hour and a half.
 """
 
 from __future__ import annotations
@@ -10,31 +10,35 @@ import random
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 import octavo
 from benchmarks import accuracy
 from benchmarks.models import MODELS, Setup, print_markdown, setup_from_arguments, spread
-from benchmarks.pruned import CASES, Case, Record, file_of, record_of, save_record
+from benchmarks.pruned import CASES, Case, Record, file_of, record_of, save_record, scores_in_words
 from benchmarks.results import machine
 from octavo.runtime.signature import made_up_inputs
 from octavo.support.timing import speed_up
 
 Rows = list[dict[str, Any]]
 
+_PAIRS, _CANDIDATES = 6000, 5
+
 
 def _pairs(setup: Setup) -> Rows:
-    """Training questions, each with its own paragraph, another of its article, or any other."""
-    rows, chance, articles = setup.rows("squad-train"), random.Random(0), defaultdict(list)
-    for row in rows:
-        articles[row["title"]].append(row)
-    others = [chance.choice(([row], articles[row["title"]], rows)[place % 3]) for place, row in enumerate(rows)]
-    return [
-        {"text": row["question"], "text_pair": other["context"], "label": int(other["context"] == row["context"])}
-        for row, other in zip(rows, others, strict=True)
-    ]
+    """Training questions, each with one of the paragraphs that an embedder finds, as a reranker meets them."""
+    rows, chance, embedder = setup.rows("squad-train")[:_PAIRS], random.Random(0), setup.octavo("minilm")
+    paragraphs = list(dict.fromkeys(row["context"] for row in rows))
+    queries, index = (np.stack(embedder.predict(texts)) for texts in ([row["question"] for row in rows], paragraphs))
+    pairs = []
+    for row, scores in zip(rows, queries @ index.T, strict=True):
+        found = [paragraphs[place] for place in np.argsort(-scores)[:_CANDIDATES]]
+        paragraph = chance.choice([row["context"], chance.choice(found)])
+        pairs.append({"text": row["question"], "text_pair": paragraph, "label": int(paragraph == row["context"])})
+    return pairs
 
 
 def _general_text(setup: Setup) -> Rows:
@@ -87,12 +91,6 @@ def _prune(label: str, case: Case, setup: Setup) -> Record:
     return Record(minutes, removed, _scores(case.model, octavo.load(file, setup.threads), setup))
 
 
-def _dense_scores(name: str, setup: Setup) -> dict[str, float]:
-    if (record := record_of(name, setup)) is None:
-        save_record(name, record := Record(0, 0, _scores(name, setup.octavo(name), setup)), setup)
-    return record.scores
-
-
 def _speed_over_dense(name: str, model: octavo.Model, setup: Setup) -> list[str]:
     dense = setup.octavo(name)
     inputs = (made_up_inputs(model.graph, {"batch": batch, "tokens": 128}) for batch in (1, 8))
@@ -104,10 +102,11 @@ def main() -> None:
     print(f"{machine(setup)}\n", flush=True)
     for label in filter(setup.wants, CASES):
         case, file = CASES[label], file_of(label, setup)
+        if record_of(case.model, setup) is None:
+            save_record(case.model, Record(0, 0, _scores(case.model, setup.octavo(case.model), setup)), setup)
         if (record := record_of(label, setup)) is None:
             save_record(label, record := _prune(label, case, setup), setup)
-        dense = _dense_scores(case.model, setup)
-        scores = "; ".join(f"{metric} {dense[metric]:.2f} to {points:.2f}" for metric, points in record.scores.items())
+        scores = scores_in_words(label, setup)
         speeds = _speed_over_dense(case.model, octavo.load(file, setup.threads), setup)
         work = [f"`{case.command}`", f"{record.minutes:.0f}", f"{record.removed:.0%}"]
         table.append([case.model, *work, scores, *speeds, f"{file.stat().st_size / 1e6:.0f}"])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.catalogue import Images, Sentences, Texts, Workload
+from benchmarks import pruned
+from benchmarks.catalogue import CATALOGUE, Images, Sentences, Texts, Workload
 from benchmarks.field import Entrant, Field, Loaded, Processes, Trial, finalists
 from benchmarks.models import Setup, spread
 from benchmarks.peers import PEERS, REFERENCE
@@ -71,17 +72,42 @@ def _fastest_of_each_runtime(field: Field, heat: Mapping[str, Trial]) -> list[En
 
 
 def race_run(name: str, setup: Setup, processes: Processes, limit: float) -> list[Result]:
-    source = Source(name, setup)
-    batches = [_batch(workload, source) for workload in source.reference.workloads]
-    field = Field(source, processes, warm_up=batches[0][1])
+    return _race_workloads(Source(name, setup), CATALOGUE[name].workloads, processes, limit)
+
+
+def race_pruned(setup: Setup, processes: Processes, limit: float) -> list[Result]:
+    """The models that benchmarks.pruning has made, against the peers' dense ones."""
+    results = []
+    for label in pruned.RACED:
+        name, reference = pruned.CASES[label].model, CATALOGUE[pruned.CASES[label].model]
+        if (record := pruned.record_of(label, setup)) is None:
+            print(f"{label} is left out: `make pruning` has not made it.", flush=True)
+            continue
+        workloads = reference.workloads if reference.is_vision else (Texts(1, 128), Texts(8, 128))
+        found = _race_workloads(Source(name, setup), workloads, processes, limit, pruned.file_of(label, setup))
+        title = f"{name}, pruned {record.removed:.0%} ({pruned.scores_in_words(label, setup)})"
+        results += [replace(result, workload=f"{title}, {result.workload}") for result in found]
+    return results
+
+
+def _real(output: Array, batch: Batch) -> Array:
+    """An output without its padding, if it has a row for each token."""
+    mask = batch.get("attention_mask")
+    return output[mask == 1] if mask is not None and output.shape[:2] == mask.shape else output
+
+
+def _race_workloads(
+    source: Source, workloads: Sequence[Workload], processes: Processes, limit: float, file: Path | None = None
+) -> list[Result]:
+    batches = [_batch(workload, source) for workload in workloads]
+    field = Field(source, processes, batches[0][1], file)
     entrants, heat, results = field.entrants(field.engines), dict[str, Trial](), []
     for label, batch in batches:
-        real: Any = ... if source.reference.is_vision else batch["attention_mask"] == 1
-        if heat and real is not ... and real.shape[1] >= _LONG_INPUT_TOKENS:
+        if heat and not source.reference.is_vision and batch["input_ids"].shape[1] >= _LONG_INPUT_TOKENS:
             entrants = _fastest_of_each_runtime(field, heat)
         heat = field.heat(entrants, _run, batch)
         final = field.final(heat, _run, batch)
-        outputs = {engine: np.stack([output[real] for output in trial.output]) for engine, trial in heat.items()}
+        outputs = {engine: np.stack([_real(one, batch) for one in trial.output]) for engine, trial in heat.items()}
         expected = outputs.get(REFERENCE)
         results.append(
             Result(

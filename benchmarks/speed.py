@@ -1,6 +1,6 @@
 """Races Octavo against its peers, and measures its start-up and memory.
 
-Parts: squad, minilm, modernbert, deberta, resnet, mobilenet, vit, predict, resources.
+Parts: squad, minilm, modernbert, deberta, resnet, mobilenet, vit, predict, pruned, resources.
 Two more words measure nothing: `build` only builds the parts' models, and `report` prints and plots their last results.
 """
 
@@ -14,15 +14,17 @@ from benchmarks.field import engine_processes
 from benchmarks.models import Setup, print_markdown, setup_from_arguments
 from benchmarks.peers import build_peers
 from benchmarks.peers.source import Source
+from benchmarks.pruned import CASES, RACED
 from benchmarks.results import Race, machine, print_race, record, recorded, results_folder
 from octavo.runtime.cpu import choose_isa, measure_int8_limit
 
-_RACES = (*(name for name, reference in CATALOGUE.items() if reference.workloads), "predict")
+_RACES = (*(name for name, reference in CATALOGUE.items() if reference.workloads), "predict", "pruned")
 _WORDS = (*_RACES, "resources", "build", "report")
 
 
 def _build(parts: list[str], setup: Setup) -> None:
-    names = (name for part in parts for name in (race.PREDICT_MODELS if part == "predict" else [part]))
+    several = {"predict": race.PREDICT_MODELS, "pruned": [CASES[label].model for label in RACED]}
+    names = (name for part in parts for name in several.get(part, [part]))
     for name in dict.fromkeys(names):
         ready, _ = build_peers(Source(name, setup))
         setup.usual_octavo_file(name)
@@ -37,17 +39,20 @@ def _race(parts: list[str], setup: Setup) -> None:
             limit = max(limit, *(measure_int8_limit(choose_isa(), setup.threads) for _ in range(30)))
             if part == "predict":
                 title, results = part, race.race_predict(setup, processes)
+            elif part == "pruned":
+                title, results = part, race.race_pruned(setup, processes, limit)
             else:
                 title, results = CATALOGUE[part].title, race.race_run(part, setup, processes, limit)
-            record(part, finished := Race(title, machine(setup), limit, results), setup)
-            print_race(finished)
+            if results:
+                record(part, finished := Race(title, machine(setup), limit, results), setup)
+                print_race(finished)
 
 
 def _plot(setup: Setup) -> None:
-    """Of every part that has been run on this machine, in this run or an earlier one."""
+    """Of every race of like against like that has been run on this machine, in this run or an earlier one."""
     from benchmarks import plot
 
-    if races := recorded(_RACES, setup):
+    if races := recorded((part for part in _RACES if part != "pruned"), setup):
         plot.draw(races, path := results_folder(setup) / "speed.png")
         print(f"The plot is {path}.\n")
 

@@ -136,7 +136,7 @@ def _traced_up(graph: Graph, starts: Mapping[str, Along]) -> dict[str, Along] | 
 
 
 def _is_picked_from(graph: Graph, node: Node, index: int) -> bool:
-    """Whether an operand stays whole for others, and this node takes its part of it, as with a bias that layers share."""
+    """Whether an operand stays whole for others, and this node takes a part, as of a bias that layers share."""
     return node.inputs[index] in graph.constants or (node.op == "attention" and index > op_of(node).places["value"])
 
 

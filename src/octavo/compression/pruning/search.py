@@ -38,6 +38,8 @@ from octavo.support.timing import speed_up
 _HELD_OUT_SHARE = 0.5
 _FIRST_PRICE = 1 / 1.5  # of the dense model's
 _AIM, _AIM_BEFORE_TUNING = 0.9, 1.2  # shares of the room that the dense model leaves
+_BY_THE_LINE = 0.75  # the share that the line may take, since the model may know the user's rows better than new ones
+_EXPLORING = 0.5  # the share of the time for trying rungs, once one has met the budget
 _FOR_SIZE = 0.5  # the share of that room that pruning takes, if narrower weights may have the rest
 _LEAST_MOVE, _MOST_MOVE = 0.1, 5.0  # of the cost, from one try to the next
 _ALIKE = 0.03  # prices this close are not worth telling apart
@@ -154,7 +156,8 @@ class Search:
     def _explore(self, known: int) -> None:
         for _ in range(_MOST_TRIES):
             longest = max((one.seconds for one in self._tried if not one.is_fine_tuned), default=0)
-            if self._progress.seconds + longest > self._request.allowance.until > 0 and self._fastest(known):
+            until = self._request.allowance.until * (_EXPLORING if known == 1 else 1)
+            if self._progress.seconds + longest > until > 0 and self._fastest(known):
                 return
             rung = self._next_rung(_AIM, known)
             if self._tried_near(rung):
@@ -202,7 +205,7 @@ class Search:
         allowance = allowance._replace(until=allowance.until - 3 * self._judging_seconds)
         if begun := self._pruner.saved.load("fine-tuning-of"):
             start = self._tried[begun["place"]]
-        elif allowance.until - self._progress.seconds > 2 * max(one.seconds for one in self._tried):
+        elif allowance.until - self._progress.seconds > 1.5 * max(one.seconds for one in self._tried):
             rung = self._next_rung(_AIM_BEFORE_TUNING, 1)
             start = self._tried_near(rung) or self._try(rung)
             self._pruner.saved.save("fine-tuning-of", {"place": self._tried.index(start)})
@@ -259,7 +262,7 @@ class Search:
         seen = [(one, part, len(self._parts[part])) for one in self._tried for part in one.figures]
         excess = sum(rows * (self._judge.spent(one.figures[part]) - self._floor) for one, part, rows in seen)
         losses = sum(rows * one.loss for one, _, rows in seen)
-        return self._floor + max(excess, 0.0) * candidate.loss / max(losses, 1e-30)
+        return self._floor + max(excess, 0.0) * candidate.loss / max(losses, 1e-30) / _BY_THE_LINE
 
     def _by_its_figures(self, candidate: _Candidate, known: int) -> float:
         parts = [part for part in candidate.figures if part < known]

@@ -26,8 +26,11 @@ from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
 from octavo.runtime.lowering.narrowing import compute_only_used_tokens
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
-_FIRST_RATE, _MOST_RATE = 1e-3, 8e-3  # of a layer's typical weight
-_AFTER_GAIN, _AFTER_LOSS = 1.4, 0.4  # what a check does to the rate
+# Adam's noise grows with its rate, and must stay below the error that it is to mend. So the rate is this share of a
+# layer's typical weight, times the states' relative error. Four times as much does harm.
+_RATE = 2e-3
+_AFTER_NO_GAIN = 0.5  # what such a check does to the rate
+_STATES_OVER_OUTPUTS = 3  # their shares of the loss. The states' gradient is far less noisy
 _WARM_UP_STEPS, _CHECKS, _LEAST_STEPS_A_CHECK = 10, 8, 25
 _FALLING = 0.5  # the last share of the time, in which the rate falls to zero
 _REMEMBERED_BYTES = 1 << 26
@@ -58,14 +61,14 @@ class HeldOut:
 
 @dataclass
 class _Course:
-    """Where the training stands. `balance` makes the states' loss about as large as the outputs'."""
+    """Where the training stands. `balance` weighs the states' loss against the outputs'."""
 
     began: float
     least_loss: float
     steps: int = 0
     checked_at: int = 0
     checks: int = 0
-    rate: float = _FIRST_RATE
+    rate: float = 0.0
     balance: float = 0.0
     usual_norm: float = 0.0
 
@@ -141,7 +144,9 @@ class Training:
             distillation.output_loss(batch, ours, theirs),
             distillation.state_loss(batch, ours, theirs),
         )
-        course.balance = course.balance or course.least_loss / max(float(on_states.detach()), 1e-12)
+        if not course.steps:
+            error = max(float(on_states.detach()) or course.least_loss, 1e-12)
+            course.balance, course.rate = _STATES_OVER_OUTPUTS * course.least_loss / error, _RATE * min(error, 1) ** 0.5
         self._optimizer.zero_grad()
         (on_outputs + course.balance * on_states).backward()
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
@@ -162,11 +167,11 @@ class Training:
 
     def _check(self, course: _Course, share: float) -> None:
         loss = self._held_out.loss(self._averaged)
-        has_gained = loss < course.least_loss
-        if has_gained:
+        if loss < course.least_loss:
             weights = {name: values + 0.0 for name, values in as_arrays(self._averages).items()}  # no -0
             self._student, course.least_loss = self._student.with_weights(weights), loss
-        course.rate = min(_MOST_RATE, course.rate * (_AFTER_GAIN if has_gained else _AFTER_LOSS))
+        else:
+            course.rate *= _AFTER_NO_GAIN
         course.checks, course.checked_at = int(share * _CHECKS), course.steps
 
     def _state(self, course: _Course, seconds: float) -> State:
