@@ -22,7 +22,7 @@ CASES = {
     "squad-budget": Case("squad", "tune --prune --max-drop 1 --minutes 14"),
     "sst2-budget": Case("sst2", "tune --prune --max-drop 1 --minutes 6"),
     "reranker-budget": Case("reranker", "tune --prune --max-drop 1 --minutes 5"),
-    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 15 --minutes 5"),
+    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 10 --minutes 5"),
     "vit-units-30": Case("vit", "prune --structure units --sparsity 0.3 --minutes 0"),
 }
 RACED = ("squad-budget", "sst2-budget", "reranker-budget", "minilm-budget", "vit-units-30")

@@ -36,7 +36,7 @@ from octavo.runtime.lowering.independence import independent_batch
 Shares = Mapping[Knob, float]  # how much each knob removes
 
 # Tokens for each input of the widest layer, and the fewest and most in all.
-_SURVEYED, _RECONSTRUCTED = (5, 8192, 1 << 15), (16, 1 << 14, 1 << 17)
+_SURVEYED, _RECONSTRUCTED = (5, 8192, 1 << 15), (16, 1 << 16, 1 << 17)
 _BATCH_TOKENS = 1024
 _CAME_SPARSE = 0.01
 _LEAST_KEPT = 0.1  # of the average share. The estimate holds for small changes, and would remove whole layers
@@ -117,7 +117,7 @@ class Pruner:
         if state:
             progress.resume_at(state["seconds"])
         steps, patterns = steps_of(self.graph, self.scope.layers), self._patterns(shares)
-        tokens = self._tokens(int(part_of_tokens * _RECONSTRUCTED[0]), *_RECONSTRUCTED[1:])
+        tokens = self._tokens(*(int(part_of_tokens * count) for count in _RECONSTRUCTED))
         progress.expect(work_of(self.graph, [layer for step in steps[done:] for layer in step], tokens, patterns))
         batches = self.examples.some(tokens, _BATCH_TOKENS)
         work = Reconstruction(batches, tokens, patterns, self.survey.sensitivities, self.device, progress.advance)

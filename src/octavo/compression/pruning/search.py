@@ -44,7 +44,7 @@ _FOR_SIZE = 0.5  # the share of that room that pruning takes, if narrower weight
 _LEAST_MOVE, _MOST_MOVE = 0.1, 5.0  # of the cost, from one try to the next
 _ALIKE = 0.03  # prices this close are not worth telling apart
 _MOST_TRIES = 5  # for each part of the rows
-_PART_OF_TOKENS = 0.6
+_PART_OF_TOKENS = 0.5  # of those that a single model is reconstructed on
 
 
 @dataclass

@@ -21,14 +21,14 @@ from octavo.compression.pruning.progress import Progress
 from octavo.compression.pruning.request import Allowance
 from octavo.compression.pruning.resuming import SavedWork, State, as_arrays, as_tensors
 from octavo.compression.pruning.student import Student
-from octavo.graph.ir import Graph
+from octavo.graph.ir import Array, Graph
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
 from octavo.runtime.lowering.narrowing import compute_only_used_tokens
 
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
-# Adam's noise grows with its rate, and must stay below the error that it is to mend. So the rate is this share of a
-# layer's typical weight, times the states' relative error. Four times as much does harm.
-_RATE = 2e-3
+# Adam's noise grows with its rate and a layer's width, and must stay below the error that it is to mend. So the rate is
+# this share of a layer's typical weight at this width, times the states' relative error. Four times as much does harm.
+_RATE, _AT_WIDTH = 2e-3, 768
 _AFTER_NO_GAIN = 0.5  # what such a check does to the rate
 _STATES_OVER_OUTPUTS = 3  # their shares of the loss. The states' gradient is far less noisy
 _WARM_UP_STEPS, _CHECKS, _LEAST_STEPS_A_CHECK = 10, 8, 25
@@ -95,7 +95,7 @@ class Training:
         groups = [
             {
                 "params": [self._weights[name] for name in layer.parameters],
-                "size": float(student.original.constants[layer.weight].std()),
+                "size": _step_size(student.original.constants[layer.weight]),
             }
             for layer in layers
         ]
@@ -192,6 +192,10 @@ class Training:
             self._averages[name].copy_(state["averages"][name])
         self._optimizer.load_state_dict(state["optimizer"])
         return _Course(**state["course"])
+
+
+def _step_size(weight: Array) -> float:
+    return float(weight.std()) * _AT_WIDTH / max(min(weight.shape), 32)
 
 
 def _runnable(graph: Graph, device: torch.device) -> EagerGraph:
