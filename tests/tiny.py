@@ -126,6 +126,18 @@ def zero_blocks(built, sparsity=0.8, dense=()):
     return built
 
 
+def without_heads_and_neurons(**sizes):
+    """Each layer loses other units, some by the weights that read them and some by those that write them."""
+    built = model("ForSequenceClassification", **sizes)
+    first, second = built.bert.encoder.layer
+    head, neurons = built.config.hidden_size // 3, built.config.intermediate_size
+    first.attention.output.dense.weight.data[:, head : 2 * head] = 0
+    second.attention.self.value.weight.data[: 2 * head] = second.attention.self.value.bias.data[: 2 * head] = 0
+    first.output.dense.weight.data[:, ::2] = 0
+    second.intermediate.dense.weight.data[neurons // 2 :] = 0
+    return built
+
+
 def vision_model(family, head, **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}

@@ -177,3 +177,11 @@ def test_a_program_that_the_runtime_has_no_kernel_for_is_reported_as_not_measure
     module = Call(lambda x: x.scatter_reduce(1, (x > 0).long(), x, "amax"))
     model = octavo.compile(module, (X,), recipe="float", dynamic_shapes={})
     assert "may lack a kernel" in str(model.export(tmp_path / "m.pte", "executorch", quiet=True))
+
+
+def test_layers_of_different_widths_run(tmp_path):
+    model = octavo.compile(tiny.without_heads_and_neurons(), tokenizer=tiny.tokenizer())
+    model.export(tmp_path / "m.pte", to="executorch", quiet=True)
+    inputs = padded_tokens([9, 4])
+    inputs = {name: inputs.get(name, 0 * inputs["input_ids"]) for name in model.inputs}
+    assert decibels(in_runtime(tmp_path / "m.pte", *inputs.values()), model.run(inputs)["logits"]) > 20

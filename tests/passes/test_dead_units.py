@@ -23,18 +23,6 @@ def checked(module, x):
     return model
 
 
-def without_heads_and_neurons(**sizes):
-    """Each layer loses other units, some by the weights that read them and some by those that write them."""
-    built = tiny.model("ForSequenceClassification", **sizes)
-    first, second = built.bert.encoder.layer
-    head, neurons = built.config.hidden_size // 3, built.config.intermediate_size
-    first.attention.output.dense.weight.data[:, head : 2 * head] = 0
-    second.attention.self.value.weight.data[: 2 * head] = second.attention.self.value.bias.data[: 2 * head] = 0
-    first.output.dense.weight.data[:, ::2] = 0
-    second.intermediate.dense.weight.data[neurons // 2 :] = 0
-    return built
-
-
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.Sigmoid])
 def test_a_neuron_with_a_fixed_value_goes_into_the_next_bias(activation):
     torch.manual_seed(0)
@@ -77,7 +65,7 @@ def test_a_fixed_channel_goes_only_where_it_meets_no_padding(padding, channels):
 
 
 def test_heads_go_and_padding_is_still_masked():
-    built, inputs = without_heads_and_neurons(), padded_tokens([9, 4])
+    built, inputs = tiny.without_heads_and_neurons(), padded_tokens([9, 4])
     model = octavo.compile(built, recipe="float", tokenizer=tiny.tokenizer())
     assert [node.attrs["heads"] for node in model.graph.nodes_of("attention")] == [2, 1]
     assert weight_shapes(model).count((40, 48)) == 2
@@ -100,7 +88,7 @@ def test_heads_that_share_their_keys_go_together():
 @pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 def test_the_file_and_its_export_are_smaller(recipe, tmp_path):
     sizes, inputs, found = {"hidden_size": 96, "intermediate_size": 256}, padded_tokens([9, 4]), []
-    for built in (tiny.model("ForSequenceClassification", **sizes), without_heads_and_neurons(**sizes)):
+    for built in (tiny.model("ForSequenceClassification", **sizes), tiny.without_heads_and_neurons(**sizes)):
         model = octavo.compile(built, recipe=recipe, tokenizer=tiny.tokenizer())
         model.save(file := tmp_path / f"{len(found)}.octavo")
         model.export(exported := file.with_suffix(".onnx"), to="onnx", quiet=True)
@@ -108,3 +96,10 @@ def test_the_file_and_its_export_are_smaller(recipe, tmp_path):
     assert (found[1] < 0.9 * found[0]).all()
     session, inputs = onnxruntime.InferenceSession(exported), {**inputs, "token_type_ids": 0 * inputs["input_ids"]}
     assert decibels(session.run(["logits"], inputs)[0], model.run(inputs)["logits"]) > 20
+
+
+def test_compare_finds_no_error_where_units_only_went():
+    built = tiny.without_heads_and_neurons()
+    shrunk = octavo.compile(built, recipe="float", tokenizer=tiny.tokenizer())
+    report = octavo.compare(built, shrunk, tiny.TEXTS, tokenizer=tiny.tokenizer())
+    assert report.sqnr > 90 and report.layers and all(layer.sqnr > 90 for layer in report.layers)

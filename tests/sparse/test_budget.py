@@ -67,6 +67,17 @@ def test_tune_keeps_the_labels_within_the_drop(wide):
     assert weights_in(model) < 512 * 48 or not model.graph.codes[model.graph.nodes_of("linear")[0].weight].data.all()
 
 
+def test_tuning_for_size_prunes_and_narrows(wide, tmp_path):
+    layers, rows = wide
+    data, sizes = [(row[None],) for row in rows[:2000]], []
+    for pruning in ({}, {"prune": True, "minutes": 0}):
+        model = octavo.tune(layers, (rows[:2],), data=data, min_sqnr=15, prefer="size", **pruning)
+        assert decibels(model.run((rows[2000:],))["output"], layers(rows[2000:]).detach().numpy()) > 14
+        model.save(tmp_path / "small.octavo")
+        sizes.append((tmp_path / "small.octavo").stat().st_size)
+    assert sizes[1] < sizes[0]
+
+
 def test_a_budget_that_no_cut_meets_is_refused(wide):
     with pytest.raises(octavo.BudgetError, match="cannot be met"):
         octavo.prune(wide[0], data=[(row[None],) for row in wide[1][:200]], min_sqnr=110, minutes=0)

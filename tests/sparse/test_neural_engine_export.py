@@ -71,6 +71,15 @@ def test_the_real_engine_agrees(exported):
     assert abs(report.sqnr - report.changes[-1].sqnr) < 4
 
 
+def test_layers_that_lost_different_heads_run_in_the_real_engine(tmp_path):
+    built = tiny.without_heads_and_neurons()
+    model = octavo.compile(built, recipe="int8-static", calibration=CALIBRATION)
+    model.export(tmp_path, to="neural-engine", quiet=True)
+    assert [node.attrs["heads"] for node in octavo.compile(tmp_path).graph.nodes_of("attention")] == [2, 1]
+    (found,) = in_engine(tmp_path, [INPUTS.get(name, 0 * INPUTS["input_ids"]) for name in model.inputs])
+    assert decibels(found, as_written(built)[0]) > 20
+
+
 def test_only_sparse_layers_take_the_sparse_form(exported):
     _, model, folder, _ = exported
     operators = yaml.safe_load((folder / "conf.yaml").read_text())["model"]["operator"].values()
