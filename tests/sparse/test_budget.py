@@ -1,5 +1,6 @@
 """From a budget to the fastest pruned model."""
 
+import copy
 import json
 from xml.etree import ElementTree
 
@@ -12,10 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from octavo.compression.pruning import search
+from octavo.compression.pruning import open_job, search
 from octavo.compression.pruning.allocation import Part, ladder
 from octavo.compression.pruning.costs import Curve
 from octavo.compression.pruning.index_check import check_index
+from octavo.compression.pruning.layers import layers_of
+from octavo.compression.pruning.pruner import open_pruner
+from octavo.compression.pruning.request import Request
+from octavo.compression.tuning.stages import tune_source
+from octavo.interop.imported import SourceOptions
 
 RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(RANDOM.choice(tiny.VOCABULARY[-20:], RANDOM.integers(3, 20))) for _ in range(400)]
@@ -76,6 +82,39 @@ def test_tuning_for_size_prunes_and_narrows(wide, tmp_path):
         model.save(tmp_path / "small.octavo")
         sizes.append((tmp_path / "small.octavo").stat().st_size)
     assert sizes[1] < sizes[0]
+
+
+def test_a_budget_that_is_only_weakly_held_says_so(wide):
+    layers, rows = wide
+    data = [{"input": row[None], "label": int(layers(row).argmax())} for row in rows[:80]]
+    with pytest.warns(octavo.AccuracyWarning, match="only 10 rows confirmed"):
+        octavo.tune(layers, (rows[:2],), data=data, max_drop=9, prune=True, minutes=1e-6)
+    redundant = copy.deepcopy(layers)
+    redundant[2].weight.data[:, 64:] *= 1e-5
+    with pytest.warns(octavo.AccuracyWarning, match='only with the recipe "float"'):
+        octavo.prune(redundant, data=[(row[None],) for row in rows[:400]], min_sqnr=48, structure="units", minutes=0)
+
+
+def test_a_resumed_search_judges_by_the_labels_that_it_has_now(wide, tmp_path, monkeypatch):
+    layers, rows = wide
+
+    def curve(labels):
+        data = [{"input": row[None], "label": int(label)} for row, label in zip(rows[:400], labels, strict=False)]
+        options = {"max_drop": 20, "prune": True, "minutes": 1e-6, "checkpoint": tmp_path / "work"}
+        return tune_source(layers, (rows[:2],), data=data, **options).pruning.curve
+
+    monkeypatch.setattr(search, "_FIRST_PRICE", 0.0)  # so that the first model gives many wrong answers
+    before, after = curve([99] * 400), curve(layers(rows).argmax(1))
+    assert before[-1].figure == 0 and after[-1].removed == before[-1].removed and after[-1].figure > 0
+
+
+def test_heads_that_do_not_fill_whole_blocks_can_go():
+    built = tiny.model("ForSequenceClassification", hidden_size=72, num_attention_heads=4)
+    job = open_job(built, None, TEXTS[:60], SourceOptions(tokenizer=tiny.tokenizer()), asked := Request(min_sqnr=5))
+    layers = layers_of(job.source.in_float)
+    with open_pruner(job.source, layers, job.parted().batches(), asked, asked.progress(id), None) as pruner:
+        student = pruner.reconstructed(dict.fromkeys(pruner.survey.curves, 0.25), "cut")
+    assert [node.attrs["heads"] for node in student.graph.nodes_of("attention")] == [3, 3]
 
 
 def test_a_budget_that_no_cut_meets_is_refused(wide):

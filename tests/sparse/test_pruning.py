@@ -7,9 +7,11 @@ import tiny
 import torch
 import transformers
 from checks import as_lines, assert_close, decibels, padded_tokens, plan_of, run_torch
+from PIL import Image
 
 import octavo
 from octavo.compression.pruning import examples, open_job, request, training
+from octavo.data.samples.sample_images import made_up_image
 from octavo.interop.imported import SourceOptions
 
 RANDOM = np.random.default_rng(0)
@@ -203,6 +205,33 @@ def test_a_sentence_model_keeps_its_modules_and_needs_no_labels(folders, cli, tm
     assert "Signal-to-noise" in cli("prune", folders.folder("embedder"), tmp_path / "texts.txt", *options).out
     model = octavo.compile(tmp_path / "out", recipe="float")
     assert model.prompts["query"] == "query: " and np.linalg.norm(model.predict(["dog"])[0]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("head", ["ForImageClassification", "Model"])
+def test_a_vision_folder_keeps_its_processor_and_a_mistaken_command_blocks_nothing(head, cli, tmp_path):
+    tiny.vision_model("ViT", head).save_pretrained(tmp_path / "vit")
+    tiny.processor().save_pretrained(tmp_path / "vit")
+    (tmp_path / "images").mkdir()
+    for seed in range(24):
+        Image.fromarray(made_up_image(seed, 40, 40)).save(tmp_path / "images" / f"{seed}.png")
+    command = "prune", tmp_path / "vit", tmp_path / "images", "-o", tmp_path / "out", "--minutes", 0, "--threads", 1
+    assert "out of reach" in cli(*command, "--structure", "units", "--sparsity", 0.99, status=2).err
+    report = json.loads(cli(*command, "--structure", "units", "--min-sqnr", 3, "--json").out)
+    assert bool(report["index"]) == (head == "Model")
+    assert len(octavo.compile(tmp_path / "out", recipe="float").predict([tmp_path / "images" / "0.png"])) == 1
+
+
+def test_small_heads_in_a_list_are_not_the_repeated_blocks(stack):
+    class Heads(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.heads = copy.deepcopy(stack[0]), torch.nn.ModuleList([torch.nn.Linear(32, 2)])
+
+        def forward(self, x):
+            return self.heads[0](self.trunk(x))
+
+    pruned = octavo.prune(Heads(), data=stack[1], sparsity=0.5, minutes=0)
+    assert zero_share([pruned.trunk[0].weight, pruned.trunk[2].weight]) == pytest.approx(0.5, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def summary(found: Found) -> Iterator[tuple[str, str]]:
         yield "Pruned", "nothing, since no pruned model in int8 met the budget"
         return
     yield "Pruned", f"{best.point.removed:.0%} of the layers' weights: {'; '.join(best.cuts.values())}"
-    yield "Over dense", f"{best.point.speed_up:.2f}x as fast, on single rows of the data"
+    recipe = "float" if found.is_in_float else "int8"
+    yield "Over dense", f"{best.point.speed_up:.2f}x as fast in {recipe}, on single rows of the data"
     if best.index:
         yield "An old index", str(best.index)
 

@@ -54,7 +54,6 @@ def command(
 ) -> None:
     """Remove a share of a model's weights, or as many as a budget allows. Run it again to resume."""
     from octavo.cli import curve
-    from octavo.compression.judges import UNCONFIRMED
     from octavo.compression.pruning.request import BLOCKS, UNITS, Request
 
     check_new_folder(output)
@@ -79,8 +78,8 @@ def command(
             measured = BeforeAndAfter(job.in_float(), parted, measuring_data, progress)
             pruned = job.run(parted, progress, checkpoint, measured.measure_original)
             minutes_taken = progress.seconds / 60
-            write_folder(pruned.module, job.checkpoint, output)
             result = measured.against(job.in_float(pruned.student))
+            write_folder(pruned.module, job.checkpoint, output)
     except BudgetError as error:
         miss_budget(f"{error}. Nothing was written.")
 
@@ -106,5 +105,5 @@ def command(
         )
         if found:
             curve.print_curve(found, pruned.spell)
-    if found and found.best and not found.best.held_out_rows:
-        complain("warning", UNCONFIRMED)
+    for warning in found.warnings if found else ():
+        complain("warning", warning)

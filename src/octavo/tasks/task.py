@@ -77,6 +77,7 @@ class Task:
     heads: ClassVar[tuple[str, ...]] = ()  # how transformers' class names end. The first is loaded and exported
     role: ClassVar[Role | None] = None
     pools: ClassVar[bool] = False  # whether importing adds an output with one vector for each item
+    per_token: ClassVar[bool] = False  # whether the outputs have a token axis
     has_labels: ClassVar[bool] = False  # whether the first output's last axis is of named classes
     label_count: ClassVar[int | None] = None  # if only one number of classes will do
     has_problem_type: ClassVar[bool] = False  # whether config.json's field of that name sets the activation
@@ -188,7 +189,6 @@ class Task:
 class TextTask(Task, ABC):
     shared_options = ("prompt", "prompt_name", "max_length", "truncate", "truncation_side")
     batch_tokens: ClassVar[int] = 768  # for each thread
-    per_token: ClassVar[bool] = False  # whether the outputs have a token axis
 
     def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         super().__init__(graph, settings, scores)

@@ -39,15 +39,14 @@ def prune(
     out the fine-tuning. docs/sparse.md has the method.
     """
     options = SourceOptions(**source_options_among(locals()))
-    from octavo.compression.judges import UNCONFIRMED  # late, so that running a model imports none of it
-    from octavo.compression.pruning.request import Request
+    from octavo.compression.pruning.request import Request  # late, so that running a model imports none of it
 
     request = Request(sparsity, max_drop, min_sqnr, structure, minutes, device)
     progress = request.progress(lambda status: None)
     job = open_job(source, example, data, options, request)
     pruned = job.run(job.parted(), progress)
-    if pruned.found and pruned.found.best and not pruned.found.best.held_out_rows:
-        warnings.warn(UNCONFIRMED, AccuracyWarning, stacklevel=2)
+    for warning in pruned.found.warnings if pruned.found else ():
+        warnings.warn(warning, AccuracyWarning, stacklevel=2)
     return pruned.module
 
 

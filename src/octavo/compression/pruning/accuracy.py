@@ -65,5 +65,7 @@ def _scores_and_decisions(model: Model, rows: Sequence[Row]) -> tuple[dict[str, 
             plain.extend(results)
         return results
 
-    scores = evaluate(model, rows, predict).scores if has_labels(model, rows) else {}
+    # An image's label is its folder's name, which is no class if they all lie in one.
+    is_one_folder = task_class(model.task).takes_images and len({str(row.fields.get("label")) for row in rows}) == 1
+    scores = evaluate(model, rows, predict).scores if has_labels(model, rows) and not is_one_folder else {}
     return scores, [result[decided] for result in plain or predict(rows)] if decided else []

@@ -30,7 +30,8 @@ class PartedData:
         self.reader, self._share, self._most = InputReader(graph, settings, "pruning"), share, most
         self._items, self._inputs = self.reader.items(as_items(data)), list(graph.extract(graph.outputs).inputs)
         self._has_task = settings is not None and settings.task is not None
-        self.is_embedder = settings is not None and task_class(settings.task).role is Role.EMBEDDER
+        task = task_class(settings and settings.task)
+        self.is_embedder, self._embeds_text = task.pools, task.role is Role.EMBEDDER
         self.held_out: list[Any] = []
         self.is_apart, self._fewest = True, fewest
 
@@ -53,7 +54,7 @@ class PartedData:
         fields = item.fields if isinstance(item, Row) else item
         if not self._has_task:
             return [labelled(item, self._inputs)[0]]
-        if not (self.is_embedder and self.reader.task and isinstance(fields, Mapping)):
+        if not (self._embeds_text and self.reader.task and isinstance(fields, Mapping)):
             return [item]
         texts = [{"text": fields[name]} for name in _TEXT_FIELDS if isinstance(fields.get(name), str)]
         return [Row(item.where, text) if isinstance(item, Row) else text for text in texts] or [item]

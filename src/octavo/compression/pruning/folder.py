@@ -13,13 +13,14 @@ from octavo.interop.huggingface.checkpoint import Checkpoint
 from octavo.interop.huggingface.decoder_heads import NO_PAD, whole_head_weights
 from octavo.interop.huggingface.repository import quietly
 from octavo.interop.huggingface.sentence_files import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES
+from octavo.interop.imported import JOINT_PROCESSOR_FILE, PROCESSOR_FILE
 from octavo.support.atomic import new_folder
 
 _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
-    """Saves the model, its tokenizer and any sentence-transformers files, without weights that the source lacked."""
+    """Saves the model, its tokenizer or image processor and any sentence-transformers files, but no made-up weights."""
     modules, tokenizer = checkpoint.pipeline.modules, checkpoint.tokenizer
     weights = {name: tensor for name, tensor in pruned.state_dict().items() if name not in checkpoint.missing}
     if checkpoint.whole_head is not None:
@@ -32,6 +33,7 @@ def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
             [MODULES_FILE, MODEL_FILE, *(posixpath.join(inner, file) for file in TRANSFORMER_FILES)] if modules else []
         )
         copied += [posixpath.join(module.path, file) for module in modules[1:] if module.path for file in _MODULE_FILES]
+        copied += [posixpath.join(inner, file) for file in (PROCESSOR_FILE, JOINT_PROCESSOR_FILE)]
         for file in copied:
             if checkpoint.repository and (source := checkpoint.repository.path(file)):
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)

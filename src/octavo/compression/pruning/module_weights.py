@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from octavo.compression.pruning.layers import Layer, layers_of
+from octavo.compression.pruning.scope import LEAST_WIDTH
 from octavo.graph.ir import Array, Graph
 
 
@@ -55,9 +56,9 @@ class ModuleWeights:
     def in_repeated_blocks(self) -> list[Layer]:
         """The layers of the model's repeated parts, or all if it has none. Heads and poolers take little time."""
         repeated = {id(weight) for block in _blocks_of(self._module) for weight in block.parameters()}
-        return [
-            one for one, home in self._homes.items() if id(self._parameters[home.weight]) in repeated
-        ] or self.layers
+        inside = [one for one, home in self._homes.items() if id(self._parameters[home.weight]) in repeated]
+        are_only_heads = all(min(self._graph.constants[one.weight].shape) < LEAST_WIDTH for one in inside)
+        return self.layers if are_only_heads else inside
 
     def is_in_multi_head_attention(self, layer: Layer) -> bool:
         inside = (part for part in self._module.modules() if isinstance(part, torch.nn.MultiheadAttention))

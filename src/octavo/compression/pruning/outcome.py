@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from octavo.compiler.pipeline import Source
-from octavo.compression.judges import Case
+from octavo.compression.judges import UNCONFIRMED, Case
 from octavo.compression.pruning.index_check import IndexCheck
 from octavo.compression.pruning.student import Student
 from octavo.model import Model
@@ -48,3 +49,19 @@ class Found:
     searched_rows: int
     is_in_decibels: bool
     budget: float
+    index_items: Sequence[Any]  # an embedder's held-out inputs
+    is_in_float: bool  # since int8 itself missed the budget
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.best is None:
+            return []
+        rows = self.best.held_out_rows
+        holding = {
+            UNCONFIRMED: not rows,
+            f"only {rows} rows confirmed the budget, and one of them can move the metric by more. Give more data": (
+                not self.is_in_decibels and 0 < rows * self.budget < 100
+            ),
+            'int8 misses the budget even unpruned, so it holds only with the recipe "float"': self.is_in_float,
+        }
+        return [warning for warning, holds in holding.items() if holds]

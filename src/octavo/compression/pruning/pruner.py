@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,13 +22,14 @@ from octavo.compression.pruning.patterns import Blocks, Pattern, TwoOfFour, Unch
 from octavo.compression.pruning.progress import RESUMING, Progress
 from octavo.compression.pruning.reconstruction import Reconstruction, steps_of, work_of
 from octavo.compression.pruning.request import TWO_OF_FOUR, Allowance, Request
-from octavo.compression.pruning.resuming import SavedWork, State, as_arrays, as_tensors, saved_work
+from octavo.compression.pruning.resuming import SURVEY, SavedWork, State, as_arrays, as_tensors, digest, saved_work
 from octavo.compression.pruning.scope import Knob, Scope, find_scope
 from octavo.compression.pruning.student import Student
 from octavo.compression.pruning.survey import Survey, ranking_work, survey
 from octavo.compression.pruning.training import HeldOut, Training
 from octavo.errors import OctavoError, first_line
-from octavo.graph.ir import Array, Graph
+from octavo.formats.codes import BLOCK_ROWS
+from octavo.graph.ir import Graph
 from octavo.interop.pytorch.fx.eager import EagerGraph, as_tensor
 from octavo.runtime.lowering.independence import independent_batch
 
@@ -64,7 +64,7 @@ class Pruner:
     @functools.cached_property
     def survey(self) -> Survey:
         graph, scope, progress = self.graph, self.scope, self.progress
-        if state := self.saved.load("survey"):
+        if state := self.saved.load(SURVEY):
             progress.resume_at(state["seconds"])
             return Survey.from_saved(state, scope)
         tokens = self._tokens(*_SURVEYED)
@@ -76,7 +76,7 @@ class Pruner:
         hessians = measure_hessians(EagerGraph(graph, self.device), self.distillation, scope.layers, batches, counted)
         progress.start("Pricing each cut")
         found = survey(graph, hessians, scope, progress.advance)
-        self.saved.save("survey", found.to_saved() | {"seconds": progress.seconds})
+        self.saved.save(SURVEY, found.to_saved() | {"seconds": progress.seconds})
         return found
 
     def by_weights(self) -> list[Part[Knob]]:
@@ -143,8 +143,10 @@ class Pruner:
             weight, share = cut.constants[layer.weight], shares.get(layer, 0.0)
             if zero_share([weight]) > max(share, _CAME_SPARSE) and not (share and self.scope.structure == TWO_OF_FOUR):
                 patterns[layer] = Unchanged(as_tensor(weight != 0, self.device))
-            elif share:
-                patterns[layer] = TwoOfFour() if self.scope.structure == TWO_OF_FOUR else Blocks(share)
+            elif share and self.scope.structure == TWO_OF_FOUR:
+                patterns[layer] = TwoOfFour()
+            elif share and len(weight) % BLOCK_ROWS == 0:  # the heads that are left may not fill whole blocks
+                patterns[layer] = Blocks(share)
         return patterns
 
     def fine_tuned(self, student: Student, allowance: Allowance, stage: str) -> Student:
@@ -171,7 +173,7 @@ def open_pruner(
     scope = find_scope(source.imported.name, graph, reached, request.structure)
     progress.start("Reading the data")
     examples = Examples(batches, settings, bool(independent_batch(graph.extract(graph.outputs))))
-    identity = {"model": _digest(graph.constants.values()), "data": _digest(examples.arrays()), **request.identity}
+    identity = {"model": digest(graph.constants.values()), "data": digest(examples.arrays()), **request.identity}
     with saved_work(checkpoint, identity, device) as saved, torch.inference_mode(False), torch.enable_grad():
         if saved.was_resumed:
             progress.start(RESUMING)
@@ -186,10 +188,3 @@ def _choose_device(asked: str | None) -> torch.device:
     except (RuntimeError, AssertionError, TypeError) as error:
         raise OctavoError(f"cannot use the device {asked!r}: {first_line(error)}") from error
     raise OctavoError(f"the device must be cpu or cuda, not {asked!r}")
-
-
-def _digest(arrays: Iterable[Array]) -> str:
-    found = hashlib.sha256()
-    for array in arrays:
-        found.update(array.tobytes())
-    return found.hexdigest()

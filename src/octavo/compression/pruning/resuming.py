@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from octavo.support.atomic import replacing
 State = dict[str, Any]  # of tensors and plain values
 
 _SECONDS_BETWEEN_SAVES = 60
-_IDENTITY = "job"
+_IDENTITY, SURVEY = "job", "survey"
 
 
 class SavedWork:
@@ -65,6 +66,12 @@ class SavedWork:
     def check(self, identity: State) -> None:
         """`identity` holds all that must be the same for a job to go on."""
         known = self.load(_IDENTITY)
+        changed = [name for name, value in identity.items() if known and known.get(name) != value]
+        if changed and {file.name for file in self._folder.iterdir()} <= {_IDENTITY, SURVEY}:
+            # All that a mistaken command leaves, so the corrected one need not stop for it.
+            self.discard(SURVEY)
+            self.discard(_IDENTITY)
+            known = None
         self.was_resumed = known is not None
         if known is None:
             if self._folder.exists() and any(self._folder.iterdir()):
@@ -73,7 +80,7 @@ class SavedWork:
                 )
             self._folder.mkdir(exist_ok=True)
             self.save(_IDENTITY, identity)
-        elif changed := [name for name, value in identity.items() if known.get(name) != value]:
+        elif changed:
             raise OctavoError(
                 f"the checkpoint {self._folder} is of a job with a different {' and '.join(changed)}. "
                 "Delete it to start again, or name another output."
@@ -92,6 +99,13 @@ def saved_work(folder: Path | None, identity: State, device: torch.device) -> It
         except KeyboardInterrupt:
             saved.flush()
             raise
+
+
+def digest(arrays: Iterable[Array], text: str = "") -> str:
+    found = hashlib.sha256(ascii(text).encode())
+    for array in arrays:
+        found.update(array.tobytes())
+    return found.hexdigest()
 
 
 def as_tensors(arrays: Mapping[str, Array]) -> State:

@@ -15,11 +15,12 @@ from octavo.graph.units import UnitGroup, find_unit_groups
 
 Knob: TypeAlias = UnitGroup | Layer  # a layer stands for its zeros
 
-_LEAST_WIDTH = 16
+LEAST_WIDTH = 16
 _NEEDS = {
     BLOCKS: "a linear layer of at least 16 by 16, with a multiple of 4 outputs and a weight of its own",
     TWO_OF_FOUR: "a linear layer of at least 16 by 16, with a multiple of 4 inputs and a weight of its own",
-    UNITS: "neurons, heads or channels that just one layer reads, with nothing between that mixes them, as a norm does",
+    UNITS: "neurons, heads or channels that just one layer reads, with nothing between that mixes them, as a norm "
+    "does, in layers that run only once",
 }
 
 
@@ -49,7 +50,7 @@ def find_scope(name: str, graph: Graph, layers: Sequence[Layer], structure: str 
 def _takes_zeros(graph: Graph, layer: Layer, structure: str | None) -> bool:
     outputs, inputs = graph.constants[layer.weight].shape
     fits = inputs % 4 == 0 if structure == TWO_OF_FOUR else outputs % BLOCK_ROWS == 0
-    return fits and graph.producers[layer.nodes[0]].op == "linear" and min(outputs, inputs) >= _LEAST_WIDTH
+    return fits and graph.producers[layer.nodes[0]].op == "linear" and min(outputs, inputs) >= LEAST_WIDTH
 
 
 def _prunable_groups(graph: Graph, layers: Sequence[Layer]) -> list[UnitGroup]:

@@ -28,9 +28,10 @@ from octavo.compression.pruning.outcome import Found, Point, Winner
 from octavo.compression.pruning.progress import Progress
 from octavo.compression.pruning.pruner import Pruner, open_pruner
 from octavo.compression.pruning.request import TWO_OF_FOUR, Request
-from octavo.compression.pruning.resuming import as_tensors
+from octavo.compression.pruning.resuming import as_tensors, digest
 from octavo.compression.pruning.student import Student
 from octavo.data.files import Row
+from octavo.errors import OctavoError
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe
 from octavo.support.timing import speed_up
@@ -96,6 +97,8 @@ class Search:
     ) -> None:
         self._pruner, self._source, self._plain, self._judge, self._data = pruner, source, plain, judge, data
         self._calibration, self._request, self._progress = calibration, request, pruner.progress
+        if len(data.held_out) < 2:
+            raise OctavoError("pruning to a budget needs at least 4 items, so as to hold some out. A batch counts as 1")
         self._cases = draw_cases(plain, data.held_out, rows_to_draw(request.rows, request.max_drop))
         ends = search_and_confirmations(self._cases)
         self._parts = [self._cases[start:end] for start, end in itertools.pairwise([0, *ends])]
@@ -103,23 +106,28 @@ class Search:
         self._tried: list[_Candidate] = []
         self._compiled: tuple[str, Model] | None = None
         self._dense_figure: float | None = None
+        self._judged_by = ""  # a digest of all that the figures depend on
         self._judging_seconds = 0.0
         if state := pruner.saved.load("search"):
             self._progress.resume_at(state["seconds"])
             self._tried = [_Candidate(**fields) for fields in state["tried"]]
-            self._dense_figure = state["dense"]
+            self._dense_figure, self._judged_by = state["dense"], state["judged_by"]
 
     def run(self, may_be_float: bool) -> Found:
         """Judges models in int8, or with `may_be_float`, in float where int8 itself misses the budget."""
         self._progress.start("Measuring the dense model")
         self._dense = self._compile(self._source)
-        if self._dense_figure is None:
+        self._judged_by, before = self._digest(), self._judged_by
+        if self._dense_figure is None or self._judged_by != before:
             self._dense_figure = float(self._judge.figure(self._dense, self._parts[0]))
-            self._save()
+            for candidate in self._tried:
+                candidate.figures.clear()
         figure, timed_graph = self._dense_figure, self._dense.graph
         if self._judge.slack(figure) < 0 and may_be_float:
             self._recipe, self._dense = Recipe("float"), self._plain
             figure = self._judge.figure(self._plain, self._parts[0])
+        for candidate in self._tried:
+            self._figure(candidate, 0)
         self._floor = min(max(self._judge.spent(figure), 0.0), 1.0)
         self._limit = self._floor + _FOR_SIZE * (1 - self._floor) if self._request.for_size else 1.0
         best, dense = None, Point(0.0, 1.0, figure, self._judge.slack(figure) >= 0)
@@ -138,14 +146,26 @@ class Search:
         curve = [replace(dense, is_chosen=best is None), *sorted(points, key=lambda point: point.removed)]
         budget = self._request.max_drop if self._request.min_sqnr is None else self._request.min_sqnr
         winner = best and self._winner(*best)
-        return Found(curve, winner, self._cases, len(self._parts[0]), self._request.max_drop is None, budget or 0.0)
+        searched = self._cases, len(self._parts[0]), self._request.max_drop is None, budget or 0.0
+        return Found(curve, winner, *searched, self._index_items(), self._recipe.changes_nothing)
+
+    def _digest(self) -> str:
+        """Of the held-out rows, their labels and the calibration, which a resumed search may have been given anew."""
+        inputs = (array for case in self._cases for arrays in case.inputs for array in arrays.values())
+        labels = repr([case.row.fields for case in self._cases])
+        return digest(itertools.chain(inputs, self._dense.graph.constants.values()), labels)
+
+    def _index_items(self) -> list[Any]:
+        items = [one for item in self._data.held_out for one in self._data.inputs_in(item) if self._data.is_embedder]
+        return [one.fields if isinstance(one, Row) else one for one in items]
 
     def _confirmed(self) -> tuple[_Candidate, int | None] | None:
         """The fastest model, and the part of the rows that confirmed it. A part that does not joins the search."""
         for known in range(1, len(self._parts) + 1):
-            self._explore(known)
             if known == 1:
+                self._explore(known, _EXPLORING)
                 self._fine_tune()
+            self._explore(known, 1)  # with any time that was too short for fine-tuning
             if (best := self._fastest(known)) is None:
                 return None
             self._progress.start("Confirming on held-out rows")
@@ -153,10 +173,10 @@ class Search:
                 return best, known if known < len(self._parts) else None
         raise AssertionError
 
-    def _explore(self, known: int) -> None:
+    def _explore(self, known: int, share_of_time: float) -> None:
         for _ in range(_MOST_TRIES):
             longest = max((one.seconds for one in self._tried if not one.is_fine_tuned), default=0)
-            until = self._request.allowance.until * (_EXPLORING if known == 1 else 1)
+            until = self._request.allowance.until * share_of_time
             if self._progress.seconds + longest > until > 0 and self._fastest(known):
                 return
             rung = self._next_rung(_AIM, known)
@@ -235,6 +255,7 @@ class Search:
         state = {
             "tried": list(map(asdict, self._tried)),
             "dense": self._dense_figure,
+            "judged_by": self._judged_by,
             "seconds": self._progress.seconds,
         }
         self._pruner.saved.save("search", state)
@@ -290,13 +311,10 @@ class Search:
 
     def _winner(self, best: _Candidate, part: int | None) -> Winner:
         self._progress.start("Compiling")
-        student, index = self._student(best), None
+        student = self._student(best)
         source = self._source.with_graph(student.graph)
         model = quantize_and_check(source, self._recipe, source.samples(self._calibration), self._plain.threads).model
-        if self._data.is_embedder:
-            items = [one for item in self._data.held_out for one in self._data.inputs_in(item)]
-            items = [one.fields if isinstance(one, Row) else one for one in items]
-            index = check_index(self._plain, model, items)
+        index = check_index(self._plain, model, self._index_items())
         confirmed = (None, 0) if part is None else (best.figures[part], len(self._parts[part]))
         return Winner(
             self._point(best, True), student, source, model, _in_words(student, best.shares), *confirmed, index

@@ -22,6 +22,7 @@ from octavo.compression.judges import (
     search_and_confirmations,
     timed_inputs,
 )
+from octavo.compression.pruning.index_check import check_index
 from octavo.compression.pruning.outcome import Found, Winner
 from octavo.compression.pruning.progress import OnStatus, Progress
 from octavo.compression.pruning.request import Request
@@ -70,7 +71,8 @@ class Tuned:
 
     @property
     def warning(self) -> str | None:
-        return None if self.held_out_rows else UNCONFIRMED
+        of_pruning = [one for one in self.pruning.warnings if one != UNCONFIRMED] if self.pruning else []
+        return next(iter(of_pruning), None) if self.held_out_rows else UNCONFIRMED
 
 
 def tune_source(
@@ -122,6 +124,8 @@ def tune_source(
     tuner = _Tuner(chosen, plain, judge, cases, calibration, progress.start)
     tuner.check_float()
     tuned = tuner.confirmed(tuner.search(judged_outputs(plain), prefer), 0.0 if min_sqnr is None else _MARGIN)
+    if found and found.best:  # the verdict must be on the narrower model
+        found = replace(found, best=replace(found.best, index=check_index(plain, tuned.model, found.index_items)))
     return replace(tuned, pruning=found)
 
 
