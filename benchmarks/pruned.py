@@ -16,13 +16,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "squad-blocks-50": Case("squad", "prune --sparsity 0.5 --minutes 4"),
-    "squad-units-30": Case("squad", "prune --structure units --sparsity 0.3 --minutes 3"),
-    "squad-blocks-80": Case("squad", "prune --sparsity 0.8 --minutes 15"),
-    "squad-budget": Case("squad", "tune --prune --max-drop 1 --minutes 14"),
-    "sst2-budget": Case("sst2", "tune --prune --max-drop 1 --minutes 10"),
-    "reranker-budget": Case("reranker", "tune --prune --max-drop 1 --minutes 8"),
-    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 10 --minutes 5"),
+    "squad-blocks-50": Case("squad", "prune --sparsity 0.5 --minutes 0"),
+    "squad-units-30": Case("squad", "prune --structure units --sparsity 0.3 --minutes 0"),
+    "squad-blocks-80": Case("squad", "prune --sparsity 0.8 --minutes 12"),
+    "squad-budget": Case("squad", "tune --prune --max-drop 1 --minutes 22"),
+    "sst2-budget": Case("sst2", "tune --prune --max-drop 1 --minutes 7"),
+    "reranker-budget": Case("reranker", "tune --prune --max-drop 1 --minutes 6"),
+    "minilm-budget": Case("minilm", "tune --prune --min-sqnr 10 --minutes 4"),
     "vit-units-30": Case("vit", "prune --structure units --sparsity 0.3 --minutes 0"),
 }
 RACED = ("squad-budget", "sst2-budget", "reranker-budget", "minilm-budget", "vit-units-30")

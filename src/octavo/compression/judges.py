@@ -36,6 +36,7 @@ from octavo.tasks.task import Role
 _REMEMBERED_BYTES = 1 << 30
 _ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
 _TIMED_INPUTS, _TIMED_TOKENS = range(4, 33), 512
+_NEARLY_ALL = 97  # points
 UNCONFIRMED = "held-out data missed the budget and joined the search, so none is left to confirm the result"
 
 
@@ -58,6 +59,9 @@ class Judge(Protocol):
         """The share of the budget that a figure uses, on a scale on which errors add up."""
 
     def spell(self, figure: float) -> str: ...
+
+    def may_flatter(self, cases: Sequence[Case]) -> bool:
+        """Whether new rows are likely to give a worse figure than these."""
 
 
 def check_budget(max_drop: Any, min_sqnr: Any) -> None:
@@ -186,6 +190,9 @@ class NoiseJudge:
     def spell(self, figure: float) -> str:
         return f"{figure:.1f} dB"
 
+    def may_flatter(self, cases: Sequence[Case]) -> bool:
+        return False
+
 
 class MetricJudge:
     """How far the task's metric falls below the float model's. Without a task, the metric is accuracy."""
@@ -201,11 +208,18 @@ class MetricJudge:
         self._metric, points = next(iter(evaluate(model, [case.row for case in cases], predict).scores.items()))
         return points if self._metric != "perplexity" else -points
 
-    def figure(self, model: Model, cases: Sequence[Case]) -> float:
+    def _points_in_float(self, cases: Sequence[Case]) -> float:
         key = tuple(case.number for case in cases)
         if key not in self._expected:
             self._expected[key] = self._points(self._plain, cases)
-        return round(self._expected[key] - self._points(model, cases), 9)
+        return self._expected[key]
+
+    def figure(self, model: Model, cases: Sequence[Case]) -> float:
+        return round(self._points_in_float(cases) - self._points(model, cases), 9)
+
+    def may_flatter(self, cases: Sequence[Case]) -> bool:
+        """A model that gets nearly all of them right was probably trained on them, and is too sure to change."""
+        return self._points_in_float(cases) >= _NEARLY_ALL
 
     def slack(self, figure: float) -> float:
         return self._most - figure

@@ -22,7 +22,8 @@ Batch = dict[str, Array]
 _MOST_ROWS = 256
 _PIXELS_A_TOKEN = 256  # as in a vision transformer
 _CHANGED_TOKENS = 0.12
-_HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.1, 8192
+# A few items make most of a loss on answers, so long ones need more tokens before two models can be told apart.
+_HELD_OUT_SHARE, _HELD_OUT_ITEMS, _HELD_OUT_TOKENS = 0.1, 200, (1 << 13, 1 << 15)
 _MOST_BYTES = 1 << 28
 _BOOKKEEPING = 1024  # bytes for each part, besides its numbers
 
@@ -42,7 +43,8 @@ class Examples:
             raise OctavoError("the data is empty. If it is a generator, was it used up already?")
         self._may_regroup, self._ids = may_regroup, next(iter(parts[0]))
         self._settings = settings if settings is not None and settings.image is None else None
-        held = min(int(_HELD_OUT_SHARE * len(parts)), len(self._first(parts, _HELD_OUT_TOKENS)))
+        fewest, most = (len(self._first(parts, tokens)) for tokens in _HELD_OUT_TOKENS)
+        held = min(int(_HELD_OUT_SHARE * len(parts)), max(fewest, _HELD_OUT_ITEMS), most)
         self._parts, self._held_out = parts[held:], parts[:held] or parts  # with too few to spare any, all do both
         self.token_count = sum(map(self.tokens_in, self._parts))
         if self._settings is not None:

@@ -39,8 +39,8 @@ from octavo.support.timing import speed_up
 _HELD_OUT_SHARE = 0.5
 _FIRST_PRICE = 1 / 1.5  # of the dense model's
 _AIM, _AIM_BEFORE_TUNING = 0.9, 1.2  # shares of the room that the dense model leaves
-_BY_THE_LINE = 0.75  # the share that the line may take, since the model may know the user's rows better than new ones
-_EXPLORING = 0.5  # the share of the time for trying rungs, once one has met the budget
+_BY_THE_LINE, _IF_FLATTERED = 0.9, 0.6  # the share that the line may take
+_EXPLORING = 0.35  # the share of the time for trying rungs, once one has met the budget
 _FOR_SIZE = 0.5  # the share of that room that pruning takes, if narrower weights may have the rest
 _LEAST_MOVE, _MOST_MOVE = 0.1, 5.0  # of the cost, from one try to the next
 _ALIKE = 0.03  # prices this close are not worth telling apart
@@ -283,7 +283,8 @@ class Search:
         seen = [(one, part, len(self._parts[part])) for one in self._tried for part in one.figures]
         excess = sum(rows * (self._judge.spent(one.figures[part]) - self._floor) for one, part, rows in seen)
         losses = sum(rows * one.loss for one, _, rows in seen)
-        return self._floor + max(excess, 0.0) * candidate.loss / max(losses, 1e-30) / _BY_THE_LINE
+        share = _IF_FLATTERED if self._judge.may_flatter(self._parts[0]) else _BY_THE_LINE
+        return self._floor + max(excess, 0.0) * candidate.loss / max(losses, 1e-30) / share
 
     def _by_its_figures(self, candidate: _Candidate, known: int) -> float:
         parts = [part for part in candidate.figures if part < known]

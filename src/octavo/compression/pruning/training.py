@@ -29,7 +29,7 @@ _BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 # Adam's noise grows with its rate and a layer's width, and must stay below the error that it is to mend. So the rate is
 # this share of a layer's typical weight at this width, times the states' relative error. Four times as much does harm.
 _RATE, _AT_WIDTH = 2e-3, 768
-_AFTER_NO_GAIN = 0.5  # what such a check does to the rate
+_HARM, _AFTER_HARM = 1.05, 0.5  # a loss this far above the least is not by chance, and does this to the rate
 _STATES_OVER_OUTPUTS = 3  # their shares of the loss. The states' gradient is far less noisy
 _WARM_UP_STEPS, _CHECKS, _LEAST_STEPS_A_CHECK = 10, 8, 25
 _FALLING = 0.5  # the last share of the time, in which the rate falls to zero
@@ -44,6 +44,9 @@ class HeldOut:
         self._batches = examples.held_out(_BATCH_TOKENS[device.type])
         self._shares = torch.tensor([float(len(next(iter(batch.values())))) for batch in self._batches])
         self._expected: list[Tensors] = []
+
+    def __len__(self) -> int:
+        return len(self._batches)
 
     @torch.no_grad()
     def loss(self, model: EagerGraph | Student) -> float:
@@ -112,7 +115,7 @@ class Training:
         batch_tokens = _BATCH_TOKENS[self._device.type]
         passes = math.inf if allowance.passes is None else allowance.passes
         most_steps = max(allowance.least_steps, passes * self._examples.token_count / batch_tokens)
-
+        steps_a_check = max(_LEAST_STEPS_A_CHECK, 3 * len(self._held_out))  # so that checks take little of the time
         reserved = max(0.0, progress.until - allowance.until)  # for whatever follows
 
         def share() -> float:
@@ -123,7 +126,7 @@ class Training:
             if share() >= 1:
                 break
             self._step(batch, course, share())
-            if share() * _CHECKS >= course.checks + 1 and course.steps >= course.checked_at + _LEAST_STEPS_A_CHECK:
+            if share() * _CHECKS >= course.checks + 1 and course.steps >= course.checked_at + steps_a_check:
                 self._check(course, share())
             left = (progress.seconds - course.began) * max(0.0, 1 / share() - 1)
             progress.until = min(allowance.until, progress.seconds + left) + reserved
@@ -170,8 +173,8 @@ class Training:
         if loss < course.least_loss:
             weights = {name: values + 0.0 for name, values in as_arrays(self._averages).items()}  # no -0
             self._student, course.least_loss = self._student.with_weights(weights), loss
-        else:
-            course.rate *= _AFTER_NO_GAIN
+        elif loss > _HARM * course.least_loss:
+            course.rate *= _AFTER_HARM
         course.checks, course.checked_at = int(share * _CHECKS), course.steps
 
     def _state(self, course: _Course, seconds: float) -> State:
