@@ -44,6 +44,7 @@ _EXPLORING = 0.35  # the share of the time for trying rungs, once one has met th
 _FOR_SIZE = 0.5  # the share of that room that pruning takes, if narrower weights may have the rest
 _LEAST_MOVE, _MOST_MOVE = 0.1, 5.0  # of the cost, from one try to the next
 _ALIKE = 0.03  # prices this close are not worth telling apart
+_MODELS_IN_AMPLE_TIME = 8
 _MOST_TRIES = 5  # for each part of the rows
 _PART_OF_TOKENS = 0.5  # of those that a single model is reconstructed on
 
@@ -221,11 +222,12 @@ class Search:
         """Spends the time that is left on a model that is a little too fast for the budget."""
         if any(one.is_fine_tuned for one in self._tried):
             return
-        allowance = self._request.allowance
-        allowance = allowance._replace(until=allowance.until - 3 * self._judging_seconds)
+        allowance, longest = self._request.allowance, max(one.seconds for one in self._tried)
+        is_ample = allowance.until > _MODELS_IN_AMPLE_TIME * longest  # for one more model, if this one misses
+        allowance = allowance._replace(until=allowance.until - 3 * self._judging_seconds - is_ample * longest)
         if begun := self._pruner.saved.load("fine-tuning-of"):
             start = self._tried[begun["place"]]
-        elif allowance.until - self._progress.seconds > 1.5 * max(one.seconds for one in self._tried):
+        elif allowance.until - self._progress.seconds > 1.5 * longest:
             rung = self._next_rung(_AIM_BEFORE_TUNING, 1)
             start = self._tried_near(rung) or self._try(rung)
             self._pruner.saved.save("fine-tuning-of", {"place": self._tried.index(start)})
