@@ -17,10 +17,11 @@ from octavo.support.atomic import replacing
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 400, 70, 610, 50, 340
 _WITHIN, _BEYOND, _GRID = "#0b6e99", "#c4452d", "#dddddd"
 _BAR = 24
+_MISSES = "over budget, or too near to be sure"
 
 
 def _remark(point: Point) -> str:
-    notes = {"chosen": point.is_chosen, "fine-tuned": point.is_fine_tuned, "over budget": not point.is_within_budget}
+    notes = {"chosen": point.is_chosen, "fine-tuned": point.is_fine_tuned, _MISSES: not point.is_within_budget}
     return ", ".join(note for note, holds in notes.items() if holds)
 
 
@@ -105,7 +106,7 @@ def draw_curve(found: Found, title: str, path: Path) -> None:
     turned = f"translate(20 {(_TOP + _BOTTOM) / 2}) rotate(-90)"
     add("text", f"{measure}, on {found.searched_rows} rows", transform=turned, text_anchor="middle")
     add("line", x1=_LEFT, x2=_RIGHT, y1=y(found.budget), y2=y(found.budget), stroke=_BEYOND, stroke_dasharray="6 4")
-    add("text", "budget", x=_LEFT + 6, y=y(found.budget) - 6, fill=_BEYOND)
+    add("text", f"budget (red is {_MISSES})", x=_LEFT + 6, y=y(found.budget) - 6, fill=_BEYOND)
     line = " ".join(f"{x(point.speed_up)},{y(point.figure)}" for point in points if not point.is_fine_tuned)
     add("polyline", points=line, fill="none", stroke="#888888")
     for point in points:
