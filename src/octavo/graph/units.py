@@ -143,7 +143,7 @@ def _is_picked_from(graph: Graph, node: Node, index: int) -> bool:
 def _agrees(graph: Graph, node: Node, values: Mapping[str, Along]) -> bool:
     """Whether the node's operands have their units just where it expects them."""
     for name, expected in zip(node.inputs, _operands_along(graph, node, values[node.name]) or (), strict=True):
-        if name not in values or (expected is None and _writes(graph, node, values[node.name])):
+        if name is None or name not in values or (expected is None and _writes(graph, node, values[node.name])):
             continue
         if expected is None:
             return False
@@ -171,7 +171,7 @@ def _operands_along(graph: Graph, node: Node, along: Along) -> list[Along | None
         return [None, by_row, by_row]
     if node.has(Trait.WINDOWED) and is_last:
         is_depthwise = node.attrs.get("groups", shape[-1]) == shape[-1] == graph.types[node.input].shape[-1]
-        return [along, by_row, by_row][: len(node.inputs)] if is_depthwise else None
+        return [along, *[by_row] * (len(node.inputs) - 1)] if is_depthwise else None
     if node.op == "attention":
         return _attention_operands(graph, node, units) if is_last else None
     if node.op in ("slice", "concat") and node.attrs["axis"] == axis:

@@ -33,6 +33,7 @@ class Factor:
     def __init__(self, library: ModuleType, covariance: Matrix) -> None:
         is_diagonal = covariance.ndim == 1
         self.scales = (covariance if is_diagonal else covariance.diagonal()) ** 0.5
+        self.vectors: Matrix
         self.values, self.vectors = (
             (library.ones_like(covariance), None)
             if is_diagonal

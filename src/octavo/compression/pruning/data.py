@@ -30,7 +30,7 @@ class PartedData:
         self.reader, self._share, self._most = InputReader(graph, settings, "pruning"), share, most
         self._items, self._inputs = self.reader.items(as_items(data)), list(graph.extract(graph.outputs).inputs)
         self._has_task = settings is not None and settings.task is not None
-        task = task_class(settings and settings.task)
+        task = task_class(settings.task if settings else None)
         self.is_embedder, self._embeds_text = task.pools, task.role is Role.EMBEDDER
         self.held_out: list[Any] = []
         self.is_apart, self._fewest = True, fewest

@@ -318,10 +318,9 @@ class Search:
         source = self._source.with_graph(student.graph)
         model = quantize_and_check(source, self._recipe, source.samples(self._calibration), self._plain.threads).model
         index = check_index(self._plain, model, self._index_items())
-        confirmed = (None, 0) if part is None else (best.figures[part], len(self._parts[part]))
-        return Winner(
-            self._point(best, True), student, source, model, _in_words(student, best.shares), *confirmed, index
-        )
+        figure, rows = (None, 0) if part is None else (best.figures[part], len(self._parts[part]))
+        cuts = _in_words(student, best.shares)
+        return Winner(self._point(best, True), student, source, model, cuts, figure, rows, index)
 
 
 def _in_words(student: Student, shares: Sequence[float]) -> dict[str, str]:

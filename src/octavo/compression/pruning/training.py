@@ -48,16 +48,16 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self._batches)
 
-    @torch.no_grad()
     def loss(self, model: EagerGraph | Student) -> float:
         model = _runnable(model.graph, self._teacher.device) if isinstance(model, Student) else model
         outputs, losses = self._distillation.outputs, []
         for index, batch in enumerate(self._batches):
-            theirs = self._expected[index] if index < len(self._expected) else self._teacher.run(batch, outputs)
+            with torch.no_grad():
+                theirs = self._expected[index] if index < len(self._expected) else self._teacher.run(batch, outputs)
+                losses.append(float(self._distillation.output_loss(batch, model.run(batch, outputs), theirs)))
             size = sum(value.nbytes for value in theirs.values()) * len(self._batches)
             if index == len(self._expected) and size < _REMEMBERED_BYTES:
                 self._expected.append(theirs)
-            losses.append(float(self._distillation.output_loss(batch, model.run(batch, outputs), theirs)))
         found = float(torch.tensor(losses) @ self._shares / self._shares.sum())
         return found if math.isfinite(found) else math.inf
 
@@ -187,11 +187,10 @@ class Training:
             "seconds": seconds,
         }
 
-    @torch.no_grad()
     def _restored(self, state: Mapping[str, Any]) -> _Course:
         self._student = self._student.with_weights(as_arrays(state["best"]))
         for name, weight in self._weights.items():
-            weight.copy_(state["weights"][name])
+            weight.detach().copy_(state["weights"][name])
             self._averages[name].copy_(state["averages"][name])
         self._optimizer.load_state_dict(state["optimizer"])
         return _Course(**state["course"])
