@@ -53,7 +53,7 @@ def test_a_drop_in_accuracy_is_held_for_a_module_with_labels():
 
 
 def test_held_out_data_is_not_searched_on_until_it_misses(monkeypatch):
-    from octavo.compression.tuning.judges import NoiseJudge
+    from octavo.compression.judges import NoiseJudge
 
     judged, figure = [], NoiseJudge.figure
     monkeypatch.setattr(
