@@ -77,6 +77,7 @@ def stand_ins(folders, tmp_path_factory):
         (root / f"{name}.jsonl").write_text(as_lines({"text": text} for text in TEXTS))
     pairs = [{"question": text[:9], "context": text} for text in TEXTS]
     (root / "squad.jsonl").write_text(as_lines(pairs))
+    (root / "train.jsonl").write_text(as_lines(pair | {"answers": pair["context"].split()[:1]} for pair in pairs))
 
     octavo.compile(root / "MODEL", recipe="int8-static", calibration=TEXTS).save(root / "model.octavo")
     answerer = octavo.compile(
@@ -142,7 +143,7 @@ def test_examples_run(page, stand_ins, cli, tmp_path, monkeypatch):
     names, address = names_that_examples_assume(), None
     with contextlib.ExitStack() as servers:
         for kind, code in examples(page):
-            code = re.sub(r"(minutes[ =])30", r"\g<1>0.05", code)
+            code = re.sub(r"(minutes[ =])\d+", r"\g<1>0.05", code)
             if kind == "python" and "ray.data" not in code:  # which tests/jobs/test_ray.py runs
                 exec(code.replace("http://127.0.0.1:8080", address) if "8080" in code else code, names)
             for line in re.findall(r"^octavo (.*)", code, re.MULTILINE) if kind == "sh" else ():
