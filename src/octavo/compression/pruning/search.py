@@ -7,6 +7,7 @@ both by that line and by its own figure.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -106,7 +107,7 @@ class Search:
         self._timed, self._recipe = list(timed_inputs(self._parts[0])), Recipe("int8")
         self._tried: list[_Candidate] = []
         self._compiled: tuple[str, Model] | None = None
-        self._dense_figure: float | None = None
+        self._dense_figure = 0.0
         self._judged_by = ""  # a digest of all that the figures depend on
         self._judging_seconds = 0.0
         if state := pruner.saved.load("search"):
@@ -119,10 +120,11 @@ class Search:
         self._progress.start("Measuring the dense model")
         self._dense = self._compile(self._source)
         self._judged_by, before = self._digest(), self._judged_by
-        if self._dense_figure is None or self._judged_by != before:
+        if self._judged_by != before:
             self._dense_figure = float(self._judge.figure(self._dense, self._parts[0]))
             for candidate in self._tried:
                 candidate.figures.clear()
+            self._save()
         figure, timed_graph = self._dense_figure, self._dense.graph
         if self._judge.slack(figure) < 0 and may_be_float:
             self._recipe, self._dense = Recipe("float"), self._plain
@@ -148,7 +150,7 @@ class Search:
         budget = self._request.max_drop if self._request.min_sqnr is None else self._request.min_sqnr
         winner = best and self._winner(*best)
         searched = self._cases, len(self._parts[0]), self._request.max_drop is None, budget or 0.0
-        return Found(curve, winner, *searched, self._index_items(), self._recipe.changes_nothing)
+        return Found(curve, winner, *searched, self._index_items, self._recipe.changes_nothing)
 
     def _digest(self) -> str:
         """Of the held-out rows, their labels and the calibration, which a resumed search may have been given anew."""
@@ -156,8 +158,11 @@ class Search:
         labels = repr([case.row.fields for case in self._cases])
         return digest(itertools.chain(inputs, self._dense.graph.constants.values()), labels)
 
+    @functools.cached_property
     def _index_items(self) -> list[Any]:
-        items = [one for item in self._data.held_out for one in self._data.inputs_in(item) if self._data.is_embedder]
+        if not self._data.is_embedder:
+            return []
+        items = [one for item in self._data.held_out for one in self._data.inputs_in(item)]
         return [one.fields if isinstance(one, Row) else one for one in items]
 
     def _confirmed(self) -> tuple[_Candidate, int | None] | None:
@@ -317,7 +322,7 @@ class Search:
         student = self._student(best)
         source = self._source.with_graph(student.graph)
         model = quantize_and_check(source, self._recipe, source.samples(self._calibration), self._plain.threads).model
-        index = check_index(self._plain, model, self._index_items())
+        index = check_index(self._plain, model, self._index_items)
         figure, rows = (None, 0) if part is None else (best.figures[part], len(self._parts[part]))
         cuts = _in_words(student, best.shares)
         return Winner(self._point(best, True), student, source, model, cuts, figure, rows, index)
