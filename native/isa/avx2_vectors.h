@@ -112,6 +112,15 @@ OCTAVO_INLINE Floats to_floats(Ints a) { return {_mm256_cvtepi32_ps(a.low), _mm2
 OCTAVO_INLINE Ints round_to_ints(Floats a) { return {_mm256_cvtps_epi32(a.low), _mm256_cvtps_epi32(a.high)}; }
 OCTAVO_INLINE float first_lane(Floats a) { return _mm256_cvtss_f32(a.low); }
 
+template <int Apart>
+OCTAVO_INLINE Floats exchange_lanes(Floats a) {
+  if constexpr (Apart == 8) return {a.high, a.low};
+  if constexpr (Apart == 4)
+    return {_mm256_permute2f128_ps(a.low, a.low, 1), _mm256_permute2f128_ps(a.high, a.high, 1)};
+  constexpr int kOrder = Apart == 1 ? 0xB1 : 0x4E;
+  return {_mm256_permute_ps(a.low, kOrder), _mm256_permute_ps(a.high, kOrder)};
+}
+
 template <class Combine>
 OCTAVO_INLINE float fold(Floats a, const Combine& combine) {
   const __m256 eight = combine(a.low, a.high);

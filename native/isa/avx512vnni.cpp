@@ -96,6 +96,12 @@ OCTAVO_INLINE Floats to_floats(Ints a) { return {_mm512_cvtepi32_ps(a.lanes)}; }
 OCTAVO_INLINE Ints round_to_ints(Floats a) { return {_mm512_cvtps_epi32(a.lanes)}; }
 OCTAVO_INLINE float first_lane(Floats a) { return a.lanes[0]; }
 
+template <int Apart>
+OCTAVO_INLINE Floats exchange_lanes(Floats a) {
+  if constexpr (Apart < 4) return {_mm512_permute_ps(a.lanes, Apart == 1 ? 0xB1 : 0x4E)};
+  return {_mm512_shuffle_f32x4(a.lanes, a.lanes, Apart == 4 ? 0xB1 : 0x4E)};
+}
+
 template <class Combine>
 OCTAVO_INLINE float fold(Floats a, const Combine& combine) {
   const __m256 eight = combine(_mm512_castps512_ps256(a.lanes), _mm512_extractf32x8_ps(a.lanes, 1));

@@ -47,6 +47,9 @@ static void mask_storeu_ps(float* to, simde__mmask16 mask, simde__m512 a) {
     if (mask >> i & 1) to[i] = lane<float>(a, i);
   }
 }
+static simde__m512 permute_ps(simde__m512 a, int order) {
+  return make<simde__m512, float>([&](int i) { return lane<float>(a, i / 4 * 4 + (order >> i % 4 * 2 & 3)); });
+}
 
 }  // namespace octavo::emulated
 
@@ -56,4 +59,5 @@ static void mask_storeu_ps(float* to, simde__mmask16 mask, simde__m512 a) {
 #define _mm512_cvtusepi32_epi8 emulated::cvtusepi32_epi8
 #define _mm512_extractf32x8_ps emulated::extractf32x8_ps
 #define _mm512_maskz_loadu_ps emulated::maskz_loadu_ps
+#define _mm512_permute_ps emulated::permute_ps
 #define _mm512_mask_storeu_ps emulated::mask_storeu_ps

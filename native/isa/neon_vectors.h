@@ -87,6 +87,13 @@ OCTAVO_INLINE Floats to_floats(Ints a) { OCTAVO_EACH(Floats, vcvtq_f32_s32(a.at[
 OCTAVO_INLINE Ints round_to_ints(Floats a) { OCTAVO_EACH(Ints, vcvtnq_s32_f32(a.at[i])); }
 OCTAVO_INLINE float first_lane(Floats a) { return vgetq_lane_f32(a.at[0], 0); }
 
+template <int Apart>
+OCTAVO_INLINE Floats exchange_lanes(Floats a) {
+  OCTAVO_EACH(Floats, Apart == 1   ? vrev64q_f32(a.at[i])
+                      : Apart == 2 ? vextq_f32(a.at[i], a.at[i], 2)
+                                   : a.at[i ^ Apart / 4]);
+}
+
 template <class Combine>
 OCTAVO_INLINE float fold(Floats a, const Combine& combine) {
   const float32x4_t four = combine(combine(a.at[0], a.at[2]), combine(a.at[1], a.at[3]));

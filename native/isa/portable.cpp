@@ -126,6 +126,11 @@ Floats to_floats(const Ints& a) {
 Ints round_to_ints(const Floats& a) { return as_ints(a + splat(12582912.0f)) - as_ints(splat(12582912.0f)); }
 float first_lane(const Floats& a) { return a.lane[0]; }
 
+template <int Apart>
+Floats exchange_lanes(const Floats& a) {
+  return make<float>([&](int i) { return a.lane[i ^ Apart]; });
+}
+
 template <class Combine>
 float fold(Floats a, const Combine& combine) {
   for (int apart = kLanes / 2; apart > 0; apart /= 2) {

@@ -57,12 +57,16 @@ constexpr int64_t kDepthwiseStep = 64;
 // Steps of depth in which int4 weights share a scale.
 constexpr int64_t kInt4Run = 32;
 
+// Features that one Hadamard transform mixes.
+constexpr int64_t kHadamardRun = 64;
+
 // How floats become quantized rows.
 struct Quantizing {
   const float *offset, *multiplier;  // smoothing; both or neither
   const RowScale* fixed;             // null if each row finds its own
   uint8_t* codes;                    // null if no codes are wanted
   bool symmetric;                    // how a row finds its own
+  bool hadamard;                     // after smoothing, where a row finds its own
 };
 
 // Work that needs a whole row: a gate or a norm, and then quantization. Each may be left out.
@@ -270,6 +274,7 @@ struct Kernels {
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
   void (*rotate)(const Rotation&, float* rows, int64_t row_count, int64_t stride);
+  void (*hadamard)(float* row, int64_t width);
   // False if a value was NaN.
   bool (*quantize)(const float* input, RowScale scale, uint8_t* codes, int64_t count);
   Extremes (*extremes)(const float* input, int64_t count);

@@ -5,6 +5,7 @@
 #include "kernels/lanes.h"
 #include "kernels/bundles.h"
 #include "kernels/functions.h"
+#include "kernels/hadamard.h"
 #include "kernels/rows.h"
 #include "kernels/rotation.h"
 #include "kernels/pixel_epilogue.h"

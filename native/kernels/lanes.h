@@ -5,6 +5,7 @@
 //   + - * /, fma              IEEE, lane by lane
 //   min(a, b), max(a, b)      b where either is NaN, as on x86
 //   load_bytes, store_bytes   between lanes and bytes, saturating; the store also takes a panel's vectors
+//   exchange_lanes<n>(Floats) swaps the lanes that are n apart, for n of 1, 2, 4 or 8
 //   fold(Floats, f)           combines lanes 8 apart, then 4, 2 and 1
 //   dot(sums, u, s)           adds to each lane the sum of (u - kDotCentre) * s over the kWordCodes codes in
 //                             its word. The centre is 128 where the instruction takes only signed bytes

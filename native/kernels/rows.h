@@ -71,7 +71,15 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, const f
     highest = max(value, highest);
     poison = as_floats(as_ints(poison) | as_ints(value - value));  // NaN unless every value is finite
   };
-  if (const Quantizing quantizing = work.quantizing; quantizing.offset) {
+  if (const Quantizing quantizing = work.quantizing; quantizing.hadamard) {
+    for_each_hadamard_vector(
+        width,
+        [&](int64_t at) OCTAVO_INLINE_LAMBDA {
+          return (load(input + at) - load(quantizing.offset + at)) * load(quantizing.multiplier + at);
+        },
+        [&](int64_t at, Floats value) OCTAVO_INLINE_LAMBDA { store(smoothed + at, value), observe(value); });
+    input = smoothed;
+  } else if (quantizing.offset) {
     for_each_vector(width, [&](int64_t at, auto lanes) {
       const Floats value = smooth(quantizing, lanes.get(input + at), at, lanes);
       lanes.put(smoothed + at, value);

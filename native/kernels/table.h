@@ -35,6 +35,7 @@ constexpr Kernels kernel_table(const char* name) {
           Attention<FloatAttention>::kKernel,
           rows,
           rotate,
+          hadamard,
           quantize,
           extremes,
           softmax,

@@ -16,11 +16,13 @@ float* floats_of_size(const Call& call, OptionalTensor id, int64_t size) {
 Quantizing Quantization::bind(const Call& call, int64_t rows, int64_t width) const {
   const Tensor tensor = call.tensor(codes);
   require(offset.has_value() == multiplier.has_value(), "smoothing needs both an offset and a multiplier");
+  require(!hadamard || (offset && !fixed && width % kHadamardRun == 0),
+          "a Hadamard transform needs smoothing, dynamic scales and whole runs");
   require(!fixed || (fixed->zero_point >= 0 && fixed->zero_point <= 255), "a zero point must be a code");
   require(tensor.rows() == rows && tensor.width() == quantized_row_bytes(width),
           "the codes do not fit the rows");
   return {floats_of_size(call, offset, width), floats_of_size(call, multiplier, width),
-          fixed ? &*fixed : nullptr, tensor.as<uint8_t>(), symmetric};
+          fixed ? &*fixed : nullptr, tensor.as<uint8_t>(), symmetric, hadamard};
 }
 
 RowWork Norm::bind(const Call& call, int64_t width) const {
@@ -126,7 +128,7 @@ Step softmax_step(TensorId input_id, TensorId output_id) {
 }
 
 Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTensor gain_id, TensorId ids_id,
-                 TensorId output_id) {
+                 TensorId output_id, bool hadamard) {
   require(!coded || ((coded->bits == 8 || coded->bits == 4) && coded->block > 0),
           "a table's codes have no kernel");
   return {[=](Call& call) {
@@ -135,6 +137,7 @@ Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTen
     const int64_t stride = coded ? divide_up(width * coded->bits, 8) : width,
                   blocks = coded ? divide_up(width, coded->block) : 0;
     require(table.width() == stride, "the result does not fit the table");
+    require(!hadamard || width % kHadamardRun == 0, "a Hadamard transform needs whole runs");
     const int64_t* ids = id_tensor.as<int64_t>();
     for (int64_t i = 0; i < id_tensor.size; ++i) {
       if (ids[i] < 0 || ids[i] >= entries) {
@@ -160,6 +163,7 @@ Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTen
           for (int64_t at = first; coded->bits == 4 && at < last; ++at)
             row[at] = static_cast<float>(((row_codes[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8) * scale;
         }
+        if (hadamard) call.kernels().hadamard(row, width);
         for (int64_t at = 0; gain && at < width; ++at) row[at] *= gain[at];
       }
     });

@@ -19,7 +19,7 @@ struct Quantization {
   OptionalTensor offset, multiplier;
   std::optional<RowScale> fixed;
   TensorId codes;
-  bool symmetric = false;
+  bool symmetric = false, hadamard = false;
 
   // For the kernels, which must not outlive this.
   Quantizing bind(const Call& call, int64_t rows, int64_t width) const;
@@ -82,9 +82,9 @@ struct TableCodes {
   int64_t block;
   TensorId scales;
 };
-// `gain` multiplies each feature.
+// `gain` multiplies each feature, after any Hadamard transform.
 Step lookup_step(TensorId table, std::optional<TableCodes> codes, OptionalTensor gain, TensorId ids,
-                 TensorId output);
+                 TensorId output, bool hadamard = false);
 
 // convolution.cpp and images.cpp. An image is [batch, ..., channels].
 

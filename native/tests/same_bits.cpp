@@ -334,6 +334,19 @@ void lookups(Trial& t) {
   t.add(lookup_step(table, codes, gain, ids, t.result({4, width})));
 }
 
+void hadamard_transforms(Trial& t) {
+  const int64_t rows = t.between(1, 9), depth = kHadamardRun * t.between(1, 5), width = t.between(1, 40);
+  Quantization quantization = any_quantization(t, rows, depth, false);
+  quantization.offset = t.floats({depth}, 1), quantization.multiplier = t.floats({depth}, 2);
+  quantization.hadamard = true;
+  t.add(row_step(t.floats({rows, depth}, 3, t.one_in(4)), {}, quantization));
+  const auto [weights, scales] = int8_weights(t, width, depth);
+  t.add(linear_step(quantization.codes, weights, scales, t.numbers(width, 1), Activation::none, {},
+                    t.result({rows, width})));
+  const TensorId ids = t.given(DType::int64, {3}, std::vector<int64_t>{1, 0, 1});
+  t.add(lookup_step(t.floats({2, depth}), {}, t.floats({depth}), ids, t.result({3, depth}), true));
+}
+
 void scatters(Trial& t) {
   const int64_t rows = t.between(1, 3), length = t.between(1, 4), picks = t.between(1, 9);
   const int64_t width = t.between(1, 200);
@@ -368,6 +381,7 @@ const Family kFamilies[] = {
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"coarse functions", coarse_functions, 0xEC5ABE87617A4A01},
     {"lookups", lookups, 0x8F82E0E7FE424426},
+    {"Hadamard transforms", hadamard_transforms, 0x14745A503DE25BDE},
     {"scatters", scatters, 0xCF18A62B3EE329C6},
 };
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from octavo.formats import Codes, Floats, Grid, Integer, Scaling
 from octavo.formats.scaled import SMALLEST_SCALE
+from octavo.graph.hadamard import rotate
 from octavo.graph.ir import Array, Cast, Node, Stored, op_of
 from octavo.graph.ops.elementwise import FUNCTIONS
 
@@ -74,4 +75,5 @@ def apply_cast(x: Array | Codes, cast: Cast, stored: Stored, axis: int = -1) -> 
         return cast.format.dequantize(_floats(x, cast.format.grid), scaling)
     if cast.offset is not None and cast.multiplier is not None:
         x = (x - stored[cast.offset]) * stored[cast.multiplier]
+        x = rotate(x) if cast.rotated else x
     return np.moveaxis(cast.format.round_trip(np.moveaxis(x, axis, -1), scaling), -1, axis)

@@ -45,8 +45,9 @@ class Cast:
     """Fake quantization of an operand or a result: it is smoothed, if at all, and then rounded to a format.
 
     The names are of constants. `scale` and `zero_point` have an entry for each block; without them, a format that
-    has scales finds them at each call. Smoothing is `(x - offset) * multiplier` along the last axis, and the node's
-    weight and bias already undo it. A `centred` operand of attention is rounded about its mean over the sequence.
+    has scales finds them at each call. Smoothing is `(x - offset) * multiplier` along the last axis, and then, if it
+    is `rotated`, a Hadamard transform. The node's weight and bias already undo it. A `centred` operand of attention
+    is rounded about its mean over the sequence.
     """
 
     format: Format
@@ -55,6 +56,7 @@ class Cast:
     offset: str | None = None
     multiplier: str | None = None
     centred: bool = False
+    rotated: bool = False
 
     @property
     def constants(self) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.casts import apply_cast, block_axis, slot_at, slots_of
+from octavo.graph.hadamard import rotate
 from octavo.graph.ir import Array, Graph, Node, Stored, Trait, op_of
 
 
@@ -25,13 +26,22 @@ def bias_of(stored: Stored, layer: Node) -> Array:
     return stored_values(stored, layer, "bias") if layer.bias else np.zeros(stored[layer.weight].shape[0], np.float32)
 
 
+def plain_weight(stored: Stored, layer: Node) -> Array:
+    """A layer's or a table's float weight, with any smoothing and rotation undone."""
+    weight, cast = stored_values(stored, layer, "weight"), layer.casts.get("input")
+    if layer.op == "embedding":
+        rotated, gain = layer.attrs["rotated"], layer.optional("gain")
+    else:
+        rotated, gain = (cast.rotated, cast.multiplier) if cast else (False, None)
+    return weight if gain is None else (rotate(weight) if rotated else weight) * stored[gain]
+
+
 def unsmoothed(stored: Stored, layer: Node) -> tuple[Array, Array]:
     """The float weight and bias with which a linear layer gives the same from an input that is not smoothed."""
-    weight, bias = stored_values(stored, layer, "weight"), bias_of(stored, layer)
+    weight, bias = plain_weight(stored, layer), bias_of(stored, layer)
     cast = layer.casts.get("input")
-    if cast is None or cast.offset is None or cast.multiplier is None:
+    if cast is None or cast.offset is None:
         return weight, bias
-    weight = weight * stored[cast.multiplier]
     shift = np.einsum("ij,j->i", weight, np.asarray(stored[cast.offset]), dtype=np.float64)
     return weight, (bias - shift).astype(np.float32)
 
@@ -53,6 +63,8 @@ def without_casts(graph: Graph, but_for: Trait = Trait.NONE) -> Graph:
         values = {i: stored_values(graph.stored, node, i) for i in cast_indices if node.inputs[i] in graph.stored}
         if node.has(Trait.GEMM) and "input" in node.casts and node.casts["input"].offset:
             values[1], values[2] = unsmoothed(graph.stored, node)
+        if node.op == "embedding" and node.attrs["rotated"] and 1 in values:
+            node, values[1] = replace(node, attrs={"rotated": False}), rotate(values[1])
         inputs = [constant(builder, node, i, values[i]) if i in values else name for i, name in enumerate(node.inputs)]
         return inputs[0] if node.op == "identity" else builder.add(replace(node, inputs=tuple(inputs), casts={}))
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from octavo.errors import OctavoError, unknown
 from octavo.formats import Codes, Grid
-from octavo.graph import sizes
+from octavo.graph import hadamard, sizes
 from octavo.graph.casts import OUTPUT, block_axis, slots_of, value_in
 from octavo.graph.ir import DTYPES, Cast, Graph, Node, Op, Stored, Type, op_of, type_of
 from octavo.graph.ops.record import ATTRIBUTE_KINDS, expect
@@ -97,6 +97,8 @@ def _check_cast(cast: Cast, shape: sizes.Shape, stored: Stored) -> None:
         expect(name is None or fits, f"a cast needs {name!r} to be a constant float32{list(shapes[-1])}")
 
     expect((cast.offset is None) == (cast.multiplier is None), "smoothing needs both an offset and a multiplier")
+    can_rotate = cast.offset and not cast.scale and not format.whole_tensor and hadamard.can_rotate(length)
+    expect(can_rotate or not cast.rotated, f"rotation needs smoothing, scales by row and runs of {hadamard.RUN}")
     expect(cast.scale or not format.is_static, f"{format} needs a stored scale")
     expect(not cast.scale or format.scale_grid, f"{format} has no scale to store")
     expect(bool(cast.zero_point) == bool(cast.scale and format.has_zero_point), f"the zero point does not fit {format}")

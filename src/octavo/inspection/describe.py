@@ -92,7 +92,8 @@ def _within(module: str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def spell_cast(cast: Cast) -> str:
-    return f"{cast.format}{' smoothed' if cast.offset else ''}{' centred' if cast.centred else ''}"
+    words = {"smoothed": cast.offset, "rotated": cast.rotated, "centred": cast.centred}
+    return " ".join([str(cast.format), *(word for word, holds in words.items() if holds)])
 
 
 def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from octavo.graph.builder import Builder, rewrite
 from octavo.graph.casts import OUTPUT
 from octavo.graph.coarse import exact_form
 from octavo.graph.ir import Cast, Graph, Node
+from octavo.graph.rotation_parts import emit_rotation, spell_out_rotated_tables
 from octavo.interop.target import Fitted, counted
 
 # Given a node whose inputs are already rewritten: what takes its place, or None to keep it.
@@ -78,7 +79,11 @@ def spell_out_smoothing(graph: Graph) -> Fitted | None:
             return None
         builder.stand_for(f"{node.name}.smoothing", node.origin)
         smoothed = builder.apply("mul", builder.apply("sub", node.input, cast.offset), cast.multiplier)
-        plain = None if cast.format == SAME else replace(cast, offset=None, multiplier=None)
+        smoothed = emit_rotation(builder, smoothed) if cast.rotated else smoothed
+        plain = None if cast.format == SAME else replace(cast, offset=None, multiplier=None, rotated=False)
         return with_casts(node.with_operands(input=smoothed), input=plain)
 
-    return change_nodes(graph, change, "layer", "Smoothing is written as a subtraction and a multiplication, for {}")
+    description = "Smoothing is written as a subtraction and a multiplication, for {}"
+    if rotated := sum(node.casts["input"].rotated for node in graph.nodes if "input" in node.casts):
+        description += f", and rotation as a small product, for {rotated}"
+    return change_nodes(spell_out_rotated_tables(graph), change, "layer", description)

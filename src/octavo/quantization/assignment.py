@@ -47,6 +47,7 @@ class Choice:
     rounding: str = "nearest"
     tentative: bool = False  # a base's casts are dropped if they measure badly, and a rule's always stay
     smooth: bool | None = None  # by default, an integer base smooths where that lowers the layer's error
+    rotate: bool | None = None  # by default, it rotates where it smooths and that lowers the error well
     coarse: bool | None = None  # by default, an integer base's functions are coarse where that measures as harmless
 
     def format(self, slot: str) -> Format | None:
@@ -233,8 +234,9 @@ class _Assigner:
                 raise OctavoError(f"none of the layers that it matches has a {slot} to cast. They have: {others}.")
         if rule.rounding and not any("weight" in slots_of(node) for node in nodes):
             raise OctavoError("none of the layers that it matches has a weight to round")
-        if rule.smooth is not None and not any(node.op == "linear" for node in nodes):
-            raise OctavoError("it matches no linear layer to smooth")
+        for verb, switch in (("smooth", rule.smooth), ("rotate", rule.rotate)):
+            if switch is not None and not any(node.op == "linear" for node in nodes):
+                raise OctavoError(f"it matches no linear layer to {verb}")
         if rule.coarse is not None and not any(self._is_coarsened_by(node, rule) for node in nodes):
             raise OctavoError("it matches nothing that has a coarse form: a GELU, a SiLU or int8 attention's softmax")
         if rule.mask and not any(self._is_masked_by(node, rule) for node in nodes):
@@ -252,6 +254,7 @@ class _Assigner:
                 choice.mask = rule.mask
             choice.rounding = rule.rounding or choice.rounding
             choice.smooth = choice.smooth if rule.smooth is None else rule.smooth
+            choice.rotate = choice.rotate if rule.rotate is None else rule.rotate
             if rule.coarse is not None and self._is_coarsened_by(node, rule):
                 choice.coarse = rule.coarse
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from octavo.errors import OctavoError
 from octavo.formats import Format, Scaled, Scaling
+from octavo.graph import hadamard
 from octavo.graph.ir import Array, Node
 from octavo.quantization.assignment import Choice
 from octavo.quantization.ranges import Range, choose_range
@@ -15,6 +17,8 @@ from octavo.quantization.smoothing import Smoothing, propose_smoothings
 from octavo.quantization.statistics import Channels, Sampled
 
 _MEASURED_COLUMNS = 1024  # of a wider layer, such as a vocabulary, an even sample
+_ROTATION_PAYS = 10 ** (-1 / 10)  # for its time, if it leaves no more than this share of the noise
+_LEAST_DENSITY = 0.9
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,13 @@ def fit_group(
 ) -> InputFit:
     input_format, weight_format = choice.format("input"), choice.format("weight")
     seen = {name: sampled for name, channels in inputs.items() if (sampled := channels.sampled)}
+    obstacle = _obstacle_to_rotation(input_format, list(weights.values()))
+    if choice.rotate and obstacle:
+        raise OctavoError(f"{layers[0]} cannot be rotated: {obstacle}")
+    depth = next(iter(weights.values())).shape[1]
+    unchanged = Smoothing(np.zeros(depth, np.float32), np.ones(depth, np.float32))
     if not seen:
-        return InputFit()
+        return InputFit(unchanged.with_rotation() if choice.rotate else None)
     readers = {name: [weights[layer.weight] for layer in layers if layer.input == name] for name in seen}
     readers = {name: list(map(measured_part, group)) for name, group in readers.items()}
     powers = {
@@ -69,7 +78,20 @@ def fit_group(
         proposals = propose_smoothings(list(inputs.values()), list(weights.values()), input_format.is_static)
     fits = list(map(measure, [None, *proposals]))
     best = min(fits[1:] if choice.smooth and proposals else fits, key=lambda fit: fit.noise or 0)
+    if choice.rotate or (choice.rotate is None and proposals and not obstacle):
+        rotated = measure((proposals[0] if proposals else unchanged).with_rotation())
+        best = rotated if choice.rotate or (rotated.noise or 0) < _ROTATION_PAYS * (best.noise or 0) else best
     return replace(best, plain_ranges=fits[0].ranges)
+
+
+def _obstacle_to_rotation(format: Format | None, weights: Sequence[Array]) -> str | None:
+    if format is None or format.is_static or format.whole_tensor:
+        return "its input is not rounded with scales that each row finds for itself"
+    if not hadamard.can_rotate(depth := weights[0].shape[1]):
+        return f"its {depth} inputs are not a multiple of {hadamard.RUN}"
+    if any(np.count_nonzero(weight) < _LEAST_DENSITY * weight.size for weight in weights):
+        return "it is sparse, and would lose its zeros"
+    return None
 
 
 def _cast(format: Format | None, values: Array, scaling: Scaling | None = None) -> Array:

@@ -27,7 +27,7 @@ def sharing_groups(layers: Sequence[Node], choices: Mapping[str, Choice]) -> lis
     def kind(layer: Node) -> object:
         choice = choices[layer.name]
         formats = choice.format("input"), choice.format("weight")
-        return formats, choice.mask, choice.rounding, choice.tentative, choice.smooth
+        return formats, choice.mask, choice.rounding, choice.tentative, choice.smooth, choice.rotate
 
     def shares(layer: Node, other: Node) -> bool:
         return bool({other.input, other.weight} & {layer.input, layer.weight}) and kind(layer) == kind(other)
@@ -63,12 +63,12 @@ class LinearFiller:
 
         smoothing, input_casts = fit.smoothing, self._input_casts(layers, choice.casts.get("input"), fit)
         gain = next((cast.multiplier for cast in input_casts.values()), None)
-        stored = {}
+        stored, rotated = {}, smoothing is not None and smoothing.rotated
         for name, (values, kept) in masked.items():
             readers = dict.fromkeys(layer.input for layer in layers if layer.weight == name)
             gptq = self._gptq(name, readers, smoothing, kept) if choice.rounding == "gptq" else None
             values = values if smoothing is None else smoothing.weight(values)
-            stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(gain=gain)
+            stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(gain=gain, rotated=rotated)
             self.parameters.offer(name, choice, stored[name])
 
         biases: dict[object, Parameter | None] = {}
@@ -96,7 +96,7 @@ class LinearFiller:
         if fit.smoothing is not None:
             offset = builder.constant(fit.smoothing.offset, f"{stem}:input_offset")
             multiplier = builder.constant(fit.smoothing.multiplier, f"{stem}:input_multiplier")
-            cast = replace(cast, offset=offset, multiplier=multiplier)
+            cast = replace(cast, offset=offset, multiplier=multiplier, rotated=fit.smoothing.rotated)
         for layer in layers:
             if cast.format.is_static and layer.input not in fit.ranges:
                 raise no_real_tokens(layer)
@@ -110,8 +110,8 @@ class LinearFiller:
         parts = [part for channels in seen if (part := channels.hessian_about(centre)) is not None]
         if not parts or any(user.op == "embedding" for user in self.graph.users[weight]):
             return Gptq()
-        hessian = np.sum(parts, axis=0) * (np.outer(smoothing.multiplier, smoothing.multiplier) if smoothing else 1)
-        return Gptq(hessian, sum(channels.count for channels in seen), kept)
+        hessian = np.sum(parts, axis=0)
+        return Gptq(smoothing.hessian(hessian) if smoothing else hessian, sum(channels.count for channels in seen), kept)
 
     def _may_read_unscaled_features(self, layer: Node) -> bool:
         """Whether it is a first layer with some far smaller weight columns, a sign of far larger raw features.

@@ -18,11 +18,12 @@ from octavo.quantization.sparsity import DENSE, Mask, corrected
 
 
 class Parameter(NamedTuple):
-    """A stored weight or bias, with its cast. `gain` names the constant that undoes its smoothing."""
+    """A stored weight or bias, with its cast. `gain` names the constant that undoes its smoothing, after rotation."""
 
     name: str
     cast: Cast | None
     gain: str | None = None
+    rotated: bool = False
 
 
 class Parameters:

@@ -195,9 +195,10 @@ class _Filler:
             if not wanted or (begun is not node and slot != OUTPUT):
                 continue
             if slot in PARAMETER_SLOTS and index is not None and value in self.graph.constants:
-                inputs[index], cast, gain = self._parameters.for_slot(node, slot, choice)
+                inputs[index], cast, gain, rotated = self._parameters.for_slot(node, slot, choice)
                 casts |= {slot: cast} if cast else {}
                 inputs[-1] = gain or inputs[-1]
+                node = replace(node, attrs={"rotated": True}) if rotated else node
             else:
                 casts[slot] = self._activation_cast(node, value, choice.casts[slot])
         filled = replace(node, inputs=tuple(inputs), casts=casts)

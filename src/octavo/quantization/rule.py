@@ -24,7 +24,8 @@ _ACTIVATIONS = [
     name for name, function in FUNCTIONS.items() if function.family == "activation" and not function.approximates
 ]
 FAMILIES = tuple(dict.fromkeys([*_USUAL_FAMILIES.split(), *_OP_FAMILIES, *_ACTIVATIONS]))
-_KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", "smooth", "coarse")
+_SWITCHES = ("smooth", "rotate", "coarse")
+_KEYS = ("module", "family", *SLOTS, "keep_float", "mask", "rounding", *_SWITCHES)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -43,6 +44,7 @@ class Rule(pickling.Portable):
     rounding: str | None
     smooth: bool | None
     coarse: bool | None = None  # the first release's pickles have none
+    rotate: bool | None = None
 
     def __init__(
         self,
@@ -55,13 +57,14 @@ class Rule(pickling.Portable):
         rounding: str | None = None,
         smooth: bool | None = None,
         coarse: bool | None = None,
+        rotate: bool | None = None,
         **slots: str | Format | None,
     ) -> None:
         if strays := slots.keys() - SLOTS:
             raise unknown("key in a rule", strays.pop(), _KEYS)
         if not isinstance(keep_float, bool):
             raise OctavoError(f"keep_float must be true or false, not {keep_float!r:.60}")
-        switches = {"smooth": smooth, "coarse": coarse}
+        switches = {"smooth": smooth, "rotate": rotate, "coarse": coarse}
         for key, switch in switches.items():
             if not isinstance(switch, bool | None):
                 raise OctavoError(f"{key} must be true or false, not {switch!r:.60}")
@@ -80,7 +83,7 @@ class Rule(pickling.Portable):
             object.__setattr__(self, name, value)
         if strays := set(self.family) - set(FAMILIES):
             raise unknown("family", strays.pop(), FAMILIES)
-        if not (self.slots or keep_float or self.mask or rounding or smooth is not None or coarse is not None):
+        if not (self.slots or keep_float or self.mask or rounding or set(switches.values()) != {None}):
             raise OctavoError(f"{self} does nothing. Give it one of: {', '.join(_KEYS[2:])}.")
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,7 +93,7 @@ class Rule(pickling.Portable):
         fields |= {"keep_float": self.keep_float, **{slot: str(format) for slot, format in self.slots}}
         fields |= {"mask": self.mask and str(self.mask), "rounding": self.rounding}
         given = {key: value for key, value in fields.items() if value}
-        return given | {key: getattr(self, key) for key in ("smooth", "coarse") if getattr(self, key) is not None}
+        return given | {key: getattr(self, key) for key in _SWITCHES if getattr(self, key) is not None}
 
     def _pickled_values(self) -> tuple[object, ...]:
         return (self.to_dict(),)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from octavo.graph.hadamard import rotate
 from octavo.graph.ir import Array
 from octavo.quantization.statistics import Channels
 
@@ -15,19 +16,32 @@ _STATIC_STRENGTHS = (0.5, 0.75)
 
 @dataclass(frozen=True)
 class Smoothing:
-    """A shift and a scale for each channel: the input becomes `(x - offset) * multiplier`."""
+    """A shift and a scale for each channel: the input becomes `(x - offset) * multiplier`, and may then be rotated."""
 
     offset: Array
     multiplier: Array
+    rotated: bool = False
+
+    def with_rotation(self) -> Smoothing:
+        """The signs are mixed first, or what a token's channels have in common would gather in one of each run."""
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(self.multiplier))
+        return Smoothing(self.offset, self.multiplier * signs, True)
+
+    def _turned(self, rows: Array) -> Array:
+        return rotate(rows) if self.rotated else rows
+
+    def hessian(self, centred: Array) -> Array:
+        """The smoothed input's, from that of the input about the offset."""
+        return self._turned(self._turned(centred * np.outer(self.multiplier, self.multiplier)).T)
 
     def input(self, x: Array) -> Array:
-        return (x - self.offset) * self.multiplier
+        return self._turned((x - self.offset) * self.multiplier)
 
     def original_input(self, smoothed: Array) -> Array:
-        return smoothed / self.multiplier + self.offset
+        return self._turned(smoothed) / self.multiplier + self.offset
 
     def weight(self, weight: Array) -> Array:
-        return weight / self.multiplier
+        return self._turned(weight / self.multiplier)
 
     def bias(self, weight: Array, bias: Array | None) -> Array:
         """The bias that takes the offset back. It uses the float weight, so that this adds no rounding error."""

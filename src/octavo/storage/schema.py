@@ -43,6 +43,7 @@ class Cast(Record, frozen=True):
     offset: str | None = None
     multiplier: str | None = None
     centred: bool = False
+    rotated: bool = False
 
 
 class Origin(Record, frozen=True):

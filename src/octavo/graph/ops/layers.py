@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from octavo.errors import unknown
+from octavo.graph.hadamard import can_rotate, rotate
 from octavo.graph.ir import Array, Following, Trait, Type
 from octavo.graph.ops.movement import follow_other_axes
 from octavo.graph.ops.record import (
@@ -79,11 +80,12 @@ def matmul(left: Array, right: Array) -> Array:
     return left @ right
 
 
-def _infer_embedding(ids: Type, table: Type, gain: Type | None) -> Type:
+def _infer_embedding(ids: Type, table: Type, gain: Type | None, *, rotated: bool) -> Type:
     expect_floats(table, gain)
     _expect_matrix(table)
     expect(ids.dtype == "int64", f"ids must be integers, not {ids}")
     expect(gain is None or gain.shape == table.shape[1:], f"the gain {gain} does not fit the table {table}")
+    expect(not rotated or (gain and can_rotate(table.shape[1])), f"the table {table} cannot be rotated")
     return Type("float32", (*ids.shape, table.shape[1]))
 
 
@@ -92,13 +94,16 @@ def _infer_embedding(ids: Type, table: Type, gain: Type | None) -> Type:
     "ids weight gain?",
     _infer_embedding,
     _follow_rows,
+    {"rotated": "bool"},
     slots="weight output",
     traits=Trait.LAYER | Trait.WEIGHTED | Trait.WORTH_PACKING,
+    defaults={"rotated": False},
 )
-def embedding(ids: Array, table: Array, gain: Array | None) -> Array:
-    """Looks up rows of a table. `gain` undoes the smoothing of a table that a linear layer shares."""
+def embedding(ids: Array, table: Array, gain: Array | None, *, rotated: bool) -> Array:
+    """Looks up rows of a table. `rotated` and `gain` undo the smoothing of a table that a linear layer shares."""
     expect(((ids >= 0) & (ids < len(table))).all(), f"an index is outside a table of {len(table)} rows")
-    return table[ids] if gain is None else table[ids] * gain
+    rows = rotate(table[ids]) if rotated else table[ids]
+    return rows if gain is None else rows * gain
 
 
 def _infer_norm(x: Type, gain: Type, shift: Type, **_: object) -> Type:

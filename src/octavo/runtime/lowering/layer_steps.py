@@ -23,9 +23,8 @@ def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape
     codes = context.quantized[value, packed, cast] = context.assembler.tensor("bytes", (*shape[:-1], row_bytes))
     fixed = byte_scaling(cast, context.graph.stored)
     smoothing = context.optional(cast.offset), context.optional(cast.multiplier)
-    return Deferred(
-        _core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes, not cast.format.has_zero_point
-    )
+    symmetric = not cast.format.has_zero_point
+    return Deferred(_core.Quantization, *smoothing, fixed and _core.RowScale(*fixed), codes, symmetric, cast.rotated)
 
 
 def _product_input(context: Context, layer: Node) -> Tensor:
@@ -156,8 +155,8 @@ def embedding(context: Context, node: Node) -> None:
         format, scales = node.casts["weight"].format, context.assembler.constant(context.weights.table_scales(node))
         block = format.block or context.graph.codes[node.weight].length
         codes, kind = Deferred(_core.TableCodes, format.grid.bits, block, scales), str(format.grid)
-    ids = context.operand(node, "ids")
-    context.step(node, _core.lookup_step, table, codes, gain, ids, context.result(node), kind=f"{kind} lookup")
+    ids, result = context.operand(node, "ids"), context.result(node)
+    context.step(node, _core.lookup_step, table, codes, gain, ids, result, node.attrs["rotated"], kind=f"{kind} lookup")
 
 
 @emitter

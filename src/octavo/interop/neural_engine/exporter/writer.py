@@ -16,7 +16,7 @@ from octavo.graph.casts import byte_scaling, stored_scaling
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.patterns import producer
-from octavo.graph.uncasting import bias_of, stored_values
+from octavo.graph.uncasting import bias_of, plain_weight, stored_values
 from octavo.interop.neural_engine.dialect import TRANSPOSED_EPSILON, Coding
 from octavo.interop.neural_engine.exporter.document import Document
 from octavo.interop.neural_engine.exporter.layers import APPENDED, TARGET, activation_after, is_sparse, joined_outputs
@@ -265,13 +265,10 @@ class _Writer:
             )
         return self.masks[key]
 
-    def _table(self, node: Node) -> Array:
-        table, gain = stored_values(self.graph.stored, node, "weight"), node.optional("gain")
-        return table if gain is None else table * self.graph.constants[gain]
-
     def _lookup(self, node: Node) -> str:
         ids = self.emit(node, "Reshape", [f"{node.operand('ids')}:0"], dst_shape=-1)
-        return self.emit(node, "Gather", [ids, self.parameter(node, "weight", self._table(node))], axis=0, batch_dims=0)
+        table = self.parameter(node, "weight", plain_weight(self.graph.stored, node))
+        return self.emit(node, "Gather", [ids, table], axis=0, batch_dims=0)
 
     def _sum(self, node: Node) -> str:
         graph, width = self.graph, self.width(node.name)

@@ -38,7 +38,8 @@ def _linear(d: Document, out: Type, x: Any, weight: Any, bias: Any) -> Any:
     return product if bias is None else d.emit("Add", product, bias)
 
 
-def _embedding(d: Document, out: Type, ids: Any, table: Any, gain: Any) -> Any:
+def _embedding(d: Document, out: Type, ids: Any, table: Any, gain: Any, *, rotated: bool) -> Any:
+    assert not rotated
     rows = d.emit("Gather", table, ids, axis=0)
     return rows if gain is None else d.emit("Mul", rows, gain)
 

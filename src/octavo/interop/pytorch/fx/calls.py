@@ -41,7 +41,8 @@ def _elementwise(table: Table, *operands: Ref, function: str) -> Ref:
     return table.call(_FUNCTIONS.get(function, f"torch.{function}"), *operands, name=name)
 
 
-def _embedding(table: Table, ids: Ref, weight: Ref, gain: Ref | None) -> Ref:
+def _embedding(table: Table, ids: Ref, weight: Ref, gain: Ref | None, *, rotated: bool) -> Ref:
+    assert not rotated
     rows = table.call(f"{F}.embedding", ids, weight, **_EMBEDDING_OPTIONS)
     return rows if gain is None else table.call("torch.mul", rows, gain)
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from octavo.formats import SAME, Grid
-from octavo.graph import sizes
+from octavo.graph import hadamard, sizes
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import (
     OUTPUT,
@@ -28,6 +28,7 @@ from octavo.graph.casts import (
     stored_scaling,
 )
 from octavo.graph.ir import Array, Cast, Graph, Node
+from octavo.graph.rotation_parts import spell_out_rotated_tables
 from octavo.interop.pytorch.fx.calls import CALLS
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
 
@@ -45,7 +46,7 @@ _SIZE_FUNCTIONS = {"multiply": "operator.mul", "min": "torch.sym_min", "max": "t
 
 
 def to_fx_table(graph: Graph) -> Table:
-    return Writer(spell_out_attention(graph.extract(graph.outputs))).write()
+    return Writer(spell_out_rotated_tables(spell_out_attention(graph.extract(graph.outputs)))).write()
 
 
 def _layer_paths(graph: Graph) -> dict[str, str]:
@@ -206,6 +207,10 @@ class Writer:
             if name := getattr(cast, field):
                 vector = table.attribute(path, stem + field, functools.partial(self.decoded, name, None))
                 x = table.call(function, x, vector)
+        if cast.rotated:
+            runs = table.call("torch.unflatten", x, -1, (-1, hadamard.RUN))
+            matrix = table.attribute(path, stem + "rotation", lambda: hadamard.MATRIX)
+            x = table.call("torch.flatten", table.call("torch.matmul", runs, matrix), -2)
         scale, zero_point = (
             table.attribute(path, stem + field, functools.partial(self._scaling, cast, index, kind.shape, axis))
             for index, field in enumerate(("scale", "zero_point"))
