@@ -267,8 +267,8 @@ void bind_steps(nb::module_& m) {
                                   given(), given(), given(), optional());
   nb::class_<RowScale>(m, "RowScale").def(nb::init<float, int32_t>());
   nb::class_<Quantization>(m, "Quantization")
-      .def(nb::init<OptionalTensor, OptionalTensor, std::optional<RowScale>, TensorId, bool, bool>(), optional(),
-           optional(), optional(), given(), given(), given());
+      .def(nb::init<OptionalTensor, OptionalTensor, std::optional<RowScale>, TensorId, bool, bool>(),
+           optional(), optional(), optional(), given(), given(), given());
   nb::class_<TableCodes>(m, "TableCodes").def(nb::init<int, int64_t, TensorId>());
   nb::class_<FloatGrid>(m, "FloatGrid").def(nb::init<int, float, float, bool>());
   nb::class_<HeadInput>(m, "HeadInput").def(nb::init<TensorId, int64_t, int64_t, bool>());

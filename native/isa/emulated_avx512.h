@@ -48,7 +48,8 @@ static void mask_storeu_ps(float* to, simde__mmask16 mask, simde__m512 a) {
   }
 }
 static simde__m512 permute_ps(simde__m512 a, int order) {
-  return make<simde__m512, float>([&](int i) { return lane<float>(a, i / 4 * 4 + (order >> i % 4 * 2 & 3)); });
+  return make<simde__m512, float>(
+      [&](int i) { return lane<float>(a, i / 4 * 4 + (order >> i % 4 * 2 & 3)); });
 }
 
 }  // namespace octavo::emulated

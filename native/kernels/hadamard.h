@@ -28,5 +28,6 @@ OCTAVO_INLINE void for_each_hadamard_vector(int64_t width, const Get& get, const
 
 void hadamard(float* row, int64_t width) {
   for_each_hadamard_vector(
-      width, [&](int64_t at) { return load(row + at); }, [&](int64_t at, Floats value) { store(row + at, value); });
+      width, [&](int64_t at) { return load(row + at); },
+      [&](int64_t at, Floats value) { store(row + at, value); });
 }

@@ -21,8 +21,12 @@ Quantizing Quantization::bind(const Call& call, int64_t rows, int64_t width) con
   require(!fixed || (fixed->zero_point >= 0 && fixed->zero_point <= 255), "a zero point must be a code");
   require(tensor.rows() == rows && tensor.width() == quantized_row_bytes(width),
           "the codes do not fit the rows");
-  return {floats_of_size(call, offset, width), floats_of_size(call, multiplier, width),
-          fixed ? &*fixed : nullptr, tensor.as<uint8_t>(), symmetric, hadamard};
+  return {floats_of_size(call, offset, width),
+          floats_of_size(call, multiplier, width),
+          fixed ? &*fixed : nullptr,
+          tensor.as<uint8_t>(),
+          symmetric,
+          hadamard};
 }
 
 RowWork Norm::bind(const Call& call, int64_t width) const {

@@ -68,7 +68,9 @@ class LinearFiller:
             readers = dict.fromkeys(layer.input for layer in layers if layer.weight == name)
             gptq = self._gptq(name, readers, smoothing, kept) if choice.rounding == "gptq" else None
             values = values if smoothing is None else smoothing.weight(values)
-            stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(gain=gain, rotated=rotated)
+            stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(
+                gain=gain, rotated=rotated
+            )
             self.parameters.offer(name, choice, stored[name])
 
         biases: dict[object, Parameter | None] = {}
@@ -111,7 +113,9 @@ class LinearFiller:
         if not parts or any(user.op == "embedding" for user in self.graph.users[weight]):
             return Gptq()
         hessian = np.sum(parts, axis=0)
-        return Gptq(smoothing.hessian(hessian) if smoothing else hessian, sum(channels.count for channels in seen), kept)
+        return Gptq(
+            smoothing.hessian(hessian) if smoothing else hessian, sum(channels.count for channels in seen), kept
+        )
 
     def _may_read_unscaled_features(self, layer: Node) -> bool:
         """Whether it is a first layer with some far smaller weight columns, a sign of far larger raw features.

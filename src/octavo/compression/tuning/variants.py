@@ -141,7 +141,9 @@ class Variants:
 
 def _form(graph: Graph, unit: Unit, with_smoothing: bool) -> object:
     def of(node: Node) -> object:
-        casts = {slot: (cast.format, cast.rotated, with_smoothing and bool(cast.offset)) for slot, cast in node.casts.items()}
+        casts = {
+            slot: (cast.format, cast.rotated, with_smoothing and bool(cast.offset)) for slot, cast in node.casts.items()
+        }
         return node.op, tuple(casts.items()), tuple(graph.types[name].shape for name in node.operands[:2])
 
     return tuple(of(graph.producers[name]) for name in unit.nodes)
