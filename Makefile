@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger accuracy formats throughput schedule sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger accuracy closeness compiling formats throughput schedule sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -74,6 +74,12 @@ debugger: setup $(VENV)/.group-bench
 
 accuracy: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)
+
+closeness: setup $(VENV)/.group-bench
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.closeness $(DATA) $(ONLY)
+
+compiling: setup
+	$(BIN)/python -m benchmarks.compiling . $(ONLY)
 
 formats: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.formats $(DATA) $(ONLY)

@@ -129,4 +129,7 @@ CATALOGUE = {
     ),
     "mpnet": Reference("MPNet", "sentence-transformers/all-mpnet-base-v2"),
     "gpt2": Reference("GPT-2", "openai-community/gpt2", loader="AutoModelForCausalLM", outputs=("logits",)),
+    "smollm2": Reference("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "t5": Reference("T5-small's encoder", "google-t5/t5-small"),
+    "dinov2": Reference("DINOv2-small", "facebook/dinov2-small"),
 }

@@ -14,8 +14,8 @@ from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Cast, Input, Limits, Type
 from octavo.graph.ops.attention import INT8_CASTS
 from octavo.model import contents_of
-from octavo.quantization.observe import Sample
 from octavo.quantization.quantize import quantize
+from octavo.quantization.stages import Sample
 from octavo.runtime import Engine
 
 

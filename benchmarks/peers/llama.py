@@ -1,17 +1,9 @@
-"""llama.cpp as an embedder, in Q8_0, with flash attention and without.
-
-It is compiled here for this CPU, since packaged builds may lack its vector kernels. The source distribution of
-llama-cpp-python holds all that is needed: llama.cpp itself, its converter, and bindings to its C interface.
-"""
+"""llama.cpp as an embedder, in Q8_0, with flash attention and without."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import subprocess
-import sys
-import tarfile
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,30 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.peers import llama_build
 from benchmarks.peers.peer import Peer, Runner
 from benchmarks.peers.source import Batch, Source
 from octavo.graph.ir import Array
 
-_VERSION = "0.3.38"
-_CMAKE_OPTIONS = (
-    *("-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"),
-    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")),
-)
 _MODEL_TYPES = ("bert", "modernbert")  # the converter's encoders, among the reference models
 # It computes attention between all the tokens of a call and then masks it, so short rows are best sent a few at a time.
 _TOKENS_A_CALL = 128
-
-
-def _home(source: Source) -> Path:
-    return source.setup.cache.resolve() / "llama.cpp"
-
-
-def _package(source: Source) -> Path:
-    return _home(source) / f"llama_cpp_python-{_VERSION}"
-
-
-def _python(*arguments: object) -> None:
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, stdout=sys.stderr)
 
 
 def _lacks(source: Source) -> str | None:
@@ -52,20 +28,11 @@ def _lacks(source: Source) -> str | None:
 
 
 def _build(source: Source) -> None:
-    home, package = _home(source), _package(source)
-    if not package.exists():
-        only_source = "--no-deps", "--no-binary", "llama-cpp-python", "--no-build-isolation"
-        _python("-m", "pip", "download", *only_source, "--dest", home, f"llama-cpp-python=={_VERSION}")
-        with tarfile.open(f"{package}.tar.gz") as archive:
-            archive.extractall(home, filter="data")
-    if not (home / "build/bin/libllama.so").exists():
-        _python("-m", "cmake", "-S", package / "vendor/llama.cpp", "-B", home / "build", *_CMAKE_OPTIONS)
-        _python("-m", "cmake", "--build", home / "build", "--target", "llama", "--parallel", source.setup.threads)
+    llama_build.build_library(source.setup)
     if not (source.folder / "q8_0.gguf").exists():
         with tempfile.TemporaryDirectory(dir=source.folder) as encoder:
             source.save_encoder(encoder)
-            converter, file = package / "vendor/llama.cpp/convert_hf_to_gguf.py", Path(encoder, "q8_0.gguf")
-            _python(converter, encoder, "--outtype", "q8_0", "--outfile", file)
+            llama_build.convert(source.setup, encoder, "q8_0", file := Path(encoder, "q8_0.gguf"))
             file.rename(source.folder / file.name)
 
 
@@ -80,13 +47,8 @@ def _calls(lengths: list[int]) -> Iterator[slice]:
 
 class _Model:
     def __init__(self, source: Source) -> None:
-        os.environ["LLAMA_CPP_LIB_PATH"] = str(_home(source) / "build/bin")
-        sys.path.append(str(_package(source)))
-        import llama_cpp
-
+        llama_cpp = llama_build.bindings(source.setup)
         self._api, self._contexts = llama_cpp, list[Any]()
-        llama_cpp._logger.set_verbose(False)
-        llama_cpp.llama_backend_init()
         file = source.folder / "q8_0.gguf"
         self._model = llama_cpp.llama_model_load_from_file(bytes(file), llama_cpp.llama_model_default_params())
         if not self._model:

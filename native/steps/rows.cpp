@@ -131,9 +131,17 @@ Step softmax_step(TensorId input_id, TensorId output_id) {
   }};
 }
 
+// One of a row's signed codes of under 8 bits, which are packed from the lowest bit up.
+static int narrow_code(const int8_t* codes, int64_t index, int64_t bits) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(codes);
+  const int64_t first = index * bits, sign = int64_t{1} << (bits - 1);
+  const int64_t both = bytes[first / 8] | bytes[(first + bits - 1) / 8] << 8;
+  return static_cast<int>(((both >> first % 8 & (2 * sign - 1)) ^ sign) - sign);
+}
+
 Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTensor gain_id, TensorId ids_id,
                  TensorId output_id, bool hadamard) {
-  require(!coded || ((coded->bits == 8 || coded->bits == 4) && coded->block > 0),
+  require(!coded || (coded->bits >= 2 && coded->bits <= 8 && coded->block > 0),
           "a table's codes have no kernel");
   return {[=](Call& call) {
     const Tensor table = call.tensor(table_id), id_tensor = call.tensor(ids_id);
@@ -164,8 +172,8 @@ Step lookup_step(TensorId table_id, std::optional<TableCodes> coded, OptionalTen
           const float scale = scales[ids[i] * blocks + block];
           if (coded->bits == 8)
             call.kernels().dequantize(row_codes + first, scale, row + first, last - first);
-          for (int64_t at = first; coded->bits == 4 && at < last; ++at)
-            row[at] = static_cast<float>(((row_codes[at / 2] >> at % 2 * 4 & 15) ^ 8) - 8) * scale;
+          for (int64_t at = first; coded->bits < 8 && at < last; ++at)
+            row[at] = static_cast<float>(narrow_code(row_codes, at, coded->bits)) * scale;
         }
         if (hadamard) call.kernels().hadamard(row, width);
         for (int64_t at = 0; gain && at < width; ++at) row[at] *= gain[at];

@@ -12,7 +12,7 @@ from octavo import Recipe, Rule
 from octavo.graph.coarse import approximated
 from octavo.inspection import describe
 from octavo.quantization import quantize as quantizing
-from octavo.quantization.observe import Sample
+from octavo.quantization.stages import Sample
 from octavo.runtime import Engine
 
 X = noise("x", 300, 64)

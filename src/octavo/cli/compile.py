@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import dataclasses
 from typing import Annotated
 
 import typer
 
 from octavo.cli import options
-from octavo.cli.terminal import complain, miss_budget, print_json, print_table, progress_bar
+from octavo.cli.stages import showing_stages
+from octavo.cli.terminal import complain, miss_budget, print_json, print_table
 from octavo.data.files import Data
 from octavo.errors import OctavoError
 from octavo.inspection.describe import emulated_layers
@@ -15,6 +17,7 @@ from octavo.runtime.cpu import choose_isa
 from octavo.support.atomic import check_writable
 
 _RECIPE_HELP = f"A YAML file, or one of {', '.join(BASES)}. The default is int8, or source for a quantized source."
+_TIMING = "Timing"
 
 
 def command(
@@ -46,19 +49,18 @@ def command(
         raise OctavoError("--column picks a column of the --calibration data, and there is none")
     if encoding and not calibration:
         raise OctavoError("--encoding is that of the --calibration data, and there is none")
-    with progress_bar() as bar:
-        job = bar.add_task(STAGES[0], total=len(STAGES) + 1)
+    with showing_stages([*STAGES, _TIMING]) as on_stage:
         compiled = compile_and_check(
             source,
             recipe=recipe,
             calibration=calibration and Data.find(calibration, column or (), encoding=encoding),
             threads=threads,
-            on_stage=lambda stage: bar.update(job, description=stage, completed=STAGES.index(stage)),
+            on_stage=on_stage,
             **options.for_source(locals()),
         )
-        bar.update(job, description="Timing", completed=len(STAGES))
+        on_stage(_TIMING, 0)
         model, check = compiled.model, compiled.check
-        speed_up, recipe = check.speed_up(), recipe or str(model.recipe)
+        timed, recipe = compiled.speed_up(), recipe or str(model.recipe)
     passed = min_sqnr is None or check.sqnr >= min_sqnr
     if passed:
         model.save(output)
@@ -67,7 +69,7 @@ def command(
     worst = [] if passed and not check.warning else compiled.noisiest_layers()
     clipped = max(contents_of(model).main.clipped.values(), default=None)
     agreed = contents_of(model).main.checked_against
-    emulated = len(emulated_layers(model))
+    emulated, found = len(emulated_layers(model)), check.fidelity
     if as_json:
         report = {
             "file": str(output) if passed else None,
@@ -75,8 +77,9 @@ def command(
             "recipe": recipe,
             "bytes": size,
             "float_bytes": compiled.float_bytes,
-            "speed_up": speed_up,
-            "sqnr": check.sqnr,
+            "speed_up": timed and timed[0],
+            **dataclasses.asdict(found),
+            "spared_layers": compiled.spared,
             "clipped": clipped,
             "emulated_layers": emulated,
             "checked_on": check.checked_on,
@@ -86,12 +89,18 @@ def command(
         }
         print_json(report)
     else:
+        speed = f"{timed[0]:.1f}x over {timed[1]} in float" if timed else "not timed, as float needs too much memory"
         rows = [
             ("File", f"{output if passed else 'not written'} ({model.task or 'no task'}, {recipe})"),
             ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
-            ("Speed-up", f"{speed_up:.1f}x over {check.runs_in} in float ({model.isa}, threads: {model.threads})"),
+            ("Speed-up", f"{speed} ({model.isa}, threads: {model.threads})"),
             ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
+            ("Worst item", f"{found.worst_item_sqnr:.1f} dB, of {found.items}"),
         ]
+        if found.in_task_terms:
+            rows.append(("Answers", found.in_task_terms))
+        if compiled.spared:
+            rows.append(("Given more bits", ", ".join(compiled.spared)))
         rows.append(("End to end", f"in float it agrees with {agreed}" if agreed else "not checked against a library"))
         if clipped is not None:
             rows.append(("Clipped", f"at most {clipped:.4%} of the calibration values under a static scale"))

@@ -3,40 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import shutil
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from octavo.cli.terminal import complain, progress_bar
+from octavo.cli.terminal import clock, complain, progress_bar, repeating
 from octavo.compression.pruning.progress import RESUMING, OnStatus, Status
 from octavo.errors import BudgetError, positive_integer
 from octavo.support.extras import importing_extra
-
-_SECONDS_BETWEEN_LINES = 30
-
-
-def _clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
 
 
 @contextlib.contextmanager
 def showing_status() -> Iterator[OnStatus]:
     """A bar on a terminal, and elsewhere a line twice a minute, also while one long call runs."""
-    latest, is_over = (Status("Starting", 0.0, None, 0.0), time.monotonic()), threading.Event()
+    latest = Status("Starting", 0.0, None, 0.0), time.monotonic()
 
     def in_words() -> str:
         status, since = latest[0], time.monotonic() - latest[1]
         left = (status.seconds_left or 0) - since
-        return status.doing + (f" ({status.share:.0%} done, about {_clock(left)} left)" if left > 0 else "")
+        return status.doing + (f" ({status.share:.0%} done, about {clock(left)} left)" if left > 0 else "")
 
-    def write_lines() -> None:
-        while not is_over.wait(_SECONDS_BETWEEN_LINES):
-            complain("progress", in_words())
-
-    with progress_bar() as bar:
+    with progress_bar() as bar, repeating(in_words, bar.disable):
         task = bar.add_task("Starting", total=None)
 
         def show(status: Status) -> None:
@@ -48,12 +36,7 @@ def showing_status() -> Iterator[OnStatus]:
                 task, description=in_words(), completed=int(100 * status.share), total=100 if status.share else None
             )
 
-        if bar.disable:
-            threading.Thread(target=write_lines, daemon=True).start()
-        try:
-            yield show
-        finally:
-            is_over.set()
+        yield show
 
 
 @contextlib.contextmanager

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
 import functools
 import json
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import typer
@@ -16,6 +19,7 @@ from rich.text import Text
 MISSED_BUDGET, USER_ERROR = 1, 2
 
 _UNWRAPPED = 10_000  # columns, for output that a program reads
+_SECONDS_BETWEEN_LINES = 30
 
 
 def _console(stderr: bool = False) -> Console:
@@ -56,6 +60,27 @@ def print_table(rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), numb
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+@contextlib.contextmanager
+def repeating(status: Callable[[], str], enabled: bool) -> Iterator[None]:
+    """Writes a line of progress twice a minute, also while one long call runs. It stands in for a bar in a log."""
+    is_over = threading.Event()
+
+    def write_lines() -> None:
+        while not is_over.wait(_SECONDS_BETWEEN_LINES):
+            complain("progress", status())
+
+    if enabled:
+        threading.Thread(target=write_lines, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 class _Rate(progress.ProgressColumn):

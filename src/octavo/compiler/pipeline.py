@@ -4,33 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from octavo.compiler.advice import advice_for
 from octavo.compiler.agreement import check_agreement
-from octavo.compiler.check import Check, Reference, check_against_source
+from octavo.compiler.check import Check, Inputs, Reference, check_against_source
 from octavo.compiler.passes import run_passes
 from octavo.compiler.passes.dead_units import remove_dead_units
+from octavo.compiler.remedies import MOST_TRIED_WEIGHTS, Remedied, remedy
+from octavo.compiler.trials import Trials, preparing
 from octavo.data.samples import Samples
-from octavo.errors import OctavoError, first_line
+from octavo.errors import OctavoError, blaming, first_line
 from octavo.graph.coarse import coarse_at
-from octavo.graph.ir import Graph
+from octavo.graph.ir import Array, Graph
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
 from octavo.interop.imported import Imported, SourceOptions
 from octavo.interop.sources import import_source
 from octavo.model import Model, with_sqnr
-from octavo.quantization.bases import KEEP_SOURCE
+from octavo.quantization.bases import BASES, KEEP_SOURCE
 from octavo.quantization.quantize import Quantized, quantize
-from octavo.quantization.recipe import Recipe, as_recipe
+from octavo.quantization.recipe import Recipe, as_recipe, uses_gptq
+from octavo.quantization.stages import Sample, run_in_stages
 from octavo.runtime import Engine
 from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.support.noise import SignalAndNoise
 from octavo.tasks.loaded_entry import LoadedEntry
 
-STAGES = ("Capturing the model", "Checking it against its library", "Quantizing", "Checking against the float model")
+STAGES = (
+    "Capturing the model",
+    "Checking it against its library",
+    "Quantizing",
+    "Trying its choices on the worst inputs",
+    "Checking against the float model",
+)
+_MOST_TIMED_BYTES = 1 << 30
+
+OnStage = Callable[[str, float], None]  # takes what is being done, and the share of that which is done
+
+
+def _quietly(stage: str, share: float) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,16 @@ class Compiled:
     check: Check
     float_bytes: int
     layer_noise: Mapping[str, float]
+    source: Source
+    spared: tuple[str, ...] = ()  # the modules that trials gave more bits
+
+    def speed_up(self) -> tuple[float, str] | None:
+        """Over the source in float, and the runtime that ran that. None if its weights are too large to hold."""
+        if self.source.graph.is_lazy and self.float_bytes > _MOST_TIMED_BYTES:
+            return None
+        reference, runs_in = self.source.reference(self.model.threads)
+        with self.source.imported.holding_weights():
+            return self.check.speed_up(reference), runs_in
 
     def noisiest_layers(self, count: int = 5) -> list[tuple[str, float]]:
         """Module paths, each with the signal-to-noise of its own output in dB, worst first."""
@@ -57,7 +84,9 @@ class Source:
 
     @classmethod
     def of(cls, imported: Imported) -> Source:
-        return cls(imported, remove_dead_units(run_passes(imported.graph, imported.has_inner_casts)))
+        graph = remove_dead_units(run_passes(imported.graph, imported.has_inner_casts))
+        layers = (node for node in graph.nodes if node.op in ("linear", "embedding"))
+        return cls(imported, graph.loaded(but_for={layer.weight for layer in layers}))
 
     def checked(self, samples: Samples, threads: int | None) -> Source:
         """The same source, once it has been seen to answer as its own library does."""
@@ -79,12 +108,18 @@ class Source:
     def samples(self, calibration: Any) -> Samples:
         return Samples(self.graph, self.imported.settings, self.imported.example, calibration)
 
-    def quantized(self, recipe: Recipe, samples: Samples, threads: int | None) -> Quantized:
+    def quantized(
+        self,
+        recipe: Recipe,
+        samples: Samples,
+        threads: int | None,
+        carefully: bool = False,
+        on_progress: Callable[[float], None] = lambda share: None,
+    ) -> Quantized:
         if recipe.base == KEEP_SOURCE:
-            return Quantized(coarse_at(self.graph, self.imported.coarse_places), {}, {})
-        quantized = quantize(
-            self.in_float, recipe, samples.for_calibration(), lambda part: Engine(part, threads).plan().run
-        )
+            return Quantized(coarse_at(self.graph.loaded(), self.imported.coarse_places), {}, {})
+        calibration = samples.for_calibration(at_length=carefully or uses_gptq(recipe))
+        quantized = quantize(self.in_float, recipe, calibration, preparing(threads), carefully, on_progress)
         verify(quantized.graph)
         return quantized
 
@@ -97,8 +132,32 @@ class Source:
     def reference(self, threads: int | None) -> tuple[Reference, str]:
         """A function that runs it in float, and the name of the runtime that does so."""
         if self.imported.reference is None or self.graph.has_casts:
-            return Engine(self.in_float, threads).plan().run, "Octavo"
+            return Engine(self.in_float.loaded(), threads).plan().run, "Octavo"
         return self.imported.reference, "PyTorch"
+
+    def results(self, inputs: Inputs, checked_on: str, threads: int | None) -> Iterable[Mapping[str, Array]]:
+        """The outputs in float. A lazy graph that has agreed with its library gives them, reading each weight once."""
+        if self.graph.is_lazy and self.checked_against:
+            graph = self.in_float.extract(self.in_float.outputs)
+            return run_in_stages(graph, (Sample(checked_on, one) for one in inputs), preparing(threads))
+        return map(blaming(f"the source model fails on {checked_on}", Exception)(self.reference(threads)[0]), inputs)
+
+    def remedied(self, recipe: Recipe, samples: Samples, threads: int | None, on_stage: OnStage) -> Remedied:
+        """The recipe's graph, with the base's choices revised by trials if there are lifelike inputs for them."""
+        first = self.quantized(recipe, samples, threads, on_progress=partial(on_stage, STAGES[2]))
+        integers, tried = BASES[recipe.base].integers, samples.for_trials()
+        if not (integers and tried and first.tentative) or _weights(self.in_float) > MOST_TRIED_WEIGHTS:
+            return Remedied(first)
+        on_stage(STAGES[3], 0)
+        settings = self.imported.settings
+        trials = Trials(self.in_float, settings.task if settings else None, tried, threads)
+        with_care = partial(self.quantized, recipe, samples, threads, True, partial(on_stage, STAGES[3]))
+        can_take_care = samples.has_text_or_data and integers.rounding != "gptq"
+        return remedy(self.in_float, first, integers, trials, with_care if can_take_care else None)
+
+
+def _weights(graph: Graph) -> int:
+    return sum(array.size for array in graph.constants.values())
 
 
 def compile_and_check(
@@ -108,7 +167,7 @@ def compile_and_check(
     recipe: Any = None,
     calibration: Any = None,
     threads: int | None = None,
-    on_stage: Callable[[str], None] = lambda stage: None,
+    on_stage: OnStage = _quietly,
     **source_options: Any,
 ) -> Compiled:
     chose_recipe, recipe = recipe is not None, as_recipe(recipe)
@@ -118,9 +177,9 @@ def compile_and_check(
             'your real ones. Give them with the calibration option, or use "int8", which needs none.'
         )
     with naming_failures(source):
-        on_stage(STAGES[0])
-        opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
-        on_stage(STAGES[1])
+        on_stage(STAGES[0], 0)
+        opened = Source.of(import_source(source, example, SourceOptions(**source_options), lazily=True))
+        on_stage(STAGES[1], 0)
         if opened.graph.has_casts and not chose_recipe:
             recipe = Recipe(KEEP_SOURCE)
         samples = opened.samples(calibration)
@@ -146,13 +205,16 @@ def quantize_and_check(
     recipe: Recipe,
     samples: Samples,
     threads: int | None,
-    on_stage: Callable[[str], None] = lambda stage: None,
+    on_stage: OnStage = _quietly,
 ) -> Compiled:
-    on_stage(STAGES[2])
-    quantized = source.quantized(recipe, samples, threads)
-    on_stage(STAGES[3])
+    on_stage(STAGES[2], 0)
+    remedied = source.remedied(recipe, samples, threads, on_stage)
+    on_stage(STAGES[4], 0)
+    quantized, checked_on = remedied.quantized, samples.checked_on
     model = source.model(quantized.graph, recipe, threads, clipped=quantized.clipped)
-    reference, runs_in = source.reference(threads)
-    check = check_against_source(model, reference, samples.for_checking(), samples.checked_on, runs_in)
+    run_source = partial(source.results, checked_on=checked_on, threads=threads)
+    advice = advice_for(recipe, remedied, samples)
+    check = check_against_source(model, source.in_float, run_source, samples.for_checking(), checked_on, advice)
     float_bytes = sum(array.nbytes for array in source.in_float.constants.values())
-    return Compiled(with_sqnr(model, check.sqnr), check, float_bytes, quantized.noise)
+    spared = dict.fromkeys(node.origin.module or node.name for one in remedied.spared for node in one.nodes)
+    return Compiled(with_sqnr(model, check.sqnr), check, float_bytes, quantized.noise, source, tuple(spared))

@@ -15,6 +15,7 @@ from octavo.graph.ir import Array, Cast, Graph, Input, Limits, Node, Origin, Sto
 from octavo.graph.sizes import Shape, Size
 from octavo.graph.verify import infer_type
 from octavo.support import limits
+from octavo.support.lazy_array import is_lazy
 
 Operand = str | float  # a value's name, or a number
 
@@ -86,7 +87,7 @@ class Builder:
         if key in self._known:
             return self._known[key]
         name = self.fresh_name(name or f"{self._stem}.constant")
-        self.constants[name] = np.asarray(array, order="C")
+        self.constants[name] = array if is_lazy(array) else np.asarray(array, order="C")
         self.types[name] = type_of(array)
         if key is not None:
             self._known[key] = name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from octavo.errors import unknown
 from octavo.formats import Codes, Format
 from octavo.graph.sizes import Shape
+from octavo.support.lazy_array import is_lazy, loaded
 
 Array: TypeAlias = NDArray[Any]
 Stored: TypeAlias = Mapping[str, "Array | Codes"]
@@ -284,6 +285,16 @@ class Graph:
     @property
     def has_casts(self) -> bool:
         return any(node.casts for node in self.nodes)
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether some constants are read from their source at each use. Only a graph being compiled has such."""
+        return any(map(is_lazy, self.constants.values()))
+
+    def loaded(self, but_for: Collection[str] = ()) -> Graph:
+        """The graph with its lazy constants read into memory."""
+        read = {name: loaded(x) for name, x in self.constants.items() if is_lazy(x) and name not in but_for}
+        return replace(self, constants={**self.constants, **read}) if read else self
 
     @cached_property
     def stored(self) -> Stored:

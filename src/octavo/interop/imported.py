@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -24,6 +25,7 @@ TOKENIZER_FILES = (
     "spm.model",
     "tokenizer.model",
 )
+_MOST_COPIED_WEIGHTS = 48_000_000
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ def is_transformer(module: object) -> bool:
     return modelling is not None and isinstance(module, modelling.PreTrainedModel)
 
 
+def is_large(module: Any) -> bool:
+    """Whether compiling a module should not hold further copies of its weights in float."""
+    return sum(weight.numel() for weight in module.parameters()) > _MOST_COPIED_WEIGHTS
+
+
 def is_sentence_model(module: object) -> bool:
     """Whether it is a SentenceTransformer, a CrossEncoder or another model of that library."""
     return any(kind.__module__.startswith("sentence_transformers.") for kind in type(module).__mro__) and hasattr(
@@ -85,3 +92,5 @@ class Imported:
     judges: Sequence[Judge] = ()  # the libraries that define its answers, the most complete first
     has_inner_casts: bool = False  # that its quantizer put wherever it could, and that need not all be kept
     coarse_places: frozenset[str] = frozenset()  # where the model that Octavo exported as this source was coarse
+    # A context in which `reference` has its weights in memory, and so runs at its usual speed.
+    holding_weights: Callable[[], AbstractContextManager[None]] = nullcontext

@@ -41,7 +41,8 @@ def kind_of(source: Any) -> SourceKind:
     return SourceKind.PROGRAM if torch and isinstance(source, torch.export.ExportedProgram) else SourceKind.CHECKPOINT
 
 
-def import_source(source: Any, example: Any, options: SourceOptions) -> Imported:
+def import_source(source: Any, example: Any, options: SourceOptions, lazily: bool = False) -> Imported:
+    """With `lazily`, a large PyTorch model's matrices stay in its files or its module, and its graph is lazy."""
     kind = kind_of(source)
     if kind is SourceKind.NEURAL_ENGINE and (folder := neural_engine.folder_of(Path(os.path.expanduser(source)))):
         graph = neural_engine.read(folder, options.task is not None)
@@ -52,7 +53,7 @@ def import_source(source: Any, example: Any, options: SourceOptions) -> Imported
         from octavo.interop.torch_source import import_checkpoint, import_exported, open_checkpoint
     if kind is SourceKind.PROGRAM:
         return import_exported(source, example, options)
-    return import_checkpoint(open_checkpoint(source, options, example is not None), example, options)
+    return import_checkpoint(open_checkpoint(source, options, example is not None, lazily), example, options, lazily)
 
 
 def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:

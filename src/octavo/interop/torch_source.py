@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import tempfile
@@ -30,9 +31,10 @@ from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.static_embedding import StaticEmbedding
 from octavo.interop.huggingface.task_settings import prepare_for_text
 from octavo.interop.huggingface.tokenizer import load_tokenizer
-from octavo.interop.imported import Imported, SourceOptions, is_sentence_model, is_transformer
+from octavo.interop.imported import Imported, SourceOptions, is_large, is_sentence_model, is_transformer
 from octavo.interop.judge import OutputJudge
 from octavo.interop.pytorch.importer.capture import capture
+from octavo.interop.pytorch.importer.lazy_tensor import holding_weights
 from octavo.interop.pytorch.importer.program import import_program, load_program
 from octavo.interop.pytorch.importer.torch_model import TorchModel
 from octavo.storage.task_settings import TaskSettings
@@ -43,7 +45,7 @@ from octavo.tasks.registry import task_class
 _REMEMBERED = "_octavo_checkpoint"
 
 
-def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = False) -> Checkpoint:
+def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = False, lazily: bool = False) -> Checkpoint:
     if is_sentence_model(source) and not has_example:
         # Its saved form says all that it does, and lives as long as the repository that reads it.
         folder = tempfile.mkdtemp(prefix="octavo-")
@@ -54,6 +56,7 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         return _with_options(replace(checkpoint, name=type(source).__name__, original=source), options)
     if isinstance(source, str | os.PathLike):
         repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
+        repository.reads_lazily = lazily
         if Path(repository.name).is_file():
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         with importing_extra("compiling", "torch"):
@@ -100,7 +103,7 @@ def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
     setattr(module, _REMEMBERED, replace(checkpoint, model=None, original=None))
 
 
-def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions) -> Imported:
+def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions, lazily: bool = False) -> Imported:
     name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
     from_transformers, given = is_transformer(checkpoint.model), example
     if from_transformers and lacks_pad_id(checkpoint.model):
@@ -122,7 +125,9 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
             model = text_model.with_optional_inputs(model)
         model, dynamic_shapes = text_model.without_cache(model, dynamic_shapes)
     graph = capture(model, dynamic_shapes, text=from_transformers or checkpoint.tokenizer is not None)
-    graph = text_model.with_position_limit(graph, checkpoint.config)
+    graph = text_model.with_position_limit(
+        graph if lazily and is_large(model.module) else graph.loaded(), checkpoint.config
+    )
     if from_transformers:
         graph = text_model.without_untrained_outputs(graph, checkpoint)
         takes_text = checkpoint.model.main_input_name == "input_ids"
@@ -137,7 +142,10 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     judges = library_judges(checkpoint, graph, text, options, model)
     if text is not None and checkpoint.tokenizer is not None:
         judges.append(OutputJudge("torch", lambda: model, graph, text.task, tokenizing_with(checkpoint, text)))
-    return Imported(name, graph, text, model, None if example is None else model.example, judges)
+    holding = functools.partial(holding_weights, model.module)
+    return Imported(
+        name, graph, text, model, None if example is None else model.example, judges, holding_weights=holding
+    )
 
 
 def import_exported(source: Any, example: Any, options: SourceOptions) -> Imported:
@@ -146,5 +154,5 @@ def import_exported(source: Any, example: Any, options: SourceOptions) -> Import
     name = Path(source).stem if is_file else "ExportedProgram"
     program = load_program(Path(source).expanduser(), options.trust_remote_code) if is_file else source
     graph, model = import_program(program, example)
-    graph, text = _prepared(graph, _with_options(Checkpoint(name, None, options.task), options), options)
+    graph, text = _prepared(graph.loaded(), _with_options(Checkpoint(name, None, options.task), options), options)
     return Imported(name, graph, text, model, model.example)

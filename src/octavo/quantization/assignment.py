@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from octavo.errors import OctavoError, did_you_mean
-from octavo.formats import SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Scaled
+from octavo.formats import BFLOAT16, INT8_CHANNEL, SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Scaled
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
@@ -22,6 +22,7 @@ from octavo.quantization.sparsity import DENSE, Mask
 _OUTSIDE_THE_GEMM = ("bias", OUTPUT)
 _TINY_HEAD_OUTPUTS = 32
 _TINY_TABLE_ROWS = 16  # such as segment embeddings, whose error every token would share
+_FINE_TABLE = Scaled(Integer(8), 64, scales=BFLOAT16)
 _DEEPEST = 65536  # past this, sums of codes could overflow 32 bits
 
 # To a rule, attention is two products with a softmax between them.
@@ -59,17 +60,23 @@ class Choice:
         self.tentative = False
 
 
-def assign(graph: Graph, recipe: Recipe, has_images: bool = False) -> dict[str, Choice]:
-    """Each node's choice. With `has_images`, convolutions get static scales, so that their inputs stay in int8."""
+def assign(graph: Graph, recipe: Recipe, has_images: bool = False, carefully: bool = False) -> dict[str, Choice]:
+    """Each node's choice. With `has_images`, convolutions get static scales, so that their inputs stay in int8.
+
+    `carefully`, an integer base does what costs compiling time and none at run time: GPTQ, and finer tables.
+    """
     base, assigner = BASES[recipe.base], _Assigner(graph)
     if base.integers is not None:
-        assigner.use_integers(base.integers, has_images)
+        assigner.use_integers(base.integers, has_images, carefully)
     for fields in base.rules:
         assigner.apply(Rule(**fields))
     for number, rule in enumerate(recipe.rules, 1):
         with _naming_rule(number, rule):
             assigner.check_matches(rule)
             assigner.apply(rule)
+    for node in graph.nodes_of("linear") if carefully else ():
+        if (choice := assigner.choices.get(node.name)) and choice.tentative and node.name not in assigner.ruled:
+            choice.rounding = "gptq"
     return {
         name: choice
         for name, choice in assigner.choices.items()
@@ -149,17 +156,25 @@ class _Assigner:
         self.masked = masked_values(graph, self.signal)
         self.nodes = [node for node in graph.nodes if node.name in self.signal and slots_of(node)]
         self.choices = {node.name: Choice() for node in self.nodes}
+        self.ruled: set[str] = set()  # the nodes whose rounding a rule has chosen
 
-    def use_integers(self, integers: Integers, has_images: bool) -> None:
+    def use_integers(self, integers: Integers, has_images: bool, carefully: bool) -> None:
         graph, weight = self.graph, Cast(integers.weights)
         for choice in self.choices.values():
             choice.rounding = integers.rounding
+        layers = _large_layers(graph)
+        heads = dict.fromkeys(_vocabulary_heads(graph, layers), Cast(integers.head_weights))
         proposed = {
-            layer.name: {"input": Cast(integers.activations), "weight": weight} for layer in _large_layers(graph)
+            layer.name: {"input": Cast(integers.activations), "weight": heads.get(layer.weight, weight)}
+            for layer in layers
         }
         for node in graph.nodes_of("embedding"):
             if len(graph.constants.get(node.weight, ())) > _TINY_TABLE_ROWS and not node.optional("gain"):
-                proposed[node.name] = {"weight": weight}
+                is_tied = any(layer.weight == node.weight for layer in layers)
+                is_refined = not is_tied and (carefully or integers.weights.grid.bits < 8)
+                own = Cast(_FINE_TABLE) if is_refined and integers.weights == INT8_CHANNEL else weight
+                proposed[node.name] = {"weight": heads.get(node.weight, own)}
+                self.choices[node.name].rotate = is_refined
         pixels = Cast(UINT8_STATIC if has_images or integers.activations.is_static else UINT8_SAMPLE)
         for node in graph.nodes:
             if node.op == "conv" and not pixels.format.is_static and slides_over_padding(graph, node):
@@ -252,9 +267,12 @@ class _Assigner:
                     _fill(choice, node, node_slot, _fit_to_slot(format, slot, node_slot, node.op))
             if rule.mask and self._is_masked_by(node, rule):
                 choice.mask = rule.mask
-            choice.rounding = rule.rounding or choice.rounding
+            if rule.rounding:
+                choice.rounding = rule.rounding
+                self.ruled.add(node.name)
             choice.smooth = choice.smooth if rule.smooth is None else rule.smooth
-            choice.rotate = choice.rotate if rule.rotate is None else rule.rotate
+            if rule.rotate is not None and (node.op == "linear" or not rule.rotate):
+                choice.rotate = rule.rotate
             if rule.coarse is not None and self._is_coarsened_by(node, rule):
                 choice.coarse = rule.coarse
 
@@ -314,6 +332,22 @@ def _shortcuts(graph: Graph, quantized: Collection[str]) -> Iterator[tuple[str, 
             ]
             if any(is_main) and not any(name in graph.constants for name in node.operands):
                 yield node.name, "residual" if is_main[0] else "input"
+
+
+def _vocabulary_heads(graph: Graph, layers: Sequence[Node]) -> list[str]:
+    """The weights that score each row of a table. No later layer averages their error out."""
+    tables = {graph.types[node.weight].shape[0] for node in graph.nodes_of("embedding")}
+    inner = graph.ancestors(layer.input for layer in layers)
+    return [
+        layer.weight
+        for layer in layers
+        if layer.name not in inner and graph.types[layer.name].shape[-1] in tables and _is_wide(graph, layer)
+    ]
+
+
+def _is_wide(graph: Graph, layer: Node) -> bool:
+    outputs, inputs = graph.constants[layer.weight].shape
+    return outputs > inputs
 
 
 def _large_layers(graph: Graph) -> list[Node]:

@@ -12,14 +12,17 @@ from octavo.quantization.rule import FAMILIES
 class Integers(NamedTuple):
     """Integer linear layers, tables and attention, with smoothing.
 
-    A layer stays in float if its own output's signal-to-noise would be below `least_decibels`.
+    A layer stays in float if its own output's signal-to-noise would be below `least_decibels`. If the model's worst
+    items are below `fair_decibels`, compiling looks for the layers that are to blame.
     """
 
     activations: Format = UINT8_TOKEN
     weights: Format = INT8_CHANNEL  # of linear layers and tables
     other_weights: Format = INT8_CHANNEL  # of convolutions and recurrent layers
     least_decibels: float = 20
+    fair_decibels: float = 28
     rounding: str = "nearest"
+    head_weights: Format = INT8_CHANNEL  # of a layer that scores a vocabulary, and of the table that is tied to it
 
     def accepts(self, noise: float) -> bool:
         """Whether a layer may stay quantized if this share of its output's power is error."""
@@ -55,14 +58,22 @@ _FLOAT16_VALUES: tuple[dict[str, Any], ...] = (
 )
 _WEIGHTED = [op.family for op in OPS.values() if op.traits & Trait.WEIGHTED]
 _FLOAT16_LAYERS = {"family": _WEIGHTED, "input": "float16", "weight": "float16", "bias": "float16"}
-
+_FOUR_BITS = Integers(
+    weights=Scaled(Integer(4), 32, scales=BFLOAT16),
+    least_decibels=10,
+    fair_decibels=12,
+    rounding="gptq",
+    head_weights=Scaled(Integer(6), "channel"),
+)
 
 KEEP_SOURCE = "source"
 
 BASES = {
     "int8": Base(Integers()),
-    "int8-static": Base(Integers(UINT8_STATIC, least_decibels=12, rounding="gptq"), keeps_ranges=True),
-    "int4": Base(Integers(weights=Scaled(Integer(4), 32, scales=BFLOAT16), least_decibels=10, rounding="gptq")),
+    "int8-static": Base(
+        Integers(UINT8_STATIC, least_decibels=12, fair_decibels=14, rounding="gptq"), keeps_ranges=True
+    ),
+    "int4": Base(_FOUR_BITS),
     "float": Base(),
     KEEP_SOURCE: Base(),  # a source that is quantized already keeps its own casts
     "float16": Base(rules=(*_FLOAT16_VALUES, _FLOAT16_LAYERS)),

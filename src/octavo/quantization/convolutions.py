@@ -45,5 +45,5 @@ def estimated_noise(builder: Builder, plain: Node, filled: Node, seen: Channels)
 def corrected_bias(builder: Builder, plain: Node, filled: Node, seen: Channels) -> Array:
     """Bias correction: the bias plus what the weight's rounding takes off the output for the mean input."""
     error = _by_group(plain, _weight_and_error(builder, plain, filled)[1])
-    lost = np.einsum("gotc,gc->go", error, (seen.sums / seen.count).reshape(len(error), -1)).ravel()
+    lost = np.einsum("gotc,gc->go", error, seen.mean.reshape(len(error), -1)).ravel()
     return (lost + (builder.constants[plain.bias] if plain.bias else 0)).astype(np.float32)

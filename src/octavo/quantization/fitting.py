@@ -13,11 +13,10 @@ from octavo.graph import hadamard
 from octavo.graph.ir import Array, Node
 from octavo.quantization.assignment import Choice
 from octavo.quantization.ranges import Range, choose_range
-from octavo.quantization.smoothing import Smoothing, propose_smoothings
+from octavo.quantization.smoothing import ROTATION_PAYS, Smoothing, propose_smoothings
 from octavo.quantization.statistics import Channels, Sampled
 
 _MEASURED_COLUMNS = 1024  # of a wider layer, such as a vocabulary, an even sample
-_ROTATION_PAYS = 10 ** (-1 / 10)  # for its time, if it leaves no more than this share of the noise
 _LEAST_DENSITY = 0.9
 
 
@@ -36,6 +35,11 @@ def measured_part(weight: Array) -> Array:
     return weight[:: -(-len(weight) // _MEASURED_COLUMNS)]
 
 
+def is_sparse(weight: Array) -> bool:
+    part = measured_part(weight)
+    return np.count_nonzero(part) < _LEAST_DENSITY * part.size
+
+
 def fit_group(
     layers: Sequence[Node],
     choice: Choice,
@@ -46,11 +50,12 @@ def fit_group(
 ) -> InputFit:
     input_format, weight_format = choice.format("input"), choice.format("weight")
     seen = {name: sampled for name, channels in inputs.items() if (sampled := channels.sampled)}
+    if input_format is None or not input_format.is_static:
+        seen = {name: sampled.tempered() for name, sampled in seen.items()}
     obstacle = _obstacle_to_rotation(input_format, list(weights.values()))
     if choice.rotate and obstacle:
         raise OctavoError(f"{layers[0]} cannot be rotated: {obstacle}")
-    depth = next(iter(weights.values())).shape[1]
-    unchanged = Smoothing(np.zeros(depth, np.float32), np.ones(depth, np.float32))
+    unchanged = Smoothing.none(next(iter(weights.values())).shape[1])
     if not seen:
         return InputFit(unchanged.with_rotation() if choice.rotate else None)
     readers = {name: [weights[layer.weight] for layer in layers if layer.input == name] for name in seen}
@@ -78,9 +83,12 @@ def fit_group(
         proposals = propose_smoothings(list(inputs.values()), list(weights.values()), input_format.is_static)
     fits = list(map(measure, [None, *proposals]))
     best = min(fits[1:] if choice.smooth and proposals else fits, key=lambda fit: fit.noise or 0)
-    if choice.rotate or (choice.rotate is None and proposals and not obstacle):
-        rotated = measure((proposals[0] if proposals else unchanged).with_rotation())
-        best = rotated if choice.rotate or (rotated.noise or 0) < _ROTATION_PAYS * (best.noise or 0) else best
+    if choice.rotate or (choice.rotate is None and smooths and not obstacle):
+        rotated = measure((proposals[-1] if proposals else unchanged).with_rotation())
+        # At a few bits, GPTQ gains far more from rotation than rounding to the nearest shows here.
+        is_narrow = choice.rounding == "gptq" and proposals and weight_format and weight_format.grid.bits < 8
+        most = 1 / ROTATION_PAYS if is_narrow else ROTATION_PAYS
+        best = rotated if choice.rotate or (rotated.noise or 0) < most * (best.noise or 0) else best
     return replace(best, plain_ranges=fits[0].ranges)
 
 
@@ -89,7 +97,7 @@ def _obstacle_to_rotation(format: Format | None, weights: Sequence[Array]) -> st
         return "its input is not rounded with scales that each row finds for itself"
     if not hadamard.can_rotate(depth := weights[0].shape[1]):
         return f"its {depth} inputs are not a multiple of {hadamard.RUN}"
-    if any(np.count_nonzero(weight) < _LEAST_DENSITY * weight.size for weight in weights):
+    if any(map(is_sparse, weights)):
         return "it is sparse, and would lose its zeros"
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,11 +12,12 @@ from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.quantization.assignment import Choice
 from octavo.quantization.bases import BASES
 from octavo.quantization.encoding import Gptq
-from octavo.quantization.fitting import InputFit, fit_group
+from octavo.quantization.fitting import InputFit, fit_group, is_sparse
 from octavo.quantization.observe import Observations
 from octavo.quantization.parameters import Parameter, Parameters
 from octavo.quantization.ranges import no_real_tokens
 from octavo.quantization.recipe import Recipe
+from octavo.quantization.rounding import Curvature
 from octavo.quantization.smoothing import Smoothing
 
 _UNEVEN_COLUMNS = 30
@@ -64,9 +66,14 @@ class LinearFiller:
         smoothing, input_casts = fit.smoothing, self._input_casts(layers, choice.casts.get("input"), fit)
         gain = next((cast.multiplier for cast in input_casts.values()), None)
         stored, rotated = {}, smoothing is not None and smoothing.rotated
+        gptq_for = functools.cache(functools.partial(self._gptq, smoothing))  # Q, K and V share one factor
         for name, (values, kept) in masked.items():
-            readers = dict.fromkeys(layer.input for layer in layers if layer.weight == name)
-            gptq = self._gptq(name, readers, smoothing, kept) if choice.rounding == "gptq" else None
+            gptq = None
+            if choice.rounding == "gptq":
+                readers = tuple(dict.fromkeys(layer.input for layer in layers if layer.weight == name))
+                is_table = any(user.op == "embedding" for user in self.graph.users[name])  # whose rows must not move
+                kept = values != 0 if kept is None and is_sparse(values) else kept
+                gptq = Gptq() if is_table else replace(gptq_for(readers), kept=kept)
             values = values if smoothing is None else smoothing.weight(values)
             stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(
                 gain=gain, rotated=rotated
@@ -105,17 +112,22 @@ class LinearFiller:
         static = {value: found.stored_in(cast, builder, value) for value, found in fit.ranges.items()}
         return {layer.input: cast for layer in layers} | static
 
-    def _gptq(self, weight: str, inputs: Iterable[str], smoothing: Smoothing | None, kept: Array | None) -> Gptq:
-        """What GPTQ needs for a weight. One that is also a table gets no Hessian, which would move its rows."""
-        seen = [self.observed.channels[name] for name in inputs]
+    def _gptq(self, smoothing: Smoothing | None, inputs: Iterable[str]) -> Gptq:
+        """What GPTQ needs for a weight that multiplies these inputs."""
+        seen = [sums for name in inputs if (sums := self.observed.channels[name].correlations) and sums.count]
         centre = smoothing.offset if smoothing else 0
-        parts = [part for channels in seen if (part := channels.hessian_about(centre)) is not None]
-        if not parts or any(user.op == "embedding" for user in self.graph.users[weight]):
+
+        def total(parts: Iterable[Array | None]) -> Array | None:
+            present = [part for part in parts if part is not None]
+            whole = functools.reduce(np.add, present) if present else None
+            return smoothing.correlation(whole) if smoothing and whole is not None else whole
+
+        hessian = total(sums.hessian_about(centre) for sums in seen)
+        if hessian is None or not np.isfinite(hessian).all():
             return Gptq()
-        hessian = np.sum(parts, axis=0)
-        return Gptq(
-            smoothing.hessian(hessian) if smoothing else hessian, sum(channels.count for channels in seen), kept
-        )
+        curvature = Curvature(hessian, sum(sums.count for sums in seen))
+        del hessian
+        return Gptq(curvature, total(sums.drift_about(centre) for sums in seen))
 
     def _may_read_unscaled_features(self, layer: Node) -> bool:
         """Whether it is a first layer with some far smaller weight columns, a sign of far larger raw features.

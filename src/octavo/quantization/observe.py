@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from octavo.errors import OctavoError, blaming
+from octavo.errors import OctavoError
+from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.coarse import coarse_form
 from octavo.graph.ir import Array, Graph, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS, real_tokens
+from octavo.quantization.stages import Prepare, Sample, Stages, Stream, Values
 from octavo.quantization.statistics import Channels, Needs
 from octavo.support.noise import without_padding
 
-Runner = Callable[[Any], Mapping[str, Array]]
-Prepare = Callable[[Graph], Runner]
-
 _FLAT_SAMPLE = 1 << 16
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One calibration batch, with inputs as `run` takes them."""
-
-    label: str
-    inputs: Any
-    representative: bool = True  # if not, it only serves to measure error
-    lifelike: bool = True  # if not, it may be noise or zeros, on which a small error proves nothing
 
 
 @dataclass
@@ -78,39 +66,60 @@ def _real_rows(values: Array, marker: Array | None, flat: bool) -> Array:
     return values[~(values <= 0.9 * HIDDEN)].reshape(-1, 1) if flat else values.reshape(-1, values.shape[-1])
 
 
-def observe(
-    graph: Graph, needs: Mapping[str, Needs], attentions: Iterable[str], samples: Iterable[Sample], prepare: Prepare
-) -> Observations:
-    """Gathers the statistics that `needs` asks for, and tries int8 in each of the `attentions`."""
-    probed, twins = _with_int8_twins(graph, attentions)
-    flat = {value for value, need in needs.items() if need.rare_rows and is_flat(graph, value)}
-    observations = Observations(
-        {value: Channels(Needs(_FLAT_SAMPLE, True) if value in flat else need) for value, need in needs.items()}
-    )
-    markers = {value: _padding_marker(graph, value) for value in (*needs, *twins)}
-    wanted = {*markers, *itertools.chain(*twins.values()), *filter(None, markers.values())}
-    in_order = {value: value for value in probed.types if value in wanted}
-    if not in_order:
-        return observations
-    run = prepare(probed.extract(in_order, list(graph.inputs)))
+class Observer:
+    """Gathers the statistics that `needs` asks for, and tries int8 in each of the `attentions`, a stage at a time.
 
-    for sample in samples:
-        with blaming(sample.label):
-            found = run(sample.inputs)
-        observations.had_data |= sample.representative
-        observations.had_lifelike_inputs |= sample.lifelike
-        for value in filter(markers.__contains__, in_order):
-            marker = found.get(markers[value] or "")
-            rows = _real_rows(found[value], marker, value in flat)
-            if not np.isfinite(rows).all():
-                where = graph.producers.get(value, f"the input {value!r}")
-                raise OctavoError(f"{sample.label} gives NaN or infinity at a real token, first seen in {where}")
-            if channels := observations.channels.get(value):
-                channels.add(rows, sample.representative)
-            if value in twins and rows.any():
-                power, worst = np.square(rows).sum(dtype=np.float64), observations.attention_noise
-                for coarse, twin in zip((False, True), twins[value], strict=True):
-                    error_rows = _real_rows(found[twin] - found[value], marker, False)
-                    noise = float(np.square(error_rows).sum(dtype=np.float64) / power)
-                    worst[value, coarse] = max(noise, worst.get((value, coarse), 0))
-    return observations
+    The layers in `sequential` also get the Hessian of their input as the rounded layers before them give it.
+    """
+
+    def __init__(
+        self, graph: Graph, needs: Mapping[str, Needs], attentions: Iterable[str], sequential: Collection[str] = ()
+    ) -> None:
+        self._graph, self._is_sequential = graph, bool(sequential)
+        probed, self._twins = _with_int8_twins(graph, attentions)
+        self._flat = {value for value, need in needs.items() if need.rare_rows and is_flat(graph, value)}
+        self.observations = Observations(
+            {
+                value: Channels(Needs(_FLAT_SAMPLE, True) if value in self._flat else need)
+                for value, need in needs.items()
+            }
+        )
+        hessians = [value for value, need in needs.items() if need.hessian]
+        costs = {value: 4 * sizes.evaluate(graph.types[value].shape[-1], {}) ** 2 for value in hessians}
+        self._stages = Stages(probed, costs, sequential)
+        watched = [value for value in probed.types if value in needs or value in self._twins]
+        self._markers = {value: _padding_marker(graph, value) for value in watched}
+        self.stage_count = 1 + max(map(self._stages.of, watched), default=-1)
+
+    def stages(
+        self, samples: Iterable[Sample], prepare: Prepare, rounded: Callable[[Graph], Graph] | None = None
+    ) -> Iterator[list[str]]:
+        """Yields the values that each stage has finished. `rounded` gives a graph the layers that are done so far."""
+        stream = Stream(self._stages, self.stage_count - 1, samples, prepare)
+        for stage in range(self.stage_count):
+            values = [value for value in self._markers if self._stages.of(value) == stage]
+            twins = (twin for value in values for twin in self._twins.get(value, ()))
+            wanted = [*values, *twins, *filter(None, map(self._markers.get, values))]
+            twin = rounded(self._stages.graph) if rounded and self._is_sequential and stage else None
+            for sample, found in stream.advance(wanted, twin):
+                self.observations.had_data |= sample.representative
+                self.observations.had_lifelike_inputs |= sample.lifelike
+                for value in values:
+                    self._add(sample, value, *found)
+            yield values
+
+    def _add(self, sample: Sample, value: str, found: Values, drifted: Values | None = None) -> None:
+        marker, is_flat = found.get(self._markers[value] or ""), value in self._flat
+        rows = _real_rows(found[value], marker, is_flat)
+        if not np.isfinite(rows).all():
+            where = self._graph.producers.get(value, f"the input {value!r}")
+            raise OctavoError(f"{sample.label} gives NaN or infinity at a real token, first seen in {where}")
+        if channels := self.observations.channels.get(value):
+            drifted_rows = _real_rows(drifted[value], marker, False) if drifted and not is_flat else None
+            channels.add(rows, sample.representative, drifted_rows)
+        if value in self._twins and rows.any():
+            power, worst = np.square(rows).sum(dtype=np.float64), self.observations.attention_noise
+            for coarse, twin in zip((False, True), self._twins[value], strict=True):
+                error_rows = _real_rows(found[twin] - found[value], marker, False)
+                noise = float(np.square(error_rows).sum(dtype=np.float64) / power)
+                worst[value, coarse] = max(noise, worst.get((value, coarse), 0))

@@ -15,6 +15,10 @@ from octavo.quantization.assignment import Choice
 from octavo.quantization.encoding import Gptq, check_finite, encode
 from octavo.quantization.observe import Observations
 from octavo.quantization.sparsity import DENSE, Mask, corrected
+from octavo.quantization.tables import rotation_for
+from octavo.support.lazy_array import loaded
+
+_MOST_HELD_VALUES = 1 << 25  # a larger lazy weight, such as a vocabulary's, is read in slabs each time
 
 
 class Parameter(NamedTuple):
@@ -34,6 +38,7 @@ class Parameters:
     def masked(self, node: Node, name: str, mask: Mask) -> tuple[Array, Array | None]:
         """The float values, and which of them the mask keeps. With data, those make up for the rest."""
         values = self.builder.constants[name]
+        values = values if values.size > _MOST_HELD_VALUES and mask == DENSE else loaded(values)
         check_finite(name, values)
         try:
             kept = None if mask == DENSE else mask.keeps(values)
@@ -53,14 +58,15 @@ class Parameters:
             return None
         inputs = dict.fromkeys(user.input for user in users)
         seen = [self._observed.channels[name] for name in inputs if name in self._observed.channels]
-        parts = [part for channels in seen if (part := channels.hessian_about(0)) is not None]
+        sums = [channels.correlations for channels in seen if channels.correlations]
+        parts = [part for one in sums if (part := one.hessian_about(0)) is not None]
         total = np.sum(parts, axis=0)
-        return (total, sum(channels.count for channels in seen)) if parts and np.isfinite(total).all() else None
+        return (total, sum(one.count for one in sums)) if parts and np.isfinite(total).all() else None
 
     def store(self, name: str, values: Array, format: Format | None, gptq: Gptq | None = None) -> Parameter:
         if format is not None:
             return Parameter(*encode(self.builder, name, values, format, gptq))
-        unchanged = values is self.builder.constants.get(name)
+        unchanged = np.array_equal(values, self.builder.constants.get(name, ()))
         return Parameter(name if unchanged else self.builder.constant(values, f"{name}:changed"), None)
 
     def offer(self, name: str, choice: Choice, weight: Parameter) -> None:
@@ -76,5 +82,11 @@ class Parameters:
             return self._made[(*key, True)]
         if (*key, False) not in self._made:
             gptq = Gptq() if is_table and choice.rounding == "gptq" else None
-            self._made[(*key, False)] = self.store(name, self.masked(node, name, key[2])[0], key[1], gptq)
+            values, format = self.masked(node, name, key[2])[0], key[1]
+            may_rotate = is_table and choice.tentative and choice.rotate and key[2] == DENSE
+            if format and may_rotate and (rotation := rotation_for(values, format)):
+                gain = self.builder.constant(rotation.multiplier, f"{name}:signs")
+                stored = self.store(name, rotation.weight(values), format, gptq)
+                return self._made.setdefault((*key, True), stored._replace(gain=gain, rotated=True))
+            self._made[(*key, False)] = self.store(name, values, format, gptq)
         return self._made[(*key, False)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,12 +19,13 @@ from octavo.quantization.bases import BASES
 from octavo.quantization.coarsening import output_power, reading_layers, rounded_activations, with_coarse_errors
 from octavo.quantization.convolutions import corrected_bias, estimated_noise
 from octavo.quantization.linears import LinearFiller, sharing_groups
-from octavo.quantization.observe import Observations, Prepare, Sample, is_flat, observe
+from octavo.quantization.observe import Observations, Observer, is_flat
 from octavo.quantization.parameters import Parameters
 from octavo.quantization.ranges import Range, choose_range, no_real_tokens
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rounding import DEEPEST_FOR_GPTQ
 from octavo.quantization.sparsity import DENSE
+from octavo.quantization.stages import Prepare, Sample
 from octavo.quantization.statistics import Needs
 
 _MOST_ATTENTION_NOISE = 10 ** (-30 / 10)
@@ -40,13 +41,23 @@ class Quantized:
     graph: Graph
     noise: dict[str, float]  # the share of its output's power that is error
     clipped: dict[str, float]  # the share of calibration values that it clips
+    tentative: frozenset[str] = frozenset()  # the nodes whose casts are the base's, and no rule's
 
 
-def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: Prepare) -> Quantized:
+def quantize(
+    graph: Graph,
+    recipe: Recipe,
+    samples: Iterable[Sample],
+    prepare: Prepare,
+    carefully: bool = False,
+    on_progress: Callable[[float], None] = lambda share: None,
+) -> Quantized:
+    """Linear layers are rounded as soon as their inputs have been observed, and those statistics are then freed."""
     samples = iter(samples)
     first = list(itertools.islice(samples, 1))
     takes_floats = all(spec.type.dtype != "int64" or spec.is_mask for spec in graph.inputs.values())
-    choices = assign(graph, recipe, has_images=takes_floats and any(sample.representative for sample in first))
+    has_data = any(sample.representative for sample in first)
+    choices = assign(graph, recipe, takes_floats and has_data, carefully)
     samples = itertools.chain(first, samples)
     ranged = _values_that_exporters_scale(graph) if BASES[recipe.base].keeps_ranges else []
     ranged += [node.name for node in rounded_gemms(graph, choices, "conv") if _has_static_input(choices[node.name])]
@@ -59,20 +70,39 @@ def quantize(graph: Graph, recipe: Recipe, samples: Iterable[Sample], prepare: P
     activations = rounded_activations(graph, choices) if BASES[recipe.base].integers else []
     probed, coarse_errors = with_coarse_errors(graph, activations)
     needs |= dict.fromkeys(coarse_errors.values(), _FOR_ERROR)
-    observed = observe(probed, needs, on_trial, samples, prepare)
-    if needs and not observed.had_data and any(rule.rounding == "gptq" for rule in recipe.rules):
+    observer = Observer(probed, needs, on_trial, _sequential_layers(graph, choices) if has_data else ())
+    observed = observer.observations
+    if needs and not has_data and any(rule.rounding == "gptq" for rule in recipe.rules):
         raise OctavoError("the rounding 'gptq' needs calibration data, or a tokenizer for the built-in text")
 
-    filler = _Filler(graph, recipe, choices, observed)
+    filler = _Filler(graph, recipe, choices, observed, coarse_errors)
     with np.errstate(all="ignore"):
+        for done, values in enumerate(observer.stages(samples, prepare, filler.with_rounded_layers), 1):
+            filler.fill_linears(values)
+            on_progress(done / observer.stage_count)
         check_coarse_softmax(graph, recipe, [name for name in on_trial if filler.judge_attention(name)])
-        filler.fill_linears()
         nodes = [filler.filled(node) if node.name in choices else node for node in graph.nodes]
-        filler.judge_activations(coarse_errors)
+        filler.judge_activations()
         for node in nodes:
             filler.builder.add(coarse_form(node) if node.name in filler.coarse else node, merge=False)
     ranges, peaks = _for_exporters(graph, ranged, filler.plain_ranges, observed) if ranged else ({}, {})
-    return Quantized(filler.builder.successor_to(graph, ranges=ranges, peaks=peaks), filler.noise, filler.clipped)
+    done = filler.builder.successor_to(graph, ranges=ranges, peaks=peaks).loaded()
+    tentative = frozenset(name for name, choice in choices.items() if choice.tentative and choice.mask == DENSE)
+    return Quantized(done, filler.noise, filler.clipped, tentative)
+
+
+def _uses_gptq(graph: Graph, layer: Node, choice: Choice) -> bool:
+    is_table = any(user.op == "embedding" for user in graph.users[layer.weight])
+    is_wanted = choice.rounding == "gptq" and "weight" in choice.casts
+    return is_wanted and not is_table and graph.constants[layer.weight].shape[1] <= DEEPEST_FOR_GPTQ
+
+
+def _sequential_layers(graph: Graph, choices: Mapping[str, Choice]) -> set[str]:
+    """The layers that GPTQ fits to the rounded model's own activations. With 8 bits, those hardly differ."""
+    layers = (
+        layer for layer in rounded_gemms(graph, choices, "linear") if _uses_gptq(graph, layer, choices[layer.name])
+    )
+    return {layer.name for layer in layers if choices[layer.name].casts["weight"].format.grid.bits < 8}
 
 
 def _has_static_input(choice: Choice) -> bool:
@@ -123,14 +153,23 @@ def _needs(graph: Graph, choices: Mapping[str, Choice]) -> Iterable[tuple[str, N
     for node in rounded_gemms(graph, choices, "conv"):
         yield node.input, _FOR_ERROR
     for layer in rounded_gemms(graph, choices, "linear"):
-        choice, depth = choices[layer.name], graph.constants[layer.weight].shape[1]
-        uses_gptq = choice.rounding == "gptq" and "weight" in choice.casts and depth <= DEEPEST_FOR_GPTQ
-        yield layer.input, _FOR_ERROR._replace(hessian=uses_gptq)
+        yield layer.input, _FOR_ERROR._replace(hessian=_uses_gptq(graph, layer, choices[layer.name]))
 
 
 class _Filler:
-    def __init__(self, graph: Graph, recipe: Recipe, choices: Mapping[str, Choice], observed: Observations) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        recipe: Recipe,
+        choices: Mapping[str, Choice],
+        observed: Observations,
+        coarse_errors: Mapping[str, str],
+    ) -> None:
         self.graph, self.recipe, self.choices, self.observed = graph, recipe, choices, observed
+        self._unjudged = dict(coarse_errors)
+        self._groups = sharing_groups(rounded_gemms(graph, choices, "linear"), choices)
+        self._seen: set[str] = set()
+        self._finished: set[str] = set()  # the linear layers that were filled or withdrawn
         self._parameters = Parameters(graph, observed)
         self.builder = self._parameters.builder
         self.noise: dict[str, float] = {}
@@ -143,21 +182,48 @@ class _Filler:
         self._convolutions = {node.name for node in rounded_gemms(graph, choices, "conv")}
         self._static: dict[object, tuple[Cast, float]] = {}
 
-    def fill_linears(self) -> None:
-        """Quantizes the linear layers. They go first, so that a table can share their weights."""
-        filler = LinearFiller(self.graph, self.recipe, self.choices, self.observed, self._parameters)
-        for group in sharing_groups(rounded_gemms(self.graph, self.choices, "linear"), self.choices):
-            result = filler.fill(group)
-            if result is None:
-                for layer in group:
-                    self.choices[layer.name].withdraw()
-                continue
-            layers, fit = result
-            self._linears |= {layer.name: layer for layer in layers}
-            self.noise |= {layer.name: fit.noise for layer in layers if fit.noise is not None}
-            self.clipped |= {layer.name: fit.ranges[layer.input].clipped for layer in layers if fit.ranges}
-            if (format := self.choices[layers[0].name].format("input")) and format.whole_tensor:
-                self.plain_ranges |= {value: found.bounds(format) for value, found in fit.plain_ranges.items()}
+    def fill_linears(self, newly_seen: Iterable[str]) -> None:
+        """Quantizes the linear layers whose inputs are all observed. They go first, so that a table can share them."""
+        self._seen.update(newly_seen)
+        for group in [group for group in self._groups if self._seen.issuperset(layer.input for layer in group)]:
+            self._groups.remove(group)
+            self._fill_group(group)
+        self.judge_activations(self._finished.issuperset)
+        for value in self._seen & self.observed.channels.keys():
+            if not self._is_still_needed(value):
+                self.observed.channels[value].forget_rows()
+
+    def _fill_group(self, group: list[Node]) -> None:
+        self._finished.update(layer.name for layer in group)
+        result = LinearFiller(self.graph, self.recipe, self.choices, self.observed, self._parameters).fill(group)
+        if result is None:
+            for layer in group:
+                self.choices[layer.name].withdraw()
+            return
+        layers, fit = result
+        self._linears |= {layer.name: layer for layer in layers}
+        self.noise |= {layer.name: fit.noise for layer in layers if fit.noise is not None}
+        self.clipped |= {layer.name: fit.ranges[layer.input].clipped for layer in layers if fit.ranges}
+        if (format := self.choices[layers[0].name].format("input")) and format.whole_tensor:
+            self.plain_ranges |= {value: found.bounds(format) for value, found in fit.plain_ranges.items()}
+
+    def _is_still_needed(self, value: str) -> bool:
+        """Whether a value's sampled rows and Hessian may yet decide something."""
+        waiting = (user for user in self.graph.users[value] if user.name in self.choices)
+        result = self.choices.get(value, Choice()).format(OUTPUT)
+        is_static_result = result is not None and result.is_static
+        is_error = value in self._unjudged.values()
+        return is_static_result or is_error or any(user.name not in self._finished for user in waiting)
+
+    def with_rounded_layers(self, graph: Graph) -> Graph:
+        """A graph with the float one's nodes, in which the linear layers that are done are rounded."""
+        return replace(
+            graph,
+            nodes=tuple(self._linears.get(node.name, node) for node in graph.nodes),
+            constants={**graph.constants, **self.builder.constants},
+            codes=dict(self.builder.codes),
+            types={**graph.types, **self.builder.types},
+        )
 
     def judge_attention(self, name: str) -> bool:
         """Whether attention stays int8. Unless a rule decides, it is also coarse if that passes the same test."""
@@ -171,7 +237,7 @@ class _Filler:
         self.noise[name] = coarse if name in self.coarse else plain
         return True
 
-    def judge_activations(self, errors: Mapping[str, str]) -> None:
+    def judge_activations(self, are_ready: Callable[[Iterable[str]], bool] = lambda layers: True) -> None:
         """Makes those coarse whose error is lost in the rounding of each layer that reads them. Those go first."""
 
         def hides(layer: Node, error: str) -> bool:
@@ -181,8 +247,11 @@ class _Filler:
             rounding = self.noise[layer.name] * output_power(self.graph, layer, inputs)
             return output_power(self.graph, layer, errors) < _MOST_COARSE_NOISE * rounding
 
-        for name, error in errors.items():
+        for name, error in list(self._unjudged.items()):
             layers = reading_layers(self.graph, self.graph.producers[name])
+            if not are_ready(layer.name for layer in layers):
+                continue
+            del self._unjudged[name]
             if self.observed.had_lifelike_inputs and all(hides(layer, error) for layer in layers):
                 self.coarse.add(name)
 
@@ -214,7 +283,7 @@ class _Filler:
             self.clipped.pop(plain.name, None)
             return self.filled(plain)
         self.noise[plain.name] = noise
-        if not (integers and seen.count) or "bias" in filled.casts:
+        if not (integers and seen.sampled and self.observed.had_lifelike_inputs) or "bias" in filled.casts:
             return filled
         bias = self.builder.constant(corrected_bias(self.builder, plain, filled, seen), f"{plain.weight}:bias")
         return filled.with_operands(bias=bias)

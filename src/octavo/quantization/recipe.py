@@ -106,6 +106,11 @@ class Recipe(pickling.Portable):
             temporary.write_text(self.to_yaml(), encoding="utf-8")
 
 
+def uses_gptq(recipe: Recipe) -> bool:
+    integers = BASES[recipe.base].integers
+    return "gptq" in (integers and integers.rounding, *(rule.rounding for rule in recipe.rules))
+
+
 def as_recipe(given: object) -> Recipe:
     if isinstance(given, Recipe):
         return given

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.graph.ir import Array
-
-_ROWS_AN_UPDATE = 512  # with fewer, a Hessian's update spends its time on the addition
+from octavo.quantization.correlations import Correlations, tempering
 
 
 class Needs(NamedTuple):
@@ -40,6 +39,10 @@ class Sampled:
         """Adds the extremes as rows. Each did occur, so a range that clips it must pay even if it was not drawn."""
         rows = np.concatenate([self.rows, [self.lowest, self.highest]])
         return Sampled(rows, np.append(self.counts, [1, 1]), self.lowest, self.highest)
+
+    def tempered(self) -> Sampled:
+        """The same sample, in which outsized rows count for less."""
+        return Sampled(self.rows, self.counts * tempering(self.rows) ** 2, self.lowest, self.highest)
 
     def power(self, rows: Array) -> float:
         """The sum of squares over all that was seen, of something that has a row for each of ours."""
@@ -89,44 +92,35 @@ class Channels:
         self.lowest: Any = np.float32(np.inf)
         self.highest: Any = np.float32(-np.inf)
         self._sample = _PrioritySample(needs.rows, needs.rare_rows) if needs.rows else None
-        self._waiting: list[Array] | None = [] if needs.hessian else None
-        self._origin: Any = None
-        self._hessian: Any = 0.0
+        self._stand_in_means: list[Array] = []
+        self.correlations = Correlations() if needs.hessian else None
 
-    def add(self, rows: Array, representative: bool) -> None:
+    def add(self, rows: Array, representative: bool, drifted: Array | None = None) -> None:
+        """`drifted` are the same rows as the rounded layers before them give them."""
         if not rows.size or (self.count and not representative):
             return
         self.lowest, self.highest = np.minimum(self.lowest, rows.min(0)), np.maximum(self.highest, rows.max(0))
         if self._sample is not None:
             self._sample.add(rows)
         if not representative:
+            self._stand_in_means.append(rows.mean(axis=0, dtype=np.float64))
             return
         self.count += len(rows)
         if self._sample is not None:
             wide = rows.astype(np.float64)
             self.sums = self.sums + wide.sum(axis=0)
             self.squares = self.squares + np.einsum("ij,ij->j", wide, wide)
-        if self._waiting is not None:
-            self._waiting.append(rows)
-            if sum(map(len, self._waiting)) >= _ROWS_AN_UPDATE:
-                self._update_hessian()
+        if self.correlations is not None:
+            self.correlations.add(rows, drifted)
 
-    def _update_hessian(self) -> None:
-        if self._waiting:
-            rows, self._waiting = np.concatenate(self._waiting), []
-            if self._origin is None:  # about a point near the mean, so that float32 does not lose the spread
-                self._origin = rows.mean(axis=0)
-            rows -= self._origin
-            self._hessian += rows.T @ rows
+    @property
+    def mean(self) -> Array:
+        """Of the representative rows, or if there were none, of the others."""
+        return self.sums / self.count if self.count else np.mean(self._stand_in_means, axis=0)
 
-    def hessian_about(self, centre: Array | float) -> Array | None:
-        """GPTQ's Hessian XᵀX, with `centre` taken off X first."""
-        self._update_hessian()
-        if self._origin is None:
-            return None
-        mean = self.sums / self.count
-        old, new = mean - self._origin, mean - centre
-        return self._hessian + self.count * (np.outer(new, new) - np.outer(old, old))
+    def forget_rows(self) -> None:
+        """Frees the statistics that are larger than a row."""
+        self._sample = self.correlations = None
 
     @property
     def sampled(self) -> Sampled | None:

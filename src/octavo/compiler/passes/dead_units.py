@@ -12,13 +12,14 @@ from octavo.graph.interpreter import run_node
 from octavo.graph.ir import Array, Graph, Node, Trait
 from octavo.graph.uncasting import bias_of
 from octavo.graph.units import Along, UnitGroup, find_unit_groups, without_units
+from octavo.support.lazy_array import slabs
 
 _BLOCK_SPARSE = 0.25  # the share of zero blocks from which a layer's rows must stay in their blocks
 
 
 def remove_dead_units(graph: Graph) -> Graph:
     weights = (graph.constants.get(node.weight) for node in graph.nodes if node.has(Trait.GEMM))
-    if not any(weight is not None and not (weight.any(0).all() and weight.any(1).all()) for weight in weights):
+    if not any(weight is not None and _has_empty_line(weight) for weight in weights):
         return graph
     cuts, shifts = [], {}
     for group in find_unit_groups(graph):
@@ -32,6 +33,16 @@ def remove_dead_units(graph: Graph) -> Graph:
             if (shift := graph.constants[node.weight] @ lost).any():
                 shifts[node.name] = shift
     return without_units(_with_shifted_biases(graph, shifts) if shifts else graph, cuts)
+
+
+def _has_empty_line(weight: Array) -> bool:
+    """Whether a row or a column is all zeros."""
+    used = np.zeros(weight.shape[1], bool)
+    for slab in slabs(weight):
+        if not slab.any(1).all():
+            return True
+        used = used if used.all() else used | slab.any(0)
+    return not used.all()
 
 
 def _fixed_values(graph: Graph, group: UnitGroup) -> dict[str, Array]:

@@ -10,14 +10,15 @@ from octavo.compiler.passes.products import PRODUCT_REWRITES
 from octavo.graph import sizes
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.interpreter import run_node
-from octavo.graph.ir import Graph, Node, Trait, Type
+from octavo.graph.ir import Array, Graph, Node, Trait, Type
 from octavo.graph.meanings import only_moves_ones, without_ones
 from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.graph.patterns import Values, call, match, number_in, producer
 from octavo.graph.verify import infer_type
+from octavo.support.lazy_array import LEAST_LAZY_VALUES, is_lazy, lazy_matrix
 
 _MOST_ROUNDS = 32
-_SMALL_CONSTANT = 4096
+_SMALL_CONSTANT, _MOST_RECOMPUTED = 4096, 1 << 26
 _LONGEST_CHAIN, _MOST_TRIED, _PRIMES = 12, 1 << 22, (2, 3, 5, 7, 11, 13, 17, 19, 23)
 _NO_OPS = (  # each is just x
     *(call(name, "x", function.neutral) for name, function in FUNCTIONS.items() if function.neutral is not None),
@@ -52,10 +53,19 @@ def _fold_constants(builder: Builder, node: Node) -> str | None:
     if not all(name in builder.constants for name in node.operands):
         return None
     operands = [None if name is None else builder.constants[name] for name in node.inputs]
-    elements = math.prod(sizes.evaluate(size, {}) for size in _result(builder, node).shape)
-    if elements > max(_SMALL_CONSTANT, sum(operand.size for operand in operands if operand is not None)):
+    kind = _result(builder, node)
+    shape = tuple(sizes.evaluate(size, {}) for size in kind.shape)
+    if math.prod(shape) > max(_SMALL_CONSTANT, sum(operand.size for operand in operands if operand is not None)):
         return None
-    return builder.constant(run_node(node, operands, builder.constants, {}), f"{node.name}.value")
+
+    def values() -> Array:
+        return run_node(node, [x if x is None else np.asarray(x) for x in operands], {}, {})
+
+    # A transposed or sliced weight stays as lazy as its source. Each read computes it whole, so a huge one does not.
+    stays_lazy = any(map(is_lazy, operands)) and (kind.dtype, kind.rank) == ("float32", 2)
+    if stays_lazy and LEAST_LAZY_VALUES <= math.prod(shape) <= _MOST_RECOMPUTED:
+        return builder.constant(lazy_matrix(shape, lambda rows: values()[rows]), f"{node.name}.value")
+    return builder.constant(np.array(values()) if any(map(is_lazy, operands)) else values(), f"{node.name}.value")
 
 
 def _merge_views(builder: Builder, node: Node) -> str | None:

@@ -13,9 +13,10 @@ from octavo.data.samples.sample_images import made_up_image
 from octavo.data.samples.user_data import InputReader
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
-from octavo.quantization.observe import Sample
+from octavo.quantization.stages import Sample
 from octavo.runtime.signature import Signature, made_up_inputs
 from octavo.storage.task_settings import TaskSettings
+from octavo.support.spool import Spool
 from octavo.tasks import images
 
 _CHECKED_SAMPLES = 64
@@ -32,6 +33,7 @@ class Samples:
         self._task = reader.task
         self._user_data = None if calibration is None else reader.samples(reader.items(calibration))
         self._first: list[Sample] = []
+        self._later = Spool[Sample]()  # the user's data may be a generator
         if self._user_data is not None:
             self._first = list(itertools.islice(self._user_data, _CHECKED_SAMPLES))
             if not self._first:
@@ -45,11 +47,21 @@ class Samples:
             return "made-up images"
         return "built-in text" if self._task else "the example" if self._example is not None else "random inputs"
 
-    def for_calibration(self) -> Iterator[Sample]:
+    @property
+    def has_text_or_data(self) -> bool:
+        """Whether there are inputs to take statistics from."""
+        return bool(self._first or self._task)
+
+    def for_calibration(self, at_length: bool = False) -> Iterator[Sample]:
+        """The samples, however often they are asked for. `at_length`, the built-in text is enough for GPTQ."""
         if self._user_data is not None:
-            yield from itertools.chain(self._first, self._user_data)
+            yield from itertools.chain(self._first, self._later)
+            for sample in self._user_data:
+                self._later.append(sample)
+                yield sample
         elif self._task is not None:
             yield from self._built_in(sample_text.FOR_STATISTICS)
+            yield from self._documents() if at_length else ()
         elif self._image_shape:  # smoothing by their statistics would cost ViT 9 dB on photographs
             for seed in range(_MADE_UP_IMAGES):
                 yield Sample("made-up images", self._made_up_image(seed), representative=False)
@@ -60,6 +72,14 @@ class Samples:
             passages = [passage.text for passage in sample_text.FOR_STATISTICS]
             for inputs in self._reader.encode([(" ".join(passages[start:]), None) for start in (0, 8)]):
                 yield Sample("long built-in text", inputs, representative=False)
+
+    def for_trials(self) -> list[Sample]:
+        """Lifelike samples on which to compare choices. Built-in ones are not those of the check."""
+        if self._first:
+            return self._first
+        if self._task:
+            return list(self._built_in(sample_text.FOR_STATISTICS))
+        return list(self.for_calibration()) if self._image_shape else []
 
     def for_checking(self) -> list[Any]:
         if self._first or self._task:
@@ -99,6 +119,12 @@ class Samples:
         return made_up_inputs(
             self._graph, {name: allowed.nearest(lengths[name]) for name, allowed in self._graph.limits.items()}
         )
+
+    def _documents(self) -> Iterator[Sample]:
+        assert self._task is not None
+        questions = itertools.cycle(passage.question for passage in sample_text.FOR_STATISTICS)
+        texts = [(next(questions), text) if self._task.needs_pair else (text, None) for text in sample_text.documents()]
+        return (Sample("built-in text", inputs) for inputs in self._reader.encode(texts))
 
     def _built_in(self, passages: Sequence[sample_text.Passage]) -> Iterator[Sample]:
         assert self._task is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,17 @@ from octavo.runtime import Engine
 from octavo.support.noise import without_padding, worst_decibels
 from octavo.tasks.registry import task_class
 
-Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+Values = Mapping[str, Array]
+Run = Callable[[Values], Values]
+
+
+class SideBySide(NamedTuple):
+    """Both sides' outputs for one call. `items` has each item's, without padding, as pairs of theirs and ours."""
+
+    inputs: Values
+    theirs: Values
+    ours: Values
+    items: list[dict[str, tuple[Array, Array]]]
 
 
 def outputs_read(names: Iterable[str], task: str | None) -> list[str]:
@@ -33,20 +43,42 @@ class Comparison:
         names = self._plan.lowered.graph.inputs
         self.inputs = [dict(zip(names, self._plan.signature.bind(sample)[0], strict=True)) for sample in samples]
 
-    def decibels_as_copy_of(self, original: Run) -> float:
-        return worst_decibels((name, theirs, ours) for name, ours, theirs in self._pairs(map(original, self.inputs)))
+    def run(self, inputs: Values) -> Values:
+        return self._plan.run(inputs)
 
-    def decibels_of(self, results: Iterable[Mapping[str, Array]]) -> float:
-        """The signal-to-noise of results against this graph's. There is one result for each of `inputs`."""
-        return worst_decibels(self._pairs(results))
+    def items(self, inputs: Values, outputs: Values) -> list[dict[str, Array]]:
+        """The outputs that the task reads, without padding, for each row of a batch, or else for all as one item."""
+        real = self._find_masks.run(inputs) if self._find_masks else {}
+        rows = len(next(iter(inputs.values()))) if self._plan.lowered.batch else 0
+        is_batch = rows and all(outputs[name].shape[:1] == (rows,) for name in self._masks)
+        return [
+            {
+                name: without_padding(outputs[name][row], real[mask][row] if mask else None)
+                for name, mask in self._masks.items()
+            }
+            for row in (range(rows) if is_batch else [...])
+        ]
 
-    def _pairs(self, results: Iterable[Mapping[str, Array]]) -> Iterator[tuple[str, Array, Array]]:
-        for inputs, theirs in zip(self.inputs, results, strict=True):
-            ours, real = self._plan.run(inputs), self._find_masks.run(inputs) if self._find_masks else {}
-            for name, mask in self._masks.items():
-                if theirs[name].size != ours[name].size:
+    def beside(self, results: Iterable[Values]) -> Iterator[SideBySide]:
+        """This graph's outputs with another's, of which there is one result for each of `inputs`."""
+        for inputs, given in zip(self.inputs, results, strict=True):
+            ours, theirs = self.run(inputs), dict(given)
+            for name in ours.keys() & given.keys():
+                if given[name].size == ours[name].size:
+                    theirs[name] = np.reshape(given[name], ours[name].shape)
+                elif name in self._masks:
                     raise OctavoError(
-                        f"the output {name!r} has shape {theirs[name].shape}, but {ours[name].shape} in Octavo's graph"
+                        f"the output {name!r} has shape {given[name].shape}, but {ours[name].shape} in Octavo's graph"
                     )
-                tokens, reshaped = real.get(mask or ""), np.reshape(theirs[name], ours[name].shape)
-                yield name, without_padding(ours[name], tokens), without_padding(reshaped, tokens)
+            items = zip(self.items(inputs, theirs), self.items(inputs, ours), strict=True)
+            yield SideBySide(inputs, theirs, ours, [{name: (a[name], b[name]) for name in a} for a, b in items])
+
+    def decibels_as_copy_of(self, original: Run) -> float:
+        return worst_decibels(self._pairs(map(original, self.inputs)))
+
+    def decibels_of(self, results: Iterable[Values]) -> float:
+        """The signal-to-noise of results against this graph's."""
+        return worst_decibels((name, ours, theirs) for name, theirs, ours in self._pairs(results))
+
+    def _pairs(self, results: Iterable[Values]) -> Iterator[tuple[str, Array, Array]]:
+        return ((name, *pair) for run in self.beside(results) for item in run.items for name, pair in item.items())

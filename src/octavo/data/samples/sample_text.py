@@ -1,12 +1,13 @@
 """Text for when the user gives no data. It was written for this purpose, and describes nothing in particular.
 
 Channel statistics hardly depend on the subject, so variety of style matters more than amount. The check at the
-end of compiling uses passages that the statistics never saw.
+end of compiling uses passages that the statistics never saw. GPTQ fits far more numbers, and also reads `documents`.
 """
 
 from __future__ import annotations
 
 import re
+from importlib import resources
 from typing import NamedTuple
 
 
@@ -23,6 +24,11 @@ def _passages(blocks: str) -> tuple[Passage, ...]:
     """The built-in questions and passages. Blank lines part the blocks, and each one's first line is its question."""
     lines = (block.strip().splitlines() for block in blocks.split("\n\n"))
     return tuple(Passage(question, " ".join(text)) for question, *text in lines)
+
+
+def documents() -> list[str]:
+    """Longer texts of many kinds: reference prose, news, fiction, dialogue, code, markup and other scripts."""
+    return (resources.files(__package__) / "documents.txt").read_text(encoding="utf-8").split("\n=====\n")
 
 
 FOR_STATISTICS = _passages("""

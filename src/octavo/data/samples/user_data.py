@@ -11,7 +11,7 @@ from octavo.data.files import Data, Row, Wanted, without_faults
 from octavo.data.files.cells import unpacked_texts
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
-from octavo.quantization.observe import Sample
+from octavo.quantization.stages import Sample
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.lowering.independence import independent_batch
 from octavo.runtime.signature import Signature

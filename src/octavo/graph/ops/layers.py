@@ -18,6 +18,7 @@ from octavo.graph.ops.record import (
     op,
     resized,
 )
+from octavo.support.lazy_array import is_lazy, slabs
 
 
 def _follow_rows(axis: int, result: Type, _x: Type, *parameters: Type | None, **_: object) -> Following:
@@ -48,7 +49,9 @@ def _infer_linear(x: Type, weight: Type, bias: Type | None) -> Type:
     traits=Trait.LAYER | Trait.WEIGHTED | Trait.GEMM | Trait.WORTH_PACKING,
 )
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    product = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], len(weight))
+    rows = x.reshape(-1, x.shape[-1])
+    product = np.hstack([rows @ slab.T for slab in slabs(weight)]) if is_lazy(weight) else rows @ weight.T
+    product = product.reshape(*x.shape[:-1], len(weight))
     return product if bias is None else product + bias
 
 
@@ -100,7 +103,7 @@ def _infer_embedding(ids: Type, table: Type, gain: Type | None, *, rotated: bool
     defaults={"rotated": False},
 )
 def embedding(ids: Array, table: Array, gain: Array | None, *, rotated: bool) -> Array:
-    """Looks up rows of a table. `rotated` and `gain` undo the smoothing of a table that a linear layer shares."""
+    """Looks up rows of a table. `rotated` and `gain` undo the table's own rotation and smoothing."""
     expect(((ids >= 0) & (ids < len(table))).all(), f"an index is outside a table of {len(table)} rows")
     rows = rotate(table[ids]) if rotated else table[ids]
     return rows if gain is None else rows * gain

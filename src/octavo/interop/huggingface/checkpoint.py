@@ -29,7 +29,8 @@ from octavo.interop.huggingface.sentence_files import (
 from octavo.interop.huggingface.static_embedding import load_static_embedding
 from octavo.interop.huggingface.timm_resnet import build_resnet, timm_works
 from octavo.interop.huggingface.tokenizer import find_tokenizer
-from octavo.interop.imported import is_transformer
+from octavo.interop.imported import is_large, is_transformer
+from octavo.interop.pytorch.importer.lazy_tensor import load_weights
 from octavo.storage.image_settings import Preparation
 from octavo.tasks.registry import TASKS, task_class
 from octavo.tasks.task import Role
@@ -150,7 +151,11 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
     refuse_two_towers(name, config, task)
     if task == "rerank" and not pipeline.modules and (config.architectures or [""])[0].endswith("ForCausalLM"):
         pipeline = yes_or_no_pipeline(name, find_tokenizer(repository))
+    repository.reads_lazily &= adapter is None  # merging writes to the weights
     model, missing = _load_model(name, base, base_folder, config, task, pipeline)
+    if repository.reads_lazily and not is_large(model):
+        load_weights(model)
+        repository.reads_lazily = False
     if "pretrained_cfg" not in fields:
         unread.report_library_settings(f"{config_file} in {base.name}", fields, [config, *model.modules()])
     if adapter:

@@ -16,6 +16,7 @@ from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.interop.huggingface.checkpoint import Checkpoint
 from octavo.interop.huggingface.image_settings import image_vector_output
+from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import STATIC
 from octavo.interop.huggingface.tokenizer import make_lowercase
@@ -67,7 +68,9 @@ class SentenceJudge(Judge):
         model, repository = self._original, self._repository
         if model is None or any(part.dtype != torch.float32 for part in model.parameters()):
             kind = library.SentenceTransformer if self._role is Role.EMBEDDER else library.CrossEncoder
-            model = kind(repository.name, device="cpu", model_kwargs={"dtype": torch.float32}, **repository.hub_options)
+            with reading_lazily(repository.reads_lazily):
+                options = {"model_kwargs": {"dtype": torch.float32}, **repository.hub_options}
+                model = kind(repository.name, device="cpu", **options)
 
         def answer(asked: _Prompted) -> Answer:
             modes = [(part, part.training) for part in model.modules()]
@@ -145,9 +148,10 @@ class PipelineJudge(Judge):
         repository, options = self._repository, dict(self._task.theirs)
         if self._task.reads_long_text and self._settings.max_length:
             options |= {"truncation": True, "max_length": self._settings.max_length}
-        pipeline = transformers.pipeline(
-            self._settings.task, repository.name, device="cpu", dtype=torch.float32, **repository.hub_options
-        )
+        with reading_lazily(repository.reads_lazily):
+            pipeline = transformers.pipeline(
+                self._settings.task, repository.name, device="cpu", dtype=torch.float32, **repository.hub_options
+            )
         if self._settings.image:
             pipeline.image_processor = _image_processor(repository, self._settings.image)
 

@@ -19,6 +19,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from octavo.errors import OctavoError, first_line
+from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
 
 _FILE_LISTS = ("fast_tokenizer_files", "configuration_files")
 _PATH_SETTINGS = ("vocab", "merges", "gguf_file")
@@ -32,6 +33,7 @@ class Repository:
     revision: str | None = None
     trust_remote_code: bool = False
     unreachable: set[str] = field(default_factory=set)  # files that may exist, but are not cached and cannot be fetched
+    reads_lazily: bool = False  # whether the models that are loaded from it leave their matrices in its files
 
     @property
     def is_local(self) -> bool:
@@ -121,7 +123,7 @@ class Repository:
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         try:
-            with quietly():
+            with quietly(), reading_lazily(self.reads_lazily):
                 return loader.from_pretrained(self.name, **self.hub_options, **options)
         except Exception as error:
             if "trust_remote_code" in str(error):

@@ -14,6 +14,7 @@ from octavo.graph.ir import Graph, Node, Trait, op_of
 from octavo.graph.ops.record import broadcast_shapes, resized
 from octavo.runtime.lowering.assembler import StepInfo
 from octavo.runtime.lowering.context import EMITTERS, Context, emitter, strides_of
+from octavo.support.lazy_array import is_lazy
 
 
 def _info(context: Context, node: Node) -> StepInfo:
@@ -36,7 +37,9 @@ def why_numpy(graph: Graph, node: Node) -> str:
 
 
 def numpy_step(context: Context, node: Node, kind: str | None = None) -> None:
-    tensors = [*context.operands(node), context.result(node)]
+    lazy = {name: array for name in node.operands if is_lazy(array := context.graph.constants.get(name))}
+    passed = [index for index, name in enumerate(node.inputs) if name is not None and name not in lazy]
+    tensors = [*(context.operand(node, index) for index in passed), context.result(node)]
     # The step must not refer back to the program, which the garbage collector could then never free.
     dtypes = [np.dtype(tensor.dtype) for tensor in tensors]
     constants = {name: context.graph.stored[name] for cast in node.casts.values() for name in cast.constants}
@@ -47,8 +50,9 @@ def numpy_step(context: Context, node: Node, kind: str | None = None) -> None:
         *arrays, result = (
             np.frombuffer(data, dtype).reshape(shape) for (data, shape), dtype in zip(views, dtypes, strict=True)
         )
-        present = iter(arrays)
-        result[...] = run_node(node, [None if name is None else next(present) for name in node.inputs], constants, {})
+        given = dict(zip(passed, arrays, strict=True))
+        operands = [given.get(index, lazy.get(name or "")) for index, name in enumerate(node.inputs)]
+        result[...] = run_node(node, operands, constants, {})
 
     context.step(node, _core.python_step, compute, tensors, kind=kind, native=False)
 

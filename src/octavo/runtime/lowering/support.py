@@ -7,8 +7,9 @@ from octavo.graph.casts import OUTPUT, byte_scaling
 from octavo.graph.ir import Cast, Graph, Node, Trait, op_of
 from octavo.graph.ops.attention import INT8_CASTS
 from octavo.runtime.lowering.weight_formats import signed_bits, weight_format
+from octavo.support.lazy_array import is_lazy
 
-_TABLE_BITS = (4, 8)  # the widths of codes that a lookup decodes
+_TABLE_BITS = range(2, 9)  # the widths of codes that a lookup decodes
 
 
 def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
@@ -37,6 +38,8 @@ def has_packed_weight(node: Node) -> bool:
 
 def has_kernel(graph: Graph, node: Node) -> bool:
     """Whether a native step can compute the node with its casts. If not, it runs through its NumPy meaning."""
+    if any(is_lazy(graph.constants.get(name)) for name in node.operands):
+        return False  # a kernel would keep it in memory
     if has_packed_weight(node) and not all(name in graph.stored for name in (node.weight, node.bias) if name):
         return False
     return node.op == "identity" or not node.casts or node.casts == native_casts(graph, node)

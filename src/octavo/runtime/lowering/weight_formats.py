@@ -10,7 +10,6 @@ import numpy as np
 
 from octavo import _core
 from octavo.formats import Codes, Format, Integer, Scaled
-from octavo.formats.format import sign_extended
 from octavo.graph.ir import Array, Graph, Node
 
 FLOAT = "float"
@@ -42,7 +41,12 @@ def signed_bits(format: Format) -> int | None:
 
 
 def _as_int8(codes: Codes) -> Array:
-    return (codes.data if codes.bits == 8 else sign_extended(codes.unpack(), codes.bits).astype(np.int8)).view(np.int8)
+    if codes.bits == 8:
+        return codes.data.view(np.int8)
+    values = codes.unpack().view(np.int8)
+    values <<= 8 - codes.bits  # and back again with its sign, in place, since a vocabulary's head is large
+    values >>= 8 - codes.bits
+    return values
 
 
 # A weight gets the first that fits it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -58,6 +59,12 @@ class WeightStore:
         self._cache, self._copy = PackedCache(checksum, self.isa, self._files), copy
         self._names = {id(constant): (name, constant) for name, constant in pool.items()}
         self._files.append(copy)
+
+    def fork(self) -> WeightStore:
+        """A store that shares what this one has packed, and keeps what it packs later to itself."""
+        forked = copy.copy(self)
+        forked._names = dict(self._names)
+        return forked
 
     def name_of(self, constant: Array | Codes) -> str:
         """What stands for a constant in a key. With a cache, it means the same values in every process."""

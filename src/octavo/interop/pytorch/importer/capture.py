@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from octavo.errors import OctavoError, first_line
 from octavo.graph import sizes
 from octavo.graph.ir import INPUT_DEFAULTS, Array, Graph, Input, Limits, Type
+from octavo.interop.pytorch.importer.lazy_tensor import without_weights
 from octavo.interop.pytorch.importer.size_checks import resized, with_checked_limits
 from octavo.interop.pytorch.importer.stand_ins import plain_attention, without_unrolling
 from octavo.interop.pytorch.importer.symbols import Symbols, name_symbols, root_limits, user_placeholders
@@ -54,7 +55,7 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
         for name, tensor in zip(example, tensors, strict=True):
             dynamic_shapes[tensor] = {axis: torch.export.Dim.AUTO for owner, axis in axes if owner == name}
     try:
-        with model.evaluating(), quiet(), plain_attention(), without_unrolling():
+        with without_weights(model.module), model.evaluating(), quiet(), plain_attention(), without_unrolling():
             program = torch.export.export(model.module, arguments, options, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise OctavoError(f"torch.export cannot capture {type(model.module).__name__}: {first_line(error)}") from error

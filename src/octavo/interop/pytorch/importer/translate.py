@@ -17,7 +17,8 @@ from octavo.graph.ir import Graph, Input, Origin, Type
 from octavo.graph.ops.record import expect
 from octavo.interop.pytorch.importer.aten.registry import as_value
 from octavo.interop.pytorch.importer.decomposing import handler_of, in_known_operators
-from octavo.interop.pytorch.importer.dtypes import dtype_name, narrowed, narrowed_arguments, to_numpy
+from octavo.interop.pytorch.importer.dtypes import dtype_name, narrowed, narrowed_arguments
+from octavo.interop.pytorch.importer.lazy_tensor import as_constant
 from octavo.interop.pytorch.importer.pt2e import Dequantizer, is_dequantize
 from octavo.interop.pytorch.importer.selections import UNKNOWN_SIZE, Selection, involves_selection, translate_selection
 from octavo.interop.pytorch.importer.symbols import Symbols, user_placeholders
@@ -87,7 +88,7 @@ def translate(program: Any, symbols: Symbols, inputs: Mapping[str, Input], outpu
             tensor = tensors[stored[node.name]]
             key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)  # tied weights are stored once
             if key not in by_storage:
-                by_storage[key] = builder.constant(to_numpy(tensor), stored[node.name])
+                by_storage[key] = builder.constant(as_constant(tensor), stored[node.name])
             return by_storage[key]
         if _is_size(node):
             try:
