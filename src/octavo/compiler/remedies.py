@@ -20,7 +20,7 @@ from octavo.quantization.sparing import spared
 
 MOST_TRIED_WEIGHTS = 500_000_000  # past this, trials would take far longer than the rest of compiling
 
-_CARE_BELOW = 30  # dB
+_CARE_BELOW = 33  # dB
 _CARE_MAY_LOSE = 0.5  # dB, which is within the chance of a trial
 _WINDOWS, _MOST_CULPRITS = 6, 3
 _LEAST_GAIN = 1.0  # dB

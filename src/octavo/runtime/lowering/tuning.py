@@ -108,7 +108,8 @@ def _layers(isa: str, layers: Sequence[_core.PackedWeights], rows: int, threads:
     for weights in layers:
         info = StepInfo("tuning", multiply_adds=rows * weights.multiply_adds, by_row=True)
         codes = assembler.tensor("bytes", (rows, _core.quantized_row_bytes(weights.depth)))
-        assembler.add(info, _core.row_step, x, None, Deferred(_core.Quantization, None, None, None, codes, False))
+        plainly = Deferred(_core.Quantization, None, None, None, codes, False, False)
+        assembler.add(info, _core.row_step, x, None, plainly)
         x, ones = assembler.tensor("float32", (rows, weights.columns)), np.ones(weights.columns, np.float32)
         assembler.add(info, _core.linear_step, codes, weights, ones, ones, _core.Activation["none"], None, x, [])
     assembler.finish()
