@@ -58,13 +58,12 @@ def test_the_automatic_choice_clips_where_that_helps(layer):
 
 def test_a_sample_of_rows_stands_for_all_of_them_in_constant_memory():
     rows = np.random.default_rng(0).standard_t(3, (20_000, 8)).astype(np.float32) + 3
-    channels = Channels(Needs(300, rare_rows=True, hessian=True))
+    channels = Channels(Needs(300, rare_rows=True))
     for part in np.split(rows, 200):
         channels.add(part, True)
     sampled = channels.sampled
     assert len(sampled.rows) == 300 and np.abs(sampled.rows).max() == np.abs(rows).max()
     assert sampled.power(sampled.rows) == pytest.approx(np.square(rows).sum(), rel=0.15)
-    np.testing.assert_allclose(channels.hessian_about(1), (rows - 1).T @ (rows - 1), rtol=1e-4)
 
 
 class Attending(nn.Module):

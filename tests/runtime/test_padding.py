@@ -9,7 +9,8 @@ from checks import assert_close, assert_same_bits, kinds, plan_of, run_torch
 from torch import nn
 
 import octavo
-from octavo.quantization.observe import Sample, observe
+from octavo.quantization.observe import Observer
+from octavo.quantization.stages import Sample
 from octavo.quantization.statistics import Needs
 from octavo.runtime import Engine
 
@@ -119,7 +120,9 @@ def test_calibration_sees_the_same_tokens_however_they_are_padded_or_masked():
     def statistics(masking, sample):
         graph = compiled(Block(masking)).graph
         values = {node.operands[0]: Needs(rows=1) for node in graph.nodes_of("linear")}
-        seen = observe(graph, values, [], [Sample("sample", sample)], lambda part: Engine(part).plan().run)
+        observer = Observer(graph, values, [])
+        list(observer.stages([Sample("sample", sample)], lambda part: Engine(part).plan().run))
+        seen = observer.observations
         assert {channels.count for channels in seen.channels.values()} == {6}
         return np.stack([channels.squares for channels in seen.channels.values()])
 

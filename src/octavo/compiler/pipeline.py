@@ -32,6 +32,7 @@ from octavo.quantization.stages import Sample, run_in_stages
 from octavo.runtime import Engine
 from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.support.noise import SignalAndNoise
+from octavo.support.system import trim_heap
 from octavo.tasks.loaded_entry import LoadedEntry
 
 STAGES = (
@@ -64,6 +65,7 @@ class Compiled:
         if self.source.graph.is_lazy and self.float_bytes > _MOST_TIMED_BYTES:
             return None
         reference, runs_in = self.source.reference(self.model.threads)
+        trim_heap()
         with self.source.imported.holding_weights():
             return self.check.speed_up(reference), runs_in
 

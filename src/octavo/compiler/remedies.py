@@ -25,7 +25,7 @@ _CARE_MAY_LOSE = 0.5  # dB, which is within the chance of a trial
 _WINDOWS, _MOST_CULPRITS = 6, 3
 _LEAST_GAIN = 1.0  # dB
 _HALF_HOLDS = 0.6  # of the noise that sparing a window takes away, if that half is where the culprit is
-# The share that sparing may add to the time, or with int4 to the size: in all, and while the model is poor, for each dB.
+# The share that sparing may add to the time, or with int4 the size: in all, and for each dB while the model is poor.
 _ALLOWANCE, _ALLOWANCE_PER_DECIBEL = 0.025, 0.1
 _USUAL_LENGTH = 128
 _FLOAT_OVER_INT8, _INT8_OVER_INT4 = 3.0, 1.8

@@ -15,6 +15,7 @@ from octavo.quantization.stages import Prepare, Sample, run_in_stages
 from octavo.runtime import Engine
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.lowering.weight_store import WeightStore
+from octavo.support.system import trim_heap
 
 _WORST_SHARE = 0.25
 _WIDEST_OUTPUT, _TOP_LOGITS = 4096, 64
@@ -44,6 +45,7 @@ class Trials:
         """With `keeps_weights`, later trials share this one's packed weights, and no earlier one's."""
         if keeps_weights:
             self._store = WeightStore(self._store.isa)
+        trim_heap()
         store = self._store if keeps_weights else self._store.fork()
         comparison = Comparison(Engine(graph, self._threads, store=store), self._task, self._inputs)
         if not self._expected:

@@ -9,12 +9,14 @@ from typing import Any
 from octavo.errors import blaming
 from octavo.graph.ir import Array, Graph, Trait
 from octavo.support.spool import Spool
+from octavo.support.system import trim_heap
 
 Values = Mapping[str, Array]
 Runner = Callable[[Any], Values]
 Prepare = Callable[[Graph], Runner]
 
-STAGE_BYTES = 200 << 20
+STAGE_BYTES = 64 << 20
+_MOST_LOADED_BYTES = 128 << 20  # a larger lazy matrix is multiplied by in slabs
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Stream:
         A `twin` is a graph with the same nodes, some of them rounded. It runs too, on its own earlier values.
         """
         stage, stages = self._stage, self._stages
+        if stages.graph.is_lazy:
+            trim_heap()
         given, carried = stages.carried_past(stage - 1), stages.carried_past(stage) if stage < self._last else []
         outputs = {name: name for name in (*wanted, *carried) if name not in given}
         runs = [self._runner(graph, outputs, given) for graph in (stages.graph, twin) if graph]
@@ -95,7 +99,7 @@ class Stream:
         if not outputs:
             return lambda _, held: held
         part = graph.extract(outputs, [*graph.inputs, *given])
-        huge = {name for name, array in part.constants.items() if array.nbytes > STAGE_BYTES}
+        huge = {name for name, array in part.constants.items() if array.nbytes > _MOST_LOADED_BYTES}
         run = self._prepare(part.loaded(but_for=huge))
 
         def run_with(inputs: Any, held: Values) -> Values:

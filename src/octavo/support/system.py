@@ -56,6 +56,12 @@ def memory_bytes() -> int:
     return min([_installed_memory(), *map(int, filter(_is_count, limits))])
 
 
+def trim_heap() -> None:
+    """Gives freed memory back to the system. glibc would keep hundreds of megabytes of it, between arrays that stay."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def limit_unread_time(listener: socket.socket, seconds: int) -> None:
     """Has Linux drop each connection of this listener whose peer takes none of what is sent for so long."""
     if sys.platform == "linux":
