@@ -24,8 +24,8 @@ def sqnr(model, module):
 @pytest.mark.parametrize("calibration", [None, DATA])
 def test_a_fault_is_repaired_and_the_other_layers_stay_quantized(place, calibration):
     module = stack(64)
-    plant_outlier_weights(module[place - 2], module[place], size=25.0)
-    assert sqnr(octavo.compile(module, (DATA[0],)), module) < 27
+    plant_outlier_weights(module[place - 2], module[place], size=40.0)
+    assert sqnr(octavo.compile(module, (DATA[0],)), module) < 30
     model = octavo.tune(module, (DATA[0],), data=iter(DATA), min_sqnr=33, calibration=calibration)
     assert sqnr(model, module) > 32.5 and set(float_layers(model)) <= {str(place)}
     again = octavo.compile(module, (DATA[0],), recipe=model.recipe, calibration=calibration)

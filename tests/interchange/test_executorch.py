@@ -110,7 +110,8 @@ def test_inputs_past_the_planned_memory_are_not_run(tmp_path):
 @pytest.fixture(scope="module")
 def tied():
     ids, axes = torch.tensor([[5, 6, 7]] * 2), {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens")}
-    return octavo.compile(TiedTable(width=63), (ids,), recipe="int4", dynamic_shapes=(axes,))
+    recipe = octavo.Recipe("int4", [{"family": ["linear", "embedding"], "weight": "int4:group32:bfloat16"}])
+    return octavo.compile(TiedTable(width=63), (ids,), recipe=recipe, dynamic_shapes=(axes,))
 
 
 def test_a_4_bit_table_takes_4_bits_and_a_flag_sets_the_longest_input(tied, cli, tmp_path):

@@ -66,9 +66,14 @@ def test_float_architectures(tmp_path, family):
     assert_close(again.run(inputs)["last_hidden_state"][REAL], model.run(inputs)["last_hidden_state"][REAL])
 
 
+ALL_INT4 = octavo.Recipe(
+    "int4", [{"family": ["linear", "embedding"], "weight": "int4:group32:bfloat16", "rotate": False}]
+)
+
+
 @pytest.mark.parametrize(
     ("recipe", "bits", "kernel"),
-    [("int4", 4.5, "MatMulNBits"), ("int8", 8, "MatMulIntegerToFloat"), ("float", 32, "MatMul")],
+    [(ALL_INT4, 4.5, "MatMulNBits"), ("int8", 8, "MatMulIntegerToFloat"), ("float", 32, "MatMul")],
 )
 @pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 def test_a_tied_table_is_stored_once_at_its_true_width(tmp_path, recipe, bits, kernel):

@@ -93,7 +93,7 @@ def test_the_file_and_its_export_are_smaller(recipe, tmp_path):
         model.save(file := tmp_path / f"{len(found)}.octavo")
         model.export(exported := file.with_suffix(".onnx"), to="onnx", quiet=True)
         found.append(np.array([file.stat().st_size, exported.stat().st_size]))
-    assert (found[1] < 0.9 * found[0]).all()
+    assert (found[1] < found[0] - 30_000).all()
     session, inputs = onnxruntime.InferenceSession(exported), {**inputs, "token_type_ids": 0 * inputs["input_ids"]}
     assert decibels(session.run(["logits"], inputs)[0], model.run(inputs)["logits"]) > 20
 

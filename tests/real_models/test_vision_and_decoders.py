@@ -16,6 +16,7 @@ from octavo.data.samples.sample_text import FOR_CHECKING
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error::octavo.AccuracyWarning")]
 
 
+@pytest.mark.slow
 def test_dinov2_embeds_an_image_as_transformers_does():
     name, image = "facebook/dinov2-small", Image.fromarray(made_up_image(100, 300, 421))
     model, processor = octavo.compile(name), transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
@@ -25,6 +26,7 @@ def test_dinov2_embeds_an_image_as_transformers_does():
     assert decibels(expected.numpy(), np.stack(model.predict([image]))) > 20
 
 
+@pytest.mark.slow
 def test_distilgpt2_keeps_its_perplexity():
     name, text = "distilbert/distilgpt2", " ".join(passage.text for passage in FOR_CHECKING)
     model, ids = (

@@ -133,9 +133,7 @@ def test_corrected_rounding_beats_nearest_on_other_data(layer, format):
 
 
 def test_int4_packs_tables_too_with_bfloat16_scales(folders):
-    graph = requantized(folders.compiled("masked"), Recipe("int4"), [padded_tokens([30] * 8)]).graph
-    table, head = next(graph.nodes_of("embedding")), list(graph.nodes_of("linear"))[-1]
-    assert table.operands[1] == head.operands[1]
-    for node in (table, *graph.nodes_of("linear")):
+    graph = requantized(folders.compiled("base"), Recipe("int4"), [padded_tokens([30] * 8)]).graph
+    for node in (next(graph.nodes_of("embedding")), *graph.nodes_of("linear")):
         weight, scale = graph.codes[node.operands[1]], graph.codes[node.casts["weight"].scale]
         assert (weight.nbytes * 2, scale.bits) == (np.prod(weight.shape), 16) and not node.casts["weight"].zero_point

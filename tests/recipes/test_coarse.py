@@ -1,7 +1,5 @@
 """Coarse GELU, SiLU and softmax: where the integer bases choose them, and what rules can ask."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from checks import assert_same_bits, decibels, padded_tokens, plan_of
@@ -113,13 +111,13 @@ def test_rules_name_them_by_module_and_family(exact):
 
 
 def test_a_softmax_that_misses_30_db_is_exact_unless_a_rule_asks(exact, monkeypatch):
-    def observe(*arguments):
-        seen = real(*arguments)
-        worse = {(name, coarse): 2e-3 if coarse else share for (name, coarse), share in seen.attention_noise.items()}
-        return replace(seen, attention_noise=worse)
+    class Harsher(quantizing.Observer):
+        def stages(self, *arguments):
+            yield from super().stages(*arguments)
+            noise = self.observations.attention_noise
+            noise |= {(name, coarse): 2e-3 for name, coarse in noise if coarse}
 
-    real = quantizing.observe
-    monkeypatch.setattr(quantizing, "observe", observe)
+    monkeypatch.setattr(quantizing, "Observer", Harsher)
     summary = describe.summarize(requantized(exact, Recipe("int8"), [TOKENS]))
     assert summary["coarse"] == {"gelu": 2} and summary["layers"]["int8 attention"] == 2
     assert coarse_in(exact, "int8", Rule(family="softmax", coarse=True)) == {"gelu": 2, "softmax": 2}

@@ -15,7 +15,10 @@ from torch import nn
 import octavo
 from octavo import Recipe, Rule
 from octavo.compiler import pipeline, remedies
-from octavo.compiler.pipeline import compile_and_check
+from octavo.compiler.pipeline import Source, compile_and_check
+from octavo.interop.imported import SourceOptions
+from octavo.interop.sources import import_source
+from octavo.quantization.sparing import spared
 
 ROWS = [(row,) for row in np.split(noise(0, 256, 64), 16)]
 
@@ -122,3 +125,28 @@ def test_one_ruined_item_is_not_hidden_by_the_others():
         warnings.simplefilter("always")
         octavo.compile(layer, (rows[:4],), recipe=recipe, calibration=[(rows,)])
     assert ["on the worst item" in str(one.message) for one in caught] == [True]
+
+
+def test_gptq_is_checked_on_samples_that_it_was_not_fitted_to():
+    torch.manual_seed(0)
+    stack = nn.Sequential(*(part for _ in range(3) for part in (nn.Linear(128, 128), nn.Tanh()))).eval()
+    rows, fresh = [(row,) for row in np.split(noise(0, 16, 128), 16)], noise(1, 200, 128)
+    found = compile_and_check(stack, (fresh[:2],), recipe="int4", calibration=rows)
+    true = decibels(found.model.run((fresh,))["output"], stack(torch.from_numpy(fresh)).detach().numpy())
+    assert found.check.sqnr == pytest.approx(true, abs=3)
+
+
+def test_a_scalar_input_is_no_batch():
+    class Scaling(nn.Linear):
+        def forward(self, factor, x):
+            return factor * super().forward(x)
+
+    assert compile_and_check(Scaling(64, 64), (torch.tensor(2.0), torch.randn(4, 64))).check.sqnr > 35
+
+
+def test_a_spared_weight_that_is_shared_is_stored_once():
+    layer = nn.Linear(64, 64)
+    source = Source.of(import_source(nn.Sequential(layer, nn.Tanh(), layer), ROWS[0], SourceOptions()))
+    quantized = source.quantized(Recipe("int4"), source.samples(ROWS), 1)
+    codes = spared(source.graph, quantized, quantized.tentative).graph.codes
+    assert [one.bits for one in codes.values()] == [8]

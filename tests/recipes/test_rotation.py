@@ -107,3 +107,23 @@ def test_exports_and_compare_see_the_same_model(tied, tmp_path):
     layers = octavo.compare(built, model, tiny.TEXTS, tokenizer=tiny.tokenizer()).layers
     weights = [layer.weight_sqnr for layer in layers if layer.weight_sqnr is not None]
     assert len(weights) > 10 and min(weights) > 35
+
+
+class Scoring(torch.nn.Module):
+    def __init__(self, has_head):
+        super().__init__()
+        self.table, self.has_head = torch.nn.Embedding(100, 64), has_head
+        self.table.weight.data[:, 3] *= 20
+
+    def forward(self, ids):
+        return self.table(ids) @ self.table.weight.T if self.has_head else self.table(ids)
+
+
+@pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
+@pytest.mark.parametrize("has_head", [False, True])
+@pytest.mark.parametrize("target", ["onnx", "executorch"])
+def test_an_export_rotates_a_table_back(target, has_head, tmp_path):
+    ids = (np.arange(24).reshape(2, -1) * 4,)
+    model = octavo.compile(Scoring(has_head).eval(), ids, recipe=replace(ALWAYS, base="int4") if has_head else "int4")
+    assert next(model.graph.nodes_of("embedding")).attrs["rotated"]
+    assert model.export(tmp_path / "m", to=target, data=[ids], quiet=True).sqnr > 35

@@ -80,6 +80,7 @@ def command(
             "speed_up": timed and timed[0],
             **dataclasses.asdict(found),
             "spared_layers": compiled.spared,
+            "too_large_for_trials": compiled.is_too_large_for_trials,
             "clipped": clipped,
             "emulated_layers": emulated,
             "checked_on": check.checked_on,
@@ -99,6 +100,10 @@ def command(
         ]
         if found.in_task_terms:
             rows.append(("Answers", found.in_task_terms))
+        if compiled.is_too_large_for_trials:
+            rows.append(
+                ("Trials", "none at this size. For int8, a rule with `rounding: gptq` is slow but comes closer")
+            )
         if compiled.spared:
             rows.append(("Given more bits", ", ".join(compiled.spared)))
         rows.append(("End to end", f"in float it agrees with {agreed}" if agreed else "not checked against a library"))
@@ -112,5 +117,5 @@ def command(
     if check.warning:
         complain("warning", check.warning)
     if not passed:
-        found = f"signal-to-noise is {check.sqnr:.1f} dB"
-        miss_budget(f"{found}, below --min-sqnr {min_sqnr:g}, so {output} was not written")
+        figure = f"signal-to-noise is {check.sqnr:.1f} dB"
+        miss_budget(f"{figure}, below --min-sqnr {min_sqnr:g}, so {output} was not written")

@@ -74,5 +74,7 @@ def check_against_source(
     advice: str,
 ) -> Check:
     comparison = Comparison(entry_of(model).engine, model.task, samples)
-    fidelity = measure_fidelity(exact, model.graph, model.task, comparison.beside(run_source(comparison.inputs)))
+    fidelity = measure_fidelity(
+        exact, model.graph, entry_of(model).settings, comparison.beside(run_source(comparison.inputs))
+    )
     return Check(model, comparison.inputs, checked_on, fidelity, advice)

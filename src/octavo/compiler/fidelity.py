@@ -11,7 +11,7 @@ import numpy as np
 from octavo.data.samples.comparison import SideBySide
 from octavo.graph.ir import Array, Graph
 from octavo.runtime import Engine
-from octavo.storage.task_settings import EMBEDDING
+from octavo.storage.task_settings import EMBEDDING, TaskSettings
 from octavo.support.lazy_array import slabs
 from octavo.support.noise import MOST_DECIBELS, SignalAndNoise
 from octavo.tasks.registry import task_class
@@ -112,7 +112,10 @@ def _cosines(first: Array, second: Array) -> list[float]:
     return cosines.clip(-1, 1).tolist()
 
 
-def measure_fidelity(exact: Graph, rounded: Graph, task: str | None, runs: Iterable[SideBySide]) -> Fidelity:
+def measure_fidelity(
+    exact: Graph, rounded: Graph, settings: TaskSettings | None, runs: Iterable[SideBySide]
+) -> Fidelity:
+    task = settings.task if settings else None
     kind, noise = task_class(task), ItemNoise()
     poolings = (_Pooling(exact), _Pooling(rounded)) if kind.pools else None
     cosines: list[float] = []
@@ -131,6 +134,9 @@ def measure_fidelity(exact: Graph, rounded: Graph, task: str | None, runs: Itera
                     continue
                 if kind.label_count == 1 or (kind.has_labels and theirs.shape[-1] == 1):
                     scores.append((theirs.mean(), ours.mean()))
+                    continue
+                if settings and settings.activation == "sigmoid":  # each label is an answer of its own
+                    changed += np.ravel((theirs > 0) != (ours > 0)).tolist()
                     continue
                 changed += np.any([np.ravel(a.argmax(-1) != b.argmax(-1)) for a, b in item.values()], axis=0).tolist()
                 if kind.is_causal or kind.needs_mask:

@@ -58,7 +58,8 @@ class Compiled:
     float_bytes: int
     layer_noise: Mapping[str, float]
     source: Source
-    spared: tuple[str, ...] = ()  # the modules that trials gave more bits
+    spared: tuple[str, ...]  # the modules that trials gave more bits
+    is_too_large_for_trials: bool
 
     def speed_up(self) -> tuple[float, str] | None:
         """Over the source in float, and the runtime that ran that. None if its weights are too large to hold."""
@@ -138,18 +139,28 @@ class Source:
         return self.imported.reference, "PyTorch"
 
     def results(self, inputs: Inputs, checked_on: str, threads: int | None) -> Iterable[Mapping[str, Array]]:
-        """The outputs in float. A lazy graph that has agreed with its library gives them, reading each weight once."""
-        if self.graph.is_lazy and self.checked_against:
-            graph = self.in_float.extract(self.in_float.outputs)
-            return run_in_stages(graph, (Sample(checked_on, one) for one in inputs), preparing(threads))
-        return map(blaming(f"the source model fails on {checked_on}", Exception)(self.reference(threads)[0]), inputs)
+        """The outputs in float.
+
+        PyTorch reads all of a lazy model's weights at each call. So if the graph has agreed with its library, PyTorch
+        takes only the smallest and the largest input, and the graph the rest, a stage at a time.
+        """
+        run = blaming(f"the source model fails on {checked_on}", Exception)(self.reference(threads)[0])
+        if not (self.graph.is_lazy and self.checked_against):
+            return map(run, inputs)
+        ranked = sorted(inputs, key=lambda one: sum(array.size for array in one.values()))
+        direct, graph = {id(ranked[0]), id(ranked[-1])}, self.in_float.extract(self.in_float.outputs)
+        others = (Sample(checked_on, one) for one in inputs if id(one) not in direct)
+        staged = run_in_stages(graph, others, preparing(threads))
+        return (run(one) if id(one) in direct else next(staged) for one in inputs)
 
     def remedied(self, recipe: Recipe, samples: Samples, threads: int | None, on_stage: OnStage) -> Remedied:
         """The recipe's graph, with the base's choices revised by trials if there are lifelike inputs for them."""
         first = self.quantized(recipe, samples, threads, on_progress=partial(on_stage, STAGES[2]))
         integers, tried = BASES[recipe.base].integers, samples.for_trials()
-        if not (integers and tried and first.tentative) or _weights(self.in_float) > MOST_TRIED_WEIGHTS:
+        if not (integers and tried and first.tentative):
             return Remedied(first)
+        if _weights(self.in_float) > MOST_TRIED_WEIGHTS:
+            return Remedied(first, is_too_large=True)
         on_stage(STAGES[3], 0)
         settings = self.imported.settings
         trials = Trials(self.in_float, settings.task if settings else None, tried, threads)
@@ -215,8 +226,13 @@ def quantize_and_check(
     quantized, checked_on = remedied.quantized, samples.checked_on
     model = source.model(quantized.graph, recipe, threads, clipped=quantized.clipped)
     run_source = partial(source.results, checked_on=checked_on, threads=threads)
-    advice = advice_for(recipe, remedied, samples)
-    check = check_against_source(model, source.in_float, run_source, samples.for_checking(), checked_on, advice)
+    advice, checked = (
+        advice_for(recipe, remedied, samples),
+        samples.for_checking(remedied.took_care or uses_gptq(recipe)),
+    )
+    check = check_against_source(model, source.in_float, run_source, checked, checked_on, advice)
     float_bytes = sum(array.nbytes for array in source.in_float.constants.values())
     spared = dict.fromkeys(node.origin.module or node.name for one in remedied.spared for node in one.nodes)
-    return Compiled(with_sqnr(model, check.sqnr), check, float_bytes, quantized.noise, source, tuple(spared))
+    return Compiled(
+        with_sqnr(model, check.sqnr), check, float_bytes, quantized.noise, source, tuple(spared), remedied.is_too_large
+    )

@@ -15,6 +15,7 @@ from octavo.compiler.trials import Score, Trials
 from octavo.graph import sizes
 from octavo.graph.ir import Graph, Node, Trait
 from octavo.quantization.bases import Integers
+from octavo.quantization.linears import sharing_groups
 from octavo.quantization.quantize import Quantized
 from octavo.quantization.sparing import spared
 
@@ -30,7 +31,7 @@ _ALLOWANCE, _ALLOWANCE_PER_DECIBEL = 0.025, 0.1
 _USUAL_LENGTH = 128
 _FLOAT_OVER_INT8, _INT8_OVER_INT4 = 3.0, 1.8
 
-Unit = tuple[Node, ...]  # an attention, or the layers that share an input
+Unit = tuple[Node, ...]  # an attention, or the layers that share an input or a weight
 
 
 class Culprit(NamedTuple):
@@ -48,6 +49,7 @@ class Remedied:
     spared: tuple[Culprit, ...] = ()
     too_costly: Culprit | None = None
     took_care: bool = False
+    is_too_large: bool = False  # for trials
 
 
 def remedy(
@@ -100,11 +102,9 @@ class _Search:
 
     def _windows(self) -> list[list[Unit]]:
         nodes = [node for node in self._exact.nodes if node.name in self._quantized.tentative]
-        sharing: dict[str, list[Node]] = {}
-        for layer in (node for node in nodes if node.has(Trait.GEMM)):
-            sharing.setdefault(layer.input, []).append(layer)
+        layers = [node for node in nodes if node.has(Trait.GEMM)]
         windows: list[list[Unit]] = [[]]
-        for unit in map(tuple, sharing.values()):
+        for unit in map(tuple, sharing_groups(layers, lambda layer: None)):
             if sum(self._work(node) for other in (*windows[-1], unit) for node in other) * _WINDOWS > self._total:
                 windows.append([])
             windows[-1].append(unit)

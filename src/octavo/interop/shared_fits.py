@@ -86,4 +86,10 @@ def spell_out_smoothing(graph: Graph) -> Fitted | None:
     description = "Smoothing is written as a subtraction and a multiplication, for {}"
     if rotated := sum(node.casts["input"].rotated for node in graph.nodes if "input" in node.casts):
         description += f", and rotation as a small product, for {rotated}"
-    return change_nodes(spell_out_rotated_tables(graph), change, "layer", description)
+    return change_nodes(graph, change, "layer", description)
+
+
+def spell_out_table_rotation(graph: Graph) -> Fitted | None:
+    count = sum(node.attrs["rotated"] for node in graph.nodes_of("embedding"))
+    description = f"Rotation is written as a small product, after {counted(count, 'table')}"
+    return Fitted(spell_out_rotated_tables(graph), description) if count else None

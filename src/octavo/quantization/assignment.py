@@ -54,6 +54,18 @@ class Choice:
     def format(self, slot: str) -> Format | None:
         return self.casts[slot].format if slot in self.casts else None
 
+    @property
+    def kind(self) -> object:
+        """All that two linear layers must have in common to share their smoothing."""
+        formats = self.format("input"), self.format("weight")
+        return formats, self.mask, self.rounding, self.tentative, self.smooth, self.rotate
+
+    @property
+    def may_be_spared(self) -> bool:
+        """Whether its casts are the base's, and taking them off would undo nothing that a rule asked for."""
+        is_ruled = self.mask != DENSE or "bias" in self.casts or self.smooth or self.coarse
+        return self.tentative and not (is_ruled or (self.rotate and "input" in self.casts))
+
     def withdraw(self) -> None:
         """Drops the tentative casts."""
         self.casts = {slot: cast for slot, cast in self.casts.items() if slot in _OUTSIDE_THE_GEMM}

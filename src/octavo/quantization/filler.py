@@ -39,7 +39,7 @@ class Filler:
     ) -> None:
         self.graph, self.recipe, self.choices, self.observed = graph, recipe, choices, observed
         self._unjudged = dict(coarse_errors)
-        self._groups = sharing_groups(rounded_gemms(graph, choices, "linear"), choices)
+        self._groups = sharing_groups(rounded_gemms(graph, choices, "linear"), lambda layer: choices[layer.name].kind)
         self._seen: set[str] = set()
         self._finished: set[str] = set()  # the linear layers that were filled or withdrawn
         self._parameters = Parameters(graph, observed)

@@ -37,7 +37,7 @@ def measured_part(weight: Array) -> Array:
 
 def is_sparse(weight: Array) -> bool:
     part = measured_part(weight)
-    return np.count_nonzero(part) < _LEAST_DENSITY * part.size
+    return int(np.count_nonzero(part)) < _LEAST_DENSITY * part.size
 
 
 def fit_group(

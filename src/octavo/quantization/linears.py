@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,13 +23,8 @@ from octavo.quantization.smoothing import Smoothing
 _UNEVEN_COLUMNS = 30
 
 
-def sharing_groups(layers: Sequence[Node], choices: Mapping[str, Choice]) -> list[list[Node]]:
-    """Groups the alike layers that share an input or a weight, and so their smoothing. Q, K and V stay one GEMM."""
-
-    def kind(layer: Node) -> object:
-        choice = choices[layer.name]
-        formats = choice.format("input"), choice.format("weight")
-        return formats, choice.mask, choice.rounding, choice.tentative, choice.smooth, choice.rotate
+def sharing_groups(layers: Sequence[Node], kind: Callable[[Node], object]) -> list[list[Node]]:
+    """Groups the layers of one kind that share an input or a weight, and so their smoothing and their GEMM."""
 
     def shares(layer: Node, other: Node) -> bool:
         return bool({other.input, other.weight} & {layer.input, layer.weight}) and kind(layer) == kind(other)

@@ -115,8 +115,9 @@ class Observer:
             where = self._graph.producers.get(value, f"the input {value!r}")
             raise OctavoError(f"{sample.label} gives NaN or infinity at a real token, first seen in {where}")
         if channels := self.observations.channels.get(value):
-            drifted_rows = _real_rows(drifted[value], marker, False) if drifted and not is_flat else None
-            channels.add(rows, sample.representative, drifted_rows)
+            channels.add(rows, sample.representative)
+            if channels.correlations and sample.representative and not sample.held_out and rows.size:
+                channels.correlations.add(rows, _real_rows(drifted[value], marker, is_flat) if drifted else None)
         if value in self._twins and rows.any():
             power, worst = np.square(rows).sum(dtype=np.float64), self.observations.attention_noise
             for coarse, twin in zip((False, True), self._twins[value], strict=True):

@@ -79,9 +79,9 @@ def quantize(
         for node in nodes:
             filler.builder.add(coarse_form(node) if node.name in filler.coarse else node, merge=False)
     ranges, peaks = _for_exporters(graph, ranged, filler.plain_ranges, observed) if ranged else ({}, {})
-    done = filler.builder.successor_to(graph, ranges=ranges, peaks=peaks).loaded()
-    tentative = frozenset(name for name, choice in choices.items() if choice.tentative and choice.mask == DENSE)
-    return Quantized(done, filler.noise, filler.clipped, tentative)
+    rounded = filler.builder.successor_to(graph, ranges=ranges, peaks=peaks).loaded()
+    tentative = frozenset(name for name, choice in choices.items() if choice.may_be_spared)
+    return Quantized(rounded, filler.noise, filler.clipped, tentative)
 
 
 def _uses_gptq(graph: Graph, layer: Node, choice: Choice) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from octavo.formats import INT8_CHANNEL
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT
 from octavo.graph.coarse import exact_form
-from octavo.graph.ir import Graph, Node
+from octavo.graph.ir import Cast, Graph, Node
 from octavo.quantization.encoding import encode
 from octavo.quantization.quantize import Quantized
 from octavo.quantization.smoothing import Smoothing
@@ -21,6 +22,15 @@ def spared(exact: Graph, quantized: Quantized, names: Collection[str]) -> Quanti
     graph, builder = quantized.graph, Builder.beside(quantized.graph)
     floats = set(names)
 
+    @functools.cache
+    def in_int8(name: str, given: Cast | None) -> tuple[str, Cast]:
+        values = exact.constants[name]
+        if given and given.offset and given.multiplier:
+            smoothing = Smoothing(graph.constants[given.offset], graph.constants[given.multiplier], given.rotated)
+            values = smoothing.weight(values)
+        return encode(builder, name, values, INT8_CHANNEL)
+
+    @functools.cache
     def restored(name: str | None) -> str | None:
         if name is None or name not in exact.constants or builder.constants.get(name) is exact.constants[name]:
             return name
@@ -32,11 +42,7 @@ def spared(exact: Graph, quantized: Quantized, names: Collection[str]) -> Quanti
             kept = {slot: cast for slot, cast in node.casts.items() if slot == OUTPUT}
             return replace(exact_form(node) or node, inputs=tuple(map(restored, plain.inputs)), casts=kept)
         floats.remove(node.name)
-        values = exact.constants[plain.weight]
-        if given and given.offset and given.multiplier:
-            smoothing = Smoothing(graph.constants[given.offset], graph.constants[given.multiplier], given.rotated)
-            values = smoothing.weight(values)
-        codes, cast = encode(builder, plain.weight, values, INT8_CHANNEL)
+        codes, cast = in_int8(plain.weight, given)
         return replace(node.with_operands(weight=codes), casts={**node.casts, "weight": cast})
 
     for node in graph.nodes:

@@ -27,6 +27,7 @@ class Sample:
     inputs: Any
     representative: bool = True  # if not, it only serves to measure error
     lifelike: bool = True  # if not, it may be noise or zeros, on which a small error proves nothing
+    held_out: bool = False  # from GPTQ, which fits so many numbers that its own samples would flatter it
 
 
 class Stages:

@@ -95,8 +95,7 @@ class Channels:
         self._stand_in_means: list[Array] = []
         self.correlations = Correlations() if needs.hessian else None
 
-    def add(self, rows: Array, representative: bool, drifted: Array | None = None) -> None:
-        """`drifted` are the same rows as the rounded layers before them give them."""
+    def add(self, rows: Array, representative: bool) -> None:
         if not rows.size or (self.count and not representative):
             return
         self.lowest, self.highest = np.minimum(self.lowest, rows.min(0)), np.maximum(self.highest, rows.max(0))
@@ -110,8 +109,6 @@ class Channels:
             wide = rows.astype(np.float64)
             self.sums = self.sums + wide.sum(axis=0)
             self.squares = self.squares + np.einsum("ij,ij->j", wide, wide)
-        if self.correlations is not None:
-            self.correlations.add(rows, drifted)
 
     @property
     def mean(self) -> Array:

@@ -18,7 +18,7 @@ from octavo.graph.verify import infer_type
 from octavo.support.lazy_array import LEAST_LAZY_VALUES, is_lazy, lazy_matrix
 
 _MOST_ROUNDS = 32
-_SMALL_CONSTANT, _MOST_RECOMPUTED = 4096, 1 << 26
+_SMALL_CONSTANT, _MOST_RECOMPUTED = 4096, 1 << 25
 _LONGEST_CHAIN, _MOST_TRIED, _PRIMES = 12, 1 << 22, (2, 3, 5, 7, 11, 13, 17, 19, 23)
 _NO_OPS = (  # each is just x
     *(call(name, "x", function.neutral) for name, function in FUNCTIONS.items() if function.neutral is not None),

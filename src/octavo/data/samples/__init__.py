@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from octavo.storage.task_settings import TaskSettings
 from octavo.support.spool import Spool
 from octavo.tasks import images
 
-_CHECKED_SAMPLES = 64
+_CHECKED_SAMPLES, _HELD_OUT_STEP = 64, 4
 _STAND_IN_ROWS, _STAND_IN_LENGTH = 4, 32
 _MADE_UP_IMAGES = 4
 
@@ -38,6 +39,9 @@ class Samples:
             self._first = list(itertools.islice(self._user_data, _CHECKED_SAMPLES))
             if not self._first:
                 raise OctavoError("the calibration data is empty. If it is a generator, was it used up already?")
+            if len(self._first) >= 2 * _HELD_OUT_STEP:
+                held = slice(_HELD_OUT_STEP - 1, None, _HELD_OUT_STEP)
+                self._first[held] = [replace(sample, held_out=True) for sample in self._first[held]]
 
     @property
     def checked_on(self) -> str:
@@ -76,12 +80,19 @@ class Samples:
     def for_trials(self) -> list[Sample]:
         """Lifelike samples on which to compare choices. Built-in ones are not those of the check."""
         if self._first:
-            return self._first
+            return self._unfitted
         if self._task:
             return list(self._built_in(sample_text.FOR_STATISTICS))
         return list(self.for_calibration()) if self._image_shape else []
 
-    def for_checking(self) -> list[Any]:
+    @property
+    def _unfitted(self) -> list[Sample]:
+        """The first of the user's samples that GPTQ is not given, or all, if there are too few to hold any out."""
+        return [sample for sample in self._first if sample.held_out] or self._first
+
+    def for_checking(self, after_gptq: bool = False) -> list[Any]:
+        if self._first and after_gptq:
+            return [sample.inputs for sample in self._unfitted]
         if self._first or self._task:
             return [sample.inputs for sample in self._first or self._built_in(sample_text.FOR_CHECKING)]
         if self._image_shape:

@@ -49,7 +49,8 @@ class Comparison:
     def items(self, inputs: Values, outputs: Values) -> list[dict[str, Array]]:
         """The outputs that the task reads, without padding, for each row of a batch, or else for all as one item."""
         real = self._find_masks.run(inputs) if self._find_masks else {}
-        rows = len(next(iter(inputs.values()))) if self._plan.lowered.batch else 0
+        batch, kinds = self._plan.lowered.batch, self._plan.lowered.graph.types
+        rows = next((len(x) for name, x in inputs.items() if batch and kinds[name].shape[:1] == (batch,)), 0)
         is_batch = rows and all(outputs[name].shape[:1] == (rows,) for name in self._masks)
         return [
             {

@@ -47,6 +47,7 @@ class ExecuTorch:
             fitting.round_group_scales,
             fitting.add_output_casts,
             shared_fits.spell_out_smoothing,
+            shared_fits.spell_out_table_rotation,
         )
 
     def write(self, export: Export) -> list[str]:

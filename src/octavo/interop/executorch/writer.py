@@ -105,6 +105,7 @@ class _Writer(Writer):
         return call("torch.narrow", call("torch.cat", [high, low], last_axis), last_axis, 0, width)
 
     def _lookup(self, node: Node) -> Ref:
+        assert not node.attrs["rotated"]
         call, ids, (codes, scales) = self.table.call, self._value(node.operand("ids")), self._codes(node)
         format, last_axis = node.casts["weight"].format, self.graph.types[node.name].rank - 1
         rows = self._nibbles(codes, ids, last_axis) if format.grid.bits <= 4 else self._rows(codes, ids)

@@ -40,6 +40,7 @@ class Onnx:
             fitting.add_output_casts,
             fitting.drop_implied_bounds,
             shared_fits.spell_out_smoothing,
+            shared_fits.spell_out_table_rotation,
         )
 
     def write(self, export: Export) -> list[str]:

@@ -69,6 +69,7 @@ class _Writer:
         if node.has(Trait.GEMM) and node.weight in self.graph.stored:
             result = self._convolution(node) if node.has(Trait.WINDOWED) else self._linear(node)
         elif node.op == "embedding" and (table := self._dense_matrix(node)) and can_gather(table):
+            assert not node.attrs["rotated"]
             result = self._casts.lookup(node.weight, table, self.value(node.operand("ids")))
             result = document.emit("Mul", result, self._operand(node, "gain")) if node.optional("gain") else result
         else:
