@@ -155,22 +155,21 @@ class Source:
 
     def remedied(self, recipe: Recipe, samples: Samples, threads: int | None, on_stage: OnStage) -> Remedied:
         """The recipe's graph, with the base's choices revised by trials if there are lifelike inputs for them."""
-        first = self.quantized(recipe, samples, threads, on_progress=partial(on_stage, STAGES[2]))
         integers, tried = BASES[recipe.base].integers, samples.for_trials()
-        if not (integers and tried and first.tentative):
-            return Remedied(first)
-        if _weights(self.in_float) > MOST_TRIED_WEIGHTS:
-            return Remedied(first, is_too_large=True)
-        on_stage(STAGES[3], 0)
-        settings = self.imported.settings
-        trials = Trials(self.in_float, settings.task if settings else None, tried, threads)
-        with_care = partial(self.quantized, recipe, samples, threads, True, partial(on_stage, STAGES[3]))
-        can_take_care = samples.has_text_or_data and integers.rounding != "gptq"
-        return remedy(self.in_float, first, integers, trials, with_care if can_take_care else None)
+        has_trials = bool(integers and tried)
+        is_too_large = has_trials and sum(x.size for x in self.in_float.constants.values()) > MOST_TRIED_WEIGHTS
 
+        def quantized(carefully: bool) -> Quantized:
+            done = self.quantized(recipe, samples, threads, carefully, partial(on_stage, STAGES[3 if carefully else 2]))
+            if has_trials and not (is_too_large or carefully):
+                on_stage(STAGES[3], 0)
+            return done
 
-def _weights(graph: Graph) -> int:
-    return sum(array.size for array in graph.constants.values())
+        if integers is None or not has_trials or is_too_large:
+            return Remedied(quantized(False), is_too_large=is_too_large)
+        task = self.imported.settings.task if self.imported.settings else None
+        trials = Trials(self.in_float, task, tried, threads)
+        return remedy(self.in_float, quantized, integers, trials, samples.has_text_or_data)
 
 
 def compile_and_check(
@@ -226,10 +225,8 @@ def quantize_and_check(
     quantized, checked_on = remedied.quantized, samples.checked_on
     model = source.model(quantized.graph, recipe, threads, clipped=quantized.clipped)
     run_source = partial(source.results, checked_on=checked_on, threads=threads)
-    advice, checked = (
-        advice_for(recipe, remedied, samples),
-        samples.for_checking(remedied.took_care or uses_gptq(recipe)),
-    )
+    advice = advice_for(recipe, remedied, samples)
+    checked = samples.for_checking(after_gptq=remedied.took_care or uses_gptq(recipe))
     check = check_against_source(model, source.in_float, run_source, checked, checked_on, advice)
     float_bytes = sum(array.nbytes for array in source.in_float.constants.values())
     spared = dict.fromkeys(node.origin.module or node.name for one in remedied.spared for node in one.nodes)

@@ -28,6 +28,7 @@ _LEAST_GAIN = 1.0  # dB
 _HALF_HOLDS = 0.6  # of the noise that sparing a window takes away, if that half is where the culprit is
 # The share that sparing may add to the time, or with int4 the size: in all, and for each dB while the model is poor.
 _ALLOWANCE, _ALLOWANCE_PER_DECIBEL = 0.025, 0.1
+_MOST_SPARED_WEIGHTS = 1 << 25  # in one layer. A vocabulary's head in float would outweigh the rest of the model
 _USUAL_LENGTH = 128
 _FLOAT_OVER_INT8, _INT8_OVER_INT4 = 3.0, 1.8
 
@@ -53,14 +54,20 @@ class Remedied:
 
 
 def remedy(
-    exact: Graph, first: Quantized, integers: Integers, trials: Trials, with_care: Callable[[], Quantized] | None
+    exact: Graph, quantize: Callable[[bool], Quantized], integers: Integers, trials: Trials, has_statistics: bool
 ) -> Remedied:
-    """First does what is free at run time, `with_care`, and then gives more bits where they are worth their cost."""
-    found, score = Remedied(first), trials.score(first.graph, keeps_weights=True)
-    if with_care and score.worst < _CARE_BELOW:
-        careful = with_care()
-        if (better := trials.score(careful.graph, keeps_weights=True)).typical > score.typical - _CARE_MAY_LOSE:
-            found, score = Remedied(careful, took_care=True), better
+    """Quantizes, again carefully if that is called for, and then gives more bits where they are worth their cost."""
+    found = Remedied(quantize(False))
+    if not found.quantized.tentative:
+        return found
+    score = trials.score(found.quantized.graph, keeps_weights=True)
+    if has_statistics and integers.rounding != "gptq" and score.worst < _CARE_BELOW:
+        careful = Remedied(quantize(True), took_care=True)
+        if (
+            better := trials.score(careful.quantized.graph, keeps_weights=True)
+        ).typical > score.typical - _CARE_MAY_LOSE:
+            found, score = careful, better
+        del careful
     allowance = _ALLOWANCE
     while score.worst < integers.fair_decibels and len(found.spared) < _MOST_CULPRITS:
         is_poor = score.worst < integers.least_decibels
@@ -102,7 +109,8 @@ class _Search:
 
     def _windows(self) -> list[list[Unit]]:
         nodes = [node for node in self._exact.nodes if node.name in self._quantized.tentative]
-        layers = [node for node in nodes if node.has(Trait.GEMM)]
+        gemms = (node for node in nodes if node.has(Trait.GEMM))
+        layers = [layer for layer in gemms if self._exact.constants[layer.weight].size <= _MOST_SPARED_WEIGHTS]
         windows: list[list[Unit]] = [[]]
         for unit in map(tuple, sharing_groups(layers, lambda layer: None)):
             if sum(self._work(node) for other in (*windows[-1], unit) for node in other) * _WINDOWS > self._total:

@@ -83,13 +83,8 @@ def slabs(matrix: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 def by_rows(matrix: NDArray[Any], function: Callable[[NDArray[Any]], NDArray[Any]]) -> NDArray[Any]:
     """What a function makes of each row. The result is lazy if the matrix is."""
-    if is_lazy(matrix):
-        return lazy_matrix(matrix.shape, lambda rows: function(matrix[rows]))
-    return function(matrix) if matrix.size <= SLAB_VALUES else loaded(by_rows(_as_lazy(matrix), function))
-
-
-def _as_lazy(matrix: NDArray[Any]) -> NDArray[Any]:
-    return lazy_matrix(matrix.shape, matrix.__getitem__)
+    result = lazy_matrix(matrix.shape, lambda rows: function(matrix[rows]))
+    return result if is_lazy(matrix) else loaded(result)
 
 
 def _slab_rows(shape: tuple[int, ...]) -> int:
