@@ -47,7 +47,7 @@ def compile_row(source: str | Path, recipe: str, setup: Setup) -> list[str]:
     file.unlink()
     weights, minutes = report["float_bytes"] / 4, (time.monotonic() - began) / 60
     sizes = (f"{size / 1e9:.2f}" for size in (report["bytes"], peak, 1.5e9 + 3 * weights))
-    return [Path(source).name, f"{weights / 1e9:.2f}", recipe, f"{minutes:.1f}", *sizes]
+    return [Path(source).name, f"{weights / 1e9:.2f}", recipe, f"{report['sqnr']:.1f}", f"{minutes:.1f}", *sizes]
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def main() -> None:
         compile_row(source, recipe, setup) for recipe in filter(setup.wants, ("int8", "int4")) for source in sources
     ]
     print_markdown(
-        ["model", "billion weights", "recipe", "minutes", "file, GB", "peak, GB", "1.5 GB + 3 B each"], table
+        ["model", "billion weights", "recipe", "dB", "minutes", "file, GB", "peak, GB", "1.5 GB + 3 B each"], table
     )
 
 

@@ -21,7 +21,7 @@ start, texts = time.time(), [json.loads(line)["text"] for line in open(sys.argv[
 octavo.compare(sys.argv[1], sys.argv[2], itertools.islice(texts, int(sys.argv[4])), threads=int(sys.argv[5]))
 print(json.dumps([time.time() - start, megabytes("VmHWM")]))
 """
-_LEAST_DECIBELS, _EXAMPLE_ROWS = 28, 128
+_LEAST_DECIBELS, _EXAMPLE_ROWS = 35, 128
 
 
 def _compare(setup: Setup) -> list[list[str]]:

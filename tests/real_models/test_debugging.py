@@ -35,7 +35,8 @@ def test_outlier_weights_are_ranked_first_and_repaired():
         block.ffn.lin1.weight[1], block.ffn.lin1.bias[1] = block.ffn.lin1.weight[0], block.ffn.lin1.bias[0]
         block.ffn.lin2.weight[:, :2] += torch.tensor([400.0, -400.0])
     faulty, texts = LAYER.replace("lin1", "lin2"), [text for own in FOR_CHECKING for text in own.sentences]
-    report = octavo.compare(source, octavo.compile(source, tokenizer=SST2), texts[:8])
+    forced = octavo.Recipe("int8", [{"module": faulty, "weight": "int8"}])  # or compiling would spare it
+    report = octavo.compare(source, octavo.compile(source, recipe=forced, tokenizer=SST2), texts[:8])
     assert report.culprits[0].module == faulty and report.sqnr < 30
     tuned = octavo.tune(source, data=texts, min_sqnr=32, tokenizer=SST2)
     # Choices are priced by timing them, so a few of the 36 sound layers may be left in float too.

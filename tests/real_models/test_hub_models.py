@@ -106,7 +106,7 @@ def test_a_cached_model_compiles_offline(tmp_path):
     expected = compiled(MINILM).predict(SENTENCES)
     command = [sys.executable, "-m", "octavo", "compile", MINILM, "-o", tmp_path / "offline.octavo"]
     done = subprocess.run(command, env={**os.environ, "HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0 and all(line.startswith("progress: ") for line in done.stderr.splitlines())
     assert_same_bits(octavo.load(tmp_path / "offline.octavo").predict(SENTENCES), expected)
 
 
