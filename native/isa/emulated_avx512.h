@@ -61,4 +61,6 @@ static simde__m512 permute_ps(simde__m512 a, int order) {
 #define _mm512_extractf32x8_ps emulated::extractf32x8_ps
 #define _mm512_maskz_loadu_ps emulated::maskz_loadu_ps
 #define _mm512_permute_ps emulated::permute_ps
+#undef _mm512_shuffle_f32x4
+#define _mm512_shuffle_f32x4 simde_mm512_shuffle_f32x4
 #define _mm512_mask_storeu_ps emulated::mask_storeu_ps

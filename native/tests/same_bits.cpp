@@ -344,7 +344,8 @@ void hadamard_transforms(Trial& t) {
   t.add(linear_step(quantization.codes, weights, scales, t.numbers(width, 1), Activation::none, {},
                     t.result({rows, width})));
   const TensorId ids = t.given(DType::int64, {3}, std::vector<int64_t>{1, 0, 1});
-  t.add(lookup_step(t.floats({2, depth}), {}, t.floats({depth}), ids, t.result({3, depth}), true));
+  const TensorId table = t.floats({2, depth}), gain = t.floats({depth});  // drawn in a fixed order
+  t.add(lookup_step(table, {}, gain, ids, t.result({3, depth}), true));
 }
 
 void scatters(Trial& t) {
@@ -381,7 +382,7 @@ const Family kFamilies[] = {
     {"functions", functions, 0x50FFCAFB344FD2F5},
     {"coarse functions", coarse_functions, 0xEC5ABE87617A4A01},
     {"lookups", lookups, 0x8F82E0E7FE424426},
-    {"Hadamard transforms", hadamard_transforms, 0x14745A503DE25BDE},
+    {"Hadamard transforms", hadamard_transforms, 0x60E2362C9B257372},
     {"scatters", scatters, 0xCF18A62B3EE329C6},
 };
 
