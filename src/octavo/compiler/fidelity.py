@@ -141,7 +141,8 @@ def measure_fidelity(
                 changed += np.any([np.ravel(a.argmax(-1) != b.argmax(-1)) for a, b in item.values()], axis=0).tolist()
                 if kind.is_causal or kind.needs_mask:
                     tokens.append(divergences(theirs, ours))
-    whole = Fidelity(noise.decibels, noise.by_item[0], len(noise.by_item))
+    ranked = noise.by_item
+    whole = Fidelity(noise.decibels, ranked[0], len(ranked))
     if cosines:
         return replace(whole, mean_cosine=float(np.mean(cosines)), worst_cosine=min(cosines))
     if tokens:

@@ -156,17 +156,19 @@ class Source:
     def remedied(self, recipe: Recipe, samples: Samples, threads: int | None, on_stage: OnStage) -> Remedied:
         """The recipe's graph, with the base's choices revised by trials if there are lifelike inputs for them."""
         integers, tried = BASES[recipe.base].integers, samples.for_trials()
-        has_trials = bool(integers and tried)
-        is_too_large = has_trials and sum(x.size for x in self.in_float.constants.values()) > MOST_TRIED_WEIGHTS
+        plainly = partial(self.quantized, recipe, samples, threads, on_progress=partial(on_stage, STAGES[2]))
+        if integers is None or not tried:
+            return Remedied(plainly())
+        if sum(x.size for x in self.in_float.constants.values()) > MOST_TRIED_WEIGHTS:
+            return Remedied(plainly(), is_too_large=True)
 
         def quantized(carefully: bool) -> Quantized:
-            done = self.quantized(recipe, samples, threads, carefully, partial(on_stage, STAGES[3 if carefully else 2]))
-            if has_trials and not (is_too_large or carefully):
-                on_stage(STAGES[3], 0)
-            return done
+            if carefully:
+                return self.quantized(recipe, samples, threads, carefully, partial(on_stage, STAGES[3]))
+            first = plainly()
+            on_stage(STAGES[3], 0)
+            return first
 
-        if integers is None or not has_trials or is_too_large:
-            return Remedied(quantized(False), is_too_large=is_too_large)
         task = self.imported.settings.task if self.imported.settings else None
         trials = Trials(self.in_float, task, tried, threads)
         return remedy(self.in_float, quantized, integers, trials, samples.has_text_or_data)

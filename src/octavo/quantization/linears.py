@@ -23,6 +23,11 @@ from octavo.quantization.smoothing import Smoothing
 _UNEVEN_COLUMNS = 30
 
 
+def is_table(graph: Graph, weight: str) -> bool:
+    """Whether a weight is also looked up. GPTQ must not move such a one's rows."""
+    return any(user.op == "embedding" for user in graph.users[weight])
+
+
 def sharing_groups(layers: Sequence[Node], kind: Callable[[Node], object]) -> list[list[Node]]:
     """Groups the layers of one kind that share an input or a weight, and so their smoothing and their GEMM."""
 
@@ -66,9 +71,8 @@ class LinearFiller:
             gptq = None
             if choice.rounding == "gptq":
                 readers = tuple(dict.fromkeys(layer.input for layer in layers if layer.weight == name))
-                is_table = any(user.op == "embedding" for user in self.graph.users[name])  # whose rows must not move
                 kept = values != 0 if kept is None and is_sparse(values) else kept
-                gptq = Gptq() if is_table else replace(gptq_for(readers), kept=kept)
+                gptq = Gptq() if is_table(self.graph, name) else replace(gptq_for(readers), kept=kept)
             values = values if smoothing is None else smoothing.weight(values)
             stored[name] = self.parameters.store(name, values, choice.format("weight"), gptq)._replace(
                 gain=gain, rotated=rotated

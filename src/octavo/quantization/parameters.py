@@ -16,9 +16,7 @@ from octavo.quantization.encoding import Gptq, check_finite, encode
 from octavo.quantization.observe import Observations
 from octavo.quantization.sparsity import DENSE, Mask, corrected
 from octavo.quantization.tables import rotation_for
-from octavo.support.lazy_array import loaded
-
-_MOST_HELD_VALUES = 1 << 25  # a larger lazy weight, such as a vocabulary's, is read in slabs each time
+from octavo.support.lazy_array import MOST_WHOLE_VALUES, loaded
 
 
 class Parameter(NamedTuple):
@@ -38,7 +36,7 @@ class Parameters:
     def masked(self, node: Node, name: str, mask: Mask) -> tuple[Array, Array | None]:
         """The float values, and which of them the mask keeps. With data, those make up for the rest."""
         values = self.builder.constants[name]
-        values = values if values.size > _MOST_HELD_VALUES and mask == DENSE else loaded(values)
+        values = values if values.size > MOST_WHOLE_VALUES and mask == DENSE else loaded(values)
         check_finite(name, values)
         try:
             kept = None if mask == DENSE else mask.keeps(values)

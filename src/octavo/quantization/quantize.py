@@ -16,6 +16,7 @@ from octavo.quantization.assignment import Choice, assign, check_coarse_softmax,
 from octavo.quantization.bases import BASES
 from octavo.quantization.coarsening import rounded_activations, with_coarse_errors
 from octavo.quantization.filler import Filler
+from octavo.quantization.linears import is_table
 from octavo.quantization.observe import Observations, Observer, is_flat
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rounding import DEEPEST_FOR_GPTQ
@@ -85,9 +86,10 @@ def quantize(
 
 
 def _uses_gptq(graph: Graph, layer: Node, choice: Choice) -> bool:
-    is_table = any(user.op == "embedding" for user in graph.users[layer.weight])
     is_wanted = choice.rounding == "gptq" and "weight" in choice.casts
-    return is_wanted and not is_table and graph.constants[layer.weight].shape[1] <= DEEPEST_FOR_GPTQ
+    return (
+        is_wanted and not is_table(graph, layer.weight) and graph.constants[layer.weight].shape[1] <= DEEPEST_FOR_GPTQ
+    )
 
 
 def _sequential_layers(graph: Graph, choices: Mapping[str, Choice]) -> set[str]:

@@ -10,6 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 LEAST_LAZY_VALUES = 1 << 16  # a smaller matrix is not worth reading twice
+MOST_WHOLE_VALUES = 1 << 25  # a larger one, such as a vocabulary's, is only ever read in slabs
 SLAB_VALUES = 1 << 22
 
 ReadRows = Callable[[slice], NDArray[Any]]

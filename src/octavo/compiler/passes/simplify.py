@@ -15,10 +15,10 @@ from octavo.graph.meanings import only_moves_ones, without_ones
 from octavo.graph.ops.elementwise import FUNCTIONS
 from octavo.graph.patterns import Values, call, match, number_in, producer
 from octavo.graph.verify import infer_type
-from octavo.support.lazy_array import LEAST_LAZY_VALUES, is_lazy, lazy_matrix
+from octavo.support.lazy_array import LEAST_LAZY_VALUES, MOST_WHOLE_VALUES, is_lazy, lazy_matrix
 
 _MOST_ROUNDS = 32
-_SMALL_CONSTANT, _MOST_RECOMPUTED = 4096, 1 << 25
+_SMALL_CONSTANT = 4096
 _LONGEST_CHAIN, _MOST_TRIED, _PRIMES = 12, 1 << 22, (2, 3, 5, 7, 11, 13, 17, 19, 23)
 _NO_OPS = (  # each is just x
     *(call(name, "x", function.neutral) for name, function in FUNCTIONS.items() if function.neutral is not None),
@@ -63,7 +63,7 @@ def _fold_constants(builder: Builder, node: Node) -> str | None:
 
     # A transposed or sliced weight stays as lazy as its source. Each read computes it whole, so a huge one does not.
     stays_lazy = any(map(is_lazy, operands)) and (kind.dtype, kind.rank) == ("float32", 2)
-    if stays_lazy and LEAST_LAZY_VALUES <= math.prod(shape) <= _MOST_RECOMPUTED:
+    if stays_lazy and LEAST_LAZY_VALUES <= math.prod(shape) <= MOST_WHOLE_VALUES:
         return builder.constant(lazy_matrix(shape, lambda rows: values()[rows]), f"{node.name}.value")
     return builder.constant(np.array(values()) if any(map(is_lazy, operands)) else values(), f"{node.name}.value")
 
