@@ -116,7 +116,7 @@ INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
 	--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) --editable
 
 $(VENV)/.extras: $(VENV)/.octavo
-	$(INSTALL) ".[onnx,executorch,serve,parquet,ray,langchain,llama-index]"
+	$(INSTALL) ".[onnx,executorch,serve,sparse,parquet,ray,langchain,llama-index]"
 	@touch $@
 
 $(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)

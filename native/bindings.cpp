@@ -114,6 +114,32 @@ double measure_limit(const std::string& isa, int threads, int64_t rounds) {
          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+// `documents` are float32 matrices as wide as `queries`, and `scores` is to be filled.
+void score_tokens(const std::string& isa, Array<float, 2> queries, const std::vector<int64_t>& ends,
+                  nb::list documents, nb::handle scores, int threads, int cpus) {
+  const OnlyCall only_call;
+  const Kernels& kernels = kernels_named(isa);
+  const int64_t depth = queries.shape(1);
+  require(depth > 0, "the vectors are empty");
+  std::vector<TokenVectors> vectors;
+  for (nb::handle document : documents) {
+    const Memory memory = memory_of(document, false);
+    vectors.push_back({reinterpret_cast<const float*>(memory.data),
+                       static_cast<int64_t>(memory.bytes / sizeof(float)) / depth});
+  }
+  const Memory results = memory_of(scores, true);
+  require(results.bytes == ends.size() * vectors.size() * sizeof(float),
+          "the scores do not fit the operands");
+  try {
+    const WithoutGil released;
+    const TeamLease lease(threads, cpus, signal_raised);
+    max_sim(kernels, lease.team(), {queries.data(), static_cast<int64_t>(queries.shape(0))}, ends, vectors,
+            depth, reinterpret_cast<float*>(results.data));
+  } catch (const Stopped&) {
+    throw nb::python_error();
+  }
+}
+
 PackedWeights pack(WeightPacker& packer, const std::string& format_name, Array<uint8_t, 2> values,
                    std::optional<Array<float, 2>> scales, int64_t depth) {
   const WeightFormat& format = weight_format(packer.kernels, format_name);
@@ -301,6 +327,12 @@ void bind_steps(nb::module_& m) {
                            heads);
       },
       given(), given(), given(), given(), given(), optional(), given(), given());
+  m.def("pooled_linear_step",
+        [](TensorId input, const PackedWeights& weights, Array<float, 1> scale, Array<float, 1> bias,
+           TensorId mask, bool packed, int logarithms, TensorId output) {
+          return pooled_linear_step(input, weights, copy_of(scale), copy_of(bias), mask, packed, logarithms,
+                                    output);
+        });
   m.def("matmul_step", matmul_step);
   m.def("convolution_step", convolution_step);
   m.def("quantize_image_step", quantize_image_step);
@@ -341,6 +373,7 @@ void bind(nb::module_& m) {
   m.attr("LANES") = kLanes;
   m.def("quantized_row_bytes", quantized_row_bytes);
   m.def("measure_limit", measure_limit);
+  m.def("max_sim", score_tokens);
   m.def("start_instruction_set", [](const std::string& name) { kernels_named(name); });
   m.def("instruction_sets", [] {
     std::vector<std::pair<std::string, bool>> sets;

@@ -74,6 +74,13 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def searchers(tmp_path_factory):
+    import tiny_search
+
+    return tiny_search.Folders(tmp_path_factory.mktemp("search"))
+
+
+@pytest.fixture(scope="session")
 def embedder_file(folders):
     return folders.compiled_file("embedder")
 

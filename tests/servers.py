@@ -26,9 +26,9 @@ class Server(httpx.Client):
 
 
 @contextlib.contextmanager
-def serving(*arguments, python=sys.executable):
+def serving(*arguments, python=sys.executable, log=subprocess.DEVNULL):
     command = [python, "-m", "octavo", "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=log, stderr=subprocess.PIPE, text=True) as process:
         try:
             announced = process.stderr.readline()
             assert " at http://127.0.0.1:" in announced, announced

@@ -115,6 +115,7 @@ struct Epilogue {
   // In place of the residual and the output, codes with a fixed scale. The input's scale must be fixed too.
   Quantizing quantizing;
   PixelWork pixels;
+  bool is_tile = false;  // whether `output` holds just the one panel's columns, with no residual
 };
 
 // Floats, or codes with a RowScale for each row. Strides are in bytes.

@@ -156,7 +156,7 @@ struct EpilogueLines {
   int64_t stride, left, at_once;
 
   EpilogueLines(const Product& product, int64_t panel, int64_t blocks)
-      : output(product.epilogue.output),
+      : output(product.epilogue.is_tile ? nullptr : product.epilogue.output),
         residual(product.epilogue.residual ? product.epilogue.residual : output),
         stride(product.columns),
         left(output ? product.row_count : 0),

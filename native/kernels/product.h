@@ -85,9 +85,11 @@ void finish(const Product& product, int64_t panel, int64_t first_row, int64_t ro
       });
     }
   }
-  finish_with([columns, output = epilogue.output, residual = epilogue.residual](
+  const int64_t stride = epilogue.is_tile ? kPanelWidth : columns,
+                origin = epilogue.is_tile ? first_column : 0;
+  finish_with([stride, origin, output = epilogue.output, residual = epilogue.residual](
                   int64_t row, int64_t column, Floats value, auto lanes) OCTAVO_INLINE_LAMBDA {
-    const int64_t place = row * columns + column;
+    const int64_t place = row * stride + (column - origin);
     lanes.put(output + place, residual ? value + lanes.get(residual + place) : value);
   });
 }

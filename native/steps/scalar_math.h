@@ -22,6 +22,7 @@ inline double wide_logarithm(double x) {
 }
 
 inline float logarithm(float x) {
+  if (x == 1) return 0;  // as nearly all are in log(1 + relu(x))
   if (x == 0) return -std::numeric_limits<float>::infinity();
   if (x < 0) return std::numeric_limits<float>::quiet_NaN();
   return std::isfinite(x) ? static_cast<float>(wide_logarithm(x)) : x;

@@ -59,6 +59,26 @@ Step linear_step(TensorId input, PackedWeights weights, std::vector<float> colum
 // [..., m, k] times [..., k, n] in float, with the same leading axes.
 Step matmul_step(TensorId left, TensorId right, TensorId output);
 
+// pooled_products.cpp
+
+// For each sequence of a [batch, length] mask, the maximum of input * weights + bias over its real tokens.
+// With `summed_logarithms`, it is the sum after a ReLU and so many rounds of log(1 + x). `packed` describes
+// the input.
+Step pooled_linear_step(TensorId input, PackedWeights weights, std::vector<float> column_scale,
+                        std::vector<float> bias, TensorId mask, bool packed, int summed_logarithms,
+                        TensorId output);
+
+struct TokenVectors {
+  const float* data;
+  int64_t count;
+};
+// scores[query, document] is the sum, over the query's tokens, of each one's highest dot product with one of
+// the document's. The queries' tokens lie together, and `ends` parts them. It is no step, since it has no
+// graph.
+void max_sim(const Kernels& kernels, Team& team, const TokenVectors& queries,
+             const std::vector<int64_t>& ends, const std::vector<TokenVectors>& documents, int64_t depth,
+             float* scores);
+
 // rows.cpp
 
 Step row_step(TensorId input, std::optional<Norm> norm, std::optional<Quantization> quantization);

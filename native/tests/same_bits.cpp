@@ -91,6 +91,30 @@ void layers(Trial& t) {
   layer(quantized ? second.codes : hidden, width, depth, input, t.result({rows, depth}));
 }
 
+// A layer that is pooled over each sequence's real tokens, in each way.
+template <MakeWeights make_weights>
+void pooled_layer(Trial& t) {
+  const int64_t batch = t.between(1, 4), length = t.between(1, 40), depth = t.between(1, 70);
+  const int64_t width = t.between(1, t.among({70, 600})), rows = batch * length;
+  std::vector<uint8_t> real(rows);
+  for (uint8_t& flag : real) flag = !t.one_in(4);
+  const bool awkward = t.one_in(5);
+  const TensorId input = t.floats({rows, depth}, 3, awkward),
+                 mask = t.given(DType::boolean, {batch, length}, real);
+  const Quantization quantization = any_quantization(t, rows, depth, false);
+  t.add(row_step(input, {}, quantization));
+  const auto [weights, scales] = make_weights(t, width, depth);
+  const std::vector<float> bias = t.numbers(width, 1);
+  const int logarithms = static_cast<int>(t.between(0, 2));
+  t.add(pooled_linear_step(weights.quantized() ? quantization.codes : input, weights, scales, bias, mask,
+                           false, logarithms, t.result({batch, width})));
+}
+
+void pooled_layers(Trial& t) {
+  t.among({pooled_layer<float_weights>, pooled_layer<int8_weights>, pooled_layer<sparse_weights>,
+           pooled_layer<int4_weights>})(t);
+}
+
 // A product that normalizes and rotates heads, and a gate on its result.
 void heads_and_gates(Trial& t) {
   const int64_t rows = t.between(1, 70), depth = t.between(1, 50), heads = t.between(1, 4);
@@ -372,6 +396,7 @@ const Family kFamilies[] = {
     {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
     {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
     {"heads and gates", heads_and_gates, 0x7AA6A6DA5C8FBFB7},
+    {"pooled layers", pooled_layers, 0x0},
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
     {"long attention", long_attention, 0x51591681517541CD},

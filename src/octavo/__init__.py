@@ -12,7 +12,8 @@ from octavo.debugging import compare
 from octavo.errors import AccuracyWarning, BudgetError, DataWarning, OctavoError, SourceWarning
 from octavo.formats import Format, cast
 from octavo.jobs.batch_predictor import BatchPredictor
-from octavo.model import Model, load
+from octavo.loading import load
+from octavo.model import Model
 from octavo.quantization.recipe import Recipe
 from octavo.quantization.rule import Rule
 from octavo.support.pickling import unpickle

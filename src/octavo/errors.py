@@ -84,6 +84,13 @@ def positive_integer(name: str, value: object) -> int:
     return int(value.__index__())
 
 
+def checked_flag(name: str, value: object) -> bool:
+    """An option that is true or false, where None is false."""
+    if value not in (None, True, False):
+        raise OctavoError(f"{name} must be true or false, not {value!r:.40}")
+    return bool(value)
+
+
 def checked_path(path: object) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise OctavoError(f"{path!r:.60} is not a file's path")

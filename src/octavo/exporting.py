@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from octavo.data.samples import Samples
 from octavo.data.samples.comparison import Comparison
-from octavo.errors import unknown
+from octavo.errors import OctavoError, unknown
 from octavo.graph.verify import verify
 from octavo.interop.shared_fits import use_exact_functions
 from octavo.interop.target import Export, NoRuntimeError, Target
@@ -87,6 +87,11 @@ def export(
     options: Mapping[str, Any],
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> ExportReport:
+    if len(contents.entries) > 1:
+        routes = ", ".join(contents.main.settings.routes if contents.main.settings else ())
+        raise OctavoError(
+            f"this model has {len(contents.entries)} graphs. Export one at a time by its route: {routes}."
+        )
     target, graph, settings = _open_target(to, options), contents.main.graph, contents.main.settings
     on_stage("Fitting the graph")
     steps = []

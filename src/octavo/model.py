@@ -17,13 +17,14 @@ from octavo.runtime import Engine
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.lowering.weight_store import WeightStore
 from octavo.storage import model_file
-from octavo.storage.contents import MAIN, Contents
+from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.storage.document import deserialize, serialize
 from octavo.storage.model_file import ModelFile
 from octavo.storage.tokenizer import parse_tokenizer
 from octavo.support import pickling
-from octavo.tasks.answers import Embedder
-from octavo.tasks.loaded_entry import LoadedEntry
+from octavo.tasks.image_tasks import ImageEmbedding
+from octavo.tasks.loaded_entry import LoadedEntry, link_routes
+from octavo.tasks.router import Router
 
 if TYPE_CHECKING:
     from octavo.exporting import ExportReport
@@ -34,16 +35,18 @@ class Model:
 
     def __init__(self, contents: Contents, threads: int | None = None, file: ModelFile | None = None) -> None:
         self._contents, self._asked_threads = contents, threads
-        self._checksum = file and file.checksum
+        self._checksum, self._file_size = file and file.checksum, file and file.size
         self._recipe = Recipe.from_dict(contents.recipe)
         self._store = WeightStore(choose_isa())
         if file and file.copy:
             self._store.share_through_cache(file.checksum, file.pool, file.copy)
-        self._entries = {
-            name: LoadedEntry(Engine(entry.graph, threads, store=self._store), entry.settings)
-            for name, entry in contents.entries.items()
-        }
-        self._main = self._entries[MAIN]
+        self._open({name: Engine(entry.graph, threads, store=self._store) for name, entry in contents.entries.items()})
+
+    def _open(self, engines: Mapping[str, Engine]) -> None:
+        entries = self._contents.entries
+        self._entries = {name: LoadedEntry(engines[name], entry.settings) for name, entry in entries.items()}
+        link_routes(self._entries)
+        self._main, self._router = self._entries[MAIN], Router(self._entries)
 
     def run(self, inputs: Mapping[str, Any] | tuple[Any, ...]) -> dict[str, Array]:
         """The source model's outputs, by name, for arrays, tensors or lists given by name or in order."""
@@ -51,7 +54,7 @@ class Model:
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
         """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
-        return self._main.predictor.predict(items, options)
+        return self._router.predict(items, options)
 
     def rank(
         self, query: str, passages: Iterable[str], top_k: int | None = None, **options: Any
@@ -71,16 +74,25 @@ class Model:
         model_file.write(contents_of(self), checked_path(path))
 
     def export(
-        self, path: str | os.PathLike[str], to: str, *, data: Any = None, quiet: bool = False, **options: Any
+        self,
+        path: str | os.PathLike[str],
+        to: str,
+        *,
+        data: Any = None,
+        quiet: bool = False,
+        route: str | None = None,
+        **options: Any,
     ) -> ExportReport:
         """Writes the model for another runtime. docs/exporting.md lists them, and their `options`.
 
         The report, which also goes to standard error unless `quiet`, has each change that the target needed and its
-        cost, measured on `data` (as for calibration) or else on built-in text.
+        cost, measured on `data` (as for calibration) or else on built-in text. A model with several graphs is
+        written one `route` at a time.
         """
         from octavo.exporting import export  # here, so that running a model imports none of it
 
-        report = export(contents_of(self), self._main.engine, Path(checked_path(path)), to, data, options)
+        model = route_of(self, route)
+        report = export(contents_of(model), model._main.engine, Path(checked_path(path)), to, data, options)
         if not quiet:
             print(report, file=sys.stderr)
         return report
@@ -113,7 +125,12 @@ class Model:
 
     @property
     def task(self) -> str | None:
-        return self._main.settings.task if self._main.settings else None
+        return self._main.kind.public_name or (self._main.settings.task if self._main.settings else None)
+
+    @property
+    def routes(self) -> list[str]:
+        """The values of an embedder's option `route`."""
+        return self._router.routes
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -133,8 +150,7 @@ class Model:
     @property
     def dimension(self) -> int | None:
         """The length of an embedder's vectors."""
-        task = self._main.predictor.task if self.task else None
-        return task.dimension if isinstance(task, Embedder) else None
+        return self._main.predictor.task.dimension if self.task else None
 
     @property
     def max_length(self) -> int | None:
@@ -152,7 +168,7 @@ class Model:
 
 
 def contents_of(model: Model) -> Contents:
-    """What the model's file holds. Like the three functions below, it is for Octavo's own code."""
+    """What the model's file holds. Like the functions below, it is for Octavo's own code."""
     model._store.check_files()
     return model._contents
 
@@ -164,9 +180,54 @@ def entry_of(model: Model, name: str = MAIN) -> LoadedEntry:
     return model._entries[name]
 
 
+def router_of(model: Model) -> Router:
+    return model._router
+
+
+def route_of(model: Model, route: str | None) -> Model:
+    """The one graph that serves a route, as a model that shares its plans. With None, the model itself."""
+    if route is None:
+        return model
+    routes = model._main.routes or dict.fromkeys(model.routes, MAIN)
+    if route not in (*routes, MAIN):
+        raise unknown("route", route, routes)
+    if len(model._entries) == 1:
+        return model
+    entry = model._contents.entries[name := routes.get(route, MAIN)]
+    assert entry.settings is not None
+    task = ImageEmbedding.name if entry.settings.image else entry.settings.task  # alone, it has no captions
+    alone = replace(entry, settings=replace(entry.settings, routes={}, task=task))
+    return _sharing_engines(model, {MAIN: alone}, {MAIN: name})
+
+
+def with_settings(model: Model, **changes: Any) -> Model:
+    """The same model, sharing its plans, with other settings in each entry that takes text."""
+    entries = {
+        name: replace(entry, settings=replace(entry.settings, **changes))
+        if entry.settings and not entry.settings.image
+        else entry
+        for name, entry in model._contents.entries.items()
+    }
+    return _sharing_engines(model, entries, {name: name for name in entries})
+
+
+def _sharing_engines(model: Model, entries: Mapping[str, Entry], engines: Mapping[str, str]) -> Model:
+    changed = object.__new__(Model)
+    vars(changed).update(vars(model), _contents=replace(model._contents, entries=entries), _checksum=None)
+    vars(changed).pop("tokenizer", None)
+    changed._open({name: model._entries[source].engine for name, source in engines.items()})
+    return changed
+
+
 def checksum_of(model: Model) -> str:
     """The SHA-256 that identifies the model's contents."""
     return model._checksum or model_file.checksum(*serialize(model._contents))
+
+
+def file_size_of(model: Model) -> int:
+    """The bytes of the file that it was loaded from."""
+    assert model._file_size is not None
+    return model._file_size
 
 
 def with_sqnr(model: Model, sqnr: float) -> Model:
@@ -177,7 +238,7 @@ def with_sqnr(model: Model, sqnr: float) -> Model:
     return measured
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+def load_file(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Opens a .octavo file. `threads` defaults to the CPUs that this process may use."""
     file = model_file.read(checked_path(path))
     return Model(file.contents, threads, file)

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from octavo.cli import options
+from octavo.cli.opening import opened
 from octavo.cli.terminal import print_json, print_table, progress_bar
 from octavo.inspection.bench import bind_shape, measure
-from octavo.model import load
+from octavo.model import route_of
 
 
 def command(
@@ -21,9 +22,10 @@ def command(
     seconds: Annotated[float, typer.Option(min=0, help="How long to time each shape.")] = 1.5,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
+    route: options.Route = None,
 ) -> None:
     """Time a model, and compare it with this CPU's int8 limit."""
-    model = load(file, threads)
+    model = route_of(opened(file, threads), route)
     shapes = [bind_shape(model, one) for one in shape] if shape else [bind_shape(model, None)]
     with progress_bar() as bar:
         results = [measure(model, symbols, seconds, profile) for symbols in bar.track(shapes, description="Timing")]

@@ -61,12 +61,13 @@ def command(
         on_stage(_TIMING, 0)
         model, check = compiled.model, compiled.check
         timed, recipe = compiled.speed_up(), recipe or str(model.recipe)
-    passed = min_sqnr is None or check.sqnr >= min_sqnr
+    passed = min_sqnr is None or compiled.least_sqnr >= min_sqnr
     if passed:
         model.save(output)
 
     size = output.stat().st_size if passed else sum(array.nbytes for array in model.graph.stored.values())
-    worst = [] if passed and not check.warning else compiled.noisiest_layers()
+    float_bytes = sum(one.float_bytes for one in (compiled, *compiled.others.values()))
+    worst = [] if passed and not compiled.warning else compiled.noisiest_layers()
     clipped = max(contents_of(model).main.clipped.values(), default=None)
     agreed = contents_of(model).main.checked_against
     emulated, found = len(emulated_layers(model)), check.fidelity
@@ -76,7 +77,7 @@ def command(
             "task": model.task,
             "recipe": recipe,
             "bytes": size,
-            "float_bytes": compiled.float_bytes,
+            "float_bytes": float_bytes,
             "speed_up": timed and timed[0],
             **dataclasses.asdict(found),
             "spared_layers": compiled.spared,
@@ -85,7 +86,8 @@ def command(
             "emulated_layers": emulated,
             "checked_on": check.checked_on,
             "checked_against": agreed,
-            "warning": check.warning,
+            "warning": compiled.warning,
+            "other_routes": {name: dataclasses.asdict(other.check.fidelity) for name, other in compiled.others.items()},
             "noisiest_layers": dict(worst),
         }
         print_json(report)
@@ -93,13 +95,16 @@ def command(
         speed = f"{timed[0]:.1f}x over {timed[1]} in float" if timed else "not timed, as float needs too much memory"
         rows = [
             ("File", f"{output if passed else 'not written'} ({model.task or 'no task'}, {recipe})"),
-            ("Size", f"{size / 1e6:.1f} MB, from {compiled.float_bytes / 1e6:.1f} MB in float"),
+            ("Size", f"{size / 1e6:.1f} MB, from {float_bytes / 1e6:.1f} MB in float"),
             ("Speed-up", f"{speed} ({model.isa}, threads: {model.threads})"),
             ("Signal-to-noise", f"{check.sqnr:.1f} dB against the float model, on {check.checked_on}"),
             ("Worst item", f"{found.worst_item_sqnr:.1f} dB, of {found.items}"),
         ]
         if found.in_task_terms:
             rows.append(("Answers", found.in_task_terms))
+        for name, other in compiled.others.items():
+            figures = [f"{other.check.sqnr:.1f} dB on {other.check.checked_on}", other.check.fidelity.in_task_terms]
+            rows.append((name.capitalize(), "; ".join(filter(None, figures))))
         if compiled.is_too_large_for_trials:
             rows.append(
                 ("Trials", "none at this size. For int8, a rule with `rounding: gptq` is slow but comes closer")
@@ -114,8 +119,8 @@ def command(
         for place, (name, decibels) in enumerate(worst):
             rows.append(("" if place else "Noisiest layers", f"{decibels:.1f} dB {name}"))
         print_table(rows)
-    if check.warning:
-        complain("warning", check.warning)
+    if compiled.warning:
+        complain("warning", compiled.warning)
     if not passed:
-        figure = f"signal-to-noise is {check.sqnr:.1f} dB"
+        figure = f"signal-to-noise is {compiled.least_sqnr:.1f} dB"
         miss_budget(f"{figure}, below --min-sqnr {min_sqnr:g}, so {output} was not written")

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from octavo.cli import options
+from octavo.cli.opening import opened
 from octavo.cli.terminal import print_json, print_table, progress_bar
 from octavo.data.files import Data, Row, without_faults
 from octavo.inspection.evaluate import evaluate
 from octavo.jobs.scoring import predict_rows, wanted_by
-from octavo.model import load
 
 
 def command(
@@ -26,12 +26,15 @@ def command(
     max_answer_tokens: options.MaxAnswerTokens = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
+    task: options.Task = None,
+    hypothesis_template: options.HypothesisTemplate = None,
+    max_active_dims: options.MaxActiveDims = None,
 ) -> None:
     """Score a model on labelled data, with its task's usual metric."""
-    model = load(file, threads)
+    model = opened(file, threads, task=task)
     rows = list(
         without_faults(
-            Data.find(data, column or (), encoding=encoding).rows(wanted_by(model, instead=("question", "tokens")))
+            Data.find(data, column or (), encoding=encoding).rows(wanted_by(model, {}, instead=("question", "tokens")))
         )
     )
     chosen = options.given(
@@ -41,6 +44,8 @@ def command(
         truncate=None if truncate else False,
         dimensions=dimensions,
         max_answer_tokens=max_answer_tokens,
+        hypothesis_template=hypothesis_template,
+        max_active_dims=max_active_dims,
     )
     with progress_bar() as bar:
 

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from octavo.cli import options
+from octavo.cli.opening import opened
 from octavo.cli.terminal import print_json, progress_bar
 from octavo.data.files import Data
-from octavo.model import contents_of, entry_of, load
+from octavo.model import contents_of, entry_of, route_of
 
 
 def command(
@@ -36,11 +37,12 @@ def command(
     ] = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
+    route: options.Route = None,
 ) -> None:
     """Write a model for another runtime, and say what that changed."""
     from octavo.exporting import export
 
-    model = load(file, threads)
+    model = route_of(opened(file, threads), route)
     chosen = options.given(signed_weights=signed_weights, max_batch=max_batch, max_length=max_length)
     with progress_bar() as bar:
         job = bar.add_task("Exporting", total=None)

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from octavo.cli import options
+from octavo.cli.opening import opened
 from octavo.cli.terminal import print_json, print_table
 from octavo.errors import OctavoError
 from octavo.inspection import describe
-from octavo.model import load
+from octavo.model import file_size_of, route_of
 
 _LONGEST_LIST = 12
 
@@ -21,11 +22,13 @@ def command(
     plan: Annotated[bool, typer.Option("--plan", help="List the steps that run, and why not fewer.")] = False,
     module: Annotated[str, typer.Option(metavar="PATH", help="Only what came from this module of the source.")] = "",
     as_json: options.AsJson = False,
+    route: options.Route = None,
 ) -> None:
     """Show what a file holds, and how it will run."""
     if graph + layers + plan > 1:
         raise OctavoError("give only one of --graph, --layers and --plan")
-    model = load(file)
+    whole = opened(file)
+    model = route_of(whole, route)
     report: Any
     if plan:
         report, show = describe.describe_plan(model, module), _print_plan
@@ -34,7 +37,7 @@ def command(
     elif layers or module:
         report, show = {"layers": describe.layer_rows(model, module)}, _print_layers
     else:
-        report, show = {"bytes": file.stat().st_size, **describe.summarize(model)}, _print_summary
+        report, show = {"bytes": file_size_of(whole), **describe.summarize(model)}, _print_summary
     (print_json if as_json else show)(report)
 
 

@@ -10,9 +10,10 @@ import typer
 
 from octavo.errors import OctavoError
 from octavo.interop.imported import source_options_among
-from octavo.tasks.registry import TASKS
+from octavo.tasks.registry import public_tasks
 
-ModelFile = Annotated[Path, typer.Argument(metavar="FILE", help="A compiled .octavo file.", show_default=False)]
+MODEL_HELP = "A .octavo file, or a Hugging Face name or folder, which is compiled on first use."
+ModelFile = Annotated[str, typer.Argument(metavar="FILE", help=MODEL_HELP, show_default=False)]
 Source = Annotated[str, typer.Argument(help="A Hugging Face name, or a model's folder or file.", show_default=False)]
 OutputFile = Annotated[Path, typer.Option("--output", "-o", help="The .octavo file to write.", show_default=False)]
 Calibration = Annotated[
@@ -29,6 +30,9 @@ PromptName = Annotated[str | None, typer.Option(help="One of the model's named p
 MaxLength = Annotated[int | None, typer.Option(help="The most tokens to keep of a text.")]
 Truncate = Annotated[bool, typer.Option(help="With --no-truncate, a longer text is an error.")]
 Dimensions = Annotated[int | None, typer.Option(help="Shorten embeddings to this length.")]
+Route = Annotated[str | None, typer.Option(help="An embedder's route, such as query, document, text or image.")]
+HypothesisTemplate = Annotated[str | None, typer.Option(help="For zero-shot classification: text with {} for a label.")]
+MaxActiveDims = Annotated[int | None, typer.Option(help="Keep this many of a sparse embedding's largest values.")]
 MaxAnswerTokens = Annotated[int | None, typer.Option(help="The longest answer to a question. The default is 30.")]
 
 MaxDrop = Annotated[
@@ -36,7 +40,7 @@ MaxDrop = Annotated[
 ]
 MinSqnr = Annotated[float | None, typer.Option(metavar="DB", help="The least signal-to-noise to accept.")]
 
-Task = Annotated[str | None, typer.Option(help=f"One of {', '.join(TASKS)}. The model's files usually say.")]
+Task = Annotated[str | None, typer.Option(help=f"One of {', '.join(public_tasks())}. The model's files usually say.")]
 Tokenizer = Annotated[str | None, typer.Option(help="A name or folder, for a model without its own.")]
 ImageProcessor = Annotated[
     str | None, typer.Option(help="A name or folder with preprocessor_config.json, for a model without its own.")

@@ -17,12 +17,11 @@ from typer.core import TyperCommand
 
 from octavo.cli import options
 from octavo.cli.job_progress import JobProgress
+from octavo.cli.opening import opened
 from octavo.data.files import Data, File, Row
 from octavo.errors import DataWarning, OctavoError, unknown
 from octavo.jobs.job import Job, score_here
 from octavo.jobs.on_ray import LOCAL, score_on_ray
-from octavo.jobs.scoring import wanted_by
-from octavo.model import load
 from octavo.support.json_text import to_json
 
 _ON_ERROR = ("stop", "null")
@@ -83,6 +82,15 @@ def command(
     ] = None,
     max_answer_tokens: options.MaxAnswerTokens = None,
     threads: options.Threads = None,
+    task: options.Task = None,
+    route: options.Route = None,
+    max_active_dims: options.MaxActiveDims = None,
+    per_token: Annotated[bool, typer.Option("--per-token", help="Give an embedder's vectors before pooling.")] = False,
+    candidate_labels: Annotated[
+        list[str] | None, typer.Option(metavar="LABEL,...", help="For zero-shot classification. May be repeated.")
+    ] = None,
+    hypothesis_template: options.HypothesisTemplate = None,
+    multi_label: Annotated[bool, typer.Option("--multi-label", help="Score each candidate label by itself.")] = False,
 ) -> None:
     """Run a model over items, and write a result for each, in order."""
     typed = [Row("--text", options.given(text=one, text_pair=text_pair)) for one in text or ()]
@@ -99,7 +107,7 @@ def command(
     kept = [name.strip() for names in keep or () for name in names.split(",")]
     found = None if data is None else Data.find(data, column or (), kept, encoding=encoding)
     to_stdout = output is None or str(output) == "-"
-    _refuse_own_output([File(file, str(file)), *(found.files if found else ())], None if to_stdout else output)
+    _refuse_own_output([File(Path(file), file), *(found.files if found else ())], None if to_stdout else output)
     chosen = options.given(
         prompt=prompt,
         prompt_name=prompt_name,
@@ -111,11 +119,18 @@ def command(
         dimensions=dimensions,
         normalize=normalize,
         max_answer_tokens=max_answer_tokens,
+        route=route,
+        max_active_dims=max_active_dims,
+        per_token=per_token or None,
+        # Given once, they are parted at commas. Given several times, each may hold commas.
+        candidate_labels=candidate_labels[0] if candidate_labels and len(candidate_labels) == 1 else candidate_labels,
+        hypothesis_template=hypothesis_template,
+        multi_label=multi_label or None,
     )
     if top_k is not None:
         chosen["top_k"] = None if top_k.lower() in ("all", "none") else int(top_k) if top_k.isdecimal() else top_k
 
-    model = load(file, 1 if threads is None and ray else threads)
+    model = opened(file, 1 if threads is None and ray else threads, task=task)
     # A bar would be torn by results on the same terminal.
     with JobProgress(shown=not typed and not (to_stdout and sys.stdout.isatty())) as progress:
         scorer = functools.partial(score_on_ray, ray) if ray else score_here
@@ -123,7 +138,7 @@ def command(
         if output is not None and not to_stdout:
             _to_file(job, found, typed, output)
             return
-        rows = typed if found is None else found.rows(wanted_by(model))
+        rows = typed if found is None else found.rows(job.wanted)
         with contextlib.suppress(BrokenPipeError):  # the reader, such as `head`, has all that it wants
             job.to_stream(rows, _count(found, job) if found and progress.has_bar else None, sys.stdout.buffer)
 
@@ -161,4 +176,4 @@ def _count(data: Data, job: Job) -> int | None:
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # the job will give them
-        return sum(1 for _ in data.rows(wanted_by(job.model)))
+        return sum(1 for _ in data.rows(job.wanted))

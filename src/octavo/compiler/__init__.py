@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from octavo.errors import AccuracyWarning, OctavoError, missing_extra
+from octavo.errors import OctavoError, missing_extra
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe, as_recipe
 
@@ -33,12 +32,9 @@ def compile(
     describes each option.
     """
     arguments = dict(locals())
-    from octavo.compiler.pipeline import compile_and_check  # late, so that running a model imports none of it
+    from octavo.compiler.pipeline import compile_and_warn  # late, so that running a model imports none of it
 
-    compiled = compile_and_check(**arguments)
-    if compiled.check.warning:
-        warnings.warn(compiled.check.warning, AccuracyWarning, stacklevel=2)
-    return compiled.model
+    return compile_and_warn(**arguments)
 
 
 def compiler_graph(

@@ -11,10 +11,11 @@ import numpy as np
 from octavo.data.samples.comparison import SideBySide
 from octavo.graph.ir import Array, Graph
 from octavo.runtime import Engine
-from octavo.storage.task_settings import EMBEDDING, TaskSettings
+from octavo.storage.task_settings import EMBEDDING, TOKEN_VECTORS, TaskSettings
 from octavo.support.lazy_array import slabs
 from octavo.support.noise import MOST_DECIBELS, SignalAndNoise
 from octavo.tasks.registry import task_class
+from octavo.tasks.task import Role
 
 
 @dataclass(frozen=True)
@@ -94,15 +95,16 @@ def divergences(reference: Array, other: Array) -> Array:
 
 
 class _Pooling:
-    """An embedder's vectors, from the source's outputs."""
+    """An embedder's vectors, or those of a multi-vector model's real tokens, from the source's outputs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, output: str) -> None:
         self._values = {name: value for name, value in graph.outputs.items() if value in graph.producers}
         given = [*graph.inputs, *dict.fromkeys(self._values.values())]
-        self._plan = Engine(graph.extract({EMBEDDING: graph.extra_outputs[EMBEDDING]}, given), 1).plan()
+        self._plan = Engine(graph.extract({EMBEDDING: graph.extra_outputs[output]}, given), 1).plan()
 
     def __call__(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Array:
-        return self._plan.run({**inputs, **{value: outputs[name] for name, value in self._values.items()}})[EMBEDDING]
+        found = self._plan.run({**inputs, **{value: outputs[name] for name, value in self._values.items()}})[EMBEDDING]
+        return found if found.ndim == 2 else found[inputs.get("attention_mask", np.ones(found.shape[:2])) != 0]
 
 
 def _cosines(first: Array, second: Array) -> list[float]:
@@ -117,7 +119,8 @@ def measure_fidelity(
 ) -> Fidelity:
     task = settings.task if settings else None
     kind, noise = task_class(task), ItemNoise()
-    poolings = (_Pooling(exact), _Pooling(rounded)) if kind.pools else None
+    vectors = EMBEDDING if kind.pools else TOKEN_VECTORS if kind.role is Role.MULTI_VECTOR else None
+    poolings = (_Pooling(exact, vectors), _Pooling(rounded, vectors)) if vectors else None
     cosines: list[float] = []
     tokens: list[Array] = []  # each item's divergences
     changed: list[bool] = []
@@ -130,7 +133,7 @@ def measure_fidelity(
                 for name, pair in item.items():
                     noise.add(name, *pair)
                 theirs, ours = next(iter(item.values()))
-                if task is None or kind.pools or not theirs.size:
+                if task is None or kind.pools or kind.embeds or not theirs.size:
                     continue
                 if kind.label_count == 1 or (kind.has_labels and theirs.shape[-1] == 1):
                     scores.append((theirs.mean(), ours.mean()))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,14 +18,15 @@ from octavo.compiler.passes.dead_units import remove_dead_units
 from octavo.compiler.remedies import MOST_TRIED_WEIGHTS, Remedied, remedy
 from octavo.compiler.trials import Trials, preparing
 from octavo.data.samples import Samples
-from octavo.errors import OctavoError, blaming, first_line
+from octavo.data.samples.user_data import texts_and_images
+from octavo.errors import AccuracyWarning, OctavoError, blaming, first_line
 from octavo.graph.coarse import coarse_at
 from octavo.graph.ir import Array, Graph
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
 from octavo.interop.imported import Imported, SourceOptions
 from octavo.interop.sources import import_source
-from octavo.model import Model, with_sqnr
+from octavo.model import Model, contents_of, with_sqnr
 from octavo.quantization.bases import BASES, KEEP_SOURCE
 from octavo.quantization.quantize import Quantized, quantize
 from octavo.quantization.recipe import Recipe, as_recipe, uses_gptq
@@ -33,7 +35,7 @@ from octavo.runtime import Engine
 from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.support.noise import SignalAndNoise
 from octavo.support.system import trim_heap
-from octavo.tasks.loaded_entry import LoadedEntry
+from octavo.tasks.loaded_entry import LoadedEntry, link_routes
 
 STAGES = (
     "Capturing the model",
@@ -60,6 +62,16 @@ class Compiled:
     source: Source
     spared: tuple[str, ...]  # the modules that trials gave more bits
     is_too_large_for_trials: bool
+    others: Mapping[str, Compiled]  # the model's other entries, each by itself
+
+    @property
+    def least_sqnr(self) -> float:
+        return min(one.check.sqnr for one in (self, *self.others.values()))
+
+    @property
+    def warning(self) -> str | None:
+        others = [f"in the {name}, {one.warning}" for name, one in self.others.items() if one.warning]
+        return " Also, ".join(filter(None, [self.check.warning, *others])) or None
 
     def speed_up(self) -> tuple[float, str] | None:
         """Over the source in float, and the runtime that ran that. None if its weights are too large to hold."""
@@ -84,19 +96,25 @@ class Source:
     imported: Imported
     graph: Graph
     checked_against: str | None = None
+    others: Mapping[str, Source] = field(default_factory=dict)  # the model's other entries, by name
 
     @classmethod
     def of(cls, imported: Imported) -> Source:
         graph = remove_dead_units(run_passes(imported.graph, imported.has_inner_casts))
         layers = (node for node in graph.nodes if node.op in ("linear", "embedding"))
-        return cls(imported, graph.loaded(but_for={layer.weight for layer in layers}))
+        others = {name: cls.of(other) for name, other in imported.others.items()}
+        return cls(imported, graph.loaded(but_for={layer.weight for layer in layers}), others=others)
 
     def checked(self, samples: Samples, threads: int | None) -> Source:
         """The same source, once it has been seen to answer as its own library does."""
-        imported = self.imported
-        entry = LoadedEntry(Engine(self.graph, threads), imported.settings)
-        verdict = check_agreement(imported.name, entry, imported.judges, samples.for_checking)
-        return replace(self, checked_against=verdict)
+        others = {name: other.checked(other.samples(None), threads) for name, other in self.others.items()}
+        entries = {
+            name: LoadedEntry(Engine(source.graph, threads), source.imported.settings)
+            for name, source in {MAIN: self, **others}.items()
+        }
+        link_routes(entries)
+        verdict = check_agreement(self.imported.name, entries[MAIN], self.imported.judges, samples.for_checking)
+        return replace(self, checked_against=verdict, others=others)
 
     def with_graph(self, graph: Graph) -> Source:
         """The same source, with a pruned form of its graph."""
@@ -127,10 +145,17 @@ class Source:
         return quantized
 
     def model(
-        self, graph: Graph, recipe: Recipe, threads: int | None, clipped: Mapping[str, float] | None = None
+        self,
+        graph: Graph,
+        recipe: Recipe,
+        threads: int | None,
+        clipped: Mapping[str, float] | None = None,
+        others: Mapping[str, Entry] | None = None,
     ) -> Model:
+        """The model with this as its main graph. Its other entries are as they were imported, unless given."""
+        others = others or {name: Entry(other.graph, other.imported.settings) for name, other in self.others.items()}
         entry = Entry(graph, self.imported.settings, clipped=clipped or {}, checked_against=self.checked_against)
-        return Model(Contents(self.imported.name, recipe.to_dict(), {MAIN: entry}), threads)
+        return Model(Contents(self.imported.name, recipe.to_dict(), {MAIN: entry, **others}), threads)
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
         """A function that runs it in float, and the name of the runtime that does so."""
@@ -196,8 +221,35 @@ def compile_and_check(
         on_stage(STAGES[1], 0)
         if opened.graph.has_casts and not chose_recipe:
             recipe = Recipe(KEEP_SOURCE)
-        samples = opened.samples(calibration)
-        return quantize_and_check(opened.checked(samples, threads), recipe, samples, threads, on_stage)
+        samples = _samples_by_entry(opened, calibration, recipe)
+        opened = opened.checked(samples[MAIN], threads)
+        others = {
+            name: quantize_and_check(other, recipe, samples[name], threads, on_stage)
+            for name, other in opened.others.items()
+        }
+        return quantize_and_check(opened, recipe, samples[MAIN], threads, on_stage, others)
+
+
+def compile_and_warn(source: Any, **options: Any) -> Model:
+    """The model alone, with a warning if it is far from its source."""
+    compiled = compile_and_check(source, **options)
+    if compiled.warning:
+        warnings.warn(compiled.warning, AccuracyWarning, stacklevel=3)
+    return compiled.model
+
+
+def _samples_by_entry(source: Source, calibration: Any, recipe: Recipe) -> dict[str, Samples]:
+    """Each route of text gets all the calibration data, and each of two towers the items that it takes."""
+    sources = {MAIN: source, **source.others}
+    takes_images = {name: bool(one.imported.settings and one.imported.settings.image) for name, one in sources.items()}
+    if calibration is None or len(set(takes_images.values())) == 1:
+        is_read_once = isinstance(calibration, Iterator) and source.others
+        calibration = list(calibration) if is_read_once else calibration
+        return {name: one.samples(calibration) for name, one in sources.items()}
+    texts, images = texts_and_images(calibration, "calibration")
+    if not (texts and images if recipe.needs_calibration else texts or images):
+        raise OctavoError(f"the calibration data has no {'images' if texts else 'text'}, which that tower needs")
+    return {name: one.samples((images if takes_images[name] else texts) or None) for name, one in sources.items()}
 
 
 @contextlib.contextmanager
@@ -220,18 +272,20 @@ def quantize_and_check(
     samples: Samples,
     threads: int | None,
     on_stage: OnStage = _quietly,
+    others: Mapping[str, Compiled] | None = None,
 ) -> Compiled:
     on_stage(STAGES[2], 0)
+    others = others or {}
     remedied = source.remedied(recipe, samples, threads, on_stage)
     on_stage(STAGES[4], 0)
     quantized, checked_on = remedied.quantized, samples.checked_on
-    model = source.model(quantized.graph, recipe, threads, clipped=quantized.clipped)
+    entries = {name: contents_of(other.model).main for name, other in others.items()}
+    model = source.model(quantized.graph, recipe, threads, quantized.clipped, entries)
     run_source = partial(source.results, checked_on=checked_on, threads=threads)
     advice = advice_for(recipe, remedied, samples)
     checked = samples.for_checking(after_gptq=remedied.took_care or uses_gptq(recipe))
     check = check_against_source(model, source.in_float, run_source, checked, checked_on, advice)
     float_bytes = sum(array.nbytes for array in source.in_float.constants.values())
     spared = dict.fromkeys(node.origin.module or node.name for one in remedied.spared for node in one.nodes)
-    return Compiled(
-        with_sqnr(model, check.sqnr), check, float_bytes, quantized.noise, source, tuple(spared), remedied.is_too_large
-    )
+    model = with_sqnr(model, check.sqnr)
+    return Compiled(model, check, float_bytes, quantized.noise, source, tuple(spared), remedied.is_too_large, others)

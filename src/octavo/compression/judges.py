@@ -31,7 +31,6 @@ from octavo.storage.task_settings import EMBEDDING
 from octavo.support.arrays import single_rows
 from octavo.support.noise import worst_decibels
 from octavo.tasks.registry import task_class
-from octavo.tasks.task import Role
 
 _REMEMBERED_BYTES = 1 << 30
 _ROWS_FOR_NOISE, _ROWS_FOR_METRIC = 400, 2000
@@ -131,7 +130,7 @@ def draw_cases(model: Model, data: Any, most: int) -> list[Case]:
 def _row_and_inputs(model: Model, item: Any, where: str) -> tuple[Row, Any]:
     row = item if isinstance(item, Row) else Row.of(where, item) if isinstance(item, Mapping) else Row(where, {})
     if model.task is not None:
-        asks = task_class(model.task).role is Role.EMBEDDER and "text" not in row.fields and "question" in row.fields
+        asks = task_class(model.task).embeds and "text" not in row.fields and "question" in row.fields
         return row, {"text": row.fields["question"]} if asks else row.fields or item
     inputs, label = labelled(item.fields if isinstance(item, Row) else item, model.inputs)
     return Row(row.where, {"label": label}), inputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from typing import Any
 
@@ -16,7 +17,7 @@ from octavo.runtime import Plan
 from octavo.runtime.lowering.emulation import emulated_slots, missed_casts
 from octavo.runtime.lowering.support import native_casts
 from octavo.runtime.lowering.weight_formats import weight_format
-from octavo.tasks.registry import task_class
+from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.task import Role
 
 _ALWAYS_LISTED = ("linear", "embedding", "attention")
@@ -51,7 +52,7 @@ def emulated_layers(model: Model) -> list[str]:
 def summarize(model: Model) -> dict[str, Any]:
     graph, contents, lowered = model.graph, contents_of(model), _main_plan(model).lowered
     layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
-    settings, is_embedder = contents.main.settings, task_class(model.task).role is Role.EMBEDDER
+    settings, is_embedder = contents.main.settings, entry_of(model).kind.role is Role.EMBEDDER
     return {
         "source": contents.source,
         "task": model.task,
@@ -69,6 +70,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "normalized": settings.normalized if settings and is_embedder else None,
         "prompts": dict(settings.prompts) if settings and settings.prompts else None,
         "default_prompt": settings.default_prompt if settings else None,
+        **(_search_settings(settings) if settings else {}),
         "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
         "coarse": dict(Counter(filter(None, map(approximated, graph.nodes)))),
         "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
@@ -78,6 +80,19 @@ def summarize(model: Model) -> dict[str, Any]:
         "skips_padding": lowered.packing.skips_padding,
         "numpy_steps": sorted({step.kind for step in lowered.steps if not step.native}),
     }
+
+
+def _search_settings(settings: TaskSettings) -> dict[str, Any]:
+    """Those that the model has, of the settings that tell queries from documents."""
+    found = {
+        "routes": list(settings.routes),
+        "route_lengths": dict(settings.route_lengths),
+        "expansion": settings.expansion and dataclasses.asdict(settings.expansion),
+        "token_filter": settings.token_filter and dataclasses.asdict(settings.token_filter),
+        "max_active_dims": settings.max_active_dims,
+        "similarity": settings.similarity,
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def _is_within(path: str, module: str) -> bool:

@@ -12,10 +12,14 @@ import numpy as np
 
 from octavo.data.files import Row
 from octavo.data.files.cells import unpacked_texts
+from octavo.data.files.headers import NUMBER
 from octavo.errors import OctavoError
 from octavo.inspection import metrics
 from octavo.inspection.labels import expected_labels
+from octavo.inspection.likeness import all_scores, paired_scores
 from octavo.model import Model, entry_of
+from octavo.storage.task_settings import DOCUMENT, IMAGE, QUERY, TEXT
+from octavo.support.json_text import to_json
 from octavo.tasks.language_modeling import perplexity
 
 # Predicts an item for each row, and blames the row if that fails.
@@ -130,26 +134,50 @@ def _correlation(scores: Sequence[float], rows: Sequence[Row]) -> Evaluation:
     return Evaluation({"spearman": 100 * found})
 
 
-def _unit_vectors(rows: Sequence[Row], name: str, predict: Predict) -> Any:
-    vectors = np.stack(predict([Row(row.where, {"text": _field(row, name)}) for row in rows]))
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+def _embedded(rows: Sequence[Row], name: str, predict: Predict, **options: Any) -> list[Any]:
+    field = IMAGE if name == IMAGE else TEXT
+    return predict([Row(row.where, {field: _field(row, name)}) for row in rows], **options)
 
 
 def _embeddings(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
-    if "question" not in rows[0].fields:
-        for row in rows:
-            _number(row, "score", "label")  # before the long part
-        if all(_field(row, "text") == _field(row, "text_pair") for row in rows):
-            raise OctavoError("'text' and 'text_pair' are the same in every row. Name two columns with --column.")
-        cosines = (_unit_vectors(rows, "text", predict) * _unit_vectors(rows, "text_pair", predict)).sum(axis=1)
-        return _correlation(cosines.tolist(), rows)
-    passages = {_strings(row, "context")[0]: row for row in rows}
-    places = {context: place for place, context in enumerate(passages)}
-    scores = _unit_vectors(rows, "question", predict) @ _unit_vectors(list(passages.values()), "context", predict).T
-    found = metrics.ndcg_at_10(scores, [places[_strings(row, "context")[0]] for row in rows])
-    return Evaluation(
-        {"ndcg_at_10": 100 * found}, [f"Each question searched all {len(passages)} contexts for its own."]
+    if IMAGE in rows[0].fields and IMAGE in model.routes:
+        return _search(model, rows, predict, (TEXT, IMAGE), lambda row: to_json(_field(row, IMAGE)))
+    if "question" in rows[0].fields:
+        return _search(model, rows, predict, ("question", "context"), lambda row: _strings(row, "context")[0])
+    for row in rows:
+        _number(row, "score", "label")  # before the long part
+    if all(_field(row, "text") == _field(row, "text_pair") for row in rows):
+        raise OctavoError("'text' and 'text_pair' are the same in every row. Name two columns with --column.")
+    return _correlation(paired_scores(model, *(_embedded(rows, name, predict) for name in ("text", "text_pair"))), rows)
+
+
+def _search(
+    model: Model, rows: Sequence[Row], predict: Predict, fields: tuple[str, str], identify: Callable[[Row], object]
+) -> Evaluation:
+    """Each row's query searches all the different documents for its own."""
+    documents = {identify(row): row for row in rows}
+    places = {document: place for place, document in enumerate(documents)}
+    # A dense model with one route gets a prompt only if it is asked for.
+    settings = entry_of(model).text_task.settings
+    has_sides = {QUERY, DOCUMENT} <= {*model.routes} and bool(
+        settings.routes or settings.route_lengths or model.task != "embedding"
     )
+    sides = [{"route": route} if has_sides else {} for route in (QUERY, DOCUMENT)]
+    queries = _embedded(rows, fields[0], predict, **sides[0])
+    index = _embedded(list(documents.values()), fields[1], predict, **sides[1])
+    found = metrics.ndcg_at_10(all_scores(model, queries, index), [places[identify(row)] for row in rows])
+    note = f"Each {fields[0]} searched all {len(documents)} {fields[1]}s for its own."
+    return Evaluation({"ndcg_at_10": 100 * found}, [note])
+
+
+def _zero_shot(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
+    expected = [str(_field(row, "label")) for row in rows]
+    labels = list(dict.fromkeys(expected))
+    if len(labels) < 2 or any(NUMBER.fullmatch(label) for label in labels):
+        raise OctavoError("the data's labels are the candidates, so there must be two or more, and they must be words")
+    best = [found[0]["label"] for found in predict(rows, candidate_labels=labels, top_k=1)]
+    right = [ours == theirs for ours, theirs in zip(best, expected, strict=True)]
+    return Evaluation({"accuracy": _points(right)}, [f"The candidates were the data's {len(labels)} labels."])
 
 
 def _reranking(model: Model, rows: Sequence[Row], predict: Predict) -> Evaluation:
@@ -222,7 +250,11 @@ METRICS = {
     "token-classification": TaskMetric(_entities, ("tags",)),
     "question-answering": TaskMetric(_answers, ("answers", "answer")),
     "fill-mask": TaskMetric(_filled_masks, ("label", "answers")),
-    "embedding": TaskMetric(_embeddings, ("text_pair score", "text_pair label", "question context")),
+    **dict.fromkeys(
+        ("embedding", "sparse-embedding", "multi-vector"),
+        TaskMetric(_embeddings, ("text_pair score", "text_pair label", "question context")),
+    ),
+    "zero-shot-classification": TaskMetric(_zero_shot, ("label",)),
     "rerank": TaskMetric(_reranking, ("score", "label")),
     "language-modeling": TaskMetric(_perplexity, ("text",)),
     "image-classification": TaskMetric(functools.partial(_classification, top_5=True), ("label",)),

@@ -1,1 +1,1 @@
-"""Adapters for other libraries: `octavo.integrations.langchain` and `octavo.integrations.llama_index`."""
+"""Adapters for other libraries: `langchain`, `llama_index` and `sentence_transformers`."""

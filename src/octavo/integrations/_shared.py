@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from octavo.errors import OctavoError
-from octavo.model import Model, load
+from octavo.loading import load
+from octavo.model import Model, entry_of
 
 Source = Model | str | os.PathLike[str]
 
@@ -35,6 +36,10 @@ class Embedder:
         saved = [self.model.prompts[name] for name in names if name in self.model.prompts]
         # Many models list an empty "document" beside the prompt that they really use.
         chosen = options | {"prompt": next(filter(None, saved), "" if saved else None) if given is None else given}
+        if chosen["prompt"] is None:  # the route would bring its own
+            chosen["prompt"] = self.model.prompts.get(entry_of(self.model).text_task.settings.default_prompt or "", "")
+        if names[0] in self.model.routes:
+            chosen.setdefault("route", names[0])
         self.model.predict([], **chosen)  # checks the options
         return chosen
 

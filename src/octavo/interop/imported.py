@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from octavo.errors import OctavoError
@@ -29,6 +29,20 @@ _MOST_COPIED_WEIGHTS = 48_000_000
 
 
 @dataclass(frozen=True)
+class HubAccess:
+    """How to reach the hub, by `huggingface_hub`'s names. None of it changes the model."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | None = None
+    local_files_only: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that differ from the library's defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(HubAccess(), name)}
+
+
+@dataclass(frozen=True)
 class SourceOptions:
     """The options of `compile` that describe its source."""
 
@@ -40,9 +54,13 @@ class SourceOptions:
     revision: str | None = None
     trust_remote_code: bool = False
     image_processor: Any = None
+    access: HubAccess = HubAccess()
 
     def __post_init__(self) -> None:
         task_class(self.task)  # an unknown name is an error
+
+    def refuse_both_preparations(self) -> None:
+        """For all but a model with two towers."""
         if self.tokenizer is not None and self.image_processor is not None:
             raise OctavoError("give either a tokenizer or an image_processor")
 
@@ -77,7 +95,7 @@ def is_sentence_model(module: object) -> bool:
 
 def source_options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a function's arguments that are fields of `SourceOptions`."""
-    return {field.name: arguments[field.name] for field in fields(SourceOptions) if field.name in arguments}
+    return {one.name: arguments[one.name] for one in fields(SourceOptions) if one.name in arguments}
 
 
 @dataclass(frozen=True)
@@ -94,3 +112,8 @@ class Imported:
     coarse_places: frozenset[str] = frozenset()  # where the model that Octavo exported as this source was coarse
     # A context in which `reference` has its weights in memory, and so runs at its usual speed.
     holding_weights: Callable[[], AbstractContextManager[None]] = nullcontext
+    others: Mapping[str, Imported] = field(default_factory=dict)  # the model's other entries, by name
+
+    def refuse_routes(self, work: str) -> None:
+        if self.others:
+            raise OctavoError(f"{work} takes a model with one graph, and {self.name} has one for each of its routes")

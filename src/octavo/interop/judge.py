@@ -17,6 +17,7 @@ from octavo.graph.ops.attention import real_tokens
 from octavo.tasks import batching
 from octavo.tasks.loaded_entry import LoadedEntry
 from octavo.tasks.registry import task_class
+from octavo.tasks.task import TextTask
 
 Answer = Mapping[Hashable, ArrayLike]  # numbers by what they are of: a label, an entity or an output
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array]]
@@ -101,8 +102,8 @@ class OutputJudge(Judge):
             inputs = item
         else:
             task = entry.text_task
-            request = task.request({})
-            tokens = task.tokenize(*_texts(item), request)
+            request = task.request(task.sample_options)
+            tokens = TextTask.tokenize(task, *_texts(item), request)
             window = tokens.tokens.truncated(request.max_length, request.truncates_left, task.settings.truncation)
             inputs = batching.pad([window], entry.plan.lowered.graph, task.settings)
             if next(iter(inputs.values())).size != len(window.ids):

@@ -44,6 +44,8 @@ def kind_of(source: Any) -> SourceKind:
 def import_source(source: Any, example: Any, options: SourceOptions, lazily: bool = False) -> Imported:
     """With `lazily`, a large PyTorch model's matrices stay in its files or its module, and its graph is lazy."""
     kind = kind_of(source)
+    if kind in (SourceKind.NEURAL_ENGINE, SourceKind.ONNX):
+        options.refuse_both_preparations()
     if kind is SourceKind.NEURAL_ENGINE and (folder := neural_engine.folder_of(Path(os.path.expanduser(source)))):
         graph = neural_engine.read(folder, options.task is not None)
         return _with_text(folder.resolve().name, graph, [folder], options)[0]

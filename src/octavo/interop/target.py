@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
-from octavo.storage.task_settings import EMBEDDING, SCORES, TaskSettings
+from octavo.storage.task_settings import EMBEDDING, SCORES, TOKEN_VECTORS, TaskSettings
 
 Arrays = Mapping[str, Array]
 
@@ -41,8 +41,9 @@ class Export:
         """The outputs to write: the source's, and a pooled vector or score unless that needs an input of its own."""
         graph, pooled = self.graph, EMBEDDING in self.graph.extra_outputs and not self.graph.extra_inputs
         added = {"sentence_embedding": graph.extra_outputs[EMBEDDING]} if pooled else {}
-        if SCORES in graph.extra_outputs and not graph.extra_inputs:
-            added[SCORES] = graph.extra_outputs[SCORES]
+        for name in () if graph.extra_inputs else (SCORES, TOKEN_VECTORS):
+            if name in graph.extra_outputs:
+                added[name] = graph.extra_outputs[name]
         return {**graph.outputs, **added}
 
 

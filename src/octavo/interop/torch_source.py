@@ -16,21 +16,17 @@ import torch
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.interop.huggingface import text_model
-from octavo.interop.huggingface.checkpoint import (
-    Checkpoint,
-    image_channels,
-    infer_task,
-    load_checkpoint,
-    refuse_two_towers,
-)
+from octavo.interop.huggingface.checkpoint import Checkpoint, image_channels, infer_task
 from octavo.interop.huggingface.decoder_heads import finding_last_token_by_mask, lacks_pad_id
+from octavo.interop.huggingface.entries import load_routes, split_towers
 from octavo.interop.huggingface.image_processor import load_preparation
-from octavo.interop.huggingface.image_settings import prepare_for_images
+from octavo.interop.huggingface.image_settings import prepare_for_images, prepare_image_tower
 from octavo.interop.huggingface.judges import library_judges, tokenizing_with
+from octavo.interop.huggingface.own_module import OwnModule
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.huggingface.static_embedding import StaticEmbedding
 from octavo.interop.huggingface.task_settings import prepare_for_text
 from octavo.interop.huggingface.tokenizer import load_tokenizer
+from octavo.interop.huggingface.towers import ImageTower, Tower, has_towers
 from octavo.interop.imported import Imported, SourceOptions, is_large, is_sentence_model, is_transformer
 from octavo.interop.judge import OutputJudge
 from octavo.interop.pytorch.importer.capture import capture
@@ -52,24 +48,26 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         weakref.finalize(repository := Repository(folder, None, options.trust_remote_code), shutil.rmtree, folder, True)
         with quiet():
             source.save(folder, create_model_card=False)
-        checkpoint = load_checkpoint(repository, options.task, options.image_processor is None)
-        return _with_options(replace(checkpoint, name=type(source).__name__, original=source), options)
+        checkpoint = load_routes(repository, options.task, options.image_processor is None)
+        known: dict[str, Any] = {"name": type(source).__name__, "original": source}
+        others = {name: replace(other, **known) for name, other in checkpoint.others.items()}
+        return _with_options(replace(checkpoint, others=others, **known), options)
     if isinstance(source, str | os.PathLike):
         repository = Repository(os.path.expanduser(source), options.revision, options.trust_remote_code)
-        repository.reads_lazily = lazily
+        repository.reads_lazily, repository.access = lazily, options.access
         if Path(repository.name).is_file():
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         with importing_extra("compiling", "torch"):
             import transformers.modeling_utils  # noqa: F401
-        checkpoint = load_checkpoint(repository, options.task, options.image_processor is None)
+        checkpoint = load_routes(repository, options.task, options.image_processor is None)
     elif isinstance(source, torch.nn.Module):
         name = type(source).__name__
-        known = getattr(source, _REMEMBERED, None) or Checkpoint(
+        remembered = getattr(source, _REMEMBERED, None) or Checkpoint(
             name, None, infer_task(source.config, name) if is_transformer(source) else None
         )
-        checkpoint = replace(known, model=source, task=options.task or known.task, is_whole=False)
+        checkpoint = replace(remembered, model=source, task=options.task or remembered.task, is_whole=False)
         if is_transformer(source) and not has_example:
-            refuse_two_towers(name, source.config, checkpoint.task)
+            checkpoint.has_towers = has_towers(name, source.config, checkpoint.task)
     else:
         raise OctavoError(
             f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
@@ -78,14 +76,21 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
 
 
 def _with_options(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
+    if not checkpoint.has_towers:
+        options.refuse_both_preparations()
     if options.image_processor is not None:
         channels = image_channels(checkpoint.config)
         image = load_preparation(options.image_processor, options.trust_remote_code, channels)
-        checkpoint = replace(checkpoint, image=image, tokenizer=None, is_whole=False)
+        tokenizer = checkpoint.tokenizer if checkpoint.has_towers else None
+        checkpoint = replace(checkpoint, image=image, tokenizer=tokenizer, is_whole=False)
     if options.tokenizer is not None:
         tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code)
         checkpoint = replace(checkpoint, tokenizer=tokenizer, is_whole=False)
-    if checkpoint.tokenizer is None:
+    if checkpoint.has_towers:
+        checkpoint = split_towers(checkpoint)
+    elif checkpoint.others:
+        checkpoint.others = {name: _with_options(other, options) for name, other in checkpoint.others.items()}
+    if checkpoint.tokenizer is None and not checkpoint.others:
         options.refuse_text_options(checkpoint.name, takes_images=checkpoint.image is not None)
     return checkpoint
 
@@ -93,6 +98,8 @@ def _with_options(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
 def _prepared(graph: Graph, checkpoint: Checkpoint, options: SourceOptions) -> tuple[Graph, TaskSettings | None]:
     if checkpoint.tokenizer is not None:
         return prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
+    if isinstance(checkpoint.model, ImageTower):
+        return prepare_image_tower(graph, checkpoint)
     if checkpoint.image is not None:
         return prepare_for_images(graph, checkpoint.image, checkpoint.task, checkpoint.config)
     return graph, None
@@ -108,11 +115,10 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     from_transformers, given = is_transformer(checkpoint.model), example
     if from_transformers and lacks_pad_id(checkpoint.model):
         checkpoint = replace(checkpoint, model=finding_last_token_by_mask(checkpoint.model))
-    if example is None and isinstance(checkpoint.model, StaticEmbedding):
-        given = {
-            "input_ids": torch.zeros(2, 7, dtype=torch.int64),
-            "attention_mask": torch.ones(2, 7, dtype=torch.int64),
-        }
+    if example is not None and (checkpoint.others or isinstance(checkpoint.model, Tower)):
+        raise OctavoError(f"{name} has several graphs, which one example cannot serve. Leave the example out.")
+    if example is None and isinstance(checkpoint.model, OwnModule):
+        given = checkpoint.model.example()
     elif example is None and from_transformers:
         given = text_model.made_up_example(checkpoint.model, checkpoint.image)
     elif example is None and checkpoint.image is not None:
@@ -128,8 +134,9 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     graph = text_model.with_position_limit(
         graph if lazily and is_large(model.module) else graph.loaded(), checkpoint.config
     )
-    if from_transformers:
+    if from_transformers or isinstance(checkpoint.model, Tower):
         graph = text_model.without_untrained_outputs(graph, checkpoint)
+    if from_transformers:
         takes_text = checkpoint.model.main_input_name == "input_ids"
         if takes_text and text_model.ignores_segments(checkpoint.model) and "token_type_ids" not in graph.inputs:
             # Tokenizers give segment ids even for a model that has none, and transformers ignores them there.
@@ -139,13 +146,14 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
             raise OctavoError(f"{name} lets a token see those after it, so it cannot score text. Use a causal model.")
         checkpoint = replace(checkpoint, task=None)
     graph, text = _prepared(graph, checkpoint, options)
+    text = text and replace(text, routes=checkpoint.routes)
     judges = library_judges(checkpoint, graph, text, options, model)
     if text is not None and checkpoint.tokenizer is not None:
         judges.append(OutputJudge("torch", lambda: model, graph, text.task, tokenizing_with(checkpoint, text)))
     holding = functools.partial(holding_weights, model.module)
-    return Imported(
-        name, graph, text, model, None if example is None else model.example, judges, holding_weights=holding
-    )
+    others = {entry: import_checkpoint(other, None, options, lazily) for entry, other in checkpoint.others.items()}
+    example = None if example is None else model.example
+    return Imported(name, graph, text, model, example, judges, holding_weights=holding, others=others)
 
 
 def import_exported(source: Any, example: Any, options: SourceOptions) -> Imported:

@@ -10,7 +10,10 @@ import numpy as np
 
 from octavo.errors import OctavoError, unknown
 from octavo.jobs.results import Vector, as_columns, beside_results, result_columns
-from octavo.model import Model, entry_of, load
+from octavo.jobs.scoring import wanted_by
+from octavo.loading import load
+from octavo.model import Model
+from octavo.storage.task_settings import IMAGE
 from octavo.support import pickling
 
 
@@ -31,22 +34,27 @@ class BatchPredictor(pickling.Portable):
         self._model = model if isinstance(model, Model) else load(model, threads)
         self._model.predict([], **options)  # checks the task and the options
         self._options, self._results = options, result_columns(self._model, options)
-        task = entry_of(self._model).predictor.task
-        self._fields, needed = task.field_names, 1 + task.needs_pair
+        wanted = wanted_by(self._model, options)
+        self._fields, needed = wanted.fields, wanted.needed
+        self._takes_either = columns is None and wanted.takes_images and IMAGE not in wanted.fields
         names = self._fields if columns is None else [columns] if isinstance(columns, str) else list(columns)
         if not needed <= len(names) <= len(self._fields):
             raise OctavoError(f"columns names {len(names)}, but {self._model.task} reads {' and '.join(self._fields)}")
         self._columns, self._needed = names, names[:needed] if columns is None else names
 
     def _pickled_values(self) -> tuple[object, ...]:
-        has_optional_column = len(self._needed) < len(self._columns)  # only when the columns were left to the task
+        has_optional_column = self._takes_either or len(self._needed) < len(
+            self._columns
+        )  # only when the columns were left to the task
         return self._model, None if has_optional_column else list(self._columns), self._options
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The batch's own columns, and then the results'. A column whose name a result takes becomes input_NAME."""
-        if missing := [name for name in self._needed if name not in batch]:
-            raise unknown("column", missing[0], map(str, batch))
         texts = {field: batch[name] for field, name in zip(self._fields, self._columns, strict=False) if name in batch}
+        if self._takes_either and IMAGE in batch:
+            texts[IMAGE] = batch[IMAGE]
+        elif missing := [name for name in self._needed if name not in batch]:
+            raise unknown("column", missing[0], map(str, batch))
         items = [dict(zip(texts, values, strict=True)) for values in zip(*texts.values(), strict=True)]
         found = [as_columns(result, self._results) for result in self._model.predict(items, **self._options)]
         columns = {renamed: batch[name] for renamed, name in beside_results(list(batch), self._results).items()}

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from octavo.data.files import Data, Row
+from octavo.data.files import Data, Row, Wanted
 from octavo.data.files.columns import check_columns
 from octavo.errors import DataWarning, OctavoError
 from octavo.jobs.journal import Journal
@@ -73,7 +73,7 @@ class Job:
         writer = JsonLines(self._columns)
         writer.open(stream)
         self.observer.start(total, 0)
-        for done, results in self.scorer(self.model, self.options, chunks_of(itertools.chain(head, rows), self.model)):
+        for done, results in self._scored(itertools.chain(head, rows)):
             writer.write(self._records(done, results))
             self.observer.advance(len(done))
 
@@ -81,7 +81,7 @@ class Job:
         """Writes the output, resuming from an earlier run of the same job. The file appears only once it is whole."""
         writer = _writer_for(output, self._columns)
         with workspace_for(output) as workspace:
-            data = workspace.rereadable(data.as_read_for(wanted_by(self.model)))
+            data = workspace.rereadable(data.as_read_for(self.wanted))
             paths = [file.path for file in data.files if file.path]
             stamps, total = stamps_of(paths), self._survey(data, writer)
             journal_path = self._journal_path(workspace, data, paths)
@@ -94,7 +94,7 @@ class Job:
                 writer.open(stream)
                 warnings.simplefilter("ignore", DataWarning)  # the survey gave them
                 try:
-                    self._write(data.rows(wanted_by(self.model)), total, Journal(journal), writer)
+                    self._write(data.rows(self.wanted), total, Journal(journal), writer)
                     writer.finish()
                 except BaseException:
                     writer.abandon()
@@ -104,20 +104,27 @@ class Job:
                         journal_path.unlink()
                         raise OctavoError("the data changed while the job ran. Run it again.")
 
+    @cached_property
+    def wanted(self) -> Wanted:
+        return wanted_by(self.model, self.options)
+
+    def _scored(self, rows: Iterable[Row]) -> Scored:
+        return self.scorer(self.model, self.options, chunks_of(rows, self.model, self.options))
+
     def _write(self, rows: Iterator[Row], total: int, journal: Journal, writer: Writer) -> None:
         resumed = 0
         for results in journal.replay():
             writer.write(self._records(list(itertools.islice(rows, len(results))), results))
             resumed += len(results)
         self.observer.start(total, resumed)
-        for done, results in self.scorer(self.model, self.options, chunks_of(rows, self.model)):
+        for done, results in self._scored(rows):
             journal.append(results)
             writer.write(self._records(done, results))
             self.observer.advance(len(done))
 
     def _survey(self, data: Data, writer: Writer) -> int:
         """Reads all the data once, so that what would stop the job does so before the long work. Returns its rows."""
-        rows, total, names = data.rows(wanted_by(self.model)), 0, set[str]()
+        rows, total, names = data.rows(self.wanted), 0, set[str]()
         while part := list(itertools.islice(rows, _SURVEYED_ROWS)):
             total += len(part)
             for row in part:

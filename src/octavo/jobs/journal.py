@@ -17,13 +17,16 @@ import numpy as np
 from octavo.jobs.scoring import Failure
 
 _HEADER = struct.Struct("<QI")
-_VECTOR, _FAILURE = 1, 2
+_WIDTH = struct.Struct("<I")  # before a matrix's values
+_VECTOR, _FAILURE, _MATRIX = 1, 2, 3
 
 
 def pack(results: Sequence[Any]) -> bytes:
     def packed(result: Any) -> Any:
         if isinstance(result, Failure):
             return msgspec.msgpack.Ext(_FAILURE, result.reason.encode("utf-8", "backslashreplace"))
+        if isinstance(result, np.ndarray) and result.ndim == 2:
+            return msgspec.msgpack.Ext(_MATRIX, _WIDTH.pack(result.shape[1]) + result.tobytes())
         return msgspec.msgpack.Ext(_VECTOR, result.tobytes()) if isinstance(result, np.ndarray) else result
 
     return msgspec.msgpack.encode(list(map(packed, results)))
@@ -31,6 +34,8 @@ def pack(results: Sequence[Any]) -> bytes:
 
 def unpack(data: bytes) -> list[Any]:
     def unpacked(code: int, content: memoryview) -> Any:
+        if code == _MATRIX:
+            return np.frombuffer(content[_WIDTH.size :], np.float32).reshape(-1, *_WIDTH.unpack_from(content))
         return np.frombuffer(content, np.float32) if code == _VECTOR else Failure(bytes(content).decode())
 
     return msgspec.msgpack.decode(data, ext_hook=unpacked)

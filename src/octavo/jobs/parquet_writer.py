@@ -14,9 +14,10 @@ from octavo.data.files import Row
 from octavo.data.files.parquet import ExactTime, import_pyarrow
 from octavo.errors import DataWarning, OctavoError, first_line
 from octavo.jobs.writers import Record, Writer, as_text
-from octavo.tasks.columns import ColumnType, Records, Vector
+from octavo.tasks.columns import ColumnType, Matrix, Numbers, Records, Vector
 
 _GROUP_ROWS = 2048
+_WIDE_GROUP_ROWS = 512  # where a row may hold a hundred vectors
 _EXACT_IN_FLOAT = 2**53
 
 pa = import_pyarrow("writing Parquet")
@@ -26,6 +27,10 @@ _MISFITS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError)
 def _arrow_type(kind: ColumnType) -> Any:
     if isinstance(kind, Vector):
         return pa.list_(pa.float32(), kind.width)
+    if isinstance(kind, Matrix):
+        return pa.list_(pa.list_(pa.float32()))
+    if isinstance(kind, Numbers):
+        return pa.list_(pa.float32() if kind.kind is float else pa.int32())
     if isinstance(kind, Records):
         return pa.list_(pa.struct({name: _arrow_type(field) for name, field in kind.fields.items()}))
     return {int: pa.int64(), float: pa.float64()}.get(kind, pa.string())
@@ -79,6 +84,8 @@ class Parquet(Writer):
         self._large: dict[str, dict[tuple[str, ...], Any]] = {}  # a value for each place that holds a large integer
         self._with_nulls: set[str] = set()
         self._waiting: list[Record] = []
+        is_wide = any(isinstance(kind, Matrix | Numbers) for kind in columns.values())
+        self._group_rows = _WIDE_GROUP_ROWS if is_wide else _GROUP_ROWS
 
     def inherit_types(self, sources: Sequence[Path], kept: Mapping[str, str]) -> None:
         schemas = [pa.parquet.read_schema(path) for path in sources]
@@ -110,7 +117,7 @@ class Parquet(Writer):
         self._kept = set(types)
         self._as_text = {name for name, kind in self.columns.items() if kind in (object, str) and not types.get(name)}
         self._schema = pa.schema({name: types.get(name) or _arrow_type(kind) for name, kind in self.columns.items()})
-        plain = [name for name, kind in self.columns.items() if not isinstance(kind, Vector)]
+        plain = [name for name, kind in self.columns.items() if not isinstance(kind, Vector | Matrix | Numbers)]
         written = pa.schema(map(_of_any_size, self._schema))
         try:
             self._file = pa.parquet.ParquetWriter(
@@ -121,7 +128,7 @@ class Parquet(Writer):
 
     def write(self, records: Sequence[Record]) -> None:
         self._waiting += records
-        while len(self._waiting) >= _GROUP_ROWS:
+        while len(self._waiting) >= self._group_rows:
             self._write_group()
 
     def finish(self) -> None:
@@ -137,7 +144,7 @@ class Parquet(Writer):
         self._file.is_open = False  # or it would try again when it is collected, and print the failure
 
     def _write_group(self) -> None:
-        records, self._waiting = self._waiting[:_GROUP_ROWS], self._waiting[_GROUP_ROWS:]
+        records, self._waiting = self._waiting[: self._group_rows], self._waiting[self._group_rows :]
         arrays = {
             field.name: self._array(field, [record.get(field.name) for record in records])
             for field in self._file.schema
@@ -150,6 +157,8 @@ class Parquet(Writer):
             values = list(map(_as_cell, values))
         elif field.name in self._kept:
             values = list(map(_for_arrow, values))
+        elif isinstance(self.columns[field.name], Matrix):
+            values = [None if matrix is None else list(matrix) for matrix in values]
         try:
             return pa.array(values, field.type)
         except _MISFITS as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from octavo.model import Model, entry_of
+from octavo.model import Model, entry_of, router_of
 from octavo.tasks.columns import ColumnType
 
 # Released pickles of BatchPredictor look for these two here.
@@ -16,7 +16,9 @@ ERROR_COLUMN = "error"
 
 
 def result_columns(model: Model, options: Mapping[str, Any]) -> dict[str, ColumnType]:
-    return entry_of(model).predictor.task.columns(options) if model.task else dict.fromkeys(model.outputs, object)
+    if model.task is None:
+        return dict.fromkeys(model.outputs, object)
+    return entry_of(model, router_of(model).usual_entry(options)).predictor.task.columns(options)
 
 
 def beside_results(columns: Collection[str], taken: Collection[str]) -> dict[str, str]:

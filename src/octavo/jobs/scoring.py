@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from octavo.data.files import Row, Wanted
 from octavo.errors import ItemError, OctavoError
-from octavo.model import Model, entry_of
-from octavo.tasks.registry import task_class
+from octavo.model import Model, entry_of, router_of
+from octavo.storage.task_settings import IMAGE, TEXT
 
 # For each thread: enough that threads seldom wait for each other, and few enough that progress moves.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 48_000
@@ -28,23 +28,28 @@ class Chunk(NamedTuple):
     items: list[Any]
 
 
-def wanted_by(model: Model, instead: tuple[str, ...] = ()) -> Wanted:
+def wanted_by(model: Model, options: Mapping[str, Any], instead: tuple[str, ...] = ()) -> Wanted:
+    """The fields that the model reads. Two towers take rows of either kind, unless the options name one's route."""
     if model.task is None:
         return Wanted()
-    task = entry_of(model).predictor.task
+    router = router_of(model)
+    task = entry_of(model, router.usual_entry(options)).predictor.task
+    if router.has_towers and options.get("route") not in (TEXT, IMAGE):
+        instead = (*instead, IMAGE)
     return Wanted(task.field_names, 1 + task.needs_pair, instead)
 
 
-def chunks_of(rows: Iterable[Row], model: Model) -> Iterator[Chunk]:
+def chunks_of(rows: Iterable[Row], model: Model, options: Mapping[str, Any]) -> Iterator[Chunk]:
     """Splits rows into chunks of items, which hold only the fields that the model reads."""
-    names = wanted_by(model).fields or model.inputs
-    takes_text = model.task is not None and not task_class(model.task).takes_images
-    most_rows = (_CHUNK_ROWS if takes_text else _FIRST_CHUNK_ROWS) * model.threads
+    wanted = wanted_by(model, options)
+    names, leading = (*wanted.fields, *wanted.instead) or model.inputs, (*wanted.fields[:1], *wanted.instead)
+    most_rows = (_CHUNK_ROWS if model.task else _FIRST_CHUNK_ROWS) * model.threads
     chunk, characters, limit = Chunk([], []), 0, _FIRST_CHUNK_ROWS
     for row in rows:
         item = {name: row.fields[name] for name in names if name in row.fields}
         characters += sum(len(value) for value in item.values() if isinstance(value, str))
-        if model.task and names[0] not in item and not row.fault:
+        characters += _CHUNK_CHARACTERS // _FIRST_CHUNK_ROWS if model.task and item.get(IMAGE) is not None else 0
+        if model.task and item.keys().isdisjoint(leading) and not row.fault:
             row = row._replace(fault=f"it has no {names[0]!r}, only: {', '.join(row.fields) or 'nothing'}")
         chunk.rows.append(row)
         chunk.items.append(Failure(row.fault) if row.fault else item)
@@ -61,14 +66,14 @@ def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> lis
     if model.task is None:
         found = [_run(model, item) for item in good]
     else:
-        found = entry_of(model).predictor.predict(good, options, keep_errors=True)
+        found = router_of(model).predict(good, options, keep_errors=True)
     results = (Failure(result.reason) if isinstance(result, ItemError) else result for result in found)
     return [item if isinstance(item, Failure) else next(results) for item in items]
 
 
 def predict_rows(model: Model, rows: Iterable[Row], options: Mapping[str, Any]) -> Iterator[Any]:
     """Yields a result for each row. A bad row is an error that names it."""
-    for chunk in chunks_of(rows, model):
+    for chunk in chunks_of(rows, model, options):
         for row, result in zip(chunk.rows, score(model, chunk.items, options), strict=True):
             if isinstance(result, Failure):
                 raise OctavoError(f"{row.where}: {result.reason}")

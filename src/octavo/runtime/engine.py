@@ -46,20 +46,25 @@ class Engine:
         self._plans: dict[object, Plan] = {}
         self._lowering = threading.Lock()
 
-    def plan(self, outputs: Mapping[str, str] | None = None, inputs: Sequence[str] | None = None) -> Plan:
-        """The plan from `inputs` to `outputs`, which maps names to values. Both default to the source model's."""
+    def plan(
+        self, outputs: Mapping[str, str] | None = None, inputs: Sequence[str] | None = None, reads_masked: bool = False
+    ) -> Plan:
+        """The plan from `inputs` to `outputs`, which maps names to values. Both default to the source model's.
+
+        Outputs at masked positions mean nothing, unless the caller `reads_masked`.
+        """
         outputs = self.graph.outputs if outputs is None else outputs
-        key = (tuple(outputs.items()), None if inputs is None else tuple(inputs))
+        key = (tuple(outputs.items()), None if inputs is None else tuple(inputs), reads_masked)
         if key not in self._plans:
             with self._lowering:
                 if key not in self._plans:
-                    self._plans[key] = self._lower(outputs, inputs)
+                    self._plans[key] = self._lower(outputs, inputs, reads_masked)
         return self._plans[key]
 
-    def _lower(self, outputs: Mapping[str, str], inputs: Sequence[str] | None) -> Plan:
+    def _lower(self, outputs: Mapping[str, str], inputs: Sequence[str] | None, reads_masked: bool) -> Plan:
         self._store.check_files()
         if self._weights is None:
             runnable = spell_out_casts(self.graph)
             self._weights = Weights(self._store, runnable, min(self.threads, self.machine.cpus), self._sparse)
-        lowered = lower(self._weights.graph.extract(outputs, inputs), self._weights)
+        lowered = lower(self._weights.graph.extract(outputs, inputs), self._weights, reads_masked)
         return Plan(lowered, self.threads, self.machine, self._store.check_files)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,8 +21,17 @@ class Answer:
     max_bytes: float
     results: list[Any] = field(default_factory=list)
     tokens: int = 0
-    _bytes: int = 0  # of the results as JSON, vectors aside
+    _bytes: int = 0  # of the results as JSON, single vectors aside
     _floats: int = 0  # in the vectors
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Sequence[int], Answer]]) -> Answer:
+        """One answer from several, each with the places of its results."""
+        if len(parts) == 1:
+            return parts[0][1]
+        by_place = {place: result for places, part in parts for place, result in zip(places, part.results, strict=True)}
+        counts = (sum(getattr(part, name) for _, part in parts) for name in ("tokens", "_bytes", "_floats"))
+        return cls(parts[0][1].max_bytes, [by_place[place] for place in sorted(by_place)], *counts)
 
     @property
     def size(self) -> int:
@@ -31,7 +40,10 @@ class Answer:
 
     def add(self, results: Iterable[Any]) -> None:
         for result in results:
-            if isinstance(result, np.ndarray):
+            if isinstance(result, np.ndarray) and result.ndim > 1:  # a vector for each token, which no limit bounds
+                self._bytes += _BYTES_FOR_A_FLOAT * result.size
+                self._check(self._bytes)
+            elif isinstance(result, np.ndarray):
                 self._floats += result.size
             elif isinstance(result, LazyList):
                 self._check(self._bytes + _LEAST_RECORD_BYTES * result.least_records)

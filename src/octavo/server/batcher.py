@@ -14,20 +14,24 @@ import bisect
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from octavo.errors import ItemError, OctavoError
 from octavo.server.answer import Answer
-from octavo.tasks.predictor import TextPredictor
-from octavo.tasks.task import Item, ItemWindow, Request
+from octavo.tasks.image_tasks import ImageItem
+from octavo.tasks.predictor import ImagePredictor, TextPredictor
+from octavo.tasks.task import Item, Request
 
 Texts = tuple[str, str | None]
+Work = Item | ImageItem
 
 _QUEUE_LIMITS = (1_000, 8_000)  # the most characters in a request, for each queue but the last
 _CHARACTERS_PER_TOKEN = 4
+_TOKENS_PER_IMAGE = 256  # about the work of one
 _THREADS_PER_LANE = 8  # so that on a large machine one lane tokenizes while others compute
 
 
@@ -35,13 +39,16 @@ class TokenIds(list[int]):
     """An item that is token ids. A plain list of two would be a pair of texts."""
 
 
+Given = Texts | TokenIds | bytes  # the last is an image's file
+
+
 @dataclass
 class _Job:
-    parts: Iterator[ItemWindow]
+    parts: Iterator[tuple[Work, int]]
     size: int
     answer: Answer
     future: Future[Answer] = field(default_factory=Future)
-    completed: list[Item] = field(default_factory=list)  # the items whose last window is in this batch
+    completed: list[Work] = field(default_factory=list)  # the items whose last window is in this batch
 
     def settle(self, error: Exception | None = None) -> None:
         with suppress(InvalidStateError):  # the client has just left
@@ -84,9 +91,11 @@ class Batcher:
     """Runs concurrent requests in shared batches. `on_batch` hears of each one's finished items and tokens."""
 
     def __init__(
-        self, predictor: TextPredictor, threads: int, budget: int, on_batch: Callable[[int, int], None]
+        self, predictor: TextPredictor | ImagePredictor, threads: int, budget: int, on_batch: Callable[[int, int], None]
     ) -> None:
-        self._predictor, self._threads, self._budget, self._on_batch = predictor, threads, budget, on_batch
+        self._predictor: Any = predictor  # each kind takes back only the work that it has started
+        self._threads, self._budget, self._on_batch = threads, budget, on_batch
+        self._least_cost = _TOKENS_PER_IMAGE if predictor.task.takes_images else 1
         self._queues = [_Queue() for _ in range(len(_QUEUE_LIMITS) + 1)]
         self._lanes_per_queue = max(1, threads // _THREADS_PER_LANE)
         self._lanes = [
@@ -101,11 +110,15 @@ class Batcher:
         return all(lane.is_alive() for lane in self._lanes)
 
     def submit(
-        self, items: Sequence[Texts | TokenIds], request: Request, max_bytes: float = math.inf
+        self, items: Sequence[Given], request: Request | Mapping[str, Any], max_bytes: float = math.inf
     ) -> Future[Answer]:
-        """Queues one item or more. Cancelling the future drops the work that is left."""
+        """Queues one item or more, with their checked options. Cancelling the future drops the work that is left."""
         job = _Job(self._parts(items, request), len(items), Answer(max_bytes))
-        size = sum(map(_characters, items)) + len(request.prompt) * len(items)
+        size = sum(map(_characters, items))
+        if isinstance(request, Request):
+            size = (size + len(request.prompt) * len(items)) * max(
+                1, len(self._predictor.task.added_texts(request.options))
+            )
         self._queues[bisect.bisect_left(_QUEUE_LIMITS, size)].add([job])
         return job.future
 
@@ -115,14 +128,13 @@ class Batcher:
         for lane in self._lanes:
             lane.join()
 
-    def _parts(self, items: Sequence[Texts | TokenIds], request: Request) -> Iterator[ItemWindow]:
-        task = self._predictor.task
+    def _parts(self, items: Sequence[Given], request: object) -> Iterator[tuple[Work, int]]:
         for index, given in enumerate(items):
             try:
-                item = task.tokenize(*given, request) if isinstance(given, tuple) else task.from_ids(given, request)
+                item = self._predictor.start(given, request)
             except OctavoError as error:
                 raise ItemError(index, str(error)) from None
-            yield from ((item, place) for place in range(len(item.windows)))
+            yield from ((item, place) for place in range(len(item.outputs)))
 
     def _serve(self, queue: _Queue) -> None:
         unfinished: deque[_Job] = deque()
@@ -134,10 +146,10 @@ class Batcher:
 
     def _run_batch(self, queue: _Queue, jobs: deque[_Job], budget: float) -> None:
         """Runs one batch. It leaves in `jobs` those that may have more to do, with the next in turn at the front."""
-        parts: list[ItemWindow] = []
+        parts: list[tuple[Work, int]] = []
         served: dict[int, _Job] = {}
-        tokens = 0
-        while tokens < budget and (job := queue.take() or (jobs.popleft() if jobs else None)):
+        tokens = cost = 0
+        while cost < budget and (job := queue.take() or (jobs.popleft() if jobs else None)):
             try:
                 part = None if job.future.done() else next(job.parts, None)
             except Exception as error:
@@ -147,10 +159,10 @@ class Batcher:
                 continue
             item, place = part
             parts.append(part)
-            length = len(item.windows[place].ids)
-            tokens += length
+            length = item.token_count(place)
+            tokens, cost = tokens + length, cost + max(length, self._least_cost)
             job.answer.tokens += length
-            if place == len(item.windows) - 1:
+            if place == len(item.outputs) - 1:
                 job.completed.append(item)
             served[id(job)] = job
             if len(job.answer.results) + len(job.completed) < job.size:
@@ -174,15 +186,17 @@ class Batcher:
                 if item.error:
                     raise ItemError(index, item.error)
             if items:
-                job.answer.add(self._predictor.task.lazy_results(items, items[0].request))
+                job.answer.add(self._predictor.finish(items))
         except Exception as error:
             job.settle(error)
         if len(results) == job.size:
             job.settle()
 
 
-def _characters(item: Texts | TokenIds) -> int:
+def _characters(item: Given) -> int:
     """An item's size before it is tokenized, in characters of English. Other scripts have more tokens for as many."""
+    if isinstance(item, bytes):
+        return _CHARACTERS_PER_TOKEN * _TOKENS_PER_IMAGE
     if not isinstance(item, tuple):
         return _CHARACTERS_PER_TOKEN * len(item)
     return sum(len(text) if text.isascii() else 2 * len(text) for text in item if text)

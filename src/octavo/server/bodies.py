@@ -27,10 +27,21 @@ _ASK_FOR_SOMETHING = """
     return_text top_k top_n return_documents function_to_apply activation aggregation_strategy prompt instruction task
     max_length max_tokens max_tokens_per_doc max_chunks_per_doc output_dimension output_dtype embedding_types
     precision quantization pooling normalized normalize_embeddings late_chunking add_special_tokens stride targets
-    candidate_labels rank_fields
+    candidate_labels rank_fields route max_active_dims relevant_spans multi_label hypothesis_template per_token
 """.split()  # noqa: SIM905
 _NOT_AN_OBJECT = "the body must be a JSON object in valid Unicode, sent with Content-Type: application/json"
 _NESTING, _MOST_FIELDS = 64, 256
+_IMAGE_STARTS = (
+    b"\xff\xd8\xff",
+    b"\x89PNG",
+    b"RIFF",
+    b"GIF8",
+    b"BM",
+    b"II*",
+    b"MM\0",
+    b"\0\0\0\x1cftyp",
+    b"\0\0\0 ftyp",
+)
 _LIKENESS = 0.85  # of a misspelling
 
 
@@ -48,7 +59,7 @@ class TruncatingBody(Body, kw_only=True):
 
     default_side: ClassVar[str | None] = None  # None is the tokenizer's
 
-    def truncation(self) -> dict[str, Any]:
+    def truncation_options(self) -> dict[str, Any]:
         """The options of `predict`."""
         side = self.truncation_direction.lower() if self.truncation_direction else self.default_side
         return {"truncate": self.truncate, "truncation_side": side}
@@ -61,9 +72,20 @@ async def read_body(http: Request, kind: type[B]) -> B:
     return as_body(flattened(await read_fields(http), kind), kind)
 
 
+def _media_type(http: Request) -> str:
+    return http.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def read_image(http: Request) -> bytes | None:
+    """The body, if it is an image's file. `InferenceClient` sends that of a bytes object with no type."""
+    media_type, body = _media_type(http), await http.body()
+    is_untyped = media_type in ("", "application/octet-stream") and body.startswith(_IMAGE_STARTS)
+    return body if media_type.startswith("image/") or is_untyped else None
+
+
 async def read_fields(http: Request) -> dict[str, Any]:
     """The body's JSON object."""
-    media_type = http.headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+    media_type = _media_type(http) or "application/json"
     if not (media_type.startswith("application/") and media_type.endswith(("/json", "+json"))):
         raise OctavoError(_NOT_AN_OBJECT)  # any web page can make a browser post plain text
     service, text = service_of(http), await http.body()

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
+
+from starlette.requests import Request
 
 from octavo.errors import OctavoError, unknown
 from octavo.server.bodies import TruncatingBody
+from octavo.server.service import Served, check_not_empty, service_of
+from octavo.tasks.image_tasks import ImageEmbedding
+from octavo.tasks.registry import tasks_with
+from octavo.tasks.task import Role
 
 _FOR_DOCUMENTS = ("document", "passage", "corpus")
 # The values of `input_type` in Cohere's, Voyage's and NVIDIA's APIs, and sentence-transformers' prompts for each.
@@ -21,9 +27,14 @@ class EmbeddingBody(TruncatingBody, kw_only=True):
     prompt_name: str | None = None
     input_type: str | None = None
 
-    def options(self, prompts: Mapping[str, str]) -> dict[str, Any]:
-        """The options of `predict`, for a model with these prompts."""
-        options = {"dimensions": self.dimensions, **self.truncation()}
+    def options(self, served: Served) -> dict[str, Any]:
+        """The options of `predict`."""
+        options: dict[str, Any] = {} if self.dimensions is None else {"dimensions": self.dimensions}
+        if served.task.takes_images:
+            if self.prompt_name is not None:
+                raise OctavoError(f"{served.name} takes images, and has no prompts")
+            return options
+        prompts, options = served.model.prompts, options | self.truncation_options()
         if self.input_type is None:
             return {**options, "prompt_name": self.prompt_name}
         if self.prompt_name is not None:
@@ -32,4 +43,15 @@ class EmbeddingBody(TruncatingBody, kw_only=True):
             raise unknown("input_type", self.input_type[:80], {**_PROMPT_NAMES, **prompts})
         # Many models list an empty "document" beside the prompt that they really use.
         names = (self.input_type, *_PROMPT_NAMES.get(self.input_type, ()))
-        return {**options, "prompt": next(filter(None, map(prompts.get, names)), "")}
+        route = next((name for name in names if name in served.model.routes), None)
+        return {**options, "prompt": next(filter(None, map(prompts.get, names)), ""), "route": route}
+
+
+def dense_embedder(http: Request, name: str | None, items: Sequence[Any]) -> Served:
+    """The model for items that are texts, or objects with a `text` or an `image`, as in Jina's API."""
+    if any(isinstance(item, dict) and list(item) not in (["text"], ["image"]) for item in items):
+        raise OctavoError("an object in the input must have just a text or just an image")
+    images = [isinstance(item, bytes) or (isinstance(item, dict) and "image" in item) for item in items]
+    check_not_empty([list(item.values()) if isinstance(item, dict) else item for item in items])
+    tasks = [*tasks_with(Role.EMBEDDER), *([ImageEmbedding.name] if items and all(images) else ())]
+    return service_of(http).pick(http, name, tasks, for_images=any(images))

@@ -12,8 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from octavo.server.limits import Limits
 from octavo.server.metrics import Metrics
 from octavo.server.replies import Refusal, overloaded, refuse
+from octavo.server.request_log import RequestLog
 
 CLIENT_LEFT = 499
+DOCS_FILES = "/docs/files"  # the script and the style of the OpenAPI page
 # Probes and scrapers have no key, and these hold nobody's text, and of the models only their names.
 _OPEN_PATHS = ("/health", "/ping", "/metrics", "/docs", "/openapi.json")
 _BODY_SECONDS = 30  # a client that stalls must not hold its place for ever
@@ -21,9 +23,16 @@ _BODY_SECONDS = 30  # a client that stalls must not hold its place for ever
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, limits: Limits, api_key: str | None, metrics: Metrics, routes: Collection[str]
+        self,
+        app: ASGIApp,
+        limits: Limits,
+        api_key: str | None,
+        metrics: Metrics,
+        routes: Collection[str],
+        log: RequestLog | None,
     ) -> None:
         self._app, self._limits, self._metrics, self._routes = app, limits, metrics, routes
+        self._log = log
         self._key = None if api_key is None else api_key.encode()
         self._requests = self._bytes = 0
         metrics.open_requests.set_function(lambda: self._requests)
@@ -39,7 +48,8 @@ class Gate:
             await send(message)
 
         try:
-            if path not in _OPEN_PATHS and (path, scope["method"]) != ("/", "GET"):
+            is_page = scope["method"] == "GET" and (path == "/" or path.startswith(f"{DOCS_FILES}/"))
+            if path not in _OPEN_PATHS and not is_page:
                 self._check_key(headers.get(b"authorization", b""))
             if scope["method"] == "POST":
                 await self._admit(int(headers.get(b"content-length", 0)), scope, receive, send_and_note)
@@ -48,9 +58,13 @@ class Gate:
         except Refusal as refusal:
             await refuse(path, refusal)(scope, receive, send_and_note)
         finally:
-            route = path if path in self._routes else "other"  # a client must not be able to add labels
+            # A client must not be able to add labels, or to write in the log.
+            route = path if path in self._routes else "/models/NAME" if path.startswith("/models/") else "other"
+            seconds = time.perf_counter() - began
             self._metrics.requests.labels(route, status).inc()
-            self._metrics.seconds.labels(route).observe(time.perf_counter() - began)
+            self._metrics.seconds.labels(route).observe(seconds)
+            if self._log:
+                self._log.add(scope, route, status, seconds)
 
     def _check_key(self, authorization: bytes) -> None:
         scheme, _, given = authorization.partition(b" ")

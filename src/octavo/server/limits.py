@@ -18,6 +18,7 @@ class Limits:
     batch_tokens: int = 256  # for each thread: enough to run at full speed, and a short wait for the next batch
     max_answer_bytes: int = 16_000_000  # vectors aside, which `max_items` bounds
     shutdown_seconds: int = 20  # less than the 30 after which Kubernetes kills
+    max_pixels: int = 50_000_000  # in all of a request's images
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -17,6 +17,7 @@ from octavo.errors import OctavoError
 from octavo.model import Model
 from octavo.server.app import make_app
 from octavo.server.limits import Limits
+from octavo.server.request_log import RequestLog
 from octavo.server.service import Service
 from octavo.support import system
 
@@ -68,12 +69,17 @@ def serve(
     limits: Limits,
     api_key: str | None,
     on_ready: Callable[[str], None],
+    logs: bool = True,
 ) -> None:
     """Serves until SIGTERM or Ctrl-C, and then answers the requests that it has accepted, within the limits' time."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a pool of threads is no use for one text at a time
-    with _listen(host, port) as listener, contextlib.closing(Service(models, limits)) as service:
+    with (
+        _listen(host, port) as listener,
+        contextlib.closing(Service(models, limits)) as service,
+        contextlib.closing(RequestLog()) if logs else contextlib.nullcontext() as log,
+    ):
         config = uvicorn.Config(
-            make_app(service, api_key),
+            make_app(service, api_key, log),
             log_level="warning",
             access_log=False,
             lifespan="off",

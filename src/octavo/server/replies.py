@@ -26,9 +26,13 @@ def is_openai(path: str) -> bool:
     return path.startswith(("/v1/", "/embeddings"))
 
 
+def _is_cohere(path: str) -> bool:
+    return path in ("/v1/rerank", "/v2/rerank")
+
+
 def invalid(path: str, message: str) -> Refusal:
-    """The reply to a request that makes no sense. The two APIs differ in its status."""
-    return Refusal(400 if is_openai(path) else 422, message)
+    """The reply to a request that makes no sense. The APIs differ in its status."""
+    return Refusal(400 if is_openai(path) or _is_cohere(path) else 422, message)
 
 
 def overloaded() -> Refusal:
@@ -38,6 +42,8 @@ def overloaded() -> Refusal:
 def refuse(path: str, refusal: Refusal) -> Response:
     status, message = refusal.status, str(refusal)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    if _is_cohere(path):
+        return reply({"message": message, "detail": message}, status, headers)  # the second is where Jina puts it
     if is_openai(path):
         kind = _OPENAI_TYPES.get(status, "invalid_request_error")
         return reply(

@@ -21,7 +21,7 @@ router = APIRouter(tags=["Status"])
 @router.get("/health")
 async def health(http: Request) -> Response:
     """200 if every model can answer. `/` and `/ping` are the same."""
-    if not all(served.batcher.is_alive for served in service_of(http).served):
+    if not all(batcher.is_alive for served in service_of(http).served for batcher in served.batchers.values()):
         raise Refusal(503, "a model's thread has stopped", "unhealthy")
     return reply({"status": "ok"})
 
@@ -33,17 +33,17 @@ async def info(http: Request) -> Response:
     limits, first = service.limits, service.served[0]
     labels, settings = first.model.labels or [], entry_of(first.model).settings
     details = (
-        {"pooling": "+".join(settings.pooling if settings else ())}
-        if first.task.role is Role.EMBEDDER
+        {"pooling": "splade" if first.task.role is Role.SPARSE else "+".join(settings.pooling if settings else ())}
+        if first.task.embeds
         else {"id2label": dict(enumerate(labels)), "label2id": {label: index for index, label in enumerate(labels)}}
     )
-    described = ("task", "dimension", "max_length", "labels", "prompts", "isa", "threads")
+    described = ("task", "dimension", "max_length", "labels", "prompts", "routes", "isa", "threads")
     return reply(
         {
             "model_id": first.name,
             "served_model_name": first.name,
             "model_dtype": first.model.recipe.base,
-            "model_type": {(first.task.role or Role.CLASSIFIER).value: details},
+            "model_type": {(Role.EMBEDDER if first.task.embeds else first.task.role or Role.CLASSIFIER).value: details},
             "max_input_length": first.model.max_length,
             "max_batch_tokens": limits.batch_tokens * first.model.threads,
             "max_client_batch_size": limits.max_items,

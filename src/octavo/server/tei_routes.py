@@ -13,19 +13,37 @@ from octavo.errors import OctavoError, positive_integer
 from octavo.server.answer import Answer
 from octavo.server.batcher import TokenIds
 from octavo.server.bodies import TruncatingBody, as_type, described, misshapen, read_body
-from octavo.server.embedding_fields import EmbeddingBody
-from octavo.server.service import Served, check_not_empty, service_of
+from octavo.server.embedding_fields import EmbeddingBody, dense_embedder
+from octavo.server.service import Served, Service, check_not_empty, service_of
 from octavo.tasks.registry import tasks_with
 from octavo.tasks.task import Role
 
 router = APIRouter(tags=["text-embeddings-inference"])
 
 
-class EmbedRequest(EmbeddingBody, kw_only=True):
-    inputs: str | list[str | int | list[int]]
-    normalize: bool | None = True
+class InputsRequest(EmbeddingBody, kw_only=True):
+    inputs: str | list[str | int | list[int] | dict[str, str]]
 
     default_side = "right"
+
+    def items(self, service: Service) -> list[Any]:
+        inputs = self.inputs
+        if isinstance(inputs, str | bytes):
+            inputs = [inputs]
+        elif inputs and isinstance(inputs[0], int):
+            inputs = [as_type("inputs", inputs, list[int])]
+        service.check_count(inputs)
+        if any(isinstance(item, int) for item in inputs):
+            raise misshapen("inputs")
+        return [TokenIds(item) if isinstance(item, list) else item for item in inputs]
+
+
+class EmbedRequest(InputsRequest, kw_only=True):
+    normalize: bool | None = True
+
+
+class SparseRequest(InputsRequest, kw_only=True):
+    max_active_dims: int | None = None
 
 
 class Sentences(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,26 +74,48 @@ class PredictRequest(TruncatingBody, kw_only=True):
 
 @router.post("/embed", openapi_extra=described(EmbedRequest))
 async def embed(http: Request) -> Response:
-    """A list of vectors, even for one text. `inputs` is a text, a text's token ids, or a list of either."""
+    """A list of vectors, even for one text. `inputs` is a text, a text's token ids, or a list of either.
+
+    In a list, an image is `{"image": base64}`.
+    """
     return await vectors(http, await read_body(http, EmbedRequest))
 
 
 async def vectors(http: Request, body: EmbedRequest) -> Response:
-    service, inputs = service_of(http), body.inputs
-    if isinstance(inputs, str):
-        inputs = [inputs]
-    elif inputs and isinstance(inputs[0], int):
-        inputs = [as_type("inputs", inputs, list[int])]
-    service.check_count(inputs)
-    if any(isinstance(item, int) for item in inputs):
-        raise misshapen("inputs")
-    items: list[Any] = [TokenIds(item) if isinstance(item, list) else item for item in inputs]
-    check_not_empty(items)
-    served = service.pick(http, body.model, tasks_with(Role.EMBEDDER))
-    options = body.options(served.model.prompts)
-    return await service.reply(
-        await service.predict(http, served, items, normalize=body.normalize is not False, **options)
-    )
+    items = body.items(service := service_of(http))
+    served = dense_embedder(http, body.model, items)
+    options = {"normalize": body.normalize is not False, **body.options(served)}
+    return await service.reply(await service.predict(http, served, items, **options))
+
+
+@router.post("/embed_sparse", openapi_extra=described(SparseRequest))
+async def embed_sparse(http: Request) -> Response:
+    """For each text, a list of `{index, value}`."""
+    return await sparse_vectors(http, await read_body(http, SparseRequest))
+
+
+async def sparse_vectors(http: Request, body: SparseRequest) -> Response:
+    check_not_empty(items := body.items(service := service_of(http)))
+    served = service.pick(http, body.model, tasks_with(Role.SPARSE))
+    answer = await service.predict(http, served, items, max_active_dims=body.max_active_dims, **body.options(served))
+
+    def pairs(vector: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"index": index, "value": value} for index, value in zip(*vector.values(), strict=True)]
+
+    return await service.reply(answer, lambda found: list(map(pairs, found)))
+
+
+@router.post("/embed_all", openapi_extra=described(InputsRequest))
+async def embed_all(http: Request) -> Response:
+    """For each text, a vector for each token: a multi-vector model's, or an embedder's before pooling."""
+    return await token_vectors(http, await read_body(http, InputsRequest))
+
+
+async def token_vectors(http: Request, body: InputsRequest) -> Response:
+    check_not_empty(items := body.items(service := service_of(http)))
+    served = service.pick(http, body.model, [*tasks_with(Role.MULTI_VECTOR), *tasks_with(Role.EMBEDDER)])
+    options = body.options(served) | ({"per_token": True} if served.task.role is Role.EMBEDDER else {})
+    return await service.reply(await service.predict(http, served, items, **options))
 
 
 @router.post("/similarity", openapi_extra=described(SimilarityRequest))
@@ -87,7 +127,7 @@ async def similarity(http: Request) -> Response:
 async def similarities(http: Request, body: SimilarityRequest) -> Response:
     service, texts = service_of(http), [body.inputs.source_sentence, *body.inputs.sentences]
     served = service.pick(http, body.model, tasks_with(Role.EMBEDDER))
-    answer = await service.predict(http, served, texts, normalize=True, **body.options(served.model.prompts))
+    answer = await service.predict(http, served, texts, normalize=True, **body.options(served))
     source = answer.results[0].astype(np.float64)
     return await service.reply(answer, lambda found: [math.fsum((source * other).tolist()) for other in found[1:]])
 
@@ -106,7 +146,7 @@ async def ranking(http: Request, body: RerankRequest) -> Response:
     kept = None if body.top_n is None else positive_integer("top_n", body.top_n)
     served = service.pick(http, body.model, tasks_with(Role.RERANKER))
     activation = "none" if body.raw_scores else "sigmoid"
-    answer = await service.predict(http, served, pairs, activation=activation, **body.truncation())
+    answer = await service.predict(http, served, pairs, activation=activation, **body.truncation_options())
     ranks = [
         {"index": index, **result, **({"text": text} if body.return_text else {})}
         for index, (result, text) in enumerate(zip(answer.results, body.texts, strict=True))
@@ -127,7 +167,7 @@ async def predict(http: Request) -> Response:
     check_not_empty(groups)
     served = service.pick(http, body.model, tasks_with(Role.CLASSIFIER, Role.RERANKER))
     items = [tuple(group) if len(group) == 2 else group[0] for group in groups]
-    answer = await class_scores(http, served, items, "none" if body.raw_scores else None, **body.truncation())
+    answer = await class_scores(http, served, items, "none" if body.raw_scores else None, **body.truncation_options())
     return await service.reply(answer, lambda labels: labels if is_batch else labels[0])
 
 

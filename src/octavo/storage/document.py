@@ -19,7 +19,7 @@ from octavo.storage.blocks import Blocks, from_blocks, to_blocks
 from octavo.storage.contents import MAIN, Contents, Entry
 from octavo.storage.image_settings import Preparation
 from octavo.storage.migrations import Json, migrated
-from octavo.storage.task_settings import ChatFormat, TaskSettings
+from octavo.storage.task_settings import ChatFormat, Expansion, TaskSettings, TokenFilter
 from octavo.support import limits
 
 Tensors = Mapping[str, ir.Array]
@@ -88,6 +88,10 @@ class _Writer:
             prompts=dict(settings.prompts),
             image=settings.image and _as(schema.Image, settings.image),
             chat=settings.chat and _as(schema.Chat, settings.chat, variables=dict(settings.chat.variables)),
+            routes=dict(settings.routes),
+            route_lengths=dict(settings.route_lengths),
+            expansion=settings.expansion and _as(schema.Expansion, settings.expansion),
+            token_filter=settings.token_filter and _as(schema.TokenFilter, settings.token_filter),
         )
 
     def _pooled(self, wanted: str, constant: ir.Array | Codes) -> str:
@@ -240,4 +244,6 @@ def _read_settings(written: schema.Settings, tensors: Tensors) -> TaskSettings:
         tokenizer=None if tokenizer is None else tokenizer.tobytes().decode(errors="replace"),
         image=written.image and _as(Preparation, written.image),
         chat=written.chat and _as(ChatFormat, written.chat),
+        expansion=written.expansion and _as(Expansion, written.expansion),
+        token_filter=written.token_filter and _as(TokenFilter, written.token_filter),
     )

@@ -45,6 +45,7 @@ class ModelFile(NamedTuple):
     pool: Pool
     checksum: str
     copy: cache.MappedFile | None
+    size: int
 
 
 class _Layout(msgspec.Struct):
@@ -138,7 +139,8 @@ def _read(file: BinaryIO, name: str) -> ModelFile:
     hashing = threading.Thread(target=lambda: verdict.append(_has_checksum(header, data)))
     hashing.start()
     try:
-        return ModelFile(*deserialize(header.document, _tensors(header, data), header.version), header.checksum, copy)
+        contents, pool = deserialize(header.document, _tensors(header, data), header.version)
+        return ModelFile(contents, pool, header.checksum, copy, size)
     except OctavoError as error:
         raise OctavoError(f"{name} is not a valid Octavo model: {error}") from None
     finally:

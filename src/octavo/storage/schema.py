@@ -96,6 +96,19 @@ class Chat(Record, frozen=True):
     restores_suffix: bool = True
 
 
+class Expansion(Record, frozen=True):
+    token: Int
+    length: Int
+    is_attended: bool
+    only_queries: bool = True
+
+
+class TokenFilter(Record, frozen=True):
+    skipped: tuple[Int, ...] = ()
+    skipping_routes: tuple[str, ...] = ("document",)
+    kept: tuple[Int, ...] = ()
+
+
 class Settings(Record, frozen=True):
     tokenizer: str | None = None  # the name of the tensor that holds it
     task: str | None = None
@@ -116,6 +129,16 @@ class Settings(Record, frozen=True):
     truncation: str = "longest_first"
     chat: Chat | None = None
     drops_empty_pair: bool = False
+    routes: dict[str, str] = {}
+    route_lengths: dict[str, Int] = {}
+    expansion: Expansion | None = None
+    token_filter: TokenFilter | None = None
+    max_active_dims: Int | None = None
+    similarity: str | None = None
+    is_shortened: bool = False
+    saved_activation: str | None = None
+    logit_scale: float = 1.0
+    logit_bias: float = 0.0
 
 
 class Entry(Record, frozen=True):

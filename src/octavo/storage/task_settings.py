@@ -12,6 +12,12 @@ from octavo.storage.image_settings import Preparation
 EMBEDDING, UNNORMALIZED = "embedding", "unnormalized_embedding"
 PROMPT_LENGTH = "prompt_length"
 SCORES = "scores"  # the extra output of a reranker or a classifier whose head is made of sentence-transformers' modules
+TOKEN_VECTORS = (
+    "token_embeddings"  # the extra output with a vector for each token, where no output of the source is that
+)
+
+# The routes that Octavo itself knows. A Router model may have others.
+QUERY, DOCUMENT, TEXT, IMAGE = "query", "document", "text", "image"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,25 @@ class ChatFormat:
             {"role": role, "content": [{"type": "text", "text": content}] if self.has_parts else content}
             for role, content in (({"system": prompt} if prompt else {}) | turns).items()
         ]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The tokens that fill a sequence up to a length: ColBERT's query expansion, or the padding that SigLIP reads."""
+
+    token: int
+    length: int
+    is_attended: bool  # if not, the attention mask hides them, but they still get vectors
+    only_queries: bool = True
+
+
+@dataclass(frozen=True)
+class TokenFilter:
+    """The tokens that get no vector in a multi-vector model."""
+
+    skipped: tuple[int, ...] = ()
+    skipping_routes: tuple[str, ...] = (DOCUMENT,)
+    kept: tuple[int, ...] = ()  # if there are any, all but a query keeps only these
 
 
 @dataclass(frozen=True)
@@ -58,3 +83,14 @@ class TaskSettings:
     truncation: str = "longest_first"  # which text of a pair is cut, by transformers' names
     chat: ChatFormat | None = None
     drops_empty_pair: bool = False  # whether an empty second text is none, as in transformers' pipeline
+    routes: Mapping[str, str] = field(default_factory=dict)  # the entry that serves each. Only the main one has these
+    route_lengths: Mapping[str, int] = field(default_factory=dict)  # in place of `max_length`
+    expansion: Expansion | None = None
+    token_filter: TokenFilter | None = None
+    max_active_dims: int | None = None
+    similarity: str | None = None  # by sentence-transformers' name, if the model's files give one
+    is_shortened: bool = False  # whether the graph keeps only the first values of the source's vectors
+    saved_activation: str | None = None  # a CrossEncoder's, if its files name one
+    # What turns the cosine of an image and a caption into a logit.
+    logit_scale: float = 1.0
+    logit_bias: float = 0.0

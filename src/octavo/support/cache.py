@@ -36,8 +36,12 @@ _HUGE_PAGE = 2 << 20
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.[\w.]+")  # each starts with a checksum, usually its model's
 
 
+def root() -> Path:
+    return Path(os.environ.get("OCTAVO_CACHE") or platformdirs.user_cache_dir("octavo")).absolute()
+
+
 def folder() -> Path:
-    return Path(os.environ.get("OCTAVO_CACHE") or platformdirs.user_cache_dir("octavo"), "weights").absolute()
+    return root() / "weights"
 
 
 def limit_bytes() -> int:

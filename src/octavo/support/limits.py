@@ -5,6 +5,7 @@ from __future__ import annotations
 from octavo.errors import OctavoError
 
 NODES = 100_000
+EXPANSION = 65_536
 ENTRIES = 64  # of one model
 RANK = 8
 ELEMENTS = 2**40  # of one tensor

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from octavo.errors import OctavoError, positive_integer
+from octavo.errors import checked_flag
 from octavo.graph import sizes
 from octavo.graph.ir import Array, Graph
 from octavo.storage.task_settings import EMBEDDING, UNNORMALIZED, TaskSettings
@@ -24,8 +24,8 @@ def best_labels(scores: Sequence[float], labels: Sequence[str], count: int | Non
 
 
 class Embedder(Task):
-    options = ("dimensions", "normalize")
-    pools = True
+    options: ClassVar[tuple[str, ...]] = ("dimensions", "normalize")
+    embeds = pools = True
 
     @classmethod
     def fits_settings(cls, settings: TaskSettings, graph: Graph) -> bool:
@@ -45,13 +45,8 @@ class Embedder(Task):
         return sizes.evaluate(self.graph.types[self.graph.extra_outputs[EMBEDDING]].shape[-1], {})
 
     def checked_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        if (
-            options.get("dimensions") is not None
-            and positive_integer("dimensions", options["dimensions"]) > self.dimension
-        ):
-            raise OctavoError(f"dimensions is {options['dimensions']}, but the model's vectors have {self.dimension}")
-        if options.get("normalize") not in (None, True, False):
-            raise OctavoError(f"normalize must be true or false, not {options['normalize']!r:.40}")
+        self.check_dimensions(options)
+        checked_flag("normalize", options.get("normalize"))
         return super().checked_options(options)
 
     def vectors(self, outputs: Sequence[Sequence[Array]], options: Mapping[str, Any]) -> list[Array]:
@@ -66,3 +61,9 @@ class Embedder(Task):
 def _unit_length(vector: Array) -> Array:
     # An exact sum, since the order of NumPy's depends on the CPU.
     return vector / np.float32(max(math.sqrt(math.fsum(np.square(vector, dtype=np.float64).tolist())), 1e-12))
+
+
+def unit_rows(vectors: Array) -> Array:
+    """Each row at unit length. A running sum has a fixed order, and is quicker for many rows than an exact one."""
+    squares = np.square(vectors, dtype=np.float64).cumsum(axis=-1)[..., -1:]
+    return vectors / np.maximum(np.sqrt(squares), 1e-12).astype(np.float32)

@@ -24,7 +24,8 @@ def pad(windows: Sequence[Window], graph: Graph, settings: TaskSettings) -> dict
     ids[real] = [token for window in windows for token in window.ids]
     inputs: dict[str, Array] = {ids_input(graph): ids}
     if "attention_mask" in graph.inputs:
-        inputs["attention_mask"] = real.astype(np.int64)
+        attended = lengths - [window.masked for window in windows]
+        inputs["attention_mask"] = (np.arange(real.shape[1]) < attended[:, None]).astype(np.int64)
     if "token_type_ids" in graph.inputs:
         inputs["token_type_ids"] = np.zeros_like(ids)
         if settings.uses_token_types:

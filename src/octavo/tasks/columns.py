@@ -12,10 +12,22 @@ class Vector:
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """Any number of vectors."""
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A list of any length."""
+
+    kind: type
+
+
+@dataclass(frozen=True)
 class Records:
     """A list of objects."""
 
     fields: Mapping[str, type]
 
 
-ColumnType = type | Vector | Records  # `object` is any JSON value
+ColumnType = type | Vector | Matrix | Numbers | Records  # `object` is any JSON value

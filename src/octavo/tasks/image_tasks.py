@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,19 @@ from octavo.tasks import images
 from octavo.tasks.answers import LABEL_FIELDS, Embedder, best_labels
 from octavo.tasks.columns import Records
 from octavo.tasks.task import Task
+
+
+@dataclass(slots=True)
+class ImageItem:
+    """A prepared image. Like a text's item it has outputs for each window, of which it has one."""
+
+    request: Mapping[str, Any]  # the call's checked options
+    pixels: Array
+    outputs: list[Sequence[Array]]
+    error: str | None = None
+
+    def token_count(self, place: int) -> int:
+        return 0
 
 
 class ImageTask(Task):
@@ -42,6 +56,7 @@ class ImageClassification(ImageTask):
     output_ranks = (2,)
     heads = ("ForImageClassification", "ForImageClassificationWithTeacher")
     has_labels = has_problem_type = True
+    inference_parameters = {"top_k": "top_k", "function_to_apply": "activation"}
 
     def results(self, outputs: Sequence[Array], options: Mapping[str, Any]) -> list[Any]:
         scores = self.scores(options.get("activation") or self.settings.activation, outputs[0])

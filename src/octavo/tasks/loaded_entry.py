@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 
 from octavo.errors import OctavoError
 from octavo.runtime import Engine, Plan
-from octavo.storage.task_settings import TaskSettings
+from octavo.storage.contents import MAIN
+from octavo.storage.task_settings import IMAGE, TaskSettings
 from octavo.tasks.image_tasks import ImageTask
 from octavo.tasks.predictor import ImagePredictor, TextPredictor
 from octavo.tasks.registry import task_class
@@ -20,11 +22,11 @@ class LoadedEntry:
 
     def __init__(self, engine: Engine, settings: TaskSettings | None) -> None:
         self.engine, self.graph, self.settings = engine, engine.graph, settings
+        self.kind, self.routes = task_class(settings.task if settings else None), settings.routes if settings else {}
         self._predictor: TextPredictor | ImagePredictor | None = None
         if settings is not None and settings.task is not None:
-            kind = task_class(settings.task)
-            kind.check_settings(settings, self.graph)
-            task = kind(self.graph, settings, Scores(engine.isa))
+            self.kind.check_settings(settings, self.graph)
+            task = self.kind(self.graph, settings, Scores(engine.isa))
             assert isinstance(task, TextTask | ImageTask)
             self._predictor = (
                 TextPredictor(engine, task) if isinstance(task, TextTask) else ImagePredictor(engine, task)
@@ -57,3 +59,16 @@ class LoadedEntry:
         predictor = self.predictor
         assert isinstance(predictor, TextPredictor)
         return predictor
+
+
+def link_routes(entries: Mapping[str, LoadedEntry]) -> None:
+    """Checks the main entry's routes, and lets its task call the other entries that they name."""
+    main = entries[MAIN]
+    for route, name in main.routes.items():
+        other = entries.get(name)
+        if other is None or other._predictor is None or other.kind.takes_images != (route == IMAGE):
+            raise OctavoError(f"the model's route {route[:80]!r} names no entry that suits it")
+        if other is not main:
+            if main.kind.embeds and (not other.kind.embeds or (route != IMAGE and other.kind.role != main.kind.role)):
+                raise OctavoError(f"the model's route {route[:80]!r} does another task than the model")
+            main.predictor.task.other_routes[route] = partial(other.predictor.predict, options={})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,12 +15,12 @@ T = TypeVar("T")
 class Results:
     """The results of one `predict`. A bad item's ItemError is raised, or with `keep_errors`, is its result."""
 
-    def __init__(self, items: Any, keep_errors: bool) -> None:
+    def __init__(self, items: Any, keep_errors: bool, on_done: Callable[[int], object] | None = None) -> None:
         if isinstance(items, str | bytes | Mapping) or not np.iterable(items):
             raise OctavoError(
                 f"predict takes a list of items, not a {type(items).__name__}. For one item, pass [item]."
             )
-        self.items, self._keep_errors = list(items), keep_errors
+        self.items, self._keep_errors, self._on_done = list(items), keep_errors, on_done
         self.found: list[Any] = [None] * len(self.items)
 
     def fail(self, index: int, reason: str) -> None:
@@ -38,6 +38,8 @@ class Results:
                 self.fail(index, str(error))
         return done
 
-    def fill(self, indices: Iterable[int], results: Iterable[Any]) -> None:
+    def fill(self, indices: Collection[int], results: Iterable[Any]) -> None:
         for index, result in zip(indices, results, strict=True):
             self.found[index] = result
+        if self._on_done:
+            self._on_done(len(indices))

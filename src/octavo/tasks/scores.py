@@ -1,4 +1,4 @@
-"""Softmax, its logarithm and sigmoid on the native kernels. NumPy's exp differs between CPUs, and scores must not."""
+"""Score functions on the native kernels. NumPy's exp and products differ between CPUs, and scores must not."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from octavo.runtime import Engine
 class Scores:
     def __init__(self, isa: str) -> None:
         builder = Builder()
-        builder.limits = {"rows": Limits(0), "classes": Limits(0)}
+        builder.limits = {"rows": Limits(0), "classes": Limits(0), "columns": Limits(0)}
         logits = builder.input("logits", Input(Type("float32", (sizes.symbol("rows"), sizes.symbol("classes")))))
         outputs = {"softmax": builder.emit("softmax", logits), "sigmoid": builder.apply("sigmoid", logits)}
         highest = builder.reduce("max", logits, 1)
         total = builder.reduce("sum", builder.apply("exp", builder.apply("sub", logits, highest)), 1)
         outputs["log_sum_exp"] = builder.apply("add", highest, builder.apply("log", total))
+        matrix = builder.input("matrix", Input(Type("float32", (sizes.symbol("classes"), sizes.symbol("columns")))))
+        outputs["product"] = builder.emit("matmul", logits, matrix)
         self._engine = Engine(builder.graph(outputs), threads=1, isa=isa)
 
     def __call__(self, activation: str, logits: Array) -> Array:
@@ -32,5 +34,9 @@ class Scores:
         """The log-softmax of one class in each row."""
         return logits[np.arange(len(logits)), classes] - self._run("log_sum_exp", logits, threads)[:, 0]
 
-    def _run(self, name: str, logits: Array, threads: int | None = None) -> Array:
-        return self._engine.plan({name: self._engine.graph.outputs[name]}).run({"logits": logits}, threads)[name]
+    def product(self, rows: Array, matrix: Array) -> Array:
+        return self._run("product", rows, matrix=matrix)
+
+    def _run(self, name: str, logits: Array, threads: int | None = None, **others: Array) -> Array:
+        inputs = {"logits": logits, **others}
+        return self._engine.plan({name: self._engine.graph.outputs[name]}, list(inputs)).run(inputs, threads)[name]

@@ -1,4 +1,4 @@
-"""The tasks that give one result for a whole text: classification, reranking and embedding."""
+"""The tasks that give one result for a whole text: classification and reranking."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.storage.task_settings import ChatFormat, TaskSettings
-from octavo.tasks.answers import LABEL_FIELDS, Embedder, best_labels
+from octavo.tasks.answers import LABEL_FIELDS, best_labels
 from octavo.tasks.columns import ColumnType, Records
 from octavo.tasks.scores import Scores
 from octavo.tasks.task import Item, Request, Role, TextTask
@@ -34,20 +34,25 @@ class SentenceTask(TextTask):
         if chat is None:
             pair = None if self.settings.drops_empty_pair and not pair else pair
             return self._enough_tokens(request.prompt + text, pair, request)
-        tokens = self._enough_tokens(self._template.render(chat.messages(request.prompt, text, pair)), None, request)
+        tokens = self._enough_tokens(self._rendered(chat, text, pair, request), None, request)
         if chat.restores_suffix and len(tokens.ids) > (request.max_length or len(tokens.ids)):
-            tokens.suffix = self._suffix(chat, request.prompt, pair is not None)
+            tokens.suffix = self._suffix(chat, request, pair is not None)
         return tokens
+
+    def _rendered(self, chat: ChatFormat, text: str, pair: str | None, request: Request) -> str:
+        """A template knows the route as `task`, unless that is saved with it."""
+        route = {"task": request.route} if request.route and "task" not in chat.variables else {}
+        return self._template.render(chat.messages(request.prompt, text, pair), **route)
 
     def _enough_tokens(self, text: str, pair: str | None, request: Request) -> Tokens:
         if request.max_length is None:
             return self.tokenizer.encode(text, pair)
         return self.tokenizer.encode_enough(text, pair, request.max_length, request.truncates_left)
 
-    def _suffix(self, chat: ChatFormat, prompt: str, has_pair: bool) -> list[int]:
+    def _suffix(self, chat: ChatFormat, request: Request, has_pair: bool) -> list[int]:
         """The ids that the template ends with, whatever the text. A decoder's answer is read at the last of them."""
         first, second = (
-            self.tokenizer.encode(self._template.render(chat.messages(prompt, text, text if has_pair else None))).ids
+            self.tokenizer.encode(self._rendered(chat, text, text if has_pair else None, request)).ids
             for text in _UNLIKE_TEXTS
         )
         from_the_end = enumerate(zip(reversed(first), reversed(second), strict=False))
@@ -104,15 +109,3 @@ class Rerank(SequenceScorer):
 
     def results(self, items: Sequence[Item], request: Request) -> list[Any]:
         return [{"score": scores[0]} for scores in self.class_scores(items, request)]
-
-
-class Embedding(Embedder, SentenceTask):
-    name = "embedding"
-    heads = ("Model", "ModelWithProjection", "Encoder", "Stack")
-    role = Role.EMBEDDER
-    for_images = "image-embedding"
-    implied_prompts = {"query": "", "document": ""}  # as in sentence-transformers
-    argmax_is_answer = False
-
-    def results(self, items: Sequence[Item], request: Request) -> list[Any]:
-        return self.vectors([item.outputs[0] for item in items], request.options)

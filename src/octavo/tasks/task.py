@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, ClassVar
@@ -23,11 +23,13 @@ _SIDES = ("left", "right")
 
 
 class Role(Enum):
-    """A kind of text model that sentence-transformers and text-embeddings-inference know, by the latter's name."""
+    """A kind of text model that sentence-transformers knows. The first three have TEI's names."""
 
     CLASSIFIER = "classifier"
     EMBEDDER = "embedding"
     RERANKER = "reranker"
+    SPARSE = "sparse"
+    MULTI_VECTOR = "multi-vector"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Request:
     truncate: bool
     truncates_left: bool
     options: Mapping[str, Any]  # those that only this task takes
+    route: str | None = None
+    token_output: str | None = None  # the graph's value to read for each token, in place of the task's outputs
+    reads_masked: bool = False  # whether tokens that the attention mask hides have results
 
 
 @dataclass(slots=True)
@@ -53,6 +58,9 @@ class Item:
     outputs: list[Sequence[Array]]  # for each window, its row of each of the task's outputs
     error: str | None = None
 
+    def token_count(self, place: int) -> int:
+        return len(self.windows[place].ids)
+
 
 ItemWindow = tuple[Item, int]  # an item, and the index of one of its windows
 
@@ -60,7 +68,8 @@ ItemWindow = tuple[Item, int]  # an item, and the index of one of its windows
 class Task:
     """A task, such as text classification. The class describes it, and an instance does it for one model."""
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # in a file
+    public_name: ClassVar[str | None] = None  # if users know it as another task, of which it is one form
 
     # Items, options and results.
     takes_images: ClassVar[bool] = False
@@ -70,12 +79,14 @@ class Task:
     options: ClassVar[tuple[str, ...]] = ()
     shared_options: ClassVar[tuple[str, ...]] = ()
     implied_prompts: ClassVar[Mapping[str, str]] = {}  # those that a model has unless it declares them
+    sample_options: ClassVar[Mapping[str, Any]] = {}  # a value for each option that it needs, for made-up calls
     result_columns: ClassVar[Mapping[str, ColumnType]] = {}  # a dict's fields, or one column for any other result
 
     # The model, as it is imported and exported.
     output_ranks: ClassVar[tuple[int, ...]] = ()  # of the first outputs, which the task reads
     heads: ClassVar[tuple[str, ...]] = ()  # how transformers' class names end. The first is loaded and exported
     role: ClassVar[Role | None] = None
+    embeds: ClassVar[bool] = False  # whether results are for a search to compare, and may come from several routes
     pools: ClassVar[bool] = False  # whether importing adds an output with one vector for each item
     per_token: ClassVar[bool] = False  # whether the outputs have a token axis
     has_labels: ClassVar[bool] = False  # whether the first output's last axis is of named classes
@@ -90,13 +101,14 @@ class Task:
     decision_field: ClassVar[str | None] = None  # the result's field that pruning should leave unchanged
     gives_logits: ClassVar[bool] = False  # whether distillation takes a softmax, whatever the settings' activation
 
-    # Serving Hugging Face's Inference API. Every text task is also served at /run.
+    # Serving Hugging Face's Inference API. Every task is also served at /run.
     inference_parameters: ClassVar[Mapping[str, str] | None] = None  # the option that each one is. None: not served
     implied_parameters: ClassVar[Mapping[str, Any]] = {}  # accepted with just this value
     inference_options: ClassVar[Mapping[str, Any]] = {}  # those that make a result the API's
 
     def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         self.graph, self.settings, self.scores = graph, settings, scores
+        self.other_routes: dict[str, Callable[[Sequence[Any]], list[Any]]] = {}  # each one's `predict`
 
     @classmethod
     def adapted(cls, graph: Graph) -> Graph:
@@ -165,6 +177,11 @@ class Task:
     def field_names(self) -> tuple[str, ...]:
         return tuple(filter(None, self.fields))
 
+    @property
+    def dimension(self) -> int | None:
+        """The length of its vectors, if it embeds."""
+        return None
+
     def outputs(self) -> dict[str, str]:
         return self.outputs_of(self.graph)
 
@@ -177,7 +194,7 @@ class Task:
         known = self.shared_options + self.options
         for key in options:
             if key not in known:
-                raise unknown(f"option for {self.settings.task}", key, known)
+                raise unknown(f"option for {self.public_name or self.settings.task}", key, known)
         checked = {key: options[key] for key in self.options if key in options}
         if checked.get("top_k") is not None:
             checked["top_k"] = positive_integer("top_k", checked["top_k"])
@@ -185,15 +202,26 @@ class Task:
             raise unknown("activation", checked["activation"], _ACTIVATIONS)
         return checked
 
+    def check_dimensions(self, options: Mapping[str, Any]) -> None:
+        asked = options.get("dimensions")
+        if asked is not None and positive_integer("dimensions", asked) > (self.dimension or 0):
+            raise OctavoError(f"dimensions is {asked}, but the model's vectors have {self.dimension}")
+
+    def added_texts(self, options: Mapping[str, Any]) -> Sequence[str]:
+        """The texts that these checked options have the model read beside the items, which a server must count."""
+        return ()
+
 
 class TextTask(Task, ABC):
-    shared_options = ("prompt", "prompt_name", "max_length", "truncate", "truncation_side")
+    shared_options: ClassVar[tuple[str, ...]] = ("prompt", "prompt_name", "max_length", "truncate", "truncation_side")
     batch_tokens: ClassVar[int] = 768  # for each thread
 
     def __init__(self, graph: Graph, settings: TaskSettings, scores: Scores) -> None:
         super().__init__(graph, settings, scores)
         self.tokenizer = TextTokenizer(settings)
-        self._takes_no_tokens = self.pools and not any(graph.nodes_of("attention")) and "attention_mask" in graph.inputs
+        self._takes_no_tokens = (
+            self.embeds and not any(graph.nodes_of("attention")) and "attention_mask" in graph.inputs
+        )
 
     def request(self, options: Mapping[str, Any]) -> Request:
         settings, checked = self.settings, self.checked_options(options)
@@ -239,7 +267,9 @@ class TextTask(Task, ABC):
                 if isinstance(item, Mapping)
                 else type(item).__name__
             )
-            raise OctavoError(f"{self.settings.task} takes {wanted}, but got {found or 'an empty dict'}")
+            raise OctavoError(
+                f"{self.public_name or self.settings.task} takes {wanted}, but got {found or 'an empty dict'}"
+            )
         return text, pair
 
     def encode(self, text: str, pair: str | None, request: Request) -> Tokens:
@@ -267,14 +297,25 @@ class TextTask(Task, ABC):
         return Item(request, text, pair, tokens, windows, [()] * len(windows))
 
     def windows(self, tokens: Tokens, request: Request) -> Sequence[Window]:
-        return [tokens.truncated(request.max_length, request.truncates_left, self.settings.truncation)]
+        window = tokens.truncated(request.max_length, request.truncates_left, self.settings.truncation)
+        return [self.finished(window, request)]
+
+    def finished(self, window: Window, request: Request) -> Window:
+        """A truncated window, with any tokens that the task adds to it."""
+        return window
+
+    def sample_window(self, text: str, pair: str | None, request: Request, limit: int) -> Window:
+        """A window to calibrate on. It is never refused, as a text with no mask to fill would be."""
+        tokens = self.encode(text, pair, request) if self.settings.chat else TextTask.encode(self, text, pair, request)
+        return self.finished(tokens.truncated(limit, self.settings.truncates_left), request)
 
     def by_window(
         self, arrays: Sequence[Array], batch: Sequence[ItemWindow], engine: Engine, threads: int
     ) -> list[Sequence[Array]]:
         """What each window keeps of its batch's outputs."""
+        per_token = self.per_token or batch[0][0].request.token_output
         return [
-            [array[row, : len(item.windows[place].ids) if self.per_token else None] for array in arrays]
+            [array[row, : item.token_count(place) if per_token else None] for array in arrays]
             for row, (item, place) in enumerate(batch)
         ]
 

@@ -36,6 +36,7 @@ class Window:
     ids: list[int]
     type_ids: list[int]
     places: Sequence[int]
+    masked: int = 0  # how many of its last tokens the attention mask hides
 
 
 class Tokens:

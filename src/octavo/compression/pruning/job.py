@@ -53,6 +53,7 @@ class Job:
         if example is None and not isinstance(self.checkpoint.model, transformers.PreTrainedModel):
             example, data = _example_from(data)
         imported = import_checkpoint(self.checkpoint, example, options)
+        imported.refuse_routes("pruning")
         assert isinstance(imported.reference, TorchModel)
         if imported.graph.has_casts:
             raise OctavoError(f"{imported.name} is quantized already. Prune its float model, or use tune with prune.")

@@ -109,6 +109,7 @@ def tune_source(
     progress.start("Capturing the model")
     with naming_failures(source):
         opened = Source.of(import_source(source, example, SourceOptions(**source_options)))
+        opened.imported.refuse_routes("tuning")
         opened = opened.checked(opened.samples(calibration), threads)
     plain = opened.model(opened.in_float, Recipe("float"), threads)
     judge, found = judge_for(opened, plain, max_drop, min_sqnr), None

@@ -73,12 +73,12 @@ class Data:
         return cls(files, choices, kept, images, encoding)
 
     def as_read_for(self, wanted: Wanted) -> Data:
-        return replace(self, files=self.images) if self.images and "image" in wanted.fields else self
+        return replace(self, files=self.images) if self.images and wanted.takes_images else self
 
     def rows(self, wanted: Wanted | None = None) -> Iterator[Row]:
         wanted = wanted or Wanted()
         chosen, files = parse_choices(self.choices, wanted), self.as_read_for(wanted).files
-        takes_images, has_shards = "image" in wanted.fields, len(files) > 1
+        takes_images, has_shards = wanted.takes_images, len(files) > 1
         # A shard that is empty now may be where the results go, as with `| tee`.
         for file in [file for file in files if not (has_shards and _is_empty_text(file))]:
             if file.suffix in IMAGE_SUFFIXES:

@@ -26,6 +26,10 @@ class Wanted:
     needed: int = 0
     instead: tuple[str, ...] = ()
 
+    @property
+    def takes_images(self) -> bool:
+        return "image" in (*self.fields, *self.instead)
+
 
 def parse_choices(choices: Sequence[str], wanted: Wanted) -> dict[str, str]:
     """Reads each --column, which is FIELD=COLUMN, or a bare column for the task's next field."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from octavo.quantization.stages import Sample
 from octavo.runtime.cpu import choose_isa
 from octavo.runtime.lowering.independence import independent_batch
 from octavo.runtime.signature import Signature
-from octavo.storage.task_settings import TaskSettings
+from octavo.storage.task_settings import IMAGE, TEXT, TaskSettings
 from octavo.tasks import batching, images
 from octavo.tasks.registry import task_class
 from octavo.tasks.scores import Scores
@@ -30,6 +29,32 @@ _FLOATS_AT_ONCE = 1 << 17  # about one image
 def _joined_tokens(tokens: Any) -> str:
     words = unpacked_texts(tokens, "'tokens'")
     return words if isinstance(words, str) else " ".join(map(str, words))
+
+
+def _items(data: Any, wanted: Wanted | None, purpose: str) -> Iterator[Any]:
+    """A data file's rows, or an iterable's own items."""
+    if isinstance(data, str | os.PathLike | Data):
+        return without_faults((data if isinstance(data, Data) else Data.find(data)).rows(wanted))
+    if isinstance(data, Iterable) and not isinstance(data, Mapping):
+        return iter(data)
+    raise OctavoError(f"{purpose} data must be a data file, or an iterable of inputs such as a list")
+
+
+def texts_and_images(data: Any, purpose: str) -> tuple[list[Any], list[Any]]:
+    """The items for each of two towers. One with both a text and an image serves both."""
+    found: dict[str, list[Any]] = {TEXT: [], IMAGE: []}
+    for item in _items(data, Wanted((TEXT,), 1, (IMAGE,)), purpose):
+        fields = item.fields if isinstance(item, Row) else item
+        named = [name for name in found if isinstance(fields, Mapping) and fields.get(name) not in (None, "")]
+        for name in named:
+            only = {name: fields[name]}
+            found[name].append(item._replace(fields=only) if isinstance(item, Row) else only)
+        if not named:
+            is_image = images.is_image(item) and not isinstance(item, str)
+            found[IMAGE if is_image or (isinstance(fields, Mapping) and "pixel_values" in fields) else TEXT].append(
+                item
+            )
+    return found[TEXT], found[IMAGE]
 
 
 class InputReader:
@@ -47,15 +72,9 @@ class InputReader:
             self.task = kind(graph, settings, Scores(choose_isa()))
 
     def items(self, data: Any) -> Iterator[Any]:
-        """A data file's rows, or an iterable's own items."""
-        if isinstance(data, str | os.PathLike | Data):
-            data, task = data if isinstance(data, Data) else Data.find(data), self.task
-            first = next(iter(self._graph.inputs))
-            wanted = Wanted(task.field_names, 1 + task.needs_pair, ("tokens", first)) if task else None
-            return without_faults(data.rows(Wanted(("image",), 1, (first,)) if self.image else wanted))
-        if isinstance(data, Iterable) and not isinstance(data, Mapping):
-            return iter(data)
-        raise OctavoError(f"{self._purpose} data must be a data file, or an iterable of inputs such as a list")
+        task, first = self.task, tuple(self._graph.inputs)[:1]
+        wanted = Wanted(task.field_names, 1 + task.needs_pair, ("tokens", *first)) if task else None
+        return _items(data, Wanted((IMAGE,), 1, first) if self.image else wanted, self._purpose)
 
     def samples(self, items: Iterable[Any]) -> Iterator[Sample]:
         for index, item in enumerate(items):
@@ -70,11 +89,10 @@ class InputReader:
 
     def encode(self, texts: Iterable[tuple[str, str | None]]) -> Iterator[dict[str, Array]]:
         assert self.task is not None
-        task, request = self.task, self.task.request({})
+        task, request = self.task, self.task.request(self.task.sample_options)
         limit = min(request.max_length or _LONG_INPUT, _LONG_INPUT)
-        encode = task.encode if task.settings.chat else functools.partial(TextTask.encode, task)
         for text, pair in texts:
-            window = encode(text, pair, request).truncated(limit, task.settings.truncates_left)
+            window = task.sample_window(text, pair, request, limit)
             if window.ids:
                 yield batching.pad([window], self._graph, task.settings)
 

@@ -29,7 +29,7 @@ class Adapter:
         self._weights = repository.weights(folder, ("adapter_model.safetensors", "adapter_model.bin"))
         if not isinstance(base := settings.get("base_model_name_or_path"), str):
             raise OctavoError(f"{_FILE} in {repository.name} does not name its base model")
-        self.base = Repository(base, settings.get("revision"), repository.trust_remote_code)
+        self.base = Repository(base, settings.get("revision"), repository.trust_remote_code, access=repository.access)
 
     @classmethod
     def find(cls, repository: Repository, folder: str) -> Adapter | None:

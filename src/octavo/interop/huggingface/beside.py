@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,19 @@ import transformers
 from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Graph
 from octavo.interop.huggingface.checkpoint import Checkpoint, declared_task
+from octavo.interop.huggingface.colbert import add_markers, as_multi_vector
 from octavo.interop.huggingface.image_processor import load_preparation
 from octavo.interop.huggingface.image_settings import prepare_for_images
 from octavo.interop.huggingface.judges import tokenizing_with
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.huggingface.sentence_files import MODEL_FILE, Pipeline, read_pipeline
+from octavo.interop.huggingface.sentence_files import MODEL_FILE, ROUTER, Pipeline, check_pipeline, read_pipeline
 from octavo.interop.huggingface.task_settings import prepare_for_text
 from octavo.interop.huggingface.tokenizer import find_tokenizer, load_tokenizer
 from octavo.interop.imported import SourceOptions
 from octavo.interop.judge import Encode, pooled_output
 from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.registry import task_class
+from octavo.tasks.task import Role
 
 
 def text_from_folder(
@@ -28,6 +32,9 @@ def text_from_folder(
     """The graph with its task's outputs, the task's settings, and transformers' own way from text to its inputs."""
     repository = Repository(str(folder), trust_remote_code=options.trust_remote_code)
     pipeline, config = read_pipeline(repository, options.task), _read_config(repository)
+    if any(module.kind == ROUTER for module in pipeline.modules):
+        raise OctavoError(f"the folder of {name} is that of a Router, whose routes one graph cannot hold. Compile it.")
+    check_pipeline(repository, pipeline)
     if not pipeline.modules and (saved := repository.settings(MODEL_FILE)):  # the graph has the modules
         pipeline = Pipeline(config=saved)
     task = options.task or ("embedding" if pooled_output(graph) else None)
@@ -37,6 +44,9 @@ def text_from_folder(
     else:
         tokenizer = load_tokenizer(options.tokenizer, options.trust_remote_code)
     checkpoint = Checkpoint(name, None, task, tokenizer, (), pipeline, repository, config)
+    if task_class(task).role is Role.MULTI_VECTOR:
+        checkpoint = replace(checkpoint, pipeline=as_multi_vector(repository, pipeline, config.architectures or []))
+        add_markers(tokenizer, checkpoint.pipeline.markers)
     graph, settings = prepare_for_text(graph, checkpoint, options.prompts, options.max_length)
     return graph, settings, tokenizing_with(checkpoint, settings)
 

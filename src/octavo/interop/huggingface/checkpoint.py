@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,27 +12,32 @@ import torch
 import transformers
 
 from octavo.errors import OctavoError
-from octavo.interop.huggingface import unread
+from octavo.interop.huggingface import colbert, unread
 from octavo.interop.huggingface.adapters import Adapter
 from octavo.interop.huggingface.decoder_heads import keep_logits
 from octavo.interop.huggingface.image_processor import find_preparation
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import (
     MODULES_FILE,
+    SPARSE_STATIC,
     STATIC,
     Pipeline,
+    check_pipeline,
     default_pooling,
     pooling_modes,
     read_pipeline,
+    splade_pipeline,
     yes_or_no_pipeline,
 )
-from octavo.interop.huggingface.static_embedding import load_static_embedding
+from octavo.interop.huggingface.static_embedding import load_static_embedding, load_token_weights
 from octavo.interop.huggingface.timm_resnet import build_resnet, timm_works
 from octavo.interop.huggingface.tokenizer import find_tokenizer
+from octavo.interop.huggingface.towers import has_towers
 from octavo.interop.imported import is_large, is_transformer
 from octavo.interop.pytorch.importer.lazy_tensor import load_weights
 from octavo.storage.image_settings import Preparation
-from octavo.tasks.registry import TASKS, task_class
+from octavo.tasks.embedding_tasks import TokenWeights
+from octavo.tasks.registry import TASKS, public_tasks, task_class, tasks_with
 from octavo.tasks.task import Role
 
 _T5_FAMILY = ("t5", "mt5", "umt5")  # whose encoders have classes, and checkpoints, of their own
@@ -62,6 +67,9 @@ class Checkpoint:
     is_whole: bool = False  # whether the libraries that load `repository` get just this model and its preprocessing
     original: Any = None  # the SentenceTransformer or CrossEncoder that `repository` was saved from
     whole_head: Any = None  # a language model's, where `model` keeps only the rows that a reranker scores
+    has_towers: bool = False  # whether `model` is a whole CLIP or its like, which is still to be split
+    routes: Mapping[str, str] = field(default_factory=dict)  # the entry that serves each
+    others: Mapping[str, Checkpoint] = field(default_factory=dict)  # the model's other entries, by name
 
     @property
     def config(self) -> Any:
@@ -99,31 +107,39 @@ def declared_task(config: Any, pipeline: Pipeline) -> str | None:
         labels = widths[-1] if widths else 1 if pipeline.head else config.num_labels
         return "rerank" if labels == 1 else "text-classification"
     architecture = (config.architectures or ["Model"])[0].replace("ForPreTraining", "ForMaskedLM")
+    if pipeline.role or (architecture == colbert.ORIGINAL_CLASS and not pipeline.modules):
+        return tasks_with(pipeline.role or Role.MULTI_VECTOR)[0]
     generates = architecture.endswith(("ForConditionalGeneration", "WithLMHeadModel"))
     if pipeline.head or (generates and getattr(config, "is_encoder_decoder", False)):
         return "embedding"
     return infer_task(config, architecture)
 
 
-def refuse_two_towers(name: str, config: Any, task: str | None) -> None:
-    """Raises for a model such as CLIP, whose forward pass needs both a text and an image."""
-    if task_class(task).pools and hasattr(transformers.MODEL_MAPPING.get(type(config), None), "get_text_features"):
-        other = "an audio" if hasattr(config, "audio_config") else "a vision"
-        raise OctavoError(
-            f"{name} is a {config.model_type} model with a text part and {other} part, which Octavo cannot yet put in "
-            "one file. Load one of them, as with CLIPTextModelWithProjection, and compile that with its tokenizer or "
-            "image_processor."
-        )
+def cross_encoder_task(repository: Repository) -> str:
+    """The task of the model that sentence-transformers' CrossEncoder would load."""
+    pipeline = read_pipeline(repository, None)
+    config = repository.load(transformers.AutoConfig, "configuration", subfolder=pipeline.first.path)
+    if pipeline.is_cross_encoder:
+        return declared_task(config, pipeline) or "rerank"
+    has_classes = (config.architectures or [""])[0].endswith("ForSequenceClassification") and config.num_labels > 1
+    return "text-classification" if has_classes else "rerank"
 
 
-def load_checkpoint(repository: Repository, task: str | None, finds_processor: bool = True) -> Checkpoint:
+def load_checkpoint(repository: Repository, task: str | None, pipeline: Pipeline, finds_processor: bool) -> Checkpoint:
     name = Path(repository.name).resolve().name if repository.is_local else repository.name
-    pipeline = read_pipeline(repository, task)
+    check_pipeline(repository, pipeline)
     folder = pipeline.first.path
     checkpoint = Checkpoint(name, None, task, pipeline=pipeline, repository=repository, is_whole=True)
     if pipeline.first.kind == STATIC:
         model, tokenizer = load_static_embedding(repository, folder)
         return replace(checkpoint, model=model, tokenizer=tokenizer, task="embedding")
+    if pipeline.first.kind == SPARSE_STATIC:
+        if pipeline.head:
+            raise OctavoError(
+                f"{name} has a {pipeline.head[0].kind} module after its {SPARSE_STATIC}, which Octavo lacks"
+            )
+        weights, tokenizer = load_token_weights(repository, pipeline.first)
+        return replace(checkpoint, model=weights, tokenizer=tokenizer, task=TokenWeights.name)
 
     adapter, has_config = Adapter.find(repository, folder), repository.path(posixpath.join(folder, "config.json"))
     base, base_folder = (
@@ -148,11 +164,10 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
     if adapter:
         checkpoint = _fitted_to_adapter(checkpoint, adapter, config)
     task = task or checkpoint.task or declared_task(config, pipeline)
-    refuse_two_towers(name, config, task)
-    if task == "rerank" and not pipeline.modules and (config.architectures or [""])[0].endswith("ForCausalLM"):
-        pipeline = yes_or_no_pipeline(name, find_tokenizer(repository))
+    checkpoint = _with_implied_modules(replace(checkpoint, task=task), repository, config.architectures or [""])
+    pipeline, is_two_towers = checkpoint.pipeline, has_towers(name, config, task)
     repository.reads_lazily &= adapter is None  # merging writes to the weights
-    model, missing = _load_model(name, base, base_folder, config, task, pipeline)
+    model, missing = _load_model(name, base, base_folder, config, "embedding" if is_two_towers else task, pipeline)
     if repository.reads_lazily and not is_large(model):
         load_weights(model)
         repository.reads_lazily = False
@@ -161,10 +176,27 @@ def load_checkpoint(repository: Repository, task: str | None, finds_processor: b
     if adapter:
         model, brought = adapter.merged_into(model)
         missing -= brought
-    checkpoint = _as_needed_by_task(replace(checkpoint, model=model, task=task, missing=missing, pipeline=pipeline))
+    checkpoint = _as_needed_by_task(replace(checkpoint, model=model, missing=missing, has_towers=is_two_towers))
+    if is_two_towers:
+        image = find_preparation(repository, image_channels(config), folder) if finds_processor else None
+        return _with_tokenizer(replace(checkpoint, image=image), repository, base)
     if model.main_input_name == "pixel_values" and finds_processor:
         return _with_image_processor(checkpoint, repository, base)
     return _with_tokenizer(checkpoint, repository, base) if model.main_input_name == "input_ids" else checkpoint
+
+
+def _with_implied_modules(checkpoint: Checkpoint, repository: Repository, architectures: list[str]) -> Checkpoint:
+    """Adds the modules that sentence-transformers' class for the task gives a checkpoint that lacks them."""
+    role, pipeline = task_class(checkpoint.task).role, checkpoint.pipeline
+    if role is Role.MULTI_VECTOR:
+        return replace(checkpoint, pipeline=colbert.as_multi_vector(repository, pipeline, architectures))
+    if role is Role.SPARSE and not pipeline.modules:
+        # For any other class, the library would put a random autoencoder in the place of the head.
+        is_masked = architectures[0].endswith("ForMaskedLM") and not repository.path(MODULES_FILE)
+        return replace(checkpoint, pipeline=splade_pipeline(), is_whole=checkpoint.is_whole and is_masked)
+    if role is Role.RERANKER and not pipeline.modules and architectures[0].endswith("ForCausalLM"):
+        return replace(checkpoint, pipeline=yes_or_no_pipeline(checkpoint.name, find_tokenizer(repository)))
+    return checkpoint
 
 
 def _fitted_to_adapter(checkpoint: Checkpoint, adapter: Adapter, config: Any) -> Checkpoint:
@@ -201,7 +233,9 @@ def _with_tokenizer(checkpoint: Checkpoint, repository: Repository, base: Reposi
         unread.warn(f"cannot fetch {MODULES_FILE} of {checkpoint.name}, if it has one, so its pooling is {mode!r}")
     tokenizer = find_tokenizer(repository, pipeline.first.path, pipeline.options("processor_kwargs"))
     if tokenizer is None and base is not repository:
-        return replace(checkpoint, tokenizer=find_tokenizer(base), is_whole=False)
+        checkpoint, tokenizer = replace(checkpoint, is_whole=False), find_tokenizer(base)
+    if tokenizer is not None:
+        colbert.add_markers(tokenizer, pipeline.markers)
     return replace(checkpoint, tokenizer=tokenizer)
 
 
@@ -223,7 +257,9 @@ def _load_model(
         loader_name = "AutoModelForTextEncoding"
     loader = getattr(transformers, loader_name, None)
     if loader is None:
-        raise OctavoError(f"cannot tell the task of {architecture}. Name it with task, from: {', '.join(TASKS)}.")
+        raise OctavoError(
+            f"cannot tell the task of {architecture}. Name it with task, from: {', '.join(public_tasks())}."
+        )
     if hasattr(config, "use_cache"):
         config.use_cache = False
     if loader_name == "AutoModelForTextEncoding" and "Encoder" not in architecture:
@@ -231,7 +267,8 @@ def _load_model(
     model, report = repository.load(
         loader, "weights", config=config, subfolder=folder, dtype=torch.float32, output_loading_info=True
     )
-    unread.report_checkpoint_weights(name, model, report["unexpected_keys"])
+    of_modules = {weight for module in pipeline.head for weight in module.only_weights}
+    unread.report_checkpoint_weights(name, model, set(report["unexpected_keys"]) - of_modules)
     return model, set(report["missing_keys"])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,12 +22,18 @@ _PROBES = ((301, 419), (523, 266), (45, 60))  # heights and widths
 _CONVNEXT_WARPS_FROM = 384
 
 
-def find_preparation(repository: Repository, channels: int = 3) -> Preparation | None:
+def find_preparation(repository: Repository, channels: int = 3, folder: str = "") -> Preparation | None:
     if timm_settings := (repository.settings("config.json") or {}).get("pretrained_cfg"):
         return _from_timm(timm_settings)
-    if not (repository.path(PROCESSOR_FILE) or "image_processor" in (repository.settings(JOINT_PROCESSOR_FILE) or {})):
+    own, joint = (posixpath.join(folder, file) for file in (PROCESSOR_FILE, JOINT_PROCESSOR_FILE))
+    if not (repository.path(own) or "image_processor" in (repository.settings(joint) or {})):
         return None
-    return _from_processor(repository.load(transformers.AutoImageProcessor, "image processor", backend="pil"), channels)
+    return _from_processor(load_processor(repository, folder), channels)
+
+
+def load_processor(repository: Repository, folder: str) -> Any:
+    """transformers' image processor in Pillow, which Octavo follows."""
+    return repository.load(transformers.AutoImageProcessor, "image processor", backend="pil", subfolder=folder)
 
 
 def load_preparation(source: Any, trust_remote_code: bool, channels: int = 3) -> Preparation:

@@ -8,11 +8,13 @@ from typing import Any
 from octavo.errors import OctavoError
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Graph, Origin
-from octavo.interop.huggingface.task_settings import class_activation, class_labels
+from octavo.interop.huggingface.checkpoint import Checkpoint
+from octavo.interop.huggingface.task_settings import class_activation, class_labels, with_embedding
 from octavo.storage.image_settings import Preparation
 from octavo.storage.task_settings import EMBEDDING, TaskSettings
 from octavo.tasks.image_tasks import ImageClassification
 from octavo.tasks.registry import task_class
+from octavo.tasks.zero_shot import ZeroShotImages
 
 _POOLED_OUTPUTS = ("image_embeds", "pooler_output", "sentence_embedding")
 
@@ -35,6 +37,23 @@ def prepare_for_images(
     settings = TaskSettings(task=kind.name, labels=labels, activation=activation, image=image)
     kind.check_imported(settings)
     return _with_embedding(graph) if kind.pools else graph, settings
+
+
+def prepare_image_tower(graph: Graph, checkpoint: Checkpoint) -> tuple[Graph, TaskSettings]:
+    """The graph and settings of CLIP's tower for images. Any modules after the towers serve both."""
+    tower, image = checkpoint.model, checkpoint.image
+    assert image is not None
+    task_class(checkpoint.task).check_graph(graph, image)
+    settings = TaskSettings(task=checkpoint.task, image=image)
+    if checkpoint.task == ZeroShotImages.name:
+        settings = replace(
+            settings,
+            image=replace(image, on_white=False),  # as for any classifier
+            activation="sigmoid" if tower.is_siglip else "softmax",
+            logit_scale=tower.logit_scale,
+            logit_bias=tower.logit_bias,
+        )
+    return with_embedding(graph, checkpoint, settings)
 
 
 def image_vector_output(graph: Graph) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,66 +12,95 @@ import numpy as np
 import torch
 import transformers
 
-from octavo.data.samples.awkward_items import awkward_texts
+from octavo.data.samples.awkward_items import awkward_images, awkward_texts
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.interop.huggingface.checkpoint import Checkpoint
+from octavo.interop.huggingface.image_processor import load_processor
 from octavo.interop.huggingface.image_settings import image_vector_output
 from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.huggingface.sentence_files import STATIC
 from octavo.interop.huggingface.tokenizer import make_lowercase
+from octavo.interop.huggingface.towers import Tower
 from octavo.interop.imported import SourceOptions
 from octavo.interop.judge import Answer, Encode, Judge, Run, predicted
 from octavo.storage.image_settings import Preparation
-from octavo.storage.task_settings import TaskSettings
+from octavo.storage.task_settings import DOCUMENT, QUERY, TaskSettings
 from octavo.tasks.loaded_entry import LoadedEntry
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Role
+from octavo.tasks.zero_shot import ZeroShotImages, ZeroShotText
 
 _TOP_TOKENS = 3
+_SIDES = (QUERY, DOCUMENT)
 _MOST_PROMPTS = 3  # some models have dozens, which all take one path
 
 
 class _Prompted(NamedTuple):
-    item: str | tuple[str, str]
-    prompt_name: str | None
+    item: Any  # a text, a pair or an image
+    prompt_name: str | None = None
+    route: str | None = None
+
+
+_CLASSES = {Role.EMBEDDER: "SentenceTransformer", Role.SPARSE: "SparseEncoder", Role.MULTI_VECTOR: "MultiVectorEncoder"}
 
 
 class SentenceJudge(Judge):
-    """`SentenceTransformer.encode` or `CrossEncoder.predict`, with any length and prompts that the user gave."""
+    """The `encode` or `predict` of the library's class for the task, with any length and prompts that the user gave."""
 
     package = "sentence-transformers"
 
     def __init__(self, checkpoint: Checkpoint, settings: TaskSettings, options: SourceOptions) -> None:
         assert checkpoint.repository is not None
         self._repository, self._original, self._settings = checkpoint.repository, checkpoint.original, settings
-        self._role, self._added_prompts = task_class(settings.task).role, options.prompts or {}
+        self._role, self._added_prompts = task_class(settings.task).role or Role.EMBEDDER, options.prompts or {}
+        self._routes, self._folder = checkpoint.pipeline.routes, checkpoint.pipeline.first.path
         sizes: dict[str, Any] = {}
-        if options.max_length is not None:
+        if options.max_length is not None and not settings.image:
             sizes |= {"max_length": options.max_length, "truncation": settings.truncation}
         if getattr(checkpoint.tokenizer, "pad_token", "") is None:  # it would refuse to pad even a batch of one
             sizes["padding"] = False
-        # Each group that may have been saved with sizes of its own.
-        processing = {"processing_kwargs": dict.fromkeys(("text", "common", "chat_template"), sizes)}
-        self._options = processing if sizes and checkpoint.pipeline.first.kind != STATIC else {}
+        if settings.expansion and not settings.expansion.only_queries:  # the library would pad to its batch's longest
+            sizes |= {"padding": "max_length", "max_length": settings.expansion.length}
+        # Each group that may have been saved with sizes of its own. With two towers, "common" would reach images.
+        groups = ("text",) if isinstance(checkpoint.model, Tower) else ("text", "common", "chat_template")
+        processing = {"processing_kwargs": dict.fromkeys(groups, sizes)}
+        self._options = processing if sizes and checkpoint.pipeline.first.kind == "Transformer" else {}
+        self._is_cut_apart = options.max_length is not None and bool(settings.route_lengths or settings.expansion)
 
     def items(self, entry: LoadedEntry) -> dict[str, Any]:
-        texts = awkward_texts(entry.text_task, only_pairs=self._role is not Role.EMBEDDER)
-        items = {label: _Prompted(item, None) for label, item in texts.items()}
+        settings, embeds = self._settings, self._role in _CLASSES
+        if settings.image:
+            return {label: _Prompted(image) for label, image in awkward_images().items()}
+        texts, routes = awkward_texts(entry.text_task, only_pairs=not embeds), self._routes
+        if self._is_cut_apart:  # the library cannot be given one limit over those of its routes
+            texts.pop("a long text")
+        takes_either = embeds and routes == (None,)
+        if takes_either and (settings.route_lengths or settings.expansion or settings.token_filter or settings.chat):
+            routes = (None, QUERY, DOCUMENT)
+        items = {
+            f"{label} as a {route}" if route else label: _Prompted(item, route if route in _SIDES else None, route)
+            for route in routes
+            for label, item in texts.items()
+        }
         label, first = next(iter(texts.items()))
-        names = [name for name, prompt in self._settings.prompts.items() if prompt][:_MOST_PROMPTS]
-        return items | {f"the prompt {name!r} on {label}": _Prompted(first, name) for name in names}
+        for name in [name for name, prompt in settings.prompts.items() if prompt][:_MOST_PROMPTS]:
+            if takes_either or name not in _SIDES or not embeds:  # or else it is another entry's, or was asked above
+                route = name if embeds and name in _SIDES else routes[0]
+                items[f"the prompt {name!r} on {label}"] = _Prompted(first, name, route)
+        return items
 
     def open(self) -> Callable[[Any], Answer]:
         import sentence_transformers as library
 
         model, repository = self._original, self._repository
         if model is None or any(part.dtype != torch.float32 for part in model.parameters()):
-            kind = library.SentenceTransformer if self._role is Role.EMBEDDER else library.CrossEncoder
+            kind = getattr(library, _CLASSES.get(self._role, "CrossEncoder"))
             with reading_lazily(repository.reads_lazily):
                 options = {"model_kwargs": {"dtype": torch.float32}, **repository.hub_options}
-                model = kind(repository.name, device="cpu", **options)
+                model = kind(repository.name, device="cpu", cache_folder=options.pop("cache_dir", None), **options)
+                if self._settings.image:
+                    model[0].processor.image_processor = load_processor(repository, self._folder)
 
         def answer(asked: _Prompted) -> Answer:
             modes = [(part, part.training) for part in model.modules()]
@@ -86,24 +116,28 @@ class SentenceJudge(Judge):
         added = self._added_prompts.get(asked.prompt_name or model.default_prompt_name)
         prompt = {"prompt_name": asked.prompt_name} if added is None else {"prompt": added}
         options = {"show_progress_bar": False, **prompt, **self._options}
-        if self._role is Role.EMBEDDER:
-            return model.encode([asked.item], **options)
+        if self._role in _CLASSES:
+            item = _in_its_mode(asked.item, self._settings.image) if self._settings.image else asked.item
+            (found,) = model.encode([item], **options, **({"task": asked.route} if asked.route else {}))
+            return found.to_dense() if self._role is Role.SPARSE else found
         activation = torch.nn.Identity() if self._role is Role.CLASSIFIER else None
         return model.predict([asked.item], activation_fn=activation, **options)
 
     def in_octavo(self, entry: LoadedEntry, items: Sequence[_Prompted]) -> list[Answer | OctavoError]:
-        options = {"top_k": None, "activation": "none"} if self._role is Role.CLASSIFIER else {}
-        return [
-            answer
-            for name, group in itertools.groupby(items, key=lambda asked: asked.prompt_name)
-            for answer in predicted(entry, [asked.item for asked in group], self._numbers, prompt_name=name, **options)
-        ]
+        answers, numbers = [], functools.partial(self._numbers, entry.predictor.task.dimension)
+        for (name, route), group in itertools.groupby(items, key=lambda asked: asked[1:]):
+            options: dict[str, Any] = {"top_k": None, "activation": "none"} if self._role is Role.CLASSIFIER else {}
+            options |= {key: value for key, value in (("prompt_name", name), ("route", route)) if value}
+            answers += predicted(entry, [asked.item for asked in group], numbers, **options)
+        return answers
 
-    def _numbers(self, result: Any) -> Answer:
+    def _numbers(self, dimension: int | None, result: Any) -> Answer:
+        if self._role is Role.SPARSE:
+            return {"": np.bincount(np.array(result["indices"], int), result["values"], dimension or 0)}
         if self._role is Role.CLASSIFIER:
             in_order = sorted(result, key=lambda one: self._settings.labels.index(one["label"]))
             return {"": [one["score"] for one in in_order]}
-        return {"": result if self._role is Role.EMBEDDER else [result["score"]]}
+        return {"": result if self._role in _CLASSES else [result["score"]]}
 
 
 def _by_label(scored: list[dict[str, Any]]) -> Answer:
@@ -111,6 +145,14 @@ def _by_label(scored: list[dict[str, Any]]) -> Answer:
     for one in scored:  # best first, and two classes may have one name
         scores.setdefault(one["label"], []).append(one["score"])
     return scores
+
+
+def _by_candidate(scored: Any) -> Answer:
+    """Logarithms, since SigLIP's scores for wrong labels are all near zero. The pipeline for text gives two lists."""
+    if isinstance(scored, list):
+        scored = {"labels": [one["label"] for one in scored], "scores": [one["score"] for one in scored]}
+    with np.errstate(divide="ignore"):
+        return dict(zip(scored["labels"], np.log(scored["scores"]), strict=True))
 
 
 def _by_entity(entities: list[dict[str, Any]]) -> Answer:
@@ -133,6 +175,10 @@ _PIPELINES = {
     "token-classification": _PipelineTask(_by_entity, {"aggregation_strategy": "simple"}, {}),
     "fill-mask": _PipelineTask(_by_token, {"top_k": _TOP_TOKENS}, {"top_k": 10 * _TOP_TOKENS}),  # near ties may swap
     "image-classification": _PipelineTask(_by_label, {"top_k": 2**31}, {"top_k": None}),
+    **{
+        task.name: _PipelineTask(_by_candidate, task.sample_options, task.sample_options)
+        for task in (ZeroShotText, ZeroShotImages)
+    },
 }
 
 
@@ -148,10 +194,11 @@ class PipelineJudge(Judge):
         repository, options = self._repository, dict(self._task.theirs)
         if self._task.reads_long_text and self._settings.max_length:
             options |= {"truncation": True, "max_length": self._settings.max_length}
+        loading = dict(repository.hub_options)
+        loading["model_kwargs"] = {key: loading.pop(key) for key in ("cache_dir", "local_files_only") if key in loading}
         with reading_lazily(repository.reads_lazily):
-            pipeline = transformers.pipeline(
-                self._settings.task, repository.name, device="cpu", dtype=torch.float32, **repository.hub_options
-            )
+            task, name = self._settings.task, repository.name
+            pipeline = transformers.pipeline(task, name, device="cpu", dtype=torch.float32, **loading)
         if self._settings.image:
             pipeline.image_processor = _image_processor(repository, self._settings.image)
 
@@ -190,10 +237,15 @@ class ImageVectorJudge(Judge):
 
 
 def _image_processor(repository: Repository, image: Preparation) -> Callable[..., Any]:
-    """The processor in Pillow, which Octavo follows, behind the conversion that its caller must do."""
-    processor = repository.load(transformers.AutoImageProcessor, "processor", backend="pil")
-    mode = None if image.on_white else "L" if image.shape[0] == 1 else "RGB"
-    return lambda images, **options: processor(images.convert(mode) if mode else images, **options)
+    processor = load_processor(repository, "")
+    return lambda images, **options: processor(_in_its_mode(images, image), **options)
+
+
+def _in_its_mode(given: Any, image: Preparation) -> Any:
+    """An image, or a list of them, after the conversion that a processor leaves to its caller."""
+    if isinstance(given, list):
+        return [_in_its_mode(one, image) for one in given]
+    return given if image.on_white else given.convert("L" if image.shape[0] == 1 else "RGB")
 
 
 def library_judges(
@@ -203,10 +255,12 @@ def library_judges(
     if settings is None or checkpoint.repository is None or not checkpoint.is_whole:
         return []
     kind, pipeline = task_class(settings.task), checkpoint.pipeline
-    if settings.image and kind.pools:
+    if isinstance(checkpoint.model, Tower) and kind.embeds:
+        return [SentenceJudge(checkpoint, settings, options)]
+    if settings.image and kind.embeds:
         return [ImageVectorJudge(checkpoint.repository, settings.image, run, image_vector_output(graph))]
     has_projection = type(checkpoint.model).__name__.endswith("WithProjection")  # which only transformers applies
-    if kind.role is Role.RERANKER or pipeline.is_cross_encoder or (kind.role is Role.EMBEDDER and not has_projection):
+    if kind.role is Role.RERANKER or pipeline.is_cross_encoder or (kind.embeds and not has_projection):
         return [SentenceJudge(checkpoint, settings, options)]
     if settings.task == "token-classification" and len(settings.labels) == 1:  # the pipeline's softmax would give 1
         return []

@@ -35,8 +35,6 @@ def with_processing(settings: TaskSettings, name: str, pipeline: Pipeline, token
     if chat and settings.task == "rerank" and not pipeline.modules and not _shows_pairs(chat):
         warn(f"the chat template of {name} has no place for a query and a document, so pairs are given without it")
         chat = None
-    if chat and settings.task == "embedding" and _reads_task(chat):
-        warn(f"the chat template of {name} reads `task`, which Octavo leaves unset as encode does, unlike encode_query")
     if chat:
         text |= {key: rendering[key] for key in _SIZES if key in rendering} | {"add_special_tokens": False}
 
@@ -78,24 +76,16 @@ def _chat_format(
     return ChatFormat(source, special | variables, layout != "flat", bool(rendering.get("restore_suffix", True)))
 
 
-def _reads_task(chat: ChatFormat) -> bool:
-    """Whether the template treats a query or a document apart, when encode_query or encode_document names it."""
-    if "task" not in chat.template or "task" in chat.variables:
-        return False
-    tasks: list[dict[str, str]] = [{}, {"task": "query"}, {"task": "document"}]
-    return len({_rendered(chat, "a", None, **task) for task in tasks}) > 1
-
-
 def _shows_pairs(chat: ChatFormat) -> bool:
     """Whether both texts of a pair reach the output. A template made for conversation drops their roles."""
     pairs = [("a", "b"), ("cd", "b"), ("a", "ef")]
     return len({_rendered(chat, *pair) for pair in pairs} - {None}) == len(pairs)
 
 
-def _rendered(chat: ChatFormat, text: str, pair: str | None, **variables: str) -> str | None:
+def _rendered(chat: ChatFormat, text: str, pair: str | None) -> str | None:
     """What the template makes of a text or a pair, or None if it refuses it."""
     template = ChatTemplate(chat.template, chat.variables)
     try:
-        return template.render(chat.messages("", text, pair), **variables)
+        return template.render(chat.messages("", text, pair))
     except OctavoError:
         return None

@@ -20,6 +20,7 @@ from huggingface_hub import errors as hub_errors
 
 from octavo.errors import OctavoError, first_line
 from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
+from octavo.interop.imported import HubAccess
 
 _FILE_LISTS = ("fast_tokenizer_files", "configuration_files")
 _PATH_SETTINGS = ("vocab", "merges", "gguf_file")
@@ -34,6 +35,7 @@ class Repository:
     trust_remote_code: bool = False
     unreachable: set[str] = field(default_factory=set)  # files that may exist, but are not cached and cannot be fetched
     reads_lazily: bool = False  # whether the models that are loaded from it leave their matrices in its files
+    access: HubAccess = field(default_factory=HubAccess)
 
     @property
     def is_local(self) -> bool:
@@ -41,7 +43,7 @@ class Repository:
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code, **self.access.options}
 
     def path(self, file: str) -> Path | None:
         if ".." in Path(file).parts or Path(file).is_absolute():
@@ -49,7 +51,7 @@ class Repository:
         if self.is_local:
             return path if (path := Path(self.name, file)).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, **self.access.options))
         except hub_errors.GatedRepoError as error:
             raise OctavoError(
                 f"the model {self.name!r} is gated. Ask for access at https://huggingface.co/{self.name}, and log in "
@@ -70,7 +72,7 @@ class Repository:
             raise self.not_found(first_line(error)) from error
 
     def _is_known_to_lack(self, file: str) -> bool:
-        return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision) is not None
+        return huggingface_hub.try_to_load_from_cache(self.name, file, self.access.cache_dir, self.revision) is not None
 
     def not_found(self, reason: str) -> OctavoError:
         return OctavoError(

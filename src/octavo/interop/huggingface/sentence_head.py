@@ -10,16 +10,19 @@ from dataclasses import replace
 from octavo.errors import OctavoError, unknown
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Graph, Input, Origin, Type
-from octavo.interop.huggingface.sentence_files import SentenceModule, pooling_modes
+from octavo.interop.huggingface.sentence_files import LOGITS, MASK, SENTENCE, TOKENS, SentenceModule, pooling_modes
 from octavo.interop.huggingface.unread import report_weights
 from octavo.interop.pytorch.importer.dtypes import to_numpy
-from octavo.storage.task_settings import EMBEDDING, PROMPT_LENGTH, SCORES, UNNORMALIZED
-
-# The library passes a dict of features from module to module. These are its keys.
-TOKENS, SENTENCE, LOGITS = "token_embeddings", "sentence_embedding", "causal_logits"
+from octavo.storage.task_settings import EMBEDDING, PROMPT_LENGTH, SCORES, TOKEN_VECTORS, UNNORMALIZED
 
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "Sigmoid": "sigmoid", "SiLU": "silu"}
-_FIXED_FEATURES = {"Pooling": (TOKENS, SENTENCE), "LogitScore": (LOGITS, SCORES)}
+_FIXED_FEATURES = {
+    "Pooling": (TOKENS, SENTENCE),
+    "SpladePooling": (TOKENS, SENTENCE),
+    "LogitScore": (LOGITS, SCORES),
+    MASK: (TOKENS, TOKENS),
+}
+_SPLADE_LOGARITHMS = {"relu": 1, "log1p_relu": 2}
 
 
 def add_head(graph: Graph, features: dict[str, str], modules: Sequence[SentenceModule], wanted: str) -> Graph:
@@ -27,8 +30,10 @@ def add_head(graph: Graph, features: dict[str, str], modules: Sequence[SentenceM
     builder, features, unnormalized = Builder.extending(graph), dict(features), {}
     for module in modules:
         name = module.path or module.kind.lower()
-        source, target = _FIXED_FEATURES.get(module.kind, (module.config.get("module_input_name") or SENTENCE, None))
+        source, target = _FIXED_FEATURES.get(module.kind, (module.input, None))
         target = target or module.config.get("module_output_name") or source
+        if source not in features and module.kind == "Normalize":  # which the library passes over
+            continue
         if source not in features:
             raise OctavoError(f"the {module.kind} module {name!r} reads {source!r}, which no module before it gives")
         value, weights = features[source], _weights_of(module)
@@ -40,40 +45,86 @@ def add_head(graph: Graph, features: dict[str, str], modules: Sequence[SentenceM
         report_weights(f"the module {name!r}", weights)
         if module.kind == "Normalize":
             unnormalized[features[target]] = value
-    if wanted not in features or builder.types[features[wanted]].rank != 2:
+    axes = ("batch", "tokens", "features") if wanted == TOKENS else ("batch", "features")
+    if wanted not in features or builder.types[features[wanted]].rank != len(axes):
         given = ", ".join(f"{name} {builder.types[value]}" for name, value in features.items())
-        raise OctavoError(f"the model must give {wanted} as [batch, features], but its modules give: {given}")
+        raise OctavoError(f"the model must give {wanted} as [{', '.join(axes)}], but its modules give: {given}")
     value = features[wanted]
-    outputs = {SCORES: value} if wanted == SCORES else {EMBEDDING: value}
+    outputs = {{SCORES: SCORES, SENTENCE: EMBEDDING, TOKENS: TOKEN_VECTORS}[wanted]: value}
     if wanted == SENTENCE and value in unnormalized:
         outputs[UNNORMALIZED] = unnormalized[value]
+    if wanted == SENTENCE and features.get(TOKENS) not in (None, next(iter(graph.outputs.values()))):
+        outputs[TOKEN_VECTORS] = features[TOKENS]
     extra_inputs = tuple(name for name in builder.inputs if name not in graph.inputs)
     return builder.successor_to(graph, extra_inputs=extra_inputs, extra_outputs=outputs)
 
 
 def truncate_embedding(graph: Graph, width: int) -> Graph:
     """Keeps an embedding's first values, as a Matryoshka model's `truncate_dim` does. They are not normalized again."""
-    builder, value = Builder.extending(graph), graph.extra_outputs[EMBEDDING]
+    builder, outputs = _shortening(graph), {**graph.extra_outputs}
+    outputs.pop(UNNORMALIZED, None)
+    outputs[EMBEDDING] = builder.slice(outputs[EMBEDDING], 1, 0, width)
+    return builder.successor_to(graph, extra_outputs=outputs)
+
+
+def truncate_tokens(graph: Graph, width: int) -> Graph:
+    """The same for a multi-vector model, whose vectors are then normalized."""
+    builder = _shortening(graph)
+    value = _unit_length(builder, builder.slice(graph.extra_outputs[TOKEN_VECTORS], 2, 0, width))
+    return builder.successor_to(graph, extra_outputs={TOKEN_VECTORS: value})
+
+
+def _shortening(graph: Graph) -> Builder:
+    builder = Builder.extending(graph)
     builder.stand_for("truncation", Origin("truncation", "Truncation"))
-    return builder.successor_to(graph, extra_outputs={EMBEDDING: builder.slice(value, 1, 0, width)})
+    return builder
 
 
 def _weights_of(module: SentenceModule) -> dict[str, Array]:
     if module.kind not in ("Dense", "LayerNorm") or module.repository is None:
         return {}
-    return {name: to_numpy(tensor) for name, tensor in module.repository.weights(module.path).items()}
+    saved = module.repository.weights(module.path)
+    return {name: to_numpy(saved[name]) for name in saved if name in (module.only_weights or saved)}
+
+
+def _real_tokens(b: Builder, tokens: str) -> str:
+    """The mask, as [batch, tokens, 1]."""
+    if b.types[tokens].rank != 3:
+        raise OctavoError(f"pooling takes [batch, tokens, features], but this model gives {b.types[tokens]}")
+    shape = (*b.shape(tokens)[:2], 1)
+    if "attention_mask" not in b.inputs:
+        return b.broadcast(b.scalar(True, "bool"), shape)
+    return b.reshape(b.convert("attention_mask", "bool"), shape)
+
+
+def _splade(b: Builder, module: SentenceModule, logits: str, weights: dict[str, Array]) -> str:
+    """Pools log(1 + relu(logits)). That never falls, so a maximum is taken first, and it is applied to that alone."""
+    strategy, activation = (
+        module.config.get("pooling_strategy", "max"),
+        module.config.get("activation_function", "relu"),
+    )
+    if strategy not in ("max", "sum"):
+        raise unknown("pooling strategy", strategy, ("max", "sum"))
+    if activation not in list(_SPLADE_LOGARITHMS):
+        raise unknown("activation of SpladePooling", activation, _SPLADE_LOGARITHMS)
+
+    def saturated(values: str) -> str:
+        values = b.apply("relu", values)
+        for _ in range(_SPLADE_LOGARITHMS[activation]):
+            values = b.apply("log", b.apply("add", values, 1))
+        return values
+
+    real = _real_tokens(b, logits)
+    if strategy == "max":
+        pooled = saturated(b.reduce("max", b.apply("where", real, logits, -math.inf), 1))
+    else:
+        pooled = b.reduce("sum", b.apply("where", real, saturated(logits), 0), 1)
+    return b.reshape(pooled, b.shape(logits)[::2])
 
 
 def _pool(b: Builder, module: SentenceModule, tokens: str, weights: dict[str, Array]) -> str:
-    if b.types[tokens].rank != 3:
-        raise OctavoError(f"pooling takes [batch, tokens, features], but this model gives {b.types[tokens]}")
+    real = _real_tokens(b, tokens)
     batch, length, width = b.shape(tokens)
-    has_mask = "attention_mask" in b.inputs
-    real = (
-        b.reshape(b.convert("attention_mask", "bool"), (batch, length, 1))
-        if has_mask
-        else b.broadcast(b.scalar(True, "bool"), (batch, length, 1))
-    )
     pooled, columns = real, b.reshape(b.range(length), (1, length, 1))
     if not module.config.get("include_prompt", True):
         prompt_length = b.input(PROMPT_LENGTH, Input(Type("int64", (batch,)), default=0))
@@ -114,7 +165,7 @@ def _pool(b: Builder, module: SentenceModule, tokens: str, weights: dict[str, Ar
 
 def _take(b: Builder, module: SentenceModule, weights: dict[str, Array], name: str) -> str:
     """A weight as a constant. Those that are left at the end were not used."""
-    return b.constant(weights.pop(name), f"{module.path}.{name}")
+    return b.constant(weights.pop(name), f"{module.path}.{name}".lstrip("."))
 
 
 def _logit_score(b: Builder, module: SentenceModule, logits: str, weights: dict[str, Array]) -> str:
@@ -152,7 +203,7 @@ def _layer_norm(b: Builder, module: SentenceModule, x: str, weights: dict[str, A
     )
 
 
-def _normalize(b: Builder, module: SentenceModule, x: str, weights: dict[str, Array]) -> str:
+def _unit_length(b: Builder, x: str) -> str:
     return b.apply(
         "div", x, b.apply("maximum", b.apply("sqrt", b.reduce("sum", b.apply("mul", x, x), b.types[x].rank - 1)), 1e-12)
     )
@@ -162,7 +213,9 @@ _BUILDERS = {
     "Pooling": _pool,
     "Dense": _dense,
     "LayerNorm": _layer_norm,
-    "Normalize": _normalize,
+    "Normalize": lambda b, module, x, weights: _unit_length(b, x),
+    "SpladePooling": _splade,
+    MASK: lambda b, module, x, weights: x,  # the task drops those tokens
     "Dropout": lambda b, module, x, weights: x,
     "LogitScore": _logit_score,
 }

@@ -79,8 +79,13 @@ def _digest(path: Path) -> str | None:
 
 def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list[str]]:
     """The side files by name, with notes on what they cannot say."""
-    describes_task = not _has_layers_after_pooling(graph)
-    notes = [] if describes_task else ["The layers that follow the pooling are not among the files beside the model."]
+    is_dense = task_class(settings.task).role not in (Role.SPARSE, Role.MULTI_VECTOR)
+    describes_task, notes = is_dense and not _has_layers_after_pooling(graph), []
+    if not describes_task:
+        lacking = "layers that follow the pooling" if is_dense else "modules that follow the transformer"
+        notes.append(f"The {lacking} are not among the files beside the model.")
+    if settings.expansion or settings.token_filter or settings.route_lengths or settings.max_active_dims:
+        notes.append("The caller must do the model's own expansion, skipping or limits of tokens, as `inspect` lists.")
     files = {"config.json": _config(settings, describes_task)} | (_pipeline(settings, graph) if describes_task else {})
     if settings.prompts and not files.get(_PROMPTS):
         files[_PROMPTS] = _prompts(settings)

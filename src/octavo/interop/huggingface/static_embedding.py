@@ -1,4 +1,4 @@
-"""Static embedders, such as Model2Vec's: the mean of a table's rows for a text's tokens, with no transformer."""
+"""Embedders with no transformer: Model2Vec's table of vectors, and SPLADE's weights for inference-free queries."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from octavo.errors import OctavoError
+from octavo.interop.huggingface.own_module import OwnModule
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.huggingface.tokenizer import load_tokenizer
+from octavo.interop.huggingface.sentence_files import SentenceModule
+from octavo.interop.huggingface.tokenizer import find_tokenizer, load_tokenizer
 from octavo.interop.huggingface.unread import report_weights
 
 
-class StaticEmbedding(torch.nn.Module):  # type: ignore[misc]
+class StaticEmbedding(OwnModule):
     """The lookup alone. Mean pooling follows it, as it would a transformer."""
 
     def __init__(self, table: torch.Tensor) -> None:
@@ -36,3 +38,35 @@ def load_static_embedding(repository: Repository, folder: str) -> tuple[StaticEm
         table = table * weights.pop("weights").float()[:, None] if "weights" in weights else table
     report_weights(repository.name, weights)
     return StaticEmbedding(table), load_tokenizer(tokenizer, trust_remote_code=False)
+
+
+class TokenWeights(OwnModule):
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(weight)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        weights = self.weight.gather(0, input_ids.flatten())  # not a lookup, whose table would be rounded
+        return {"token_weights": weights.view_as(input_ids)}
+
+
+def load_token_weights(repository: Repository, module: SentenceModule) -> tuple[TokenWeights, Any]:
+    """The module and its tokenizer. Some checkpoints keep the weights by token, in idf.json."""
+    tokenizer = find_tokenizer(repository, module.path)
+    if tokenizer is None:
+        raise OctavoError(f"the module {module.path!r} of {repository.name} has no tokenizer")
+    size, file = len(tokenizer.get_vocab()), str(module.config.get("path") or "")
+    if file.endswith(".json"):
+        by_token = repository.settings("idf.json")
+        if by_token is None:
+            raise OctavoError(f"{repository.name} keeps its query weights in JSON, and has no idf.json")
+        weight = torch.zeros(size)
+        for token, value in zip(tokenizer.convert_tokens_to_ids(list(by_token)), by_token.values(), strict=True):
+            weight[token] = value
+        return TokenWeights(weight), tokenizer
+    weights = repository.weights(module.path)
+    if "weight" not in weights or weights["weight"].shape != (size,):
+        raise OctavoError(f"the module {module.path!r} of {repository.name} needs a weight for each of its tokens")
+    weight = weights.pop("weight").float()
+    report_weights(repository.name, weights)
+    return TokenWeights(weight), tokenizer

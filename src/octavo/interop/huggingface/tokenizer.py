@@ -13,6 +13,7 @@ import transformers
 
 from octavo.errors import OctavoError, first_line
 from octavo.interop.huggingface.repository import Repository
+from octavo.interop.huggingface.siglip_tokenizer import convert_siglip
 from octavo.interop.huggingface.unread import report_library_settings
 from octavo.interop.imported import TOKENIZER_FILES
 from octavo.storage.task_settings import TaskSettings
@@ -54,7 +55,8 @@ def make_lowercase(backend: tokenizers.Tokenizer) -> None:
 
 
 def tokenizer_settings(tokenizer: Any, lowercase: bool = False) -> TaskSettings:
-    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    is_siglip = type(tokenizer).__name__ == "SiglipTokenizer" and hasattr(tokenizer, "sp_model")
+    backend = convert_siglip(tokenizer) if is_siglip else getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, tokenizers.Tokenizer):
         raise OctavoError(
             f"{type(tokenizer).__name__} is not backed by the `tokenizers` library. Give a tokenizer that is."

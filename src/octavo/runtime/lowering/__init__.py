@@ -51,10 +51,13 @@ class Lowered:
             yield Missed(None, "A batch runs whole", batch.why)
 
 
-def lower(source: Graph, weights: Weights) -> Lowered:
+def lower(source: Graph, weights: Weights, reads_masked: bool = False) -> Lowered:
     rescaled = scale_by_real_tokens(source)
     graph = compute_only_used_tokens(rescaled)
-    packing = plan_packing(graph, other_masks=rescaled.types.keys() - source.types.keys())
+    if reads_masked:
+        packing = Packing(reasons=("the caller reads masked positions",))
+    else:
+        packing = plan_packing(graph, other_masks=rescaled.types.keys() - source.types.keys())
     try:
         program, steps = emit_steps(graph, packing, weights)
     except _core.RunError as error:

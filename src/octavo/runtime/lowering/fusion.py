@@ -17,6 +17,7 @@ from octavo.graph.patterns import producer
 from octavo.runtime.lowering.features import FeatureFlow, Features, is_read_only_by
 from octavo.runtime.lowering.head_fusion import Heads, heads_of
 from octavo.runtime.lowering.packing import Packing
+from octavo.runtime.lowering.pooled_products import PooledProduct, find_pooled_products
 from octavo.runtime.lowering.support import has_kernel
 from octavo.runtime.lowering.weight_formats import weight_format
 
@@ -48,6 +49,7 @@ class Product:
     cast: Cast | None = None  # if it has one, the step writes only the codes that the next layers read
     heads: tuple[Heads, ...] = ()
     gate: Gate | None = None
+    pooled: PooledProduct | None = None
 
 
 def find_products(graph: Graph, packing: Packing) -> list[Product]:
@@ -62,7 +64,10 @@ def find_products(graph: Graph, packing: Packing) -> list[Product]:
         layers = tuple(node for node in nodes if node.op == "linear")
         return Product(layers, Epilogue(graph, layers[0], accepts), nodes)
 
-    products = []
+    products = [
+        Product((pooled.layer,), Epilogue(graph, pooled.layer, accepts), pooled.nodes, pooled=pooled)
+        for pooled in find_pooled_products(graph)
+    ]
     for node in graph.nodes:
         if gate := _as_gate(graph, packing, flow, node):
             products.append(replace(side_by_side([*gate.between, node.name]), gate=gate))

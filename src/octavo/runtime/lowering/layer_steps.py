@@ -15,6 +15,7 @@ from octavo.runtime.lowering.assembler import Deferred, Tensor
 from octavo.runtime.lowering.context import Context, emitter
 from octavo.runtime.lowering.fusion import Gate, Product
 from octavo.runtime.lowering.head_fusion import Heads
+from octavo.runtime.lowering.pooled_products import PooledProduct
 from octavo.runtime.lowering.support import has_kernel
 
 
@@ -41,7 +42,28 @@ def _product_input(context: Context, layer: Node) -> Tensor:
     return context.quantized[key]
 
 
+def _pooled_product(context: Context, pooled: PooledProduct) -> None:
+    layer, weights = pooled.layer, context.weights.packed((pooled.layer,))
+    rows, reduction = _product_input(context, layer), "sum" if pooled.summed_logarithms else "max"
+    context.step(
+        layer,
+        _core.pooled_linear_step,
+        rows,
+        weights,
+        np.ascontiguousarray(context.weights.column_scales(layer)),
+        np.ascontiguousarray(bias_of(context.graph.stored, layer)),
+        context.tensor(pooled.mask),
+        layer.name in context.packing,
+        pooled.summed_logarithms,
+        context.result(pooled.nodes[-1]),
+        kind=f"{weights.format} linear {weights.depth} -> {weights.columns}, {reduction} over tokens",
+        multiply_adds=sizes.product(rows.shape[:-1]) * weights.multiply_adds,
+    )
+
+
 def product(context: Context, group: Product) -> None:
+    if group.pooled:
+        return _pooled_product(context, group.pooled)
     graph, first, epilogue = context.graph, group.layers[0], group.epilogue
     rows, packed = _product_input(context, first), first.name in context.packing
     widths = [graph.stored[layer.weight].shape[0] for layer in group.layers]
