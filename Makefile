@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger accuracy closeness compiling formats throughput schedule sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger accuracy closeness compiling formats throughput search schedule sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -87,6 +87,9 @@ formats: setup
 throughput: $(VENV)/.extras $(VENV)/.group-test
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
 
+search: $(VENV)/.extras $(VENV)/.group-bench build/backends/onnx build/backends/openvino
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.search $(DATA) $(ONLY)
+
 schedule: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.schedule $(DATA) $(ONLY)
 
@@ -98,6 +101,17 @@ $(NEURAL_ENGINE):
 	$(PYTHON) -m venv build/neural-engine
 	$@ -m pip install --quiet --no-deps --only-binary :all: intel-extension-for-transformers==1.4.2 "numpy<2" \
 		|| echo "Neural Engine is not available here, so what needs it will be skipped."
+
+# sentence-transformers' int8 back ends need older versions of transformers than Octavo does. That for ONNX holds the
+# library itself at 5. The torchvision that comes with the other may be for another build of PyTorch.
+build/backends/onnx:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.13.0 sentence-transformers==5.7.0 "optimum-onnx[onnxruntime]==0.1.0" transformers==4.57.6
+
+build/backends/openvino:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.13.0 "sentence-transformers[openvino]==6.3.0" optimum-intel==2.4.0 datasets
+	$@/bin/pip uninstall --quiet --yes torchvision
 
 clean:
 	rm -rf build $(VENV)

@@ -29,7 +29,8 @@ Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 @contextlib.contextmanager
 def _running(*command: object) -> Iterator[tuple[int, int]]:
     """The server's port and process."""
-    with subprocess.Popen([sys.executable, "-m", *map(str, command)], stderr=subprocess.PIPE, text=True) as process:
+    words = [sys.executable, "-m", *map(str, command)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
             announced = next(line for line in process.stderr or () if "http://127.0.0.1:" in line)
             yield int(announced.rpartition(":")[2]), process.pid

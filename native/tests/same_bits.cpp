@@ -111,8 +111,8 @@ void pooled_layer(Trial& t) {
 }
 
 void pooled_layers(Trial& t) {
-  t.among({pooled_layer<float_weights>, pooled_layer<int8_weights>, pooled_layer<sparse_weights>,
-           pooled_layer<int4_weights>})(t);
+  t.among<void (*)(Trial&)>({pooled_layer<float_weights>, pooled_layer<int8_weights>,
+                             pooled_layer<sparse_weights>, pooled_layer<int4_weights>})(t);
 }
 
 // A product that normalizes and rotates heads, and a gate on its result.
@@ -396,7 +396,7 @@ const Family kFamilies[] = {
     {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
     {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
     {"heads and gates", heads_and_gates, 0x7AA6A6DA5C8FBFB7},
-    {"pooled layers", pooled_layers, 0x0},
+    {"pooled layers", pooled_layers, 0x6E7FDA17936E3F62},
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
     {"long attention", long_attention, 0x51591681517541CD},

@@ -51,6 +51,8 @@ def stand_ins(folders, tmp_path_factory):
     for name, kind in {
         "sentence-transformers/all-MiniLM-L6-v2": "embedder",
         "distilbert/distilbert-base-cased": "base",
+        "distilbert/distilbert-base-uncased": "masked",
+        "cross-encoder/ms-marco-MiniLM-L6-v2": "reranker",
     }.items():
         shutil.copytree(folders.folder(kind), root / name)
     for name, head in {

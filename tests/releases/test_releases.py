@@ -25,7 +25,7 @@ import octavo
 from octavo.cli import app
 from octavo.debugging import report
 from octavo.exporting import ExportReport
-from octavo.integrations import langchain, llama_index
+from octavo.integrations import langchain, llama_index, sentence_transformers
 from octavo.server.app import _ROUTERS
 
 HERE = Path(__file__).parent
@@ -106,13 +106,15 @@ def is_public(owner, member):
 def public_surface():
     named = {
         f"{module.__name__}.{name}": getattr(module, name)
-        for module in (octavo, octavo.ops, langchain, llama_index)
+        for module in (octavo, octavo.ops, langchain, llama_index, sentence_transformers)
         for name in module.__all__
     }
     for name, value in (named | {"Report": report.Report, "ExportReport": ExportReport}).items():
         yield described(name, value)
         if inspect.isclass(value):
             members = {**dict.fromkeys(inspect.get_annotations(value)), **vars(value)}
+            if name.startswith(sentence_transformers.__name__):  # these inherit most of theirs
+                members = {member: inspect.getattr_static(value, member) for member in dir(value)}
             for member in sorted(members):
                 if is_public(name, member):
                     yield described(f"{name}.{member}", getattr(members[member], "__func__", members[member]))

@@ -174,10 +174,10 @@ def test_a_plain_language_model_reranks_by_yes_and_no_and_so_does_its_pruned_fol
 
 
 @pytest.mark.slow
-def test_a_template_that_reads_what_octavo_does_not_give_is_reported(tmp_path):
+def test_a_template_reads_the_route_and_may_not_ask_for_what_octavo_lacks(tmp_path):
     folder = tiny.save_decoder(tmp_path, chat_template="{{ task }}" + TURNS)
-    with pytest.warns(octavo.SourceWarning, match="reads `task`"):
-        octavo.compile(folder, recipe="float")
+    found = octavo.compile(folder, recipe="float").predict(["the cat"], route="query")
+    assert_close(found, SentenceTransformer(folder).encode_query(["the cat"]), 1e-3)
     transformers.AutoTokenizer.from_pretrained(folder, sanitize_control_tokens=True).save_pretrained(folder)
     with pytest.raises(octavo.OctavoError, match="sanitize_control_tokens"):
         octavo.compile(folder)

@@ -41,9 +41,17 @@ class Repository:
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
+    @functools.cached_property
+    def _commit(self) -> str | None:
+        """The revision, resolved once, so that every file is of one commit. If that fails, fetching one says why."""
+        with contextlib.suppress(Exception):
+            if not self.is_local:
+                return huggingface_hub.resolve_revision(self.name, revision=self.revision, **self.access.options)
+        return self.revision
+
     @property
     def hub_options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code, **self.access.options}
+        return {"revision": self._commit, "trust_remote_code": self.trust_remote_code, **self.access.options}
 
     def path(self, file: str) -> Path | None:
         if ".." in Path(file).parts or Path(file).is_absolute():
@@ -51,7 +59,7 @@ class Repository:
         if self.is_local:
             return path if (path := Path(self.name, file)).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision, **self.access.options))
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._commit, **self.access.options))
         except hub_errors.GatedRepoError as error:
             raise OctavoError(
                 f"the model {self.name!r} is gated. Ask for access at https://huggingface.co/{self.name}, and log in "

@@ -55,8 +55,10 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
                 shared.held = torch.from_numpy(loaded(shared.array))
             return torch.from_numpy(shared.array[:]) if shared.held is None else shared.held
 
-        arguments, options = pytree.tree_map_only(LazyTensor, values, (arguments, options or {}))
-        return operator(*arguments, **options)
+        # PyTorch ties a view to this tensor's version counter, which one made in inference mode cannot take.
+        with torch.inference_mode(False) if operator.is_view else contextlib.nullcontext():
+            arguments, options = pytree.tree_map_only(LazyTensor, values, (arguments, options or {}))
+            return operator(*arguments, **options)
 
 
 def as_constant(tensor: Any) -> Array:
