@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -200,11 +200,11 @@ def route_of(model: Model, route: str | None) -> Model:
     return _sharing_engines(model, {MAIN: alone}, {MAIN: name})
 
 
-def with_settings(model: Model, **changes: Any) -> Model:
-    """The same model, sharing its plans, with other settings in each entry that takes text."""
+def with_settings(model: Model, but: Container[str] = (), **changes: Any) -> Model:
+    """The same model, sharing its plans, with other settings in each entry that takes text, `but` for some."""
     entries = {
         name: replace(entry, settings=replace(entry.settings, **changes))
-        if entry.settings and not entry.settings.image
+        if entry.settings and not entry.settings.image and name not in but
         else entry
         for name, entry in model._contents.entries.items()
     }

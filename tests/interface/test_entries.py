@@ -74,7 +74,7 @@ def test_equal_constants_are_stored_and_packed_once(embedder, embedder_file, tmp
 def test_an_entry_is_lowered_on_first_use(embedder, tmp_path, monkeypatch):
     joined(main=embedder, query=embedder).save(tmp_path / "two.octavo")
     lowered, lower = [], engine.lower
-    monkeypatch.setattr(engine, "lower", lambda graph, weights: lowered.append(graph) or lower(graph, weights))
+    monkeypatch.setattr(engine, "lower", lambda graph, *others: lowered.append(graph) or lower(graph, *others))
     model = octavo.load(tmp_path / "two.octavo")
     assert model.inputs and model.dimension and not lowered
     model.predict(tiny.TEXTS)

@@ -90,7 +90,7 @@ def test_what_this_version_does_not_know_is_refused_by_name(embedder_file, tmp_p
 def test_other_files_are_named_for_what_they_are(folders, tmp_path):
     for path, message in (
         (tmp_path / "absent", "there is no file"),
-        (tmp_path, "there is no file"),
+        (tmp_path, "has no .octavo file"),
         (f"{folders.folder('base')}/model.safetensors", "not an Octavo model"),
     ):
         with pytest.raises(octavo.OctavoError, match=message):

@@ -65,7 +65,7 @@ def test_npy_is_one_array_with_nan_for_a_bad_row(cli, embedder, embedder_file, f
     assert np.isnan(found[0]).all()
     assert_same_bits(found[1:], embedder.predict(TEXTS, dimensions=8))
     classifier = folders.compiled_file("classifier", "float")
-    assert "holds only vectors" in cli("run", classifier, "--text", "a", "-o", tmp_path / "b.npy", status=2).err
+    assert "holds only one vector" in cli("run", classifier, "--text", "a", "-o", tmp_path / "b.npy", status=2).err
 
 
 @pytest.mark.parametrize(

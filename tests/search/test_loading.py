@@ -74,6 +74,22 @@ def test_with_no_cache_it_is_compiled_at_each_start(folder, compiles, tmp_path, 
         assert octavo.load(folder).dimension == 48
 
 
+def test_a_change_behind_a_link_is_seen(folder, compiles, tmp_path):
+    (folder / "1_Pooling").rename(real := tmp_path / "real")
+    (folder / "1_Pooling").symlink_to(real), (real / "loop").symlink_to(folder)
+    octavo.load(folder), octavo.load(folder)
+    os.utime(real / "config.json", (1, 1))
+    octavo.load(folder)
+    assert len(compiles) == 2
+
+
+def test_a_compiled_file_that_is_older_than_its_source_is_reported(folder, embedder):
+    embedder.save(folder / "model.octavo")
+    os.utime(folder / "model.safetensors", (time.time() + 60,) * 2)
+    with pytest.warns(UserWarning, match="model.safetensors is newer"):
+        octavo.load(folder)
+
+
 def test_a_compiled_file_in_a_folder_is_used_as_it_is(folder, folders, compiles):
     shutil.copy(folders.compiled_file("reranker"), folder / "a.octavo")
     assert octavo.load(folder).task == "rerank" and not compiles
@@ -145,6 +161,7 @@ def test_a_repository_s_compiled_file_needs_no_pytorch_or_network(embedder, embe
     assert start("org/ready", address, tmp_path)() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_name_is_compiled_by_one_process_and_again_for_a_new_revision(folders, embedder, tmp_path):
     folder = shutil.copytree(folders.folder("embedder"), tmp_path / "org/small")

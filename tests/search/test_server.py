@@ -161,3 +161,15 @@ def test_each_request_is_logged_without_its_text_and_the_docs_need_no_other_host
         ("other", 404),
     ]
     assert (lines[0]["model"], lines[0]["items"], lines[0]["tokens"]) == ("embedder", 2, 12)
+
+
+def test_an_image_is_never_read_as_text(server, models):
+    towers, url = models["towers"], f"data:image/png;base64,{in_base64(IMAGES[0])}"
+    (expected,) = towers.predict(IMAGES[:1], normalize=True)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    found = [client.embeddings.create(model="towers", input=[url]).data[0].embedding]
+    found += towers.predict([url, {"text": float("nan"), "image": png(IMAGES[0])}], normalize=True)
+    found += list(octavo.BatchPredictor(towers, "image", normalize=True)({"image": [url]})["embedding"])
+    assert [list(vector) for vector in found] == [expected.tolist()] * 4
+    with pytest.raises(octavo.OctavoError, match="not ndarray"):
+        towers.predict([{"image": np.array(IMAGES[0])}])

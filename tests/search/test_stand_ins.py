@@ -99,7 +99,9 @@ def test_dense_encoding(both):
     for method in ("encode", "encode_query", "encode_document"):
         assert_calls_agree(models, method, TEXTS)
     assert_calls_agree(models, "get_embedding_dimension")
-    assert_same(*(model.tokenizer(TEXTS[0])["input_ids"] for model in models))
+    assert_same(*(dict(model.tokenizer(*TEXTS[:2])) for model in models))
+    for name in ("sep_token", "cls_token", "unk_token", "pad_token", "mask_token", "model_max_length"):
+        assert_same(*(getattr(model.tokenizer, name) for model in models))
 
 
 @pytest.mark.parametrize("function", ["cosine", "dot", "euclidean", "manhattan"])
@@ -120,7 +122,7 @@ def test_routes_and_towers(both, tmp_path):
         assert_calls_agree(both("SentenceTransformer", "two_routes"), method, TEXTS)
     models = both("SentenceTransformer", "clip_with_modules")
     IMAGES[0].save(path := str(tmp_path / "a.png"))
-    for inputs in (TEXTS, IMAGES, IMAGES[0], [path]):
+    for inputs in (TEXTS, IMAGES, IMAGES[0], [path], [np.array(IMAGES[0].convert("RGB"))]):
         assert_calls_agree(models, "encode", inputs)
 
 
@@ -134,6 +136,9 @@ def test_sparse_encoding(both, kind):
     vectors = models[1].encode(TEXTS)
     assert 0 < models[0].sparsity(vectors)["active_dims"] < len(tiny.VOCABULARY)
     assert_calls_agree(models, "sparsity", vectors)
+    for model in models:
+        model.max_seq_length = 5
+    assert_calls_agree(models, "encode_query", TEXTS)
     for given in (vectors, vectors[1]):
         assert_calls_agree(models, "decode", given, top_k=4)
         assert_calls_agree(models, "intersection", vectors[0], given)
@@ -180,6 +185,7 @@ def test_cross_encoding(both, kind):
     ):
         for inputs in (PAIRS, PAIRS[0], list(map(list, PAIRS))):
             assert_calls_agree(models, "predict", inputs, **options)
+    assert models[0].config.id2label == models[1].config.id2label
     if kind == "reranker":
         assert_calls_agree(models, "rank", "where is lyon?", TEXTS, top_k=3, return_documents=True)
 
@@ -254,6 +260,18 @@ def test_a_loaded_model_of_either_library_serves_and_is_saved(searchers, tmp_pat
     model.save(tmp_path)
     for same in (model, ours.SparseEncoder(model.octavo_model, prompts=model.prompts), ours.SparseEncoder(tmp_path)):
         assert_same(same.encode_query(TEXTS), theirs.encode_query(TEXTS, prompt="the "))
+
+
+def test_save_keeps_a_setting_or_refuses(both, tmp_path):
+    file = tmp_path / "saved.octavo"
+    both("SparseEncoder", "masked", similarity_fn_name="cosine", max_active_dims=3)[0].save(file)
+    assert ((model := ours.SparseEncoder(file)).similarity_fn_name, model.max_active_dims) == ("cosine", 3)
+    for kind in ("reranker", "classifier"):
+        model, theirs = both("CrossEncoder", kind, activation_fn=torch.nn.Identity())
+        model.save_pretrained(file)
+        assert_same(ours.CrossEncoder(model_name=file).predict(PAIRS), theirs.predict(PAIRS))
+    with pytest.raises(octavo.OctavoError, match="cannot keep truncate_dim"):
+        both("SentenceTransformer", "embedder", truncate_dim=8)[0].save(file)
 
 
 _WITHOUT_TORCH = """

@@ -142,13 +142,13 @@ def test_a_decoder_classifies_in_a_batch_as_it_does_alone(tmp_path, pad_id):
     assert_close([one["score"] for one in model.predict(texts)], [one["score"] for one in expected], 1e-3)
 
 
-def test_a_clip_tower_gives_its_projection_and_a_whole_clip_a_clear_error(tmp_path):
+def test_a_clip_tower_gives_its_projection_and_a_tower_for_sound_a_clear_error(tmp_path):
     tower = tiny.model("ModelWithProjection", "CLIPText", projection_dim=20, bos_token_id=2, eos_token_id=3)
     model = octavo.compile(tiny.save(tower, tmp_path / "text"), recipe="float")
     expected = [tower(torch.tensor([model.tokenizer.encode(text).ids])).text_embeds[0] for text in TEXTS]
     assert_close(model.predict(TEXTS), torch.stack(expected))
-    transformers.CLIPConfig(architectures=["CLIPModel"]).save_pretrained(tmp_path / "whole")
-    with pytest.raises(octavo.OctavoError, match="a text part and a vision part"):
+    transformers.ClapConfig(architectures=["ClapModel"]).save_pretrained(tmp_path / "whole")
+    with pytest.raises(octavo.OctavoError, match="other tower does not take images"):
         octavo.compile(tmp_path / "whole")
 
 

@@ -112,7 +112,6 @@ def test_the_other_commands_work_or_refuse(root, embedder_file, cli):
         json.loads(cli("bench", file, "--shape", "2x3x32x32", "--seconds", 0, "--json").out)["results"][0]["shape"]
         == "2"
     )
-    assert "only takes text" in cli("serve", file, "--port", 0, status=2).err
     assert "is an image" in cli("run", embedder_file, root / "images", status=2).err
 
 

@@ -24,6 +24,8 @@ class BatchPredictor(pickling.Portable):
     `threads` is for a model given as a path. The other options are those of `predict`.
     """
 
+    _takes_either = False  # for the first release's pickles, which lack it
+
     def __init__(
         self,
         model: Model | str | os.PathLike[str],
@@ -40,13 +42,13 @@ class BatchPredictor(pickling.Portable):
         names = self._fields if columns is None else [columns] if isinstance(columns, str) else list(columns)
         if not needed <= len(names) <= len(self._fields):
             raise OctavoError(f"columns names {len(names)}, but {self._model.task} reads {' and '.join(self._fields)}")
+        if wanted.takes_images and list(names) == [IMAGE]:  # which two towers would else read as text
+            self._fields = (IMAGE,)
         self._columns, self._needed = names, names[:needed] if columns is None else names
 
     def _pickled_values(self) -> tuple[object, ...]:
-        has_optional_column = self._takes_either or len(self._needed) < len(
-            self._columns
-        )  # only when the columns were left to the task
-        return self._model, None if has_optional_column else list(self._columns), self._options
+        is_left_to_the_task = self._takes_either or len(self._needed) < len(self._columns)
+        return self._model, None if is_left_to_the_task else list(self._columns), self._options
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The batch's own columns, and then the results'. A column whose name a result takes becomes input_NAME."""

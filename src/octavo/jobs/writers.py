@@ -125,7 +125,7 @@ class Npy(Writer):
         (self._name, kind), *others = columns.items()
         if not (isinstance(kind, Vector) or kind is float) or [name for name, _ in others] not in ([], [ERROR_COLUMN]):
             raise OctavoError(
-                f"a .npy file holds only vectors or a reranker's scores, not {', '.join(columns)}. "
+                f"a .npy file holds only one vector or score for each row, and not this {', '.join(columns)}. "
                 "Write .parquet, .csv or .jsonl."
             )
         self._shape = (kind.width,) if isinstance(kind, Vector) else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,6 +45,12 @@ def open_model(source: str | os.PathLike[str], threads: int | None, order: Order
     if origin.file is not None:
         model = load_file(origin.file, threads)
         if (mismatch := order.mismatch(model)) is None:
+            if origin.newer_source:
+                warnings.warn(
+                    f"{origin.file} is used as it is, but {origin.newer_source} is newer. If the model has changed, "
+                    "delete the compiled file, and if not, touch it.",
+                    stacklevel=1,
+                )
             return model, origin.file
         if not origin.has_source:
             raise OctavoError(f"{name} is compiled already, {mismatch}. Give its source to compile it anew.")

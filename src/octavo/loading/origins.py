@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from octavo.errors import OctavoError, first_line
 from octavo.loading.order import Order
 
 _SOURCE_FILES = {"config.json", "modules.json", "adapter_config.json"}
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".json")
+_COPY_SECONDS = 1  # by which the files of a copied folder may differ in age
 _HUB_SECONDS = 1.5  # that a start waits to hear of a new revision, before it takes the one that it has
 
 Choose = Callable[[str, Sequence[str]], str | None]
@@ -22,6 +25,7 @@ class Origin(NamedTuple):
     revision: str | None = None  # names the source's present contents. None if the hub cannot be asked
     file: Path | None = None
     has_source: bool = True
+    newer_source: Path | None = None  # a file of the source that was written after the compiled one
 
 
 def in_folder(folder: Path, choose: Choose) -> Origin:
@@ -30,13 +34,26 @@ def in_folder(folder: Path, choose: Choose) -> Origin:
     file, has_source = choose(str(folder), names), not _SOURCE_FILES.isdisjoint(names)
     if file is None and not has_source:
         raise OctavoError(f"the folder {folder} has no .octavo file, and no config.json of a model to compile")
-    stamps = []
-    for parent, folders, files in os.walk(folder) if has_source else ():
-        folders[:] = sorted(name for name in folders if name[0] != ".")
+    files = dict(_source_files(folder)) if has_source else {}
+    revision = ascii([(str(path.relative_to(folder)), one.st_size, one.st_mtime_ns) for path, one in files.items()])
+    origin = Origin(str(folder.resolve()), revision, has_source=has_source)
+    if file is None:
+        return origin
+    compiled = (folder / file).stat().st_mtime + _COPY_SECONDS if (folder / file).exists() else math.inf
+    newer = (path for path, status in files.items() if path.suffix in _MODEL_SUFFIXES and status.st_mtime > compiled)
+    return origin._replace(file=folder / file, newer_source=next(newer, None))
+
+
+def _source_files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))  # since a link may lead back up
+        folders[:] = sorted(
+            name for name in folders if name[0] != "." and os.path.realpath(Path(parent, name)) not in seen
+        )
         for path in (Path(parent, name) for name in sorted(files) if name[0] != "." and not name.endswith(".octavo")):
             with contextlib.suppress(OSError):  # a link to nothing
-                stamps.append((str(path), (status := path.stat()).st_size, status.st_mtime_ns))
-    return Origin(str(folder.resolve()), ascii(stamps), None if file is None else folder / file, has_source)
+                yield path, path.stat()
 
 
 def on_hub(name: str, order: Order, choose: Choose) -> Origin:

@@ -59,5 +59,5 @@ class Answer:
     def _check(self, size: int) -> None:
         if size > self.max_bytes:
             raise OctavoError(
-                f"the answer would be over the limit of {self.max_bytes:,} bytes. Send less, or ask for a lower top_k."
+                f"the answer would be over the limit of {self.max_bytes:,} bytes. Send less, or ask for less."
             )

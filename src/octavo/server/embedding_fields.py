@@ -47,11 +47,16 @@ class EmbeddingBody(TruncatingBody, kw_only=True):
         return {**options, "prompt": next(filter(None, map(prompts.get, names)), ""), "route": route}
 
 
-def dense_embedder(http: Request, name: str | None, items: Sequence[Any]) -> Served:
-    """The model for items that are texts, or objects with a `text` or an `image`, as in Jina's API."""
+def check_items(items: Sequence[Any]) -> None:
+    """An item is a text, or as in Jina's API, an object with a `text` or an `image`. None may be empty."""
     if any(isinstance(item, dict) and list(item) not in (["text"], ["image"]) for item in items):
         raise OctavoError("an object in the input must have just a text or just an image")
-    images = [isinstance(item, bytes) or (isinstance(item, dict) and "image" in item) for item in items]
     check_not_empty([list(item.values()) if isinstance(item, dict) else item for item in items])
+
+
+def dense_embedder(http: Request, name: str | None, items: Sequence[Any]) -> Served:
+    """The model for these items, which it checks."""
+    check_items(items)
+    images = [isinstance(item, bytes) or (isinstance(item, dict) and "image" in item) for item in items]
     tasks = [*tasks_with(Role.EMBEDDER), *([ImageEmbedding.name] if items and all(images) else ())]
     return service_of(http).pick(http, name, tasks, for_images=any(images))

@@ -33,6 +33,10 @@ class CohereRequest(TruncatingBody, kw_only=True):
         field, *others = self.rank_fields or ["text"]
         if others:
             raise OctavoError("rank_fields can name only one field. Join several into one text.")
+        if not self.rank_fields and any(isinstance(one, dict) and "image" in one for one in self.documents):
+            raise OctavoError(
+                "a reranker cannot see a document's image. Leave it out, or name the text in rank_fields."
+            )
         texts = [document.get(field) if isinstance(document, dict) else document for document in self.documents]
         if not all(isinstance(text, str) for text in texts):
             raise OctavoError(f"each document must be a text, or an object with the text {field[:80]!r}")

@@ -142,6 +142,8 @@ class Service:
         self.check_count(items)
         note(http.scope, model=served.name, items=len(items))
         router = router_of(served.model)
+        if router.has_towers:
+            router.predict([], options)  # checks the options for text, though all the items may be images
         entries = _each(range(len(items)), lambda index: router.entry_for(items[index], options))
         shares = []
         for name in dict.fromkeys(entries):

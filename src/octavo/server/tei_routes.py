@@ -13,7 +13,7 @@ from octavo.errors import OctavoError, positive_integer
 from octavo.server.answer import Answer
 from octavo.server.batcher import TokenIds
 from octavo.server.bodies import TruncatingBody, as_type, described, misshapen, read_body
-from octavo.server.embedding_fields import EmbeddingBody, dense_embedder
+from octavo.server.embedding_fields import EmbeddingBody, check_items, dense_embedder
 from octavo.server.service import Served, Service, check_not_empty, service_of
 from octavo.tasks.registry import tasks_with
 from octavo.tasks.task import Role
@@ -95,7 +95,7 @@ async def embed_sparse(http: Request) -> Response:
 
 
 async def sparse_vectors(http: Request, body: SparseRequest) -> Response:
-    check_not_empty(items := body.items(service := service_of(http)))
+    check_items(items := body.items(service := service_of(http)))
     served = service.pick(http, body.model, tasks_with(Role.SPARSE))
     answer = await service.predict(http, served, items, max_active_dims=body.max_active_dims, **body.options(served))
 
@@ -112,7 +112,7 @@ async def embed_all(http: Request) -> Response:
 
 
 async def token_vectors(http: Request, body: InputsRequest) -> Response:
-    check_not_empty(items := body.items(service := service_of(http)))
+    check_items(items := body.items(service := service_of(http)))
     served = service.pick(http, body.model, [*tasks_with(Role.MULTI_VECTOR), *tasks_with(Role.EMBEDDER)])
     options = body.options(served) | ({"per_token": True} if served.task.role is Role.EMBEDDER else {})
     return await service.reply(await service.predict(http, served, items, **options))

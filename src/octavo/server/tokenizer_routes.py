@@ -49,6 +49,10 @@ async def tokenize(http: Request) -> Response:
     service.check_count(texts)
     task, answer = _text_task(http, body.model, body.prompt_name), Answer(service.limits.max_answer_bytes)
     prompt = task.request({**task.sample_options, "prompt_name": body.prompt_name}).prompt
+    if task.settings.chat:
+        if body.prompt_name is not None:
+            raise OctavoError("this model's prompts go into its chat template, and not before a text")
+        prompt = ""
     lists = (_tokens(task, prompt + text, body.add_special_tokens is not False) for text in texts)
     await service.tokenizing(texts, lambda: answer.add(lists))
     return await service.reply(answer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import io
 import math
@@ -15,6 +16,8 @@ from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Array
 from octavo.storage.image_settings import MOST_PIXELS, RESAMPLINGS, Preparation
 
+DATA_URL = "data:image/"
+
 
 def is_image(item: Any) -> bool:
     """Whether a value is of a type that `prepare` takes. It may still be a damaged image."""
@@ -24,7 +27,7 @@ def is_image(item: Any) -> bool:
 
 
 def prepare(source: Any, settings: Preparation) -> Array:
-    """The pixel values of a path, a file's bytes or a PIL image, which is left as it was."""
+    """The pixel values of a path, a file's bytes or data URL, or a PIL image, which is left as it was."""
     import PIL.Image
     import PIL.ImageOps
 
@@ -32,8 +35,10 @@ def prepare(source: Any, settings: Preparation) -> Array:
         raise OctavoError(f"an image must be a path, a file's bytes or a PIL image, not {type(source).__name__}")
     while isinstance(source, Mapping):
         source = source.get("bytes") or source["path"]
-    is_path, is_open = isinstance(source, str | os.PathLike), isinstance(source, PIL.Image.Image)
+    is_inline = isinstance(source, str) and source.startswith(DATA_URL)
+    is_path, is_open = isinstance(source, str | os.PathLike) and not is_inline, isinstance(source, PIL.Image.Image)
     try:
+        source = base64.b64decode(source.partition(",")[2]) if is_inline else source
         with (
             contextlib.nullcontext(source)
             if is_open

@@ -59,7 +59,10 @@ def as_array(value: Any) -> Array:
         return value.detach().cpu().float().to_dense().numpy()
     if isinstance(value, list | tuple) and value and (is_tensor(value[0]) or is_sparse(value)):
         return np.stack(list(map(as_array, value)))
-    return np.asarray(value.toarray() if is_sparse(value) else value, np.float32)
+    try:
+        return np.asarray(value.toarray() if is_sparse(value) else value, np.float32)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"embeddings must be numbers in rows of one length, not {value!r:.40}") from None
 
 
 def as_sparse_rows(value: Any) -> Any:

@@ -1,16 +1,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from octavo.graph.ir import Array
 from octavo.integrations.sentence_transformers._arrays import ArgumentError, as_array
-from octavo.integrations.sentence_transformers._stand_in import StandIn, refuse_others
+from octavo.integrations.sentence_transformers._stand_in import StandIn, check_count, refuse_others
 from octavo.model import entry_of, with_settings
 
 Activation = Callable[[Any], Any]
+
+_SAVED_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid"}  # by the names of PyTorch's modules
 
 
 class CrossEncoder(StandIn):
@@ -21,14 +24,18 @@ class CrossEncoder(StandIn):
 
     def __init__(
         self,
-        model_name_or_path: Any,
+        model_name_or_path: Any = None,
         *,
         max_length: int | None = None,
         activation_fn: Activation | None = None,
         num_labels: int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model_name_or_path, **options)
+        # The library still takes its arguments' older names.
+        source = options.pop("model_name", None) if model_name_or_path is None else model_name_or_path
+        activation_fn = activation_fn or options.pop("default_activation_function", None)
+        options = {"cache_folder" if name == "cache_dir" else name: value for name, value in options.items()}
+        super().__init__(source, **options)
         labels = self.octavo_model.labels or []
         if num_labels not in (None, len(labels)):
             raise ArgumentError(f"num_labels is {num_labels}, and the model was trained with {len(labels)}")
@@ -41,6 +48,14 @@ class CrossEncoder(StandIn):
             self.max_seq_length = max_length
 
     max_length = StandIn.max_seq_length  # its older name
+
+    @property
+    def config(self) -> SimpleNamespace:
+        """The labels, by the names that transformers' configuration has for them."""
+        named = dict(enumerate(self.octavo_model.labels or []))
+        return SimpleNamespace(
+            id2label=named, label2id={label: place for place, label in named.items()}, num_labels=len(named)
+        )
 
     def predict(
         self,
@@ -57,6 +72,7 @@ class CrossEncoder(StandIn):
     ) -> Any:
         """A score for each pair, or with several labels, a row of them."""
         inputs = others.pop("sentences", None) if inputs is None else inputs
+        activation_fn = activation_fn or others.pop("activation_fct", None)
         refuse_others(others)
         pairs = inputs.tolist() if isinstance(inputs, np.ndarray) else inputs
         pairs = list(pairs) if np.iterable(pairs) and not isinstance(pairs, str) else [pairs]
@@ -92,14 +108,24 @@ class CrossEncoder(StandIn):
             raise ArgumentError(f"rank needs a model with one label, and this one has {self.num_labels}. Use predict.")
         if isinstance(documents, str):
             raise ArgumentError("rank takes a list of documents")
-        refuse_others(others)
+        if top_k is not None:
+            check_count("top_k", top_k, 0)
         pairs = [(query, document) for document in documents]
-        scores = self.predict(pairs, prompt_name, prompt, batch_size, show_progress_bar, activation_fn).tolist()
-        ranks = [
+        found = self.predict(pairs, prompt_name, prompt, batch_size, show_progress_bar, activation_fn, **others)
+        scores = list(map(float, found))
+        ranks: list[dict[str, Any]] = [
             {"corpus_id": place, "score": score, **({"text": pair[1]} if return_documents else {})}
             for place, (score, pair) in enumerate(zip(scores, pairs, strict=True))
         ]
         return sorted(ranks, key=lambda rank: rank["score"], reverse=True)[:top_k]
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        if self.activation_fn is None:
+            return super()._settings_to_save()
+        if (name := _SAVED_ACTIVATIONS.get(type(self.activation_fn).__name__)) is None:
+            raise ArgumentError(f"save can keep an activation_fn only if it is {' or '.join(_SAVED_ACTIVATIONS)}")
+        field = "activation" if self.octavo_model.task == "rerank" else "saved_activation"
+        return super()._settings_to_save() | {field: name}
 
     def _logits(self, pairs: list[Any], batch_size: int, show_progress_bar: bool | None, prompt: str) -> Array:
         options: dict[str, Any] = {"prompt": prompt, "activation": "none"}

@@ -21,8 +21,7 @@ class SentenceTransformer(Encoder):
 
     def __init__(self, model_name_or_path: Any, *, truncate_dim: int | None = None, **options: Any) -> None:
         super().__init__(model_name_or_path, **options)
-        self._kept_dimensions(truncate_dim)  # checks it
-        self.truncate_dim = truncate_dim
+        self.truncate_dim = self._first_truncate_dim(truncate_dim)
 
     def encode(
         self,

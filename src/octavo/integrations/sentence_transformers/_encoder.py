@@ -12,7 +12,7 @@ import numpy as np
 from octavo.data.files.images import IMAGE_SUFFIXES
 from octavo.integrations.sentence_transformers import _similarity
 from octavo.integrations.sentence_transformers._arrays import ArgumentError
-from octavo.integrations.sentence_transformers._stand_in import StandIn, refuse_others
+from octavo.integrations.sentence_transformers._stand_in import StandIn, check_count, refuse_others
 from octavo.model import router_of
 from octavo.storage.task_settings import DOCUMENT, IMAGE, QUERY
 
@@ -89,20 +89,31 @@ class Encoder(StandIn, ABC):
         """The items, whether the caller gave just one, and their route. It refuses what is left of `others`."""
         inputs, route = others.pop("sentences", None) if inputs is None else inputs, others.pop("task", None)
         refuse_others(others)
-        is_one = isinstance(inputs, str | bytes | Mapping) or not np.iterable(inputs)
-        items = [inputs] if is_one else inputs.tolist() if isinstance(inputs, np.ndarray) else list(inputs)
+        is_one = isinstance(inputs, str | bytes | Mapping) or not np.iterable(inputs) or _is_pixels(inputs)
+        items = [inputs] if is_one else list(inputs)
         if router_of(self.octavo_model).has_towers:
-            items = [{IMAGE: item} if _names_image(item) else item for item in items]
+            items = [{IMAGE: one} if _names_image(one) else _as_image(one) if _is_pixels(one) else one for one in items]
         return items, is_one, route
+
+    def _first_truncate_dim(self, given: int | None) -> int | None:
+        """The one that the constructor is given, or else the one that the model was saved with."""
+        self._kept_dimensions(given)  # checks it
+        return given or (self.octavo_model.dimension if self._settings.is_shortened else None)
 
     def _kept_dimensions(self, asked: int | None) -> int | None:
         """`truncate_dim` as the option `dimensions`. As in the library, more than all is all."""
         whole = self.octavo_model.dimension or 0
-        if asked is not None and (isinstance(asked, bool) or not isinstance(asked, int | np.integer) or asked < 1):
-            raise ArgumentError(f"truncate_dim must be a whole number of at least 1, not {asked!r:.40}")
-        if asked is not None and asked > whole and self._settings.is_shortened:
+        if asked is None:
+            return None
+        check_count("truncate_dim", asked)
+        if asked > whole and self._settings.is_shortened:
             raise ArgumentError(f"truncate_dim is {asked}, but the model was saved with {whole}, and keeps no more")
-        return None if asked is None else min(asked, whole)
+        return min(asked, whole)
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        if self.get_embedding_dimension() != self.octavo_model.dimension:
+            raise ArgumentError("save cannot keep truncate_dim. Set it to None, and give it when you load the model.")
+        return super()._settings_to_save() | {"similarity": self.similarity_fn_name}
 
 
 def _names_image(item: object) -> bool:
@@ -111,4 +122,19 @@ def _names_image(item: object) -> bool:
         return False
     is_url = item.startswith(("http://", "https://")) and " " not in item
     has_suffix = (item.partition("?")[0] if is_url else item).lower().endswith(IMAGE_SUFFIXES)
-    return item.startswith("data:image/") or (has_suffix and (is_url or os.path.isfile(item)))
+    return has_suffix and (is_url or os.path.isfile(item))
+
+
+def _is_pixels(item: object) -> bool:
+    return getattr(item, "ndim", None) == 3
+
+
+def _as_image(pixels: Any) -> Any:
+    """An array or a tensor of bytes, with its channels first or last, as a PIL image."""
+    import PIL.Image
+
+    array = np.asarray(pixels)
+    array = array.transpose(1, 2, 0) if array.shape[0] == 3 else array
+    if array.dtype != np.uint8 or array.shape[2] != 3:
+        raise ArgumentError(f"an image's array must be of uint8 in three channels, not {array.dtype} {array.shape}")
+    return PIL.Image.fromarray(array)

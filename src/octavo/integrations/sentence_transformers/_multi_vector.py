@@ -23,8 +23,7 @@ class MultiVectorEncoder(Encoder):
         self, model_name_or_path: Any, *, truncate_dim: int | None = None, token_pooling: Any = None, **options: Any
     ) -> None:
         super().__init__(model_name_or_path, **options)
-        self._kept_dimensions(truncate_dim)  # checks it
-        self.truncate_dim, self.token_pooling = truncate_dim, token_pooling
+        self.truncate_dim, self.token_pooling = self._first_truncate_dim(truncate_dim), token_pooling
 
     def encode(
         self,
@@ -75,6 +74,11 @@ class MultiVectorEncoder(Encoder):
             raise ArgumentError(f"{len(queries)} queries cannot be paired with {len(documents)} documents")
         scores = [self._scores([one], [other], is_mean).item() for one, other in zip(queries, documents, strict=True)]
         return self._results.dense(np.array(scores, np.float32))
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        if self.token_pooling is not None:
+            raise ArgumentError("save cannot keep token_pooling. Set it to None, and give it when you load the model.")
+        return super()._settings_to_save()
 
     def _sides(
         self,

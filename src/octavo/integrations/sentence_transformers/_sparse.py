@@ -49,6 +49,10 @@ class SparseEncoder(Encoder):
         vectors = [_stacked(results, [one], (width,), convert_to_sparse_tensor) for one in found]
         return vectors[0] if is_one else vectors
 
+    def _settings_to_save(self) -> dict[str, Any]:
+        most = None if self.max_active_dims is None else positive_integer("max_active_dims", self.max_active_dims)
+        return super()._settings_to_save() | {"max_active_dims": most}
+
     def decode(self, embeddings: Any, top_k: int | None = None) -> list[Any]:
         """Each vector's tokens with their weights, heaviest first."""
         rows, spell = as_sparse_rows(embeddings), self.octavo_model.tokenizer.id_to_token

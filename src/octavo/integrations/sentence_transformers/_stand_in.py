@@ -10,14 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from octavo.errors import checked_path, positive_integer
+import numpy as np
+
+from octavo.errors import OctavoError, checked_path, positive_integer
 from octavo.integrations.sentence_transformers._arrays import ArgumentError, Results
 from octavo.interop.imported import HubAccess, is_sentence_model
 from octavo.loading import SUFFIX, open_model
 from octavo.loading.order import Order
-from octavo.model import Model, entry_of, router_of, with_settings
+from octavo.model import Model, contents_of, entry_of, router_of, with_settings
 from octavo.quantization.recipe import Recipe, as_recipe
 from octavo.storage.task_settings import TaskSettings
+from octavo.tasks.embedding_tasks import TokenWeights
 
 # The models that the hub has from before it had organizations. Any other short name is the library's own.
 _WITHOUT_ORGANIZATION = re.compile(
@@ -32,6 +35,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "keep_in_fp32_modules": (None, []),
     "use_kernels": (False,),
     "backend": ("torch",),
+    "num_workers": (None, 0),
+    **dict.fromkeys(("automodel_args", "tokenizer_args", "config_args"), (None, {})),
 }
 
 Self = TypeVar("Self", bound="StandIn")
@@ -41,7 +46,7 @@ def refuse_others(arguments: Mapping[str, Any]) -> None:
     """Raises for any of these arguments that asks for something."""
     for name, value in arguments.items():
         if name == "device":
-            if value is not None and str(value) != "cpu":
+            if value is not None and str(value) not in ("cpu", "cpu:0"):
                 raise ArgumentError(f"Octavo runs on the CPU, so it cannot honour device={value!r:.60}")
         elif name not in _NEUTRAL:
             raise ArgumentError(f"Octavo does not know the argument {name!r}, so it cannot honour it")
@@ -49,14 +54,26 @@ def refuse_others(arguments: Mapping[str, Any]) -> None:
             raise ArgumentError(f"Octavo cannot honour {name}={value!r:.60}. Leave it out.")
 
 
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r:.40}")
+
+
 class _ModelCard:
     """Where the library's evaluators leave their results."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Model) -> None:
         self.metrics: dict[str, Any] = {}
+        self.base_model = f"{contents_of(model).source} in {model.recipe}"  # the key of `mine_hard_negatives`' cache
 
     def set_evaluation_metrics(self, evaluator: object, metrics: Mapping[str, Any], *_: Any, **__: Any) -> None:
         self.metrics.update(metrics)
+
+
+class _Device(str):
+    """What a program reads of a `torch.device`."""
+
+    type = "cpu"
 
 
 class StandIn:
@@ -65,7 +82,7 @@ class StandIn:
     _tasks: ClassVar[tuple[str, ...]]  # the first is the one to compile for
     _organization: ClassVar[str | None] = None
     _default_prompts: ClassVar[Mapping[str, str]] = {}
-    device = "cpu"
+    device = _Device("cpu")
 
     def __init__(
         self,
@@ -96,7 +113,7 @@ class StandIn:
         self.prompts = {**self._default_prompts, **self.octavo_model.prompts, **(prompts or {})}
         self.default_prompt_name = default_prompt_name or self._settings.default_prompt
         self._prompt(None, None)  # checks the default
-        self.model_card_data = _ModelCard()
+        self.model_card_data = _ModelCard(self.octavo_model)
 
     def _open(self, source: Any, threads: int | None, order: Order) -> tuple[Model, bool]:
         """The model, and whether it came compiled."""
@@ -132,10 +149,13 @@ class StandIn:
 
     @max_seq_length.setter
     def max_seq_length(self, length: int) -> None:
-        for entry in router_of(self.octavo_model).entries.values():
-            if not entry.kind.takes_images:
-                entry.text_task.request({"max_length": length})  # which checks it
-        self.octavo_model = with_settings(self.octavo_model, max_length=positive_integer("max_seq_length", length))
+        entries = router_of(self.octavo_model).entries
+        uncut = {name for name, entry in entries.items() if entry.kind.takes_images or entry.kind is TokenWeights}
+        for name in entries.keys() - uncut:
+            entries[name].text_task.request({"max_length": length})  # which checks it
+        length = positive_integer("max_seq_length", length)
+        self.octavo_model = with_settings(self.octavo_model, uncut, max_length=length)
+        vars(self).pop("tokenizer", None)
 
     def get_max_seq_length(self) -> int | None:
         return self.max_seq_length
@@ -150,17 +170,34 @@ class StandIn:
             from transformers import PreTrainedTokenizerFast
         except ImportError:
             return backend
-        special = {"pad_token": self._settings.pad_id, "mask_token": self._settings.mask_id}
+        settings, frame = self._settings, backend.encode("").ids  # the tokens around every text say which is which
+        special = {"pad_token": settings.pad_id, "mask_token": settings.mask_id}
+        special |= zip(("cls_token", "sep_token") if len(frame) == 2 else ("eos_token",), frame, strict=False)
         named = {name: backend.id_to_token(token) for name, token in special.items() if token is not None}
-        return PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=self.max_seq_length, **named)
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            model_max_length=self.max_seq_length,
+            model_input_names=["input_ids", *["token_type_ids"] * settings.uses_token_types, "attention_mask"],
+            unk_token=getattr(backend.model, "unk_token", None),
+            **named,
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the compiled model, with the prompts and limit that it now has, to a .octavo file or into a folder."""
-        file = Path(checked_path(path))
+        """Writes the compiled model, with the settings that it now has, to a .octavo file or into a folder."""
+        file, model = Path(checked_path(path)), with_settings(self.octavo_model, **self._settings_to_save())
         if file.suffix != SUFFIX:
-            file.mkdir(parents=True, exist_ok=True)
+            try:
+                file.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise OctavoError(f"cannot make the folder {file}: {error.strerror}") from error
             file /= f"model{SUFFIX}"
-        with_settings(self.octavo_model, prompts=dict(self.prompts), default_prompt=self.default_prompt_name).save(file)
+        model.save(file)
+
+    save_pretrained = save
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        """Raises for one that a file cannot hold."""
+        return {"prompts": dict(self.prompts), "default_prompt": self.default_prompt_name}
 
     def to(self: Self, device: Any) -> Self:
         refuse_others({"device": device})
@@ -168,6 +205,8 @@ class StandIn:
 
     def eval(self: Self) -> Self:
         return self
+
+    cpu = eval
 
     def evaluate(self, evaluator: Callable[..., Any], output_path: str | None = None) -> Any:
         if output_path is not None:
@@ -187,8 +226,7 @@ class StandIn:
 
     def _predict(self, items: list[Any], batch_size: int, show_progress_bar: bool | None, **options: Any) -> list[Any]:
         """`batch_size` is only checked. Octavo cuts batches by tokens, and no result depends on them."""
-        if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
-            raise ArgumentError(f"batch_size must be a whole number of at least 1, not {batch_size!r:.40}")
+        check_count("batch_size", batch_size)
         if show_progress_bar is None:
             show_progress_bar = logging.getLogger("sentence_transformers").isEnabledFor(logging.INFO)
         router = router_of(self.octavo_model)
