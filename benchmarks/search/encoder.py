@@ -76,8 +76,9 @@ def _fastembed(name: str, folder: Path, threads: int, file: str = "onnx/model.on
     from fastembed.common.model_description import ModelSource, PoolingType
 
     saved = folder / "onnx"
-    tokenizer = json.loads((saved / "tokenizer.json").read_text())
-    (saved / "tokenizer.json").write_text(json.dumps(tokenizer | {"padding": None}))  # or it pads to a fixed length
+    # With these it would pad to 128 tokens, and cut longer texts there, where the model's own limit is higher.
+    for settings, key in ((saved / "tokenizer.json", "padding"), (saved / "tokenizer_config.json", "max_length")):
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | {key: None}))
     width = json.loads((saved / "config.json").read_text())["hidden_size"]
     TextEmbedding.add_custom_model("own", PoolingType.MEAN, True, ModelSource(hf=name), width, file)
     model = TextEmbedding("own", threads=threads, specific_model_path=str(saved))

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from checks import assert_close, assert_same_bits, decibels, padded_tokens, run_torch
+from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import nn
 
 import octavo
@@ -16,6 +17,7 @@ from octavo.compiler.pipeline import Source
 from octavo.graph.ops.attention import INT8_CASTS
 from octavo.interop.imported import SourceOptions
 from octavo.interop.sources import import_source
+from octavo.model import entry_of
 from octavo.runtime import Engine, lowering
 
 LOWEST = torch.finfo(torch.float32).min
@@ -151,3 +153,36 @@ def test_predict_does_not_pad_a_model_that_reads_padding_before_its_first_layer(
     for text, found in zip(tiny.TEXTS[:4], model.predict(tiny.TEXTS[:4]), strict=True):
         assert_same_bits(found, model.predict([text])[0])
         assert_close(found, run_torch(source, tiny.tokenizer()([text])).last_hidden_state[0].mean(0))
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.encoder, self.pool = tiny.model(num_hidden_layers=1), pool
+
+    def forward(self, input_ids, attention_mask):
+        return self.pool(self.encoder(input_ids, attention_mask).last_hidden_state, attention_mask[..., None])
+
+
+@pytest.mark.parametrize(
+    ("pool", "depends_on_length"),
+    [
+        (lambda x, mask: (x * mask).sum(1) / mask.sum(1), False),
+        (lambda x, mask: x.masked_fill(mask == 0, -np.inf).amax(1), False),
+        (lambda x, mask: (x * mask).amax(1), True),
+        (lambda x, mask: x.masked_fill(mask == 0, 1).sum(1), True),
+        (lambda x, mask: (x * mask).mean(1), True),
+    ],
+)
+def test_pooling_lets_lengths_share_a_batch_only_if_it_passes_over_padding(pool, depends_on_length):
+    axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens", max=64)}
+    model = octavo.compile(Pooled(pool).eval(), BATCH, dynamic_shapes=dict.fromkeys(BATCH, axes), recipe="float")
+    assert Engine(model.graph).plan().lowered.packing.depends_on_length == depends_on_length
+
+
+@pytest.mark.parametrize("mode", ["mean", "max", "weightedmean", "lasttoken", "cls"])
+def test_an_embedder_s_texts_of_any_lengths_are_one_batch(folders, tmp_path, mode):
+    folder = tiny.sentence_model(folders.folder("base"), tmp_path, Pooling(48, mode))
+    model = octavo.compile(folder, recipe="float")
+    assert not entry_of(model).predictor.plan.lowered.packing.depends_on_length
+    assert_same_bits(np.array(model.predict(tiny.TEXTS)), np.array([model.predict([text])[0] for text in tiny.TEXTS]))

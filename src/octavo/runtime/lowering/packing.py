@@ -15,17 +15,19 @@ Every other reader needs the whole value, and so everything that it is computed 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from octavo.graph import sizes
 from octavo.graph.ir import Graph, Node, Trait, op_of
 from octavo.graph.ops.record import following
-from octavo.graph.patterns import call, match
+from octavo.graph.patterns import call, match, number_in
 from octavo.graph.sizes import Shape, Size
 from octavo.runtime.lowering.support import has_kernel
 
 _MOST_PINNED = 16
+_IDENTITIES = {"sum": 0, "max": -math.inf, "min": math.inf}
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class _Proof:
         )
         reads_length = any(sizes.symbols_in(node.attrs.get("start")) for node in graph.nodes)
         # Also before the first layer, which may still be packed: MobileBERT joins each embedding to the next one.
-        reads_padding = any(whole.get(name) for name in candidates)
+        reads_padding = any(whole.get(name) for name in candidates.keys() - self._pooled_values(candidates))
         depends_on_length = bool(reasons) or reads_length or reads_padding
         pins_sequences = bool(pinned) and any(node.attrs["masks_queries"] for node in graph.nodes_of("attention"))
         return Packing(self.mask, packed, tuple(sorted(pinned, key=str)), reasons, depends_on_length, pins_sequences)
@@ -112,6 +114,28 @@ class _Proof:
             if worthwhile and node.name not in before_layout and (operands := self._token_operands(node)):
                 candidates[node.name] = operands
         return candidates
+
+    def _pooled_values(self, candidates: Collection[str]) -> set[str]:
+        """The values whose padding holds one known number, which changes nothing in the reductions that read them."""
+        graph, fills = self.graph, dict[str, float]()
+        for name in candidates:
+            node = graph.producers[name]
+            if node.kind not in ("mul", "where") or node.casts:
+                continue
+            spared, first = self._spared_operands(node), int(node.kind == "where")
+            others = [one for index, one in enumerate(node.operands) if index >= first and index not in spared]
+            numbers = {fills.get(one, number_in(graph, one)) for one in others}
+            if node.kind == "mul" and (spared or 0 in numbers):
+                fills[name] = 0
+            elif node.kind == "where" and len(numbers) == 1 and (number := numbers.pop()) is not None:
+                fills[name] = number
+
+        def passes_over(user: Node, fill: float) -> bool:
+            if user.op != "reduce":
+                return user.name in fills
+            return user.attrs["axis"] == 1 and _IDENTITIES.get(user.attrs["reduction"]) == fill
+
+        return {name for name, fill in fills.items() if all(passes_over(user, fill) for user in graph.users[name])}
 
     def _token_operands(self, node: Node) -> list[bool] | None:
         types = self.graph.types
