@@ -151,7 +151,7 @@ def test_running_imports_neither_torch_nor_transformers(embedder_file):
     script = """
         octavo.load(PATH).predict(TEXTS)
         import octavo.cli
-        print("loaded:", *{"torch", "transformers", "huggingface_hub"} & set(sys.modules))
+        print("loaded:", *{"torch", "transformers", "huggingface_hub", "ml_dtypes"} & set(sys.modules))
     """
     assert in_new_process(embedder_file, script) == ["loaded:"]
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from octavo.errors import unknown
@@ -65,6 +64,12 @@ def _coarse(exact: str, end: float, power: int, root: list[float]) -> Function:
     return Function(1, FLOAT, meaning, family="activation", approximates=exact)
 
 
+def _as_bfloat16(x: Array) -> Array:
+    import ml_dtypes  # imported late, since that can take half a second of every start
+
+    return x.astype(ml_dtypes.bfloat16)
+
+
 FUNCTIONS = {
     "add": Function(
         2, NUMBER, np.add, family="add", related="iadd radd", traits=Trait.COMMUTATIVE | Trait.SMOOTH, neutral=0
@@ -83,7 +88,7 @@ FUNCTIONS = {
     "floor": Function(1, FLOAT, np.floor),
     "round": Function(1, FLOAT, np.rint),
     "round_float16": Function(1, FLOAT, lambda x: x.astype(np.float16)),
-    "round_bfloat16": Function(1, FLOAT, lambda x: x.astype(ml_dtypes.bfloat16)),
+    "round_bfloat16": Function(1, FLOAT, _as_bfloat16),
     "sqrt": Function(1, FLOAT, np.sqrt, "sqrt"),
     "exp": Function(1, FLOAT, np.exp, "exp", family="activation", traits=Trait.SMOOTH),
     # Through float64 the result is correctly rounded, so position buckets do not depend on NumPy's build.
