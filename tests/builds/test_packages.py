@@ -41,6 +41,16 @@ for name in fixtures.GRAPHS:
     fixtures.assert_recorded_outputs(octavo.load(f"{name}.octavo"), name)
 octavo.Recipe.load("recipe.yaml")
 """
+STAND_INS = """
+import json, sys
+from octavo.integrations.sentence_transformers import SentenceTransformer, SparseEncoder
+dense, sparse = SentenceTransformer(sys.argv[1]), SparseEncoder("../v2/splade.octavo")
+texts = json.loads(sys.argv[2])
+vectors = sparse.encode_document(texts, show_progress_bar=True)
+assert sparse.similarity(sparse.encode_query(texts[0]), vectors).shape == (1, len(texts))
+assert sparse.decode(sparse.intersection(vectors[0], vectors[0]))
+print(json.dumps(dense.encode(texts).tolist()))
+"""
 ADAPTERS = """
 import json, sys
 from langchain_core.documents import Document
@@ -156,7 +166,17 @@ def test_the_server_answers_a_question(at_one_end, squad):
         assert np.array_equal(np.float32([entry["embedding"] for entry in embedded["data"]]), RECORDED["results"])
         assert server.post("/run", json={"inputs": 1}).status_code == 422
         assert "/run" in server.get("/openapi.json").json()["paths"]
-        assert server.get("/metrics").is_success
+        assert server.get("/metrics").is_success and server.get("/docs/files/swagger-ui.css").is_success
+
+
+def test_the_stand_ins_need_no_pytorch(at_one_end):
+    installed, add = at_one_end
+    add("sparse")
+    found = run(installed.python, "-c", STAND_INS, "embedder.octavo", json.dumps(RECORDED["items"]), cwd=RELEASED)
+    assert json.loads(found) == RECORDED["results"]
+    assert "no-such-model" in installed.refusal(
+        "env", "HF_HUB_OFFLINE=1", installed.python, "-m", "octavo", "run", "someone/no-such-model", "--text", "a"
+    )
 
 
 def test_parquet_ray_and_the_adapters_work(at_one_end, tmp_path):

@@ -1,6 +1,7 @@
 """Format version 2, pinned. Never write the files in v2 again: they stand for those that users have.
 
-They hold what version 1 could not: three entries over one pool, a chat template, scatter and the 16-bit roundings.
+They hold what version 1 could not: three entries over one pool, a chat template, scatter and the 16-bit roundings,
+and routes, query expansion, skipped tokens, sparse pooling and two towers.
 """
 
 import json
@@ -8,6 +9,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pytest
 from releases.fixtures import as_json
 
 import octavo
@@ -26,3 +28,11 @@ def test_a_model_and_a_pickle_of_version_2_give_their_bits(isa, monkeypatch):
         found = {name: entry_of(model, name).predictor.predict(recorded["items"], {}) for name in ("main", "short")}
         found["scatter"] = entry_of(model, "scatter").plan.run((np.float32(recorded["x"]),))
         assert as_json(found) == recorded["results"]
+
+
+@pytest.mark.parametrize("name", ["splade", "colbert", "siglip"])
+def test_a_model_for_search_gives_its_bits_on_each_route(name, isa, monkeypatch):
+    monkeypatch.setenv("OCTAVO_ISA", isa)
+    model, recorded = octavo.load(V2 / f"{name}.octavo"), json.loads((V2 / "search.json").read_text())[name]
+    found = {route: model.predict(recorded["items"], route=route) for route in ("query", "document")}
+    assert as_json(found) == recorded["results"]
