@@ -61,13 +61,13 @@ class StandardFloat(Grid):
 
     @functools.cached_property
     def facts(self) -> Any:
-        import ml_dtypes  # imported late, so that an int8 model loads without it
+        import ml_dtypes  # imported late: it takes half a second, and the bases load without it
 
         return ml_dtypes.finfo(np.dtype(getattr(ml_dtypes, self.dtype_name, self.dtype_name)))
 
     @property
     def bits(self) -> int:
-        return int(self.facts.bits)
+        return 16 if self.name.endswith("16") else int(self.facts.bits)
 
     @property
     def highest(self) -> float:
@@ -85,6 +85,8 @@ class StandardFloat(Grid):
         return elements.astype(self.facts.dtype).view(f"u{self.facts.dtype.itemsize}")
 
     def from_bits(self, bits: Bits) -> Floats:
+        if self == BFLOAT16:  # the upper half of a float32, and the grid of the bases' scales
+            return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
         return bits.astype(f"u{self.facts.dtype.itemsize}").view(self.facts.dtype).astype(np.float32)
 
 
