@@ -50,7 +50,8 @@ class Engine:
 def _started(engine: str, name: str, folder: Path, threads: int) -> Iterator[Engine]:
     python = f"{_OWN_ENVIRONMENTS[engine]}/bin/python" if engine in _OWN_ENVIRONMENTS else sys.executable
     command = [python, encoder.__file__, engine, MODELS[name], str(folder.resolve()), str(threads)]
-    settings = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONSAFEPATH": "1"}
+    # In a back end PyTorch only pools, and a second thread of its own would spin against the runtime's.
+    settings = os.environ | {"OMP_NUM_THREADS": str(threads if engine == _FLOAT else 1), "PYTHONSAFEPATH": "1"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=settings) as process:
         try:
             (started := Engine(process)).run(Workload(["A first call."]), 1)

@@ -175,6 +175,7 @@ def test_eval_takes_the_data_s_labels_as_candidates_and_searches_images(searcher
     ("clip", IMAGES, "vision_model"),
     ("nli", TEXTS, "encoder"),
 ])  # fmt: skip
+@pytest.mark.slow
 def test_compare_takes_each(searchers, kind, data, layer):
     report = octavo.compare(searchers.folder(kind), searchers.file(kind, "int8", CASES[kind][0]), data)
     assert 25 < report.sqnr < 80 and not report.unmatched
@@ -192,6 +193,7 @@ def test_one_route_is_exported_and_inspected(searchers, cli, tmp_path):
     assert json.loads(cli("inspect", file, "--json").out)["routes"] == ["document", "query"]
 
 
+@pytest.mark.slow
 def test_each_tower_is_calibrated_on_its_own_items(searchers):
     with pytest.raises(octavo.OctavoError, match="has no images"):
         octavo.compile(searchers.folder("clip"), recipe="int8-static", calibration=TEXTS)
