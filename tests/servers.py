@@ -30,7 +30,7 @@ def serving(*arguments, python=sys.executable, log=subprocess.DEVNULL):
     command = [python, "-m", "octavo", "serve", "--port", "0", *map(str, arguments)]
     with subprocess.Popen(command, stdout=log, stderr=subprocess.PIPE, text=True) as process:
         try:
-            announced = process.stderr.readline()
+            announced = next((line for line in process.stderr if not line.startswith(("compiling:", "progress:"))), "")
             assert " at http://127.0.0.1:" in announced, announced
             with Server(process, announced.split()[-1]) as server:
                 yield server

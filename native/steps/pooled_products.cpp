@@ -17,7 +17,7 @@ constexpr float kLowest = -std::numeric_limits<float>::infinity();
 void keep_highest(float* __restrict highest, const float* __restrict values, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const float a = highest[i], b = values[i];
-    highest[i] = (a > b) | (a != a) ? a : b;
+    highest[i] = ((a > b) | (a != a)) ? a : b;
   }
 }
 
