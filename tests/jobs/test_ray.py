@@ -61,6 +61,7 @@ def scoring_workers(node):
         return []
 
 
+@pytest.mark.slow
 def test_two_nodes_give_the_local_output_though_a_worker_is_killed(cli, cluster, embedder_file, tmp_path):
     (tmp_path / "in.jsonl").write_text(as_lines(ROWS))
     address, nodes = cluster
@@ -78,6 +79,7 @@ def test_two_nodes_give_the_local_output_though_a_worker_is_killed(cli, cluster,
     assert (tmp_path / "ray.parquet").read_bytes() == (tmp_path / "local.parquet").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_callable_works_in_map_batches(cluster, embedder, embedder_file, tmp_path):
     assert python("-c", _MAP_BATCHES, cluster[0], embedder_file, tmp_path / "found.npy").wait() == 0
     assert_same_bits(np.load(tmp_path / "found.npy"), embedder.predict(["a cat", "a dog"]))

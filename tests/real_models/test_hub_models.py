@@ -61,6 +61,7 @@ def test_squad_in_float_and_int8_against_pytorch():
         assert decibels(rounded[name][real], expected[name][real]) > 30
 
 
+@pytest.mark.slow
 def test_sentiment():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     for ours, theirs in zip(
@@ -110,6 +111,7 @@ def test_a_cached_model_compiles_offline(tmp_path):
     assert_same_bits(octavo.load(tmp_path / "offline.octavo").predict(SENTENCES), expected)
 
 
+@pytest.mark.slow
 def test_reranker():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "how do bees communicate"
     ours, theirs = compiled(name).rank(query, SENTENCES), CrossEncoder(name).rank(query, SENTENCES)
