@@ -9,6 +9,7 @@ from typing import Any
 from octavo.errors import OctavoError
 from octavo.loading import load
 from octavo.model import Model, entry_of
+from octavo.storage.task_settings import DOCUMENT_PROMPTS
 
 Source = Model | str | os.PathLike[str]
 
@@ -28,7 +29,7 @@ class Embedder:
     ) -> None:
         self.model = opened(source, "embedding", threads)
         self._for_queries = self._prompt(query_prompt, ["query"], options)
-        self._for_documents = self._prompt(document_prompt, ["document", "passage", "corpus"], options)
+        self._for_documents = self._prompt(document_prompt, DOCUMENT_PROMPTS, options)
 
     def _prompt(self, given: str | None, names: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
         if options.keys() & {"prompt", "prompt_name"}:

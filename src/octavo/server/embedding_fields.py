@@ -10,15 +10,15 @@ from starlette.requests import Request
 from octavo.errors import OctavoError, unknown
 from octavo.server.bodies import TruncatingBody
 from octavo.server.service import Served, check_not_empty, service_of
+from octavo.storage.task_settings import DOCUMENT_PROMPTS
 from octavo.tasks.image_tasks import ImageEmbedding
 from octavo.tasks.registry import tasks_with
 from octavo.tasks.task import Role
 
-_FOR_DOCUMENTS = ("document", "passage", "corpus")
 # The values of `input_type` in Cohere's, Voyage's and NVIDIA's APIs, and sentence-transformers' prompts for each.
 _PROMPT_NAMES = {
     **dict.fromkeys(("query", "search_query"), ("query",)),
-    **dict.fromkeys(("document", "search_document", "passage"), _FOR_DOCUMENTS),
+    **dict.fromkeys(("document", "search_document", "passage"), DOCUMENT_PROMPTS),
 }
 
 

@@ -18,6 +18,7 @@ TOKEN_VECTORS = (
 
 # The routes that Octavo itself knows. A Router model may have others.
 QUERY, DOCUMENT, TEXT, IMAGE = "query", "document", "text", "image"
+DOCUMENT_PROMPTS = (DOCUMENT, "passage", "corpus")  # sentence-transformers' names for a document's prompt, in its order
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from octavo.integrations.sentence_transformers import _similarity
 from octavo.integrations.sentence_transformers._arrays import ArgumentError
 from octavo.integrations.sentence_transformers._stand_in import StandIn, check_count, refuse_others
 from octavo.model import router_of
-from octavo.storage.task_settings import DOCUMENT, IMAGE, QUERY
+from octavo.storage.task_settings import DOCUMENT, DOCUMENT_PROMPTS, IMAGE, QUERY
 
 
 class Encoder(StandIn, ABC):
@@ -55,7 +55,7 @@ class Encoder(StandIn, ABC):
         self, route: str, inputs: Any, prompt_name: str | None, prompt: str | None, others: Any, options: Any
     ) -> Any:
         if prompt is None and prompt_name is None:
-            names = (QUERY,) if route == QUERY else (DOCUMENT, "passage", "corpus")
+            names = (QUERY,) if route == QUERY else DOCUMENT_PROMPTS
             prompt_name = next((name for name in names if name in self.prompts), None)
         return self.encode(inputs, prompt_name, prompt, *others, task=route, **options)
 
