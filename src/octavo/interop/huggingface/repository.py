@@ -18,6 +18,7 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 
+from octavo.support.quiet import quiet
 from octavo.errors import OctavoError, first_line
 from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
 from octavo.interop.imported import HubAccess
@@ -44,7 +45,7 @@ class Repository:
     @functools.cached_property
     def _commit(self) -> str | None:
         """The revision, resolved once, so that every file is of one commit. If that fails, fetching one says why."""
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), quiet():  # offline, it would warn that it takes the cached commit
             if not self.is_local:
                 return huggingface_hub.resolve_revision(self.name, revision=self.revision, **self.access.options)
         return self.revision
