@@ -85,13 +85,13 @@ def _shows_image(item: Any) -> bool:
     """Whether an item is an image, where a string is text unless it is an image's data URL."""
     if isinstance(item, str):
         return item.startswith(images.DATA_URL)
-    if not isinstance(item, Mapping) or _is_blank(item.get(IMAGE)):
+    if not isinstance(item, Mapping) or is_blank(item.get(IMAGE)):
         return images.is_image(item) and not (isinstance(item, Mapping) and TEXT in item)
-    if not _is_blank(item.get(TEXT)):
+    if not is_blank(item.get(TEXT)):
         raise OctavoError(f"it has both a text and an image. Choose one with the route {TEXT!r} or {IMAGE!r}.")
     return True
 
 
-def _is_blank(cell: object) -> bool:
+def is_blank(cell: object) -> bool:
     """Whether a value is an empty cell, which pandas spells as NaN."""
     return cell is None or (isinstance(cell, str) and not cell) or (isinstance(cell, float) and math.isnan(cell))

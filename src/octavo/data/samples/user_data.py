@@ -17,6 +17,7 @@ from octavo.runtime.signature import Signature
 from octavo.storage.task_settings import IMAGE, TEXT, TaskSettings
 from octavo.tasks import batching, images
 from octavo.tasks.registry import task_class
+from octavo.tasks.router import is_blank
 from octavo.tasks.scores import Scores
 from octavo.tasks.sentence_tasks import TextClassification
 from octavo.tasks.task import TextTask
@@ -45,7 +46,7 @@ def texts_and_images(data: Any, purpose: str) -> tuple[list[Any], list[Any]]:
     found: dict[str, list[Any]] = {TEXT: [], IMAGE: []}
     for item in _items(data, Wanted((TEXT,), 1, (IMAGE,)), purpose):
         fields = item.fields if isinstance(item, Row) else item
-        named = [name for name in found if isinstance(fields, Mapping) and fields.get(name) not in (None, "")]
+        named = [name for name in found if isinstance(fields, Mapping) and not is_blank(fields.get(name))]
         for name in named:
             only = {name: fields[name]}
             found[name].append(item._replace(fields=only) if isinstance(item, Row) else only)
