@@ -13,6 +13,7 @@
 #include "engine/rehearsal.h"
 #include "gil.h"
 #include "isa/select.h"
+#include "steps/sampling.h"
 #include "steps/steps.h"
 
 namespace nb = nanobind;
@@ -238,6 +239,22 @@ void bind_threads(nb::module_& m) {
   });
 }
 
+// `row` is a float32 array.
+TokenScores scores_in(nb::handle row) {
+  const Memory memory = memory_of(row, false);
+  return {reinterpret_cast<const float*>(memory.data), static_cast<int64_t>(memory.bytes / sizeof(float))};
+}
+
+void bind_sampling(nb::module_& m) {
+  nb::class_<Sampling>(m, "Sampling").def(nb::init<float, int64_t, double, double, uint64_t>());
+  m.def("top_tokens", [](nb::handle row, int64_t count) { return top_tokens(scores_in(row), count); });
+  m.def("log_sum_exp",
+        [](const std::string& isa, nb::handle row) { return log_sum_exp(kernels_named(isa), scores_in(row)); });
+  m.def("draw_token", [](const std::string& isa, nb::handle row, const Sampling& sampling, uint64_t position) {
+    return draw_token(kernels_named(isa), scores_in(row), sampling, position);
+  });
+}
+
 std::vector<float> copy_of(const Array<float, 1>& array) {
   return {array.data(), array.data() + array.size()};
 }
@@ -299,10 +316,11 @@ void bind_steps(nb::module_& m) {
   nb::class_<FloatGrid>(m, "FloatGrid").def(nb::init<int, float, float, bool>());
   nb::class_<HeadInput>(m, "HeadInput").def(nb::init<TensorId, int64_t, int64_t, bool>());
   nb::class_<AttentionOptions>(m, "AttentionOptions")
-      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool, bool, float, bool>(),
+      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool, bool, float, bool, bool>(),
            nb::arg("heads"), nb::arg("key_heads"), nb::arg("scale"), nb::arg("reach_back").none(),
            nb::arg("reach_ahead").none(), nb::arg("query_start"), nb::arg("quantized"), nb::arg("coarse"),
-           nb::arg("soft_cap"), nb::arg("masks_queries"));
+           nb::arg("soft_cap"), nb::arg("masks_queries"), nb::arg("halves"));
+  nb::class_<CachePlace>(m, "CachePlace").def(nb::init<TensorId, TensorId, TensorId, int64_t>());
   nb::class_<RelativePositions>(m, "RelativePositions")
       .def(nb::init<OptionalTensor, OptionalTensor, TensorId>(), optional(), optional(), given());
   using Sizes = std::vector<int64_t>;
@@ -345,6 +363,9 @@ void bind_steps(nb::module_& m) {
   m.def("lookup_step", lookup_step, given(), optional(), optional(), given(), given(), given());
   m.def("attention_step", attention_step, given(), given(), given(), optional(), optional(), optional(),
         given(), given(), optional());
+  m.def("cached_attention_step", cached_attention_step, given(), given(), given(), optional(), optional(), given(),
+        given(), given());
+  m.def("cached_head_bytes", cached_head_bytes);
   m.def("layout_step", layout_step);
   m.def("pack_step", pack_step);
   m.def("unpack_step", unpack_step);
@@ -384,6 +405,7 @@ void bind(nb::module_& m) {
   bind_threads(m);
   bind_weights(m);
   bind_steps(m);
+  bind_sampling(m);
 
   nb::class_<Tuning>(m, "Tuning")
       .def(nb::init<>())

@@ -158,7 +158,7 @@ CpuFeatures cpu_features() {
 #else
   constexpr unsigned kZmmState = 0xE0;
 #endif
-  if (!has_all(cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA)) return {};
+  if (!has_all(cpuid(1, 0).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return {};
   const unsigned saved = saved_registers();
   const CpuidLeaf extended = cpuid(7, 0);
   CpuFeatures cpu{};

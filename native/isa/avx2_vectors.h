@@ -70,6 +70,15 @@ OCTAVO_INLINE void store_rows(uint8_t* to, int64_t stride, const Ints (&a)[4][1]
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to + (row + 1) * stride), _mm256_extracti128_si256(both, 1));
   }
 }
+OCTAVO_INLINE Floats load_halves(const uint16_t* from) {
+  const auto* eights = reinterpret_cast<const __m128i*>(from);
+  return {_mm256_cvtph_ps(_mm_loadu_si128(eights)), _mm256_cvtph_ps(_mm_loadu_si128(eights + 1))};
+}
+OCTAVO_INLINE void store_halves(uint16_t* to, Floats a) {
+  auto* eights = reinterpret_cast<__m128i*>(to);
+  _mm_storeu_si128(eights, _mm256_cvtps_ph(a.low, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(eights + 1, _mm256_cvtps_ph(a.high, _MM_FROUND_TO_NEAREST_INT));
+}
 OCTAVO_INLINE Ints load_bytes(const uint8_t* from) {
   const auto eight = [](const uint8_t* at) {
     return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));

@@ -61,6 +61,12 @@ OCTAVO_INLINE void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) {
   const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   _mm512_storeu_si512(to, _mm512_permutexvar_epi32(order, bytes));
 }
+OCTAVO_INLINE Floats load_halves(const uint16_t* from) {
+  return {_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
+}
+OCTAVO_INLINE void store_halves(uint16_t* to, Floats a) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(a.lanes, _MM_FROUND_TO_NEAREST_INT));
+}
 OCTAVO_INLINE Ints load_bytes(const uint8_t* from) {
   return {_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)))};
 }

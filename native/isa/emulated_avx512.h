@@ -38,6 +38,14 @@ static __m128i cvtusepi32_epi8(simde__m512i a) {
   return make<__m128i, uint8_t>(
       [&](int i) { return lane<uint32_t>(a, i) > 255 ? 255 : lane<uint32_t>(a, i); });
 }
+static simde__m512 cvtph_ps(__m256i a) {
+  return make<simde__m512, float>([&](int i) { return _cvtsh_ss(lane<uint16_t>(a, i)); });
+}
+static __m256i cvtps_ph(simde__m512 a, int) {
+  return make<__m256i, uint16_t>([&](int i) {
+    return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(lane<float>(a, i)), _MM_FROUND_TO_NEAREST_INT), 0);
+  });
+}
 static __m256 extractf32x8_ps(simde__m512 a, int half) { return lane<__m256>(a, half); }
 static simde__m512 maskz_loadu_ps(simde__mmask16 mask, const float* from) {
   return make<simde__m512, float>([&](int i) { return mask >> i & 1 ? from[i] : 0.0f; });
@@ -58,6 +66,10 @@ static simde__m512 permute_ps(simde__m512 a, int order) {
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
 #define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_cvtusepi32_epi8 emulated::cvtusepi32_epi8
+#undef _mm512_cvtph_ps
+#define _mm512_cvtph_ps emulated::cvtph_ps
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph emulated::cvtps_ph
 #define _mm512_extractf32x8_ps emulated::extractf32x8_ps
 #define _mm512_maskz_loadu_ps emulated::maskz_loadu_ps
 #define _mm512_permute_ps emulated::permute_ps

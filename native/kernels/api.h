@@ -226,6 +226,7 @@ struct Head {
   float scale;
   float soft_cap;                   // if not zero, scaled products become tanh(product / soft_cap) * soft_cap
   bool coarse;                      // for the int8 kernel
+  bool halves;                      // for the float kernel: keys and values are rounded to float16
   int64_t reach_back, reach_ahead;  // a query sees keys at most this many columns before and after it
   const float* bias;  // bias[(query column - query_start) * bias_query_stride + key column * bias_key_stride]
   int64_t query_start;
@@ -251,6 +252,45 @@ struct AttentionKernel {
   void (*attend)(const Head&, int64_t first_query, int64_t query_count);
 };
 
+// One key head of one sequence in a KV cache. A page holds 16 tokens, in float32 or float16: keys as
+// [depth][token], and values as [16 features][token][feature]. On the next cache line, any biases of the keys
+// follow in float32, as [query head][token].
+struct CachedHead {
+  std::byte* memory;  // this head's part of page 0
+  int64_t page_bytes;
+  const int64_t* pages;
+  int64_t key_count, depth, value_depth, biased_heads;
+  bool halves;
+  float scale, soft_cap;
+};
+
+// The rows to append to a head. The first becomes its key number `first_key`.
+struct NewTokens {
+  const float *keys, *values, *biases;  // the last are [query head, row]
+  int64_t key_stride, value_stride, bias_stride, first_key;
+};
+
+struct CachedQuery {
+  const float* features;
+  float* output;
+  float* scores;               // by key, in whole pages
+  const float* distance_bias;  // distance_bias[-key]
+  int64_t biased_head;
+  int64_t first_key, end_key;  // those that it sees
+};
+constexpr int kCachedTileRows = 4;
+
+// A tile is up to kCachedTileRows queries, whose first and last keys never fall from one to the next, and whose rows of scores are evenly spaced.
+struct CachedAttentionKernel {
+  void (*append)(const CachedHead&, const NewTokens&, int64_t first_key, int64_t end_key);
+  // In place of the float kernel's `prepare_keys` and `prepare_values`.
+  void (*prepare)(const CachedHead&, const Head&);
+  void (*score)(const CachedHead&, const CachedQuery* tile, int64_t count, int64_t first_page, int64_t end_page);
+  // Needs the scores of every page that the tile reaches. `weights` is room for a tile's, and may be theirs.
+  void (*weigh)(const CachedHead&, const CachedQuery* tile, int64_t count, int64_t first_feature,
+                int64_t end_feature, float* weights);
+};
+
 // The bits of the largest magnitudes below and above zero.
 struct Extremes {
   uint32_t below, above;
@@ -272,6 +312,7 @@ struct Kernels {
   ProductKernel int8_depthwise, float_depthwise;
   ImageKernel sliding_depthwise;  // on the same int8 weights
   AttentionKernel int8_attention, float_attention;
+  CachedAttentionKernel cached_attention;
 
   void (*rows)(const RowWork&, int64_t begin, int64_t end, float* scratch_row);
   void (*rotate)(const Rotation&, float* rows, int64_t row_count, int64_t stride);

@@ -104,6 +104,7 @@ struct Attention {
     } else {
       rows.by_panel([&](int64_t first, int64_t end) {
         load_across([&](int64_t key) { return rows(first + key); }, end - first, depth, features);
+        for (int64_t at = 0; head.halves && at < depth; ++at) features[at] = rounded_to_halves(features[at]);
         prepared.keys.put(head, first / kLanes, features);
       });
     }

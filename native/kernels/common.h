@@ -17,6 +17,7 @@
 #include "kernels/attention_positions.h"
 #include "kernels/attention.h"
 #include "kernels/float_attention.h"
+#include "kernels/cached_attention.h"
 #include "kernels/int8_attention.h"
 #include "kernels/sparse_product.h"
 // clang-format on

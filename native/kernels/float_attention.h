@@ -74,8 +74,10 @@ struct FloatAttention {
     void prepare(const KeyRows& rows, float*, Floats*) const {
       rows.by_panel([&](int64_t first, int64_t end) {
         for_each_vector(depth, [&](int64_t at, auto lanes) {
-          for (int64_t key = first; key < end; ++key)
-            store(panels + at * stride + key * kLanes, lanes.get(rows(key) + at));
+          for (int64_t key = first; key < end; ++key) {
+            const Floats value = lanes.get(rows(key) + at);
+            store(panels + at * stride + key * kLanes, rows.head.halves ? rounded_to_halves(value) : value);
+          }
         });
       });
     }

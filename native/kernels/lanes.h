@@ -5,6 +5,7 @@
 //   + - * /, fma              IEEE, lane by lane
 //   min(a, b), max(a, b)      b where either is NaN, as on x86
 //   load_bytes, store_bytes   between lanes and bytes, saturating; the store also takes a panel's vectors
+//   load_halves, store_halves between lanes and IEEE float16, to nearest even
 //   exchange_lanes<n>(Floats) swaps the lanes that are n apart, for n of 1, 2, 4 or 8
 //   fold(Floats, f)           combines lanes 8 apart, then 4, 2 and 1
 //   dot(sums, u, s)           adds to each lane the sum of (u - kDotCentre) * s over the kWordCodes codes in
@@ -108,6 +109,12 @@ OCTAVO_INLINE float max_lane(Floats value) {
 }
 
 OCTAVO_INLINE Floats abs(Floats value) { return as_floats(as_ints(value) & splat(INT32_MAX)); }
+
+OCTAVO_INLINE Floats rounded_to_halves(Floats value) {
+  uint16_t halves[kLanes];
+  store_halves(halves, value);
+  return load_halves(halves);
+}
 
 // The magnitude must not be negative.
 OCTAVO_INLINE Floats with_sign_of(Floats magnitude, Floats sign) {

@@ -33,6 +33,7 @@ constexpr Kernels kernel_table(const char* name) {
           kSlidingDepthwise,
           Attention<Int8Attention<AttentionProducts<kPairsSaturate>>>::kKernel,
           Attention<FloatAttention>::kKernel,
+          kCachedAttention,
           rows,
           rotate,
           hadamard,

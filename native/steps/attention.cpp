@@ -92,6 +92,10 @@ struct Operands {
   TensorId output;
 };
 
+void require_radius(int64_t length, int64_t radius) {
+  require(length <= radius + 1, "the input is longer than the table of relative positions");
+}
+
 // One call's attention.
 class AttentionWork {
  public:
@@ -124,6 +128,7 @@ class AttentionWork {
     common_.scale = options.scale;
     common_.soft_cap = options.soft_cap;
     common_.coarse = options.coarse;
+    common_.halves = options.halves;
     common_.reach_back = std::min(options.reach_back.value_or(kUnlimitedReach), kUnlimitedReach);
     common_.reach_ahead = std::min(options.reach_ahead.value_or(kUnlimitedReach), kUnlimitedReach);
     common_.query_start = options.query_start;
@@ -131,7 +136,8 @@ class AttentionWork {
     common_.bias_key_stride = bias_.strides[3];
     common_.least_distance = options.query_start - (keys_.length - 1);
     common_.most_distance = options.query_start + queries_.length - 1;
-    if (operands.distance_bias) take_distance_bias(call.tensor(*operands.distance_bias));
+    if (operands.distance_bias)
+      distances_ = DistanceBias(call.tensor(*operands.distance_bias), options.heads, length());
     if (operands.positions) take_positions(call, *operands.positions);
   }
 
@@ -188,31 +194,20 @@ class AttentionWork {
             "the operands do not fit each other");
     require(!options_.masks_queries || (id && options_.query_start + queries_.length <= keys_.length),
             "the mask does not fit the queries");
+    require(!options_.halves || !(options_.quantized || options_.masks_queries), "these casts have no kernel");
     if (!id) return nullptr;
     const Tensor mask = call.tensor(*id);
     require(mask.size == batch_ * keys_.length, "the mask does not fit the keys");
     return mask.as<uint8_t>();
   }
 
-  void require_radius(int64_t radius) const {
-    require(std::max(options_.query_start + queries_.length, keys_.length) <= radius + 1,
-            "the input is longer than the table of relative positions");
-  }
-
-  void take_distance_bias(const Tensor& table) {
-    require((table.rows() == options_.heads || table.rows() == 1) && table.width() > kLanes,
-            "the table of relative positions does not fit the heads");
-    const int64_t radius = (table.width() - kLanes - 1) / 2;
-    require_radius(radius);
-    common_.distance_bias = table.as<float>() + radius;
-    distance_stride_ = table.rows() == 1 ? 0 : table.width();
-  }
+  int64_t length() const { return std::max(options_.query_start + queries_.length, keys_.length); }
 
   void take_positions(const Call& call, const RelativePositions& positions) {
     const Tensor rows = call.tensor(positions.rows);
     require(rows.rows() == 2 && rows.width() % 2 == 1 && options_.heads == options_.key_heads,
             "the rows of relative positions do not fit");
-    require_radius(rows.width() / 2);
+    require_radius(length(), rows.width() / 2);
     common_.position_stride = options_.heads * common_.depth;
     const auto table_of = [&](OptionalTensor id, int64_t side) {
       if (!id) return PositionTable{};
@@ -242,7 +237,7 @@ class AttentionWork {
     work.key_columns = lists_.key_columns + first_key;
     work.key_count = lists_.key_offsets[sequence + 1] - first_key;
     if (bias_.data) work.bias = bias_.data + sequence * bias_.strides[0] + head * bias_.strides[1];
-    if (work.distance_bias) work.distance_bias += head * distance_stride_;
+    work.distance_bias = distances_.of_head(head);
     if (work.position_keys.rows) work.position_keys.rows += head * work.depth;
     if (work.position_queries.rows) work.position_queries.rows += head * work.depth;
     if (work.key_count && queries_.count(sequence)) {
@@ -282,14 +277,22 @@ class AttentionWork {
   const int64_t task_queries_;
   const Lists lists_;
   Head common_{};  // what all heads share, with the most keys and distances that any has
-  int64_t distance_stride_ = 0;
+  DistanceBias distances_;
 };
 
 }  // namespace
 
-Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_mask,
-                    OptionalTensor bias, OptionalTensor distance_bias, AttentionOptions options,
-                    TensorId output, std::optional<RelativePositions> positions) {
+DistanceBias::DistanceBias(const Tensor& table, int64_t heads, int64_t length) {
+  require((table.rows() == heads || table.rows() == 1) && table.width() > kLanes,
+          "the table of relative positions does not fit the heads");
+  const int64_t radius = (table.width() - kLanes - 1) / 2;
+  require_radius(length, radius);
+  centre = table.as<float>() + radius;
+  stride = table.rows() == 1 ? 0 : table.width();
+}
+
+void check_heads(const HeadInput& queries, const HeadInput& keys, const HeadInput& values,
+                 const AttentionOptions& options) {
   const int64_t heads = options.heads;
   require(heads >= 1 && options.key_heads >= 1 && heads % options.key_heads == 0,
           "the heads do not divide evenly");
@@ -297,6 +300,12 @@ Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, Optiona
   require(depth >= 1 && value_depth >= 1 && keys.width == depth * options.key_heads &&
               keys.packed == values.packed,
           "the operands do not fit the heads");
+}
+
+Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_mask,
+                    OptionalTensor bias, OptionalTensor distance_bias, AttentionOptions options,
+                    TensorId output, std::optional<RelativePositions> positions) {
+  check_heads(queries, keys, values, options);
   require(options.query_start >= 0 && options.query_start < INT32_MAX / 2 &&
               !(queries.packed && options.query_start),
           "the first query's column is out of range");

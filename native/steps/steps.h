@@ -173,6 +173,19 @@ struct AttentionOptions {
   float soft_cap = 0;
   // A query whose own column the key mask hides gets the mean of all the values, masked or not.
   bool masks_queries = false;
+  bool halves = false;  // float attention rounds its keys and values to float16
+};
+void check_heads(const HeadInput& queries, const HeadInput& keys, const HeadInput& values,
+                 const AttentionOptions& options);
+// A bias by query column minus key column, for sequences of at most `length`. `table` is
+// [heads or 1, 2 * radius + 1 + 16], with 16 entries of padding at the end.
+struct DistanceBias {
+  const float* centre = nullptr;
+  int64_t stride = 0;
+
+  DistanceBias() = default;
+  DistanceBias(const Tensor& table, int64_t heads, int64_t length);
+  const float* of_head(int64_t head) const { return centre ? centre + head * stride : nullptr; }
 };
 // `keys` and `queries` are [rows, heads * depth]. `rows` is int64 [2, 2 * radius + 1]: the row of the one and
 // then of the other, by query column minus key column.
@@ -180,11 +193,27 @@ struct RelativePositions {
   OptionalTensor keys, queries;
   TensorId rows;
 };
-// `key_mask` is [batch, keys]; `bias` broadcasts to [batch, heads, queries, keys]; `distance_bias` is
-// [heads, 2 * radius + 1 + 16], by query column minus key column, with 16 entries of padding at the end.
+// `key_mask` is [batch, keys]; `bias` broadcasts to [batch, heads, queries, keys].
 Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_mask,
                     OptionalTensor bias, OptionalTensor distance_bias, AttentionOptions options,
                     TensorId output, std::optional<RelativePositions> positions = {});
+
+// cached_attention.cpp
+
+// Where a layer keeps its keys and values: from `offset` in each page of `memory`, which is [pages, bytes] and
+// outlives the call. `spans` has a row for each sequence, in the order of their rows: how many queries it has,
+// how many keys it has stored, how many it adds, and where its list starts in `pages`. A page that a sequence
+// adds to must be in no other list.
+struct CachePlace {
+  TensorId memory, spans, pages;
+  int64_t offset;
+};
+// What one key head takes of a page.
+int64_t cached_head_bytes(int64_t depth, int64_t value_depth, int64_t biased_heads, bool halves);
+// Causal attention, or attention to all of another sequence. `key_bias` is [heads, new keys], and is kept too.
+Step cached_attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_bias,
+                           OptionalTensor distance_bias, AttentionOptions options, CachePlace place,
+                           TensorId output);
 
 // tokens.cpp
 

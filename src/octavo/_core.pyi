@@ -82,7 +82,7 @@ class Program:
     def run(
         self,
         symbols: Sequence[int],
-        inputs: list[NDArray[Any]],
+        inputs: list[Any],  # arrays, or anything else with a buffer
         outputs: list[NDArray[Any]],
         threads: int,
         cpus: int,
@@ -106,7 +106,15 @@ class AttentionOptions:
         coarse: bool,
         soft_cap: float,
         masks_queries: bool,
+        halves: bool,
     ) -> None: ...
+
+class Sampling:
+    def __init__(self, temperature: float, top_k: int, top_p: float, min_p: float, seed: int, /) -> None: ...
+
+def top_tokens(scores: NDArray[Any], count: int, /) -> list[tuple[int, float]]: ...
+def log_sum_exp(isa: str, scores: NDArray[Any], /) -> float: ...
+def draw_token(isa: str, scores: NDArray[Any], sampling: Sampling, position: int, /) -> int: ...
 
 # Each `*_step` and the structs that it takes. Lowering calls them only through its assembler, which passes ids.
 def __getattr__(name: str) -> Callable[..., Any]: ...

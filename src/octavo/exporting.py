@@ -87,7 +87,7 @@ def export(
     options: Mapping[str, Any],
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> ExportReport:
-    if len(contents.entries) > 1:
+    if len(contents.routed) > 1:
         routes = ", ".join(contents.main.settings.routes if contents.main.settings else ())
         raise OctavoError(
             f"this model has {len(contents.entries)} graphs. Export one at a time by its route: {routes}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,7 @@ from octavo.tasks.router import Router
 
 if TYPE_CHECKING:
     from octavo.exporting import ExportReport
+    from octavo.generation.generator import Generator
 
 
 class Model:
@@ -46,7 +47,9 @@ class Model:
         entries = self._contents.entries
         self._entries = {name: LoadedEntry(engines[name], entry.settings) for name, entry in entries.items()}
         link_routes(self._entries)
-        self._main, self._router = self._entries[MAIN], Router(self._entries)
+        self._main = self._entries[MAIN]
+        self._router = Router({name: self._entries[name] for name in self._contents.routed})
+        self._generators: list[Generator] = []
 
     def run(self, inputs: Mapping[str, Any] | tuple[Any, ...]) -> dict[str, Array]:
         """The source model's outputs, by name, for arrays, tensors or lists given by name or in order."""
@@ -68,6 +71,17 @@ class Model:
         scored = self.predict([{"text": query, "text_pair": passage} for passage in passages], **options)
         ranking = [{"index": index, **result} for index, result in enumerate(scored)]
         return sorted(ranking, key=lambda entry: entry["score"], reverse=True)[:kept]
+
+    def generate(self, items: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
+        """For each text, list of token ids or list of chat messages: `{"text", "token_ids", "finish_reason"}`.
+
+        The options have transformers' names, and the model's own defaults. docs/generating.md lists them.
+        """
+        return generator_of(self).generate(items, options)
+
+    def stream(self, item: Any, **options: Any) -> Iterator[str]:
+        """The text that `generate` gives for one item, in pieces as it is made."""
+        return generator_of(self).stream(item, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one .octavo file. If that fails, an older file of that name stays whole."""
@@ -184,6 +198,15 @@ def router_of(model: Model) -> Router:
     return model._router
 
 
+def generator_of(model: Model) -> Generator:
+    if not model._generators:
+        from octavo.generation.generator import Generator  # here, so that other work imports none of it
+
+        engines = {name: entry.engine for name, entry in model._entries.items()}
+        model._generators.append(Generator(model._contents, engines))
+    return model._generators[0]  # the same one for all, if several threads made one
+
+
 def route_of(model: Model, route: str | None) -> Model:
     """The one graph that serves a route, as a model that shares its plans. With None, the model itself."""
     if route is None:
@@ -191,7 +214,7 @@ def route_of(model: Model, route: str | None) -> Model:
     routes = model._main.routes or dict.fromkeys(model.routes, MAIN)
     if route not in (*routes, MAIN):
         raise unknown("route", route, routes)
-    if len(model._entries) == 1:
+    if len(model._contents.routed) == 1:
         return model
     entry = model._contents.entries[name := routes.get(route, MAIN)]
     assert entry.settings is not None

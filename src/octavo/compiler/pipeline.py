@@ -10,6 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+from octavo.data.samples.decoder_inputs import decoder_inputs
+from octavo.graph.stepping import failed_proof
+from octavo.quantization.assignment import has_match
+from octavo.quantization.rule import Rule
+from octavo.storage.generation_settings import DECODER
 from octavo.compiler.advice import advice_for
 from octavo.compiler.agreement import check_agreement
 from octavo.compiler.check import Check, Inputs, Reference, check_against_source
@@ -97,13 +102,19 @@ class Source:
     graph: Graph
     checked_against: str | None = None
     others: Mapping[str, Source] = field(default_factory=dict)  # the model's other entries, by name
+    has_cache: bool = False  # whether it is the graph that a generating model decodes with
 
     @classmethod
     def of(cls, imported: Imported) -> Source:
         graph = remove_dead_units(run_passes(imported.graph, imported.has_inner_casts))
         layers = (node for node in graph.nodes if node.op in ("linear", "embedding"))
         others = {name: cls.of(other) for name, other in imported.others.items()}
-        return cls(imported, graph.loaded(but_for={layer.weight for layer in layers}), others=others)
+        graph, generation = graph.loaded(but_for={layer.weight for layer in layers}), imported.generation
+        if not (generation and generation.encoder_output):
+            return cls(imported, graph, others=others, has_cache=bool(generation) and not failed_proof(graph))
+        if error := failed_proof(others[DECODER].graph):
+            return cls(imported.without_decoder(error), graph)
+        return cls(imported, graph, others={DECODER: replace(others[DECODER], has_cache=True)})
 
     def checked(self, samples: Samples, threads: int | None) -> Source:
         """The same source, once it has been seen to answer as its own library does."""
@@ -139,10 +150,18 @@ class Source:
     ) -> Quantized:
         if recipe.base == KEEP_SOURCE:
             return Quantized(coarse_at(self.graph.loaded(), self.imported.coarse_places), {}, {})
+        recipe = replace(recipe, rules=tuple(filter(self._takes, recipe.rules)))
         calibration = samples.for_calibration(at_length=carefully or uses_gptq(recipe))
-        quantized = quantize(self.in_float, recipe, calibration, preparing(threads), carefully, on_progress)
+        quantized = quantize(self.in_float, recipe, calibration, preparing(threads), carefully, on_progress, self.has_cache)
         verify(quantized.graph)
         return quantized
+
+    def _takes(self, rule: Rule) -> bool:
+        """A rule for an encoder-decoder need match only one half. If it matches neither, the encoder says so."""
+        if self.imported.generation is None:
+            return not self.has_cache or has_match(self.in_float, rule)
+        decoder = self.others.get(DECODER)
+        return decoder is None or has_match(self.in_float, rule) or not has_match(decoder.in_float, rule)
 
     def model(
         self,
@@ -155,7 +174,8 @@ class Source:
         """The model with this as its main graph. Its other entries are as they were imported, unless given."""
         others = others or {name: Entry(other.graph, other.imported.settings) for name, other in self.others.items()}
         entry = Entry(graph, self.imported.settings, clipped=clipped or {}, checked_against=self.checked_against)
-        return Model(Contents(self.imported.name, recipe.to_dict(), {MAIN: entry, **others}), threads)
+        entries = {MAIN: entry, **others}
+        return Model(Contents(self.imported.name, recipe.to_dict(), entries, self.imported.generation), threads)
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
         """A function that runs it in float, and the name of the runtime that does so."""
@@ -217,11 +237,11 @@ def compile_and_check(
         )
     with naming_failures(source):
         on_stage(STAGES[0], 0)
-        opened = Source.of(import_source(source, example, SourceOptions(**source_options), lazily=True))
+        opened = Source.of(import_source(source, example, SourceOptions(**source_options, with_decoder=True), lazily=True))
         on_stage(STAGES[1], 0)
         if opened.graph.has_casts and not chose_recipe:
             recipe = Recipe(KEEP_SOURCE)
-        samples = _samples_by_entry(opened, calibration, recipe)
+        samples = _samples_by_entry(opened, calibration, recipe, threads)
         opened = opened.checked(samples[MAIN], threads)
         others = {
             name: quantize_and_check(other, recipe, samples[name], threads, on_stage)
@@ -238,9 +258,13 @@ def compile_and_warn(source: Any, **options: Any) -> Model:
     return compiled.model
 
 
-def _samples_by_entry(source: Source, calibration: Any, recipe: Recipe) -> dict[str, Samples]:
+def _samples_by_entry(source: Source, calibration: Any, recipe: Recipe, threads: int | None) -> dict[str, Samples]:
     """Each route of text gets all the calibration data, and each of two towers the items that it takes."""
-    sources = {MAIN: source, **source.others}
+    sources, generation = {MAIN: source, **source.others}, source.imported.generation
+    if generation and generation.encoder_output:
+        own = source.samples(calibration)
+        inputs = decoder_inputs(source.in_float, generation, own.for_calibration(uses_gptq(recipe)), preparing(threads))
+        return {MAIN: own, DECODER: sources[DECODER].samples(inputs if own.has_text_or_data else None)}
     takes_images = {name: bool(one.imported.settings and one.imported.settings.image) for name, one in sources.items()}
     if calibration is None or len(set(takes_images.values())) == 1:
         is_read_once = isinstance(calibration, Iterator) and source.others

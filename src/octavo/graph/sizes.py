@@ -13,7 +13,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -273,6 +273,25 @@ def fold(
         return functools.reduce(functools.partial(join, "multiply"), parts)
 
     return functools.reduce(functools.partial(join, "add"), [term(*each) for each in size.terms])
+
+
+def substitute(value: Any, values: Mapping[str, Size]) -> Any:
+    """A size or a shape, with other sizes in the place of some symbols."""
+    if isinstance(value, tuple):
+        return tuple(substitute(size, values) for size in value)
+    if not isinstance(value, Expression):
+        return value
+
+    def join(function: str, left: Size, right: Size) -> Size:
+        return left + right if function == "add" else left * right if function == "multiply" else apply(function, left, right)
+
+    return fold(
+        value,
+        lambda part: substitute(part, values),
+        lambda name: values.get(name, symbol(name)),
+        join,
+        lambda scaled: scale(substitute(scaled.size, values), scaled.factor, scaled.bits),
+    )
 
 
 def parse(text: str) -> Size:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from octavo.errors import OctavoError
+from octavo.errors import OctavoError, SourceWarning
 from octavo.graph.ir import Array, Graph
 from octavo.interop.judge import Judge
+from octavo.storage.generation_settings import GenerationSettings
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.registry import task_class
 
@@ -55,6 +57,7 @@ class SourceOptions:
     trust_remote_code: bool = False
     image_processor: Any = None
     access: HubAccess = HubAccess()
+    with_decoder: bool = False  # whether an encoder-decoder brings its decoder too, which only generating needs
 
     def __post_init__(self) -> None:
         task_class(self.task)  # an unknown name is an error
@@ -113,6 +116,12 @@ class Imported:
     # A context in which `reference` has its weights in memory, and so runs at its usual speed.
     holding_weights: Callable[[], AbstractContextManager[None]] = nullcontext
     others: Mapping[str, Imported] = field(default_factory=dict)  # the model's other entries, by name
+    generation: GenerationSettings | None = None
+
+    def without_decoder(self, error: OctavoError) -> Imported:
+        """An encoder-decoder whose decoder cannot be used, which is still good for all but generating."""
+        warnings.warn(f"only the encoder of {self.name} was compiled: {error}", SourceWarning, stacklevel=1)
+        return replace(self, others={}, generation=None)
 
     def refuse_routes(self, work: str) -> None:
         if self.others:

@@ -13,6 +13,9 @@ from typing import Any
 
 import torch
 
+from octavo.interop.huggingface.generating import Decoder, generation_settings, is_text_to_text
+from octavo.storage.generation_settings import DECODER
+from octavo.tasks.embedding_tasks import Embedding
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.interop.huggingface import text_model
@@ -59,7 +62,8 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         with importing_extra("compiling", "torch"):
             import transformers.modeling_utils  # noqa: F401
-        checkpoint = load_routes(repository, options.task, options.image_processor is None)
+        with_decoder = options.with_decoder and not has_example
+        checkpoint = load_routes(repository, options.task, options.image_processor is None, with_decoder)
     elif isinstance(source, torch.nn.Module):
         name = type(source).__name__
         remembered = getattr(source, _REMEMBERED, None) or Checkpoint(
@@ -68,11 +72,25 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         checkpoint = replace(remembered, model=source, task=options.task or remembered.task, is_whole=False)
         if is_transformer(source) and not has_example:
             checkpoint.has_towers = has_towers(name, source.config, checkpoint.task)
+            if options.with_decoder and not checkpoint.task and is_text_to_text(source.config) and source.can_generate():
+                checkpoint = _as_text_to_text(checkpoint, options)
     else:
         raise OctavoError(
             f"cannot compile a {type(source).__name__}. Give a Hugging Face name, a folder or a torch.nn.Module."
         )
     return _with_options(checkpoint, options)
+
+
+def _as_text_to_text(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
+    """An encoder-decoder module. Its main graph is its forward pass if that needs only a source, as BART's does."""
+    whole = checkpoint.model
+    model = TorchModel(whole, text_model.made_up_example(whole, None))
+    try:
+        model(model.example)
+    except ValueError:
+        task = Embedding.name if options.tokenizer is not None else None
+        checkpoint = replace(checkpoint, model=whole.get_encoder(), task=task)
+    return replace(checkpoint, text_to_text=model.module)
 
 
 def _with_options(checkpoint: Checkpoint, options: SourceOptions) -> Checkpoint:
@@ -153,7 +171,26 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     holding = functools.partial(holding_weights, model.module)
     others = {entry: import_checkpoint(other, None, options, lazily) for entry, other in checkpoint.others.items()}
     example = None if example is None else model.example
-    return Imported(name, graph, text, model, example, judges, holding_weights=holding, others=others)
+    imported = Imported(name, graph, text, model, example, judges, holding_weights=holding, others=others)
+    if checkpoint.text_to_text is not None:
+        return _with_decoder(imported, checkpoint, lazily)
+    has_head = from_transformers and checkpoint.model.can_generate() and not checkpoint.config.is_encoder_decoder
+    if has_head and (checkpoint.task is None or task_class(checkpoint.task).is_causal):
+        return replace(imported, generation=generation_settings(checkpoint.model, checkpoint.tokenizer))
+    return imported
+
+
+def _with_decoder(encoder: Imported, checkpoint: Checkpoint, lazily: bool) -> Imported:
+    decoder = Decoder(checkpoint.text_to_text)
+    options = SourceOptions(dynamic_shapes=decoder.dynamic_shapes())
+    try:
+        imported = import_checkpoint(Checkpoint(checkpoint.name, decoder, None), None, options, lazily)
+    except OctavoError as error:
+        return encoder.without_decoder(error)
+    outputs = encoder.graph.outputs
+    output = "encoder_last_hidden_state" if "encoder_last_hidden_state" in outputs else next(iter(outputs))
+    settings = generation_settings(checkpoint.text_to_text, checkpoint.tokenizer, output)
+    return replace(encoder, others={DECODER: imported}, generation=settings)
 
 
 def import_exported(source: Any, example: Any, options: SourceOptions) -> Imported:

@@ -11,7 +11,7 @@ from octavo.errors import OctavoError, did_you_mean
 from octavo.formats import BFLOAT16, INT8_CHANNEL, SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Scaled
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node, Trait
-from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
+from octavo.graph.ops.attention import HALF_CASTS, HIDDEN, INT8_CASTS
 from octavo.graph.ops.elementwise import COARSE_FORMS
 from octavo.graph.padding import masks_in_bias, slides_over_padding
 from octavo.quantization.bases import BASES, Integers
@@ -72,14 +72,17 @@ class Choice:
         self.tentative = False
 
 
-def assign(graph: Graph, recipe: Recipe, has_images: bool = False, carefully: bool = False) -> dict[str, Choice]:
+def assign(graph: Graph, recipe: Recipe, has_images: bool = False, carefully: bool = False, has_cache: bool = False) -> dict[str, Choice]:
     """Each node's choice. With `has_images`, convolutions get static scales, so that their inputs stay in int8.
 
-    `carefully`, an integer base does what costs compiling time and none at run time: GPTQ, and finer tables.
+    `carefully`, an integer base does what costs compiling time and none at run time: GPTQ, and finer tables. In a
+    graph that `has_cache`, it has float16 keys and values.
     """
     base, assigner = BASES[recipe.base], _Assigner(graph)
     if base.integers is not None:
         assigner.use_integers(base.integers, has_images, carefully)
+        if has_cache:
+            assigner.narrow_cache()
     for fields in base.rules:
         assigner.apply(Rule(**fields))
     for number, rule in enumerate(recipe.rules, 1):
@@ -102,6 +105,14 @@ def check_coarse_softmax(graph: Graph, recipe: Recipe, int8_attention: Collectio
         if rule.coarse:
             with _naming_rule(number, rule):
                 _Assigner(graph).check_softmax(rule, int8_attention)
+
+
+def has_match(graph: Graph, rule: Rule) -> bool:
+    try:
+        _Assigner(graph).check_matches(rule)
+    except OctavoError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -169,6 +180,7 @@ class _Assigner:
         self.nodes = [node for node in graph.nodes if node.name in self.signal and slots_of(node)]
         self.choices = {node.name: Choice() for node in self.nodes}
         self.ruled: set[str] = set()  # the nodes whose rounding a rule has chosen
+        self.narrow_caches: set[str] = set()  # the attention nodes that still have the base's float16
 
     def use_integers(self, integers: Integers, has_images: bool, carefully: bool) -> None:
         graph, weight = self.graph, Cast(integers.weights)
@@ -203,6 +215,10 @@ class _Assigner:
                 proposed[node.name] = dict(INT8_CASTS)
         for name, casts in proposed.items():
             self.choices[name].casts, self.choices[name].tentative = casts, True
+
+    def narrow_cache(self) -> None:
+        self.narrow_caches = {node.name for node in self.graph.nodes_of("attention")}
+        self.choices |= {name: Choice(dict(HALF_CASTS)) for name in self.narrow_caches}
 
     def _matches(self, rule: Rule) -> Iterator[Node]:
         for node in self.nodes:
@@ -275,6 +291,9 @@ class _Assigner:
             if rule.keep_float:
                 choice.casts, choice.mask, choice.tentative, choice.coarse = {}, DENSE, False, False
             for slot, format in rule.slots:
+                if node.name in self.narrow_caches and set(self._slots(node, rule, slot)) - {OUTPUT}:
+                    self.narrow_caches.remove(node.name)  # a rule that casts inside attention says all that is cast
+                    choice.withdraw()
                 for node_slot in self._slots(node, rule, slot):
                     _fill(choice, node, node_slot, _fit_to_slot(format, slot, node_slot, node.op))
             if rule.mask and self._is_masked_by(node, rule):

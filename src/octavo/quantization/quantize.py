@@ -45,13 +45,14 @@ def quantize(
     prepare: Prepare,
     carefully: bool = False,
     on_progress: Callable[[float], None] = lambda share: None,
+    has_cache: bool = False,
 ) -> Quantized:
     """Linear layers are rounded as soon as their inputs have been observed, and those statistics are then freed."""
     samples = iter(samples)
     first = list(itertools.islice(samples, 1))
     takes_floats = all(spec.type.dtype != "int64" or spec.is_mask for spec in graph.inputs.values())
     has_data = any(sample.representative for sample in first)
-    choices = assign(graph, recipe, takes_floats and has_data, carefully)
+    choices = assign(graph, recipe, takes_floats and has_data, carefully, has_cache)
     samples = itertools.chain(first, samples)
     ranged = _values_that_exporters_scale(graph) if BASES[recipe.base].keeps_ranges else []
     ranged += [node.name for node in rounded_gemms(graph, choices, "conv") if _has_static_input(choices[node.name])]

@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 
+from octavo.graph.stepping import derive_step
+from octavo.runtime.lowering.cache_layout import CacheLayout, with_page_tables
+from octavo.runtime.step_plan import StepPlan
 from octavo.errors import positive_integer
 from octavo.graph.ir import Graph
 from octavo.runtime import cpu
@@ -61,10 +64,23 @@ class Engine:
                     self._plans[key] = self._lower(outputs, inputs, reads_masked)
         return self._plans[key]
 
+    def step_plan(self) -> StepPlan:
+        """The plan for a decoding step, which is an error unless the graph is a decoder's."""
+        with self._lowering:
+            weights = self._shared_weights()
+            step = derive_step(weights.graph)
+            layout = CacheLayout.of(step.graph)
+            lowered = lower(with_page_tables(step.graph), weights, cache=layout)
+        return StepPlan(step, lowered, layout, self.threads, self.machine, self._store.check_files)
+
     def _lower(self, outputs: Mapping[str, str], inputs: Sequence[str] | None, reads_masked: bool) -> Plan:
+        weights = self._shared_weights()
+        lowered = lower(weights.graph.extract(outputs, inputs), weights, reads_masked)
+        return Plan(lowered, self.threads, self.machine, self._store.check_files)
+
+    def _shared_weights(self) -> Weights:
         self._store.check_files()
         if self._weights is None:
             runnable = spell_out_casts(self.graph)
             self._weights = Weights(self._store, runnable, min(self.threads, self.machine.cpus), self._sparse)
-        lowered = lower(self._weights.graph.extract(outputs, inputs), self._weights, reads_masked)
-        return Plan(lowered, self.threads, self.machine, self._store.check_files)
+        return self._weights

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from octavo.graph.ir import Graph
+from octavo.storage.generation_settings import DECODER, GenerationSettings
 from octavo.storage.task_settings import TaskSettings
 
 MAIN = "main"
@@ -30,6 +31,17 @@ class Contents:
     source: str
     recipe: Mapping[str, object]
     entries: Mapping[str, Entry]
+    generation: GenerationSettings | None = None
+
+    @property
+    def has_decoder(self) -> bool:
+        """Whether it is an encoder-decoder, whose decoder serves `generate` alone."""
+        return bool(self.generation and self.generation.encoder_output)
+
+    @property
+    def routed(self) -> dict[str, Entry]:
+        """The entries that `predict` can reach."""
+        return {name: entry for name, entry in self.entries.items() if not (self.has_decoder and name == DECODER)}
 
     @property
     def main(self) -> Entry:

@@ -17,6 +17,7 @@ from octavo.graph.verify import infer_types
 from octavo.storage import schema
 from octavo.storage.blocks import Blocks, from_blocks, to_blocks
 from octavo.storage.contents import MAIN, Contents, Entry
+from octavo.storage.generation_settings import DECODER, GenerationSettings
 from octavo.storage.image_settings import Preparation
 from octavo.storage.migrations import Json, migrated
 from octavo.storage.task_settings import ChatFormat, Expansion, TaskSettings, TokenFilter
@@ -41,7 +42,8 @@ def _as(kind: type[T], value: Any, **changes: object) -> T:
 def serialize(contents: Contents) -> tuple[Json, dict[str, ir.Array]]:
     writer = _Writer(by_value=len(contents.entries) > 1)
     entries = {name: writer.entry(entry) for name, entry in contents.entries.items()}
-    document = schema.Document(contents.source, dict(contents.recipe), writer.constants, entries)
+    generation = contents.generation and _as(schema.Generation, contents.generation)
+    document = schema.Document(contents.source, dict(contents.recipe), writer.constants, entries, generation)
     return msgspec.to_builtins(document), writer.tensors
 
 
@@ -164,8 +166,10 @@ def deserialize(json: object, tensors: Tensors, version: int = schema.VERSION) -
         document = msgspec.convert(json, schema.Document)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise OctavoError(str(error)[:400]) from None
-    if MAIN not in document.entries:
-        raise OctavoError(f"it has no entry named {MAIN!r}")
+    generation = document.generation and _as(GenerationSettings, document.generation)
+    for name in (MAIN, DECODER) if generation and generation.encoder_output else (MAIN,):
+        if name not in document.entries:
+            raise OctavoError(f"it has no entry named {name!r}")
     pool = {name: _read_constant(name, constant, tensors) for name, constant in document.constants.items()}
     entries = {
         name: _as(
@@ -176,7 +180,7 @@ def deserialize(json: object, tensors: Tensors, version: int = schema.VERSION) -
         )
         for name, entry in document.entries.items()
     }
-    return Contents(document.source, document.recipe, entries), pool
+    return Contents(document.source, document.recipe, entries, generation), pool
 
 
 def _named(kind: str, name: str, among: Mapping[str, T]) -> T:

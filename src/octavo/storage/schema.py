@@ -155,8 +155,17 @@ class Constant(Record, frozen=True):
     bits: Int | None = None
 
 
+class Generation(Record, frozen=True):
+    defaults: dict[str, object] = {}
+    templates: dict[str, str] = {}
+    template_variables: dict[str, object] = {}
+    positions: Annotated[int, msgspec.Meta(gt=0, lt=2**62)] | None = None
+    encoder_output: str | None = None
+
+
 class Document(Record, frozen=True):
     source: str
     recipe: dict[str, object]
     constants: dict[str, Constant]
     entries: dict[str, Entry]
+    generation: Generation | None = None

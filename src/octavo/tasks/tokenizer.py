@@ -7,6 +7,7 @@ or a run at a time.
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -144,6 +145,12 @@ class TextTokenizer:
     def __init__(self, settings: TaskSettings) -> None:
         self.backend = parse_tokenizer(settings)
         self._adds_special_tokens = settings.adds_special_tokens
+
+    def without_special_tokens(self) -> TextTokenizer:
+        """The same tokenizer, for a text that a chat template has given its special tokens."""
+        plain = copy.copy(self)
+        plain._adds_special_tokens = False
+        return plain
 
     def encode(self, text: str, pair: str | None = None) -> Tokens:
         return Tokens(in_tokenizer(_CANNOT_ENCODE, self._encoding, text, pair))

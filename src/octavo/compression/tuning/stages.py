@@ -96,7 +96,7 @@ def tune_source(
     check_budget(max_drop, min_sqnr)
     if prefer not in PREFERENCES:
         raise unknown("preference", prefer, PREFERENCES)
-    known = [field.name for field in fields(SourceOptions)]
+    known = [field.name for field in fields(SourceOptions) if field.name != "with_decoder"]
     if strange := source_options.keys() - known:
         raise unknown("option for tune", min(strange), ["calibration", "threads", *known])
     if minutes is not None and not prune:

@@ -27,7 +27,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.formats import INT8_CHANNEL, INT8_TOKEN, UINT8_TOKEN
+from octavo.formats import FLOAT16, INT8_CHANNEL, INT8_TOKEN, UINT8_TOKEN
 from octavo.graph.ir import Array, Cast, Following, Graph, Trait, Type
 from octavo.graph.ops.record import broadcast_axis, broadcast_shapes, expect, expect_floats, expect_same, op
 
@@ -43,6 +43,8 @@ INT8_CASTS = {
     "value": Cast(INT8_CHANNEL, centred=True),
     "weights": Cast(UINT8_TOKEN),
 }
+# What a KV cache of float16 does to them, which the whole pass must do too.
+HALF_CASTS = {"key": Cast(FLOAT16), "value": Cast(FLOAT16)}
 
 
 def real_tokens(graph: Graph, value: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import posixpath
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from octavo.errors import OctavoError
 from octavo.interop.huggingface import colbert, unread
 from octavo.interop.huggingface.adapters import Adapter
 from octavo.interop.huggingface.decoder_heads import keep_logits
+from octavo.interop.huggingface.generating import is_text_to_text
 from octavo.interop.huggingface.image_processor import find_preparation
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import (
@@ -68,6 +70,7 @@ class Checkpoint:
     original: Any = None  # the SentenceTransformer or CrossEncoder that `repository` was saved from
     whole_head: Any = None  # a language model's, where `model` keeps only the rows that a reranker scores
     has_towers: bool = False  # whether `model` is a whole CLIP or its like, which is still to be split
+    text_to_text: Any = None  # the whole encoder-decoder, if its decoder is wanted
     routes: Mapping[str, str] = field(default_factory=dict)  # the entry that serves each
     others: Mapping[str, Checkpoint] = field(default_factory=dict)  # the model's other entries, by name
 
@@ -100,6 +103,10 @@ def reranker_activation_in(config: Any) -> str | None:
     return saved.get("activation_fn") or getattr(config, "sbert_ce_default_activation_function", None)
 
 
+def _generates(config: Any) -> bool:
+    return (config.architectures or ["Model"])[0].endswith(("ForConditionalGeneration", "WithLMHeadModel", "MTModel"))
+
+
 def declared_task(config: Any, pipeline: Pipeline) -> str | None:
     """The task that a folder's files declare."""
     if pipeline.is_cross_encoder:
@@ -109,8 +116,7 @@ def declared_task(config: Any, pipeline: Pipeline) -> str | None:
     architecture = (config.architectures or ["Model"])[0].replace("ForPreTraining", "ForMaskedLM")
     if pipeline.role or (architecture == colbert.ORIGINAL_CLASS and not pipeline.modules):
         return tasks_with(pipeline.role or Role.MULTI_VECTOR)[0]
-    generates = architecture.endswith(("ForConditionalGeneration", "WithLMHeadModel"))
-    if pipeline.head or (generates and getattr(config, "is_encoder_decoder", False)):
+    if pipeline.head or (_generates(config) and getattr(config, "is_encoder_decoder", False)):
         return "embedding"
     return infer_task(config, architecture)
 
@@ -125,7 +131,7 @@ def cross_encoder_task(repository: Repository) -> str:
     return "text-classification" if has_classes else "rerank"
 
 
-def load_checkpoint(repository: Repository, task: str | None, pipeline: Pipeline, finds_processor: bool) -> Checkpoint:
+def load_checkpoint(repository: Repository, task: str | None, pipeline: Pipeline, finds_processor: bool, with_decoder: bool = False) -> Checkpoint:
     name = Path(repository.name).resolve().name if repository.is_local else repository.name
     check_pipeline(repository, pipeline)
     folder = pipeline.first.path
@@ -163,10 +169,12 @@ def load_checkpoint(repository: Repository, task: str | None, pipeline: Pipeline
     config = configured.load(transformers.AutoConfig, "configuration", subfolder=subfolder, **options)
     if adapter:
         checkpoint = _fitted_to_adapter(checkpoint, adapter, config)
+    with_decoder &= not (task or pipeline.modules) and _generates(config) and is_text_to_text(config)
     task = task or checkpoint.task or declared_task(config, pipeline)
     checkpoint = _with_implied_modules(replace(checkpoint, task=task), repository, config.architectures or [""])
     pipeline, is_two_towers = checkpoint.pipeline, has_towers(name, config, task)
     repository.reads_lazily &= adapter is None  # merging writes to the weights
+    whole = _load_text_to_text(base, base_folder, config, adapter) if with_decoder else None
     model, missing = _load_model(name, base, base_folder, config, "embedding" if is_two_towers else task, pipeline)
     if repository.reads_lazily and not is_large(model):
         load_weights(model)
@@ -176,7 +184,8 @@ def load_checkpoint(repository: Repository, task: str | None, pipeline: Pipeline
     if adapter:
         model, brought = adapter.merged_into(model)
         missing -= brought
-    checkpoint = _as_needed_by_task(replace(checkpoint, model=model, missing=missing, has_towers=is_two_towers))
+    checkpoint = replace(checkpoint, model=model, missing=missing, has_towers=is_two_towers, text_to_text=whole)
+    checkpoint = _as_needed_by_task(checkpoint, config.architectures or ["Model"])
     if is_two_towers:
         image = find_preparation(repository, image_channels(config), folder) if finds_processor else None
         return _with_tokenizer(replace(checkpoint, image=image), repository, base)
@@ -262,8 +271,6 @@ def _load_model(
         )
     if hasattr(config, "use_cache"):
         config.use_cache = False
-    if loader_name == "AutoModelForTextEncoding" and "Encoder" not in architecture:
-        _say_only_encoder(name, pipeline)
     model, report = repository.load(
         loader, "weights", config=config, subfolder=folder, dtype=torch.float32, output_loading_info=True
     )
@@ -272,24 +279,35 @@ def _load_model(
     return model, set(report["missing_keys"])
 
 
-def _as_needed_by_task(checkpoint: Checkpoint) -> Checkpoint:
+def _load_text_to_text(repository: Repository, folder: str, config: Any, adapter: Adapter | None) -> Any:
+    """The whole encoder-decoder, or None if its files lack some of it."""
+    options = {"config": copy.deepcopy(config), "subfolder": folder, "dtype": torch.float32, "output_loading_info": True}
+    model, report = repository.load(transformers.AutoModelForSeq2SeqLM, "weights", **options)
+    if report["missing_keys"]:
+        return None
+    return adapter.merged_into(model)[0] if adapter else model
+
+
+def _as_needed_by_task(checkpoint: Checkpoint, architectures: list[str]) -> Checkpoint:
     """Leaves out what the task does not read: a decoder after an encoder, and all logits but a yes and a no."""
     model, pipeline = checkpoint.model, checkpoint.pipeline
     if pipeline.scored_tokens:
         checkpoint = replace(checkpoint, whole_head=keep_logits(model, pipeline.scored_tokens))
+    if model.config.model_type in _T5_FAMILY and type(model).__name__.endswith("EncoderModel") and "Encoder" not in architectures[0]:
+        _say_only_encoder(checkpoint)
     is_bart = model.config.model_type in _BART_FAMILY
     reads_states = task_class(checkpoint.task).pools or bool(pipeline.head)
     if reads_states and hasattr(model, "encoder") and hasattr(model, "decoder") and not (is_bart and pipeline.head):
-        _say_only_encoder(checkpoint.name, pipeline)
+        _say_only_encoder(checkpoint)
         missing = {name.removeprefix("encoder.") for name in checkpoint.missing}
         is_whole = checkpoint.is_whole and not is_bart
         return replace(checkpoint, model=model.get_encoder(), missing=missing, is_whole=is_whole)
     return checkpoint
 
 
-def _say_only_encoder(name: str, pipeline: Pipeline) -> None:
-    if not pipeline.modules:  # or that is what it was made for
-        unread.warn(f"{name} is an encoder-decoder, and only its encoder was compiled")
+def _say_only_encoder(checkpoint: Checkpoint) -> None:
+    if not (checkpoint.pipeline.modules or checkpoint.text_to_text):  # with modules, that is what it was made for
+        unread.warn(f"{checkpoint.name} is an encoder-decoder, and only its encoder was compiled")
 
 
 def image_channels(config: Any) -> int:

@@ -11,6 +11,7 @@ from octavo.graph.builder import Declined, Missed
 from octavo.graph.ir import Graph
 from octavo.graph.sizes import Expression
 from octavo.runtime.lowering.assembler import StepInfo
+from octavo.runtime.lowering.cache_layout import CacheLayout
 from octavo.runtime.lowering.fusion import find_products, missed_products
 from octavo.runtime.lowering.generic_steps import why_numpy
 from octavo.runtime.lowering.image_fusion import find_convolutions, missed_convolutions
@@ -51,7 +52,8 @@ class Lowered:
             yield Missed(None, "A batch runs whole", batch.why)
 
 
-def lower(source: Graph, weights: Weights, reads_masked: bool = False) -> Lowered:
+def lower(source: Graph, weights: Weights, reads_masked: bool = False, cache: CacheLayout | None = None) -> Lowered:
+    """With a `cache`, the graph is a decoding step with its page tables."""
     rescaled = scale_by_real_tokens(source)
     graph = compute_only_used_tokens(rescaled)
     if reads_masked:
@@ -59,7 +61,7 @@ def lower(source: Graph, weights: Weights, reads_masked: bool = False) -> Lowere
     else:
         packing = plan_packing(graph, other_masks=rescaled.types.keys() - source.types.keys())
     try:
-        program, steps = emit_steps(graph, packing, weights)
+        program, steps = emit_steps(graph, packing, weights, cache)
     except _core.RunError as error:
         raise OctavoError(f"this model cannot run: {error}") from None
     except MemoryError:

@@ -8,8 +8,9 @@ from octavo import _core
 from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.ir import Node
-from octavo.graph.ops.attention import POSITION_TABLES, QUERY_KEY_VALUE
+from octavo.graph.ops.attention import HALF_CASTS, INT8_CASTS, POSITION_TABLES, QUERY_KEY_VALUE
 from octavo.runtime.lowering.assembler import Deferred
+from octavo.runtime.lowering.cache_layout import PAGES, SOURCE_SPANS, SPANS
 from octavo.runtime.lowering.context import Context, emitter
 
 
@@ -40,27 +41,32 @@ def attention(context: Context, node: Node) -> None:
         reach_back=window,
         reach_ahead=0 if attrs["causal"] else window,
         query_start=attrs["query_start"],
-        quantized=bool(node.casts),
+        quantized=node.casts == INT8_CASTS,
         coarse=attrs["coarse"],
         soft_cap=attrs["soft_cap"],
         masks_queries=attrs["masks_queries"],
+        halves=node.casts == HALF_CASTS,
     )
+    heads = [
+        _head_input(context, query, node.name in context.packing),
+        _head_input(context, key, keys_packed),
+        _head_input(context, value, keys_packed),
+    ]
     tables, rows = [node.optional(name) for name in POSITION_TABLES], node.optional("position_rows")
     positions = rows and Deferred(_core.RelativePositions, *map(context.optional, (*tables, rows)))
     types = context.graph.types
     depths = types[query].shape[-1] * (1 + sum(map(bool, tables))) + types[node.name].shape[-1]
+    mask, bias, result = context.optional(node.optional("key_mask")), context.optional(node.bias), context.result(node)
+    if context.cache:
+        lists = context.tensor(SPANS if attrs["causal"] else SOURCE_SPANS), context.tensor(PAGES)
+        place = Deferred(_core.CachePlace, context.cache_memory, *lists, context.cache.offsets[node.name])
+        step = Deferred(_core.cached_attention_step, *heads, bias, distances, options, place, result)
+    else:
+        step = Deferred(_core.attention_step, *heads, mask, bias, distances, options, result, positions)
     context.step(
         node,
-        _core.attention_step,
-        _head_input(context, query, node.name in context.packing),
-        _head_input(context, key, keys_packed),
-        _head_input(context, value, keys_packed),
-        context.optional(node.optional("key_mask")),
-        context.optional(node.bias),
-        distances,
-        options,
-        context.result(node),
-        positions,
-        kind=f"{'int8' if node.casts else 'float'} attention, {attrs['heads']} heads",
+        step.make,
+        *step.arguments,
+        kind=f"{'int8' if node.casts == INT8_CASTS else 'float'} attention, {attrs['heads']} heads",
         multiply_adds=sizes.product(context.shape(node.name)[:2]) * types[key].shape[1] * depths,
     )

@@ -10,6 +10,7 @@ from octavo.graph import sizes
 from octavo.graph.ir import Cast, Graph, Node, Trait, op_of
 from octavo.graph.sizes import Shape, Size
 from octavo.runtime.lowering.assembler import PACKED_TOKENS, Assembler, Deferred, StepInfo, Tensor
+from octavo.runtime.lowering.cache_layout import CacheLayout
 from octavo.runtime.lowering.packing import Packing
 from octavo.runtime.lowering.weights import Weights
 
@@ -19,9 +20,11 @@ def strides_of(shape: Shape) -> list[Size]:
 
 
 class Context:
-    def __init__(self, graph: Graph, packing: Packing, weights: Weights) -> None:
-        self.graph, self.packing, self.weights = graph, packing, weights
+    def __init__(self, graph: Graph, packing: Packing, weights: Weights, cache: CacheLayout | None) -> None:
+        self.graph, self.packing, self.weights, self.cache = graph, packing, weights, cache
         self.assembler = Assembler(weights.isa, list(graph.limits), weights.tuning)
+        last_output = _core.Storage.output, len(graph.outputs)
+        self.cache_memory = cache and self.assembler.tensor("bytes", cache.shape, last_output)
         self._tensors: dict[tuple[str, bool], Tensor] = {
             (name, False): self.assembler.tensor(spec.type.dtype, spec.type.shape, (_core.Storage.input, index))
             for index, (name, spec) in enumerate(graph.inputs.items())

@@ -6,6 +6,7 @@ from octavo import _core
 from octavo.graph.ir import Graph, Node
 from octavo.runtime.lowering import attention_steps, generic_steps, layer_steps  # noqa: F401
 from octavo.runtime.lowering.assembler import StepInfo
+from octavo.runtime.lowering.cache_layout import CacheLayout
 from octavo.runtime.lowering.context import EMITTERS, Context
 from octavo.runtime.lowering.fusion import find_products
 from octavo.runtime.lowering.image_steps import ImageSteps
@@ -15,7 +16,7 @@ from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.signature import value_bounds
 
 
-def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.Program, list[StepInfo]]:
+def emit_steps(graph: Graph, packing: Packing, weights: Weights, cache: CacheLayout | None) -> tuple[_core.Program, list[StepInfo]]:
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
 
     alone = [node for node in graph.nodes if has_packed_weight(node) and node.name not in products]
@@ -23,7 +24,7 @@ def emit_steps(graph: Graph, packing: Packing, weights: Weights) -> tuple[_core.
         [*(product.layers for product in products.values()), *((node,) for node in alone if has_kernel(graph, node))]
     )
 
-    context = Context(graph, packing, weights)
+    context = Context(graph, packing, weights, cache)
     assembler = context.assembler
     images = ImageSteps(context, products.keys())
 

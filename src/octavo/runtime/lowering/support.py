@@ -5,7 +5,7 @@ from __future__ import annotations
 from octavo.formats import INT8_TOKEN, UINT8_SAMPLE, UINT8_TENSOR, UINT8_TOKEN
 from octavo.graph.casts import OUTPUT, byte_scaling
 from octavo.graph.ir import Cast, Graph, Node, Trait, op_of
-from octavo.graph.ops.attention import INT8_CASTS
+from octavo.graph.ops.attention import HALF_CASTS, INT8_CASTS
 from octavo.runtime.lowering.weight_formats import signed_bits, weight_format
 from octavo.support.lazy_array import is_lazy
 
@@ -15,8 +15,10 @@ _TABLE_BITS = range(2, 9)  # the widths of codes that a lookup decodes
 def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
     """Those of a node's casts that its own kernel applies."""
     casts = node.casts
-    if node.op == "attention" and {slot: cast for slot, cast in casts.items() if slot != OUTPUT} == INT8_CASTS:
-        return dict(INT8_CASTS)
+    if node.op == "attention":
+        inner = {slot: cast for slot, cast in casts.items() if slot != OUTPUT}
+        is_plain = not (node.attrs["masks_queries"] or node.optional("position_rows"))
+        return inner if inner == INT8_CASTS or (inner == HALF_CASTS and is_plain) else {}
     if node.op == "embedding" and node.weight in graph.codes and signed_bits(casts["weight"].format) in _TABLE_BITS:
         return {"weight": casts["weight"]}
     format = weight_format(graph, node) if node.has(Trait.GEMM) and "input" in casts else None
