@@ -43,6 +43,7 @@ class Reference:
     inputs: tuple[str, ...] = ("input_ids", "attention_mask")
     outputs: tuple[str, ...] = ("last_hidden_state",)
     task: str | None = None  # for Octavo, where the checkpoint was saved with another head
+    rounding: str | None = None  # for Octavo, where GPTQ would spend half an hour on random weights
     has_attention: bool = True
     # The peers calibrate on training or development rows, so never on those that are timed.
     calibration_set: str = "squad-train"
@@ -130,6 +131,8 @@ CATALOGUE = {
     "mpnet": Reference("MPNet", "sentence-transformers/all-mpnet-base-v2"),
     "gpt2": Reference("GPT-2", "openai-community/gpt2", loader="AutoModelForCausalLM", outputs=("logits",)),
     "smollm2": Reference("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "llama-1b": Reference("Llama 3.2 1B's shape", seeded.save_llama, rounding="nearest"),
+    "flan-t5": Reference("FLAN-T5-small", "google/flan-t5-small"),
     "t5": Reference("T5-small's encoder", "google-t5/t5-small"),
     "dinov2": Reference("DINOv2-small", "facebook/dinov2-small"),
 }

@@ -5,10 +5,8 @@ The float side is PyTorch's. The parts are `smollm2`, `modernbert`, `t5` and `di
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,23 +25,6 @@ Logits = Callable[[list[int]], Array]
 
 _TEXTS, _TOKENS, _SENTENCES, _IMAGES = 24, 256, 500, 100
 _GOOD_COSINE = 0.97
-
-
-def _gguf_files(setup: Setup, name: str) -> Iterator[tuple[str, Path]]:
-    """The model as llama-quantize writes it, with no importance matrix, since Octavo is given no data either."""
-    llama_build.build_library(setup)
-    api, whole = llama_build.bindings(setup), setup.cache / f"{name}-f32.gguf"
-    if not whole.exists():
-        with tempfile.TemporaryDirectory(dir=setup.cache) as folder:
-            for loader in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
-                loader.from_pretrained(MODELS[name]).save_pretrained(folder)
-            llama_build.convert(setup, folder, "f32", whole)
-    for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
-        options, file = api.llama_model_quantize_default_params(), setup.cache / f"{name}-{kind}.gguf"
-        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if not file.exists() and api.llama_model_quantize(bytes(whole), bytes(file), ctypes.byref(options)):
-            raise RuntimeError(f"llama.cpp could not write {file}")
-        yield kind, file
 
 
 def _in_llama(setup: Setup, file: Path) -> Logits:
@@ -73,7 +54,8 @@ def decoder(setup: Setup, name: str) -> None:
     paragraphs = [row["text"] for row in setup.rows("wikitext2") if len(row["text"]) > 600]
     texts = [tokenizer(text)["input_ids"][:_TOKENS] for text in spread(paragraphs, _TEXTS)]
     expected = [_in_pytorch(exact, input_ids=[ids]) for ids in texts]
-    rivals = [(f"llama.cpp {kind}", file, _in_llama(setup, file)) for kind, file in _gguf_files(setup, name)]
+    files = {kind: llama_build.gguf_file(setup, name, kind) for kind in ("Q8_0", "Q4_0", "Q4_K_M")}
+    rivals = [(f"llama.cpp {kind}", file, _in_llama(setup, file)) for kind, file in files.items()]
     for recipe in ("int8", "int4"):
         run = functools.partial(_in_octavo, setup.octavo(name, recipe))
         rivals.append((f"Octavo `{recipe}`", setup.octavo_file(name, recipe), run))

@@ -60,8 +60,9 @@ class Setup:
             for file in (package / part).rglob("*.py")
         ]
         if not path.exists() or path.stat().st_mtime < max(file.stat().st_mtime for file in sources):
-            task = CATALOGUE[name].task
-            octavo.compile(self.location(name), recipe=recipe, calibration=calibration, task=task).save(path)
+            task, rounding = CATALOGUE[name].task, CATALOGUE[name].rounding
+            whole = octavo.Recipe(recipe, [{"family": "linear", "rounding": rounding}] if rounding else [])
+            octavo.compile(self.location(name), recipe=whole, calibration=calibration, task=task).save(path)
         return path
 
     def usual_octavo_file(self, name: str, recipe: str = "int8") -> Path:

@@ -28,6 +28,26 @@ def save_mobilenet(folder: Path, images: list[str]) -> None:
     model.eval().save_pretrained(folder)
 
 
+def save_llama(folder: Path, _images: list[str]) -> None:
+    """The shape of Llama 3.2 1B, with SmolLM2's tokenizer for the first of its 128,256 tokens."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    )
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
 def save_deberta(folder: Path, _images: list[str]) -> None:
     """The body of DeBERTa-v3-small, with BERT's smaller vocabulary."""
     import torch

@@ -1,6 +1,7 @@
 """Races Octavo against its peers, and measures its start-up and memory.
 
-Parts: squad, minilm, modernbert, deberta, resnet, mobilenet, vit, predict, pruned, resources.
+Parts: squad, minilm, modernbert, deberta, resnet, mobilenet, vit, predict, pruned, resources, and for generation
+smollm2, llama-1b and flan-t5.
 Two more words measure nothing: `build` only builds the parts' models, and `report` prints and plots their last results.
 """
 
@@ -11,6 +12,8 @@ import dataclasses
 from benchmarks import race
 from benchmarks.catalogue import CATALOGUE
 from benchmarks.field import engine_processes
+from benchmarks.generation.decoders import race_decoder
+from benchmarks.generation.text_to_text import race_text_to_text
 from benchmarks.models import Setup, print_markdown, setup_from_arguments
 from benchmarks.peers import build_peers
 from benchmarks.peers.source import Source
@@ -19,7 +22,8 @@ from benchmarks.results import Race, machine, print_race, record, recorded, resu
 from octavo.runtime.cpu import choose_isa, measure_int8_limit
 
 _RACES = (*(name for name, reference in CATALOGUE.items() if reference.workloads), "predict", "pruned")
-_WORDS = (*_RACES, "resources", "build", "report")
+_GENERATING = {"smollm2": race_decoder, "llama-1b": race_decoder, "flan-t5": race_text_to_text}
+_WORDS = (*_RACES, *_GENERATING, "resources", "build", "report")
 
 
 def _build(parts: list[str], setup: Setup) -> None:
@@ -74,6 +78,8 @@ def main() -> None:
         if parts:
             _race(parts, setup)
             _plot(setup)
+        for name in filter(setup.wants, _GENERATING):
+            _GENERATING[name](setup, name)
         if setup.wants("resources"):
             from benchmarks.resources import measure_resources  # not above, or each engine's process would load PyTorch
 

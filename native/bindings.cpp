@@ -248,11 +248,13 @@ TokenScores scores_in(nb::handle row) {
 void bind_sampling(nb::module_& m) {
   nb::class_<Sampling>(m, "Sampling").def(nb::init<float, int64_t, double, double, uint64_t>());
   m.def("top_tokens", [](nb::handle row, int64_t count) { return top_tokens(scores_in(row), count); });
-  m.def("log_sum_exp",
-        [](const std::string& isa, nb::handle row) { return log_sum_exp(kernels_named(isa), scores_in(row)); });
-  m.def("draw_token", [](const std::string& isa, nb::handle row, const Sampling& sampling, uint64_t position) {
-    return draw_token(kernels_named(isa), scores_in(row), sampling, position);
+  m.def("log_sum_exp", [](const std::string& isa, nb::handle row) {
+    return log_sum_exp(kernels_named(isa), scores_in(row));
   });
+  m.def("draw_token",
+        [](const std::string& isa, nb::handle row, const Sampling& sampling, uint64_t position) {
+          return draw_token(kernels_named(isa), scores_in(row), sampling, position);
+        });
 }
 
 std::vector<float> copy_of(const Array<float, 1>& array) {
@@ -316,7 +318,8 @@ void bind_steps(nb::module_& m) {
   nb::class_<FloatGrid>(m, "FloatGrid").def(nb::init<int, float, float, bool>());
   nb::class_<HeadInput>(m, "HeadInput").def(nb::init<TensorId, int64_t, int64_t, bool>());
   nb::class_<AttentionOptions>(m, "AttentionOptions")
-      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool, bool, float, bool, bool>(),
+      .def(nb::init<int64_t, int64_t, float, OptionalSize, OptionalSize, int64_t, bool, bool, float, bool,
+                    bool>(),
            nb::arg("heads"), nb::arg("key_heads"), nb::arg("scale"), nb::arg("reach_back").none(),
            nb::arg("reach_ahead").none(), nb::arg("query_start"), nb::arg("quantized"), nb::arg("coarse"),
            nb::arg("soft_cap"), nb::arg("masks_queries"), nb::arg("halves"));
@@ -363,8 +366,8 @@ void bind_steps(nb::module_& m) {
   m.def("lookup_step", lookup_step, given(), optional(), optional(), given(), given(), given());
   m.def("attention_step", attention_step, given(), given(), given(), optional(), optional(), optional(),
         given(), given(), optional());
-  m.def("cached_attention_step", cached_attention_step, given(), given(), given(), optional(), optional(), given(),
-        given(), given());
+  m.def("cached_attention_step", cached_attention_step, given(), given(), given(), optional(), optional(),
+        given(), given(), given());
   m.def("cached_head_bytes", cached_head_bytes);
   m.def("layout_step", layout_step);
   m.def("pack_step", pack_step);

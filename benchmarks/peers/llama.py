@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import tempfile
 from collections.abc import Iterator
@@ -82,16 +81,8 @@ class _Model:
     def _encode(self, context: Any, ids: Array, real: Array) -> Array:
         sequences, positions = (indices.astype(np.int32) for indices in np.nonzero(real))
         count = len(positions)
-        arrays: dict[str, Array] = {
-            "token": ids[real].astype(np.int32),
-            "pos": positions,
-            "n_seq_id": np.ones(count, np.int32),
-            "seq_id": sequences.ctypes.data + sequences.itemsize * np.arange(count, dtype=np.uintp),
-            "logits": np.ones(count, np.int8),
-        }
-        types = dict(self._api.llama_batch._fields_)
-        pointers = {name: ctypes.cast(array.ctypes.data, types[name]) for name, array in arrays.items()}
-        if status := self._api.llama_encode(context, self._api.llama_batch(n_tokens=count, **pointers)):
+        arrays = llama_build.batch_arrays(ids[real], positions, sequences, np.ones(count))
+        if status := self._api.llama_encode(context, llama_build.batch_of(self._api, arrays)):
             raise RuntimeError(f"llama_encode returned {status}")
         return np.ctypeslib.as_array(self._api.llama_get_embeddings(context), (count, self._width))
 

@@ -49,7 +49,8 @@ OCTAVO_INLINE Floats load_halves(const uint16_t* from) {
   OCTAVO_EACH(Floats, vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from + 4 * i))));
 }
 OCTAVO_INLINE void store_halves(uint16_t* to, Floats a) {
-  OCTAVO_UNROLL for (int i = 0; i < kQuarters; ++i) vst1_u16(to + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(a.at[i])));
+  OCTAVO_UNROLL for (int i = 0; i < kQuarters; ++i)
+      vst1_u16(to + 4 * i, vreinterpret_u16_f16(vcvt_f16_f32(a.at[i])));
 }
 OCTAVO_INLINE Ints load_bytes(const uint8_t* from) {
   const uint8x16_t bytes = vld1q_u8(from);

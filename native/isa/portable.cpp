@@ -67,8 +67,9 @@ void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) { store_bytes(to, 
 Floats load_halves(const uint16_t* from) {
   return make<float>([&](int i) {
     const uint32_t magnitude = from[i] & 0x7FFF;
-    const float value = magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24f
-                                          : same_bits<float>((magnitude << 13) + ((magnitude < 0x7C00 ? 112u : 224u) << 23));
+    const float value =
+        magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24f
+                          : same_bits<float>((magnitude << 13) + ((magnitude < 0x7C00 ? 112u : 224u) << 23));
     return from[i] >> 15 ? -value : value;
   });
 }
@@ -79,8 +80,9 @@ void store_halves(uint16_t* to, const Floats& a) {
     // Adding a half rounds a subnormal to the sum's last place.
     const uint32_t half = size != size       ? 0x7E00
                           : size >= 65520.0f ? 0x7C00
-                          : size < 0x1p-14f  ? same_bits<uint32_t>(size + 0.5f) - same_bits<uint32_t>(0.5f)
-                                             : (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+                          : size < 0x1p-14f
+                              ? same_bits<uint32_t>(size + 0.5f) - same_bits<uint32_t>(0.5f)
+                              : (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
     to[i] = static_cast<uint16_t>(half | (bits >> 31 << 15));
   }
 }

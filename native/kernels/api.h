@@ -280,12 +280,14 @@ struct CachedQuery {
 };
 constexpr int kCachedTileRows = 4;
 
-// A tile is up to kCachedTileRows queries, whose first and last keys never fall from one to the next, and whose rows of scores are evenly spaced.
+// A tile is up to kCachedTileRows queries, whose first and last keys never fall from one to the next, and
+// whose rows of scores are evenly spaced.
 struct CachedAttentionKernel {
   void (*append)(const CachedHead&, const NewTokens&, int64_t first_key, int64_t end_key);
   // In place of the float kernel's `prepare_keys` and `prepare_values`.
   void (*prepare)(const CachedHead&, const Head&);
-  void (*score)(const CachedHead&, const CachedQuery* tile, int64_t count, int64_t first_page, int64_t end_page);
+  void (*score)(const CachedHead&, const CachedQuery* tile, int64_t count, int64_t first_page,
+                int64_t end_page);
   // Needs the scores of every page that the tile reaches. `weights` is room for a tile's, and may be theirs.
   void (*weigh)(const CachedHead&, const CachedQuery* tile, int64_t count, int64_t first_feature,
                 int64_t end_feature, float* weights);

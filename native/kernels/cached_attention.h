@@ -1,8 +1,8 @@
 // Float attention over the pages of a KV cache, with the bits of float_attention.h.
 //
-// Many queries copy the pages into that kernel's panels. A few would leave its lanes idle, so here the keys lie
-// along the lanes for the scores, and the features for the values. Either way a score is one FMA chain along
-// the depth, and a result is one along the keys.
+// Many queries copy the pages into that kernel's panels. A few would leave its lanes idle, so here the keys
+// lie along the lanes for the scores, and the features for the values. Either way a score is one FMA chain
+// along the depth, and a result is one along the keys.
 #pragma once
 
 // The sums that a tile holds in registers, and the most pages or vectors of features that it spans.
@@ -14,25 +14,30 @@ struct Pages {
   const CachedHead& head;
 
   OCTAVO_INLINE static Floats get(const Number* from) {
-    if constexpr (sizeof(Number) == 2) return load_halves(from);
-    else return load(from);
+    if constexpr (sizeof(Number) == 2)
+      return load_halves(from);
+    else
+      return load(from);
   }
   OCTAVO_INLINE static void put(Number* to, Floats value) {
-    if constexpr (sizeof(Number) == 2) store_halves(to, value);
-    else store(to, value);
+    if constexpr (sizeof(Number) == 2)
+      store_halves(to, value);
+    else
+      store(to, value);
   }
 
   // A page past the sequence's last is its last.
   OCTAVO_INLINE Number* keys(int64_t page) const {
-    return reinterpret_cast<Number*>(head.memory +
-                                     head.pages[least(page, (head.key_count - 1) / kLanes)] * head.page_bytes);
+    return reinterpret_cast<Number*>(head.memory + head.pages[least(page, (head.key_count - 1) / kLanes)] *
+                                                       head.page_bytes);
   }
   OCTAVO_INLINE Number* values(int64_t page, int64_t feature) const {
     return keys(page) + (head.depth + feature) * kLanes;
   }
   OCTAVO_INLINE float* biases(int64_t page) const {
     return reinterpret_cast<float*>(
-        keys(page) + round_up((head.depth + round_up(head.value_depth, kLanes)) * kLanes, 64 / sizeof(Number)));
+        keys(page) +
+        round_up((head.depth + round_up(head.value_depth, kLanes)) * kLanes, 64 / sizeof(Number)));
   }
 
   void append(const NewTokens& tokens, int64_t first, int64_t end) const {
@@ -78,7 +83,8 @@ struct Pages {
       Floats* panel = prepared.keys.features + first / kLanes * head.depth;
       const Number* from = keys(page);
       for (int64_t at = 0; at < head.depth; ++at) panel[at] = get(from + at * kLanes);
-      // What a page holds past its last key is stale, and that kernel takes the highest score of a whole panel.
+      // What a page holds past its last key is stale, and that kernel takes the highest score of a whole
+      // panel.
       for (int64_t at = 0; count < kLanes && at < head.depth; ++at) {
         float* lanes = reinterpret_cast<float*>(panel + at);
         for (int64_t lane = count; lane < kLanes; ++lane) lanes[lane] = lanes[count - 1];
@@ -107,7 +113,8 @@ struct Pages {
       return lane_numbers() < splat(static_cast<float>(most<int64_t>(0, least(key - first, kLanes))));
     };
     const Floats hidden = splat(-kInfinity);
-    store(query.scores + first, select(before(query.first_key), hidden, select(before(query.end_key), score, hidden)));
+    store(query.scores + first,
+          select(before(query.first_key), hidden, select(before(query.end_key), score, hidden)));
   }
 
   template <int Height>
@@ -188,7 +195,8 @@ struct Pages {
     for (int r = 0; r < Height; ++r) {
       const float* scores = queries[r].scores;
       Floats highest = splat(kLowestScore);
-      for (int64_t at = panels.first; at < panels.end; at += kLanes) highest = max(load(scores + at), highest);
+      for (int64_t at = panels.first; at < panels.end; at += kLanes)
+        highest = max(load(scores + at), highest);
       highest = splat(max_lane(highest));
       for (int64_t at = panels.first; at < panels.end; at += kLanes)
         store(weights + r * stride + at, decay(load(scores + at) - highest));

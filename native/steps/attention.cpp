@@ -194,7 +194,8 @@ class AttentionWork {
             "the operands do not fit each other");
     require(!options_.masks_queries || (id && options_.query_start + queries_.length <= keys_.length),
             "the mask does not fit the queries");
-    require(!options_.halves || !(options_.quantized || options_.masks_queries), "these casts have no kernel");
+    require(!options_.halves || !(options_.quantized || options_.masks_queries),
+            "these casts have no kernel");
     if (!id) return nullptr;
     const Tensor mask = call.tensor(*id);
     require(mask.size == batch_ * keys_.length, "the mask does not fit the keys");

@@ -78,8 +78,9 @@ class CachedWork {
   void read_spans(const Tensor& spans, const Tensor& pages, int64_t page_count) {
     require(spans.width() == 4 && values_.count == keys_.count, "the operands do not fit each other");
     const int64_t *row = spans.as<int64_t>(), *table = pages.as<int64_t>();
-    require(std::all_of(table, table + pages.size, [&](int64_t page) { return page >= 0 && page < page_count; }),
-            "a page is outside the cache");
+    require(
+        std::all_of(table, table + pages.size, [&](int64_t page) { return page >= 0 && page < page_count; }),
+        "a page is outside the cache");
     int64_t query = 0, key = 0;
     for (const int64_t* end = row + spans.size; row < end; row += 4) {
       require(std::all_of(row, row + 4, [](int64_t n) { return n >= 0 && n < INT32_MAX / 4; }),
@@ -112,13 +113,14 @@ class CachedWork {
   }
 
   void append(const Span& span, int64_t key_head, int64_t first, int64_t end) const {
-    const NewTokens tokens{keys_.at(span.first_new_key, key_head * common_.depth),
-                           values_.at(span.first_new_key, key_head * common_.value_depth),
-                           key_bias_ ? key_bias_ + key_head * group_ * keys_.count + span.first_new_key : nullptr,
-                           keys_.stride,
-                           values_.stride,
-                           keys_.count,
-                           span.stored};
+    const NewTokens tokens{
+        keys_.at(span.first_new_key, key_head * common_.depth),
+        values_.at(span.first_new_key, key_head * common_.value_depth),
+        key_bias_ ? key_bias_ + key_head * group_ * keys_.count + span.first_new_key : nullptr,
+        keys_.stride,
+        values_.stride,
+        keys_.count,
+        span.stored};
     kernel_.append(head_of(span, key_head), tokens, first, end);
   }
 
@@ -191,7 +193,8 @@ class CachedWork {
   // Calls work(queries, count) for even tiles of all the queries that share a key head, in order of token.
   // Each has a row of `scores`, if `keeps_rows`, and otherwise the tiles take turns with the same rows.
   template <class Work>
-  void for_each_tile(const Span& span, int64_t key_head, float* scores, bool keeps_rows, const Work& work) const {
+  void for_each_tile(const Span& span, int64_t key_head, float* scores, bool keeps_rows,
+                     const Work& work) const {
     const int64_t rows = span.queries * group_, stride = round_up(most_keys_, kLanes);
     for (int64_t row = 0, tiles = divide_up(rows, kCachedTileRows); tiles; --tiles) {
       CachedQuery tile[kCachedTileRows];
@@ -212,8 +215,10 @@ class CachedWork {
   }
 
   // Scores one of so many `parts` of the pages that a tile reaches.
-  void score(const CachedHead& head, const CachedQuery* tile, int64_t count, int64_t part, int64_t parts) const {
-    const int64_t first = tile[0].first_key / kLanes, pages = divide_up(tile[count - 1].end_key, kLanes) - first;
+  void score(const CachedHead& head, const CachedQuery* tile, int64_t count, int64_t part,
+             int64_t parts) const {
+    const int64_t first = tile[0].first_key / kLanes,
+                  pages = divide_up(tile[count - 1].end_key, kLanes) - first;
     kernel_.score(head, tile, count, first + pages * part / parts, first + pages * (part + 1) / parts);
   }
 
@@ -227,10 +232,11 @@ class CachedWork {
         const Span& span = few_[index / key_heads];
         const CachedHead head = head_of(span, index % key_heads);
         append(span, index % key_heads, span.stored, span.key_count);
-        for_each_tile(span, index % key_heads, room(seat), false, [&](const CachedQuery* tile, int64_t count) {
-          score(head, tile, count, 0, 1);
-          kernel_.weigh(head, tile, count, 0, head.value_depth, room(seat));
-        });
+        for_each_tile(span, index % key_heads, room(seat), false,
+                      [&](const CachedQuery* tile, int64_t count) {
+                        score(head, tile, count, 0, 1);
+                        kernel_.weigh(head, tile, count, 0, head.value_depth, room(seat));
+                      });
       });
       return;
     }
@@ -251,18 +257,20 @@ class CachedWork {
         const Span& span = few_[index / key_heads];
         const CachedHead head = head_of(span, index % key_heads);
         float* scores = room(index % seats) + tile_floats + index / seats * head_floats;
-        for_each_tile(span, index % key_heads, scores, true,
-                      [&](const CachedQuery* tile, int64_t rows) { work(head, tile, rows, task % count, seat); });
+        for_each_tile(span, index % key_heads, scores, true, [&](const CachedQuery* tile, int64_t rows) {
+          work(head, tile, rows, task % count, seat);
+        });
       });
     };
     in_parts(parts, [&](const CachedHead& head, const CachedQuery* tile, int64_t count, int64_t part, int) {
       score(head, tile, count, part, parts);
     });
     const int64_t slices = std::min(parts, vectors);
-    in_parts(slices, [&](const CachedHead& head, const CachedQuery* tile, int64_t count, int64_t part, int seat) {
-      kernel_.weigh(head, tile, count, vectors * part / slices * kLanes, vectors * (part + 1) / slices * kLanes,
-                    room(seat));
-    });
+    in_parts(slices,
+             [&](const CachedHead& head, const CachedQuery* tile, int64_t count, int64_t part, int seat) {
+               kernel_.weigh(head, tile, count, vectors * part / slices * kLanes,
+                             vectors * (part + 1) / slices * kLanes, room(seat));
+             });
   }
 
   Call& call_;
@@ -291,7 +299,8 @@ Step cached_attention_step(HeadInput queries, HeadInput keys, HeadInput values, 
                            TensorId output) {
   check_heads(queries, keys, values, options);
   const bool is_causal = options.reach_ahead == 0;
-  require(!options.quantized && (is_causal || !(options.reach_ahead || options.reach_back || distance_bias)) &&
+  require(!options.quantized &&
+              (is_causal || !(options.reach_ahead || options.reach_back || distance_bias)) &&
               options.reach_back.value_or(0) >= 0,
           "a cache cannot serve this attention");
   const Operands operands{queries, keys, values, key_bias, distance_bias, place, output};

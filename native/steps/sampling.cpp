@@ -43,7 +43,8 @@ double total_weight(const Kernels& kernels, TokenScores scores, float highest, f
   for (int64_t first = 0; first < scores.count; first += kRun) {
     const int64_t count = std::min(kRun, scores.count - first), whole = round_up(count, kLanes);
     float weights[kRun], sums[kLanes] = {};
-    for (int64_t at = 0; at < count; ++at) weights[at] = std::max((scores.data[first + at] - highest) * inverse, -80.f);
+    for (int64_t at = 0; at < count; ++at)
+      weights[at] = std::max((scores.data[first + at] - highest) * inverse, -80.f);
     kernels.activate(Activation::exp, weights, weights, count);
     std::fill(weights + count, weights + whole, 0.0f);
     for (int64_t at = 0; at < whole; at += kLanes) {
@@ -62,7 +63,8 @@ uint64_t scrambled(uint64_t bits) {
 }
 
 double uniform(uint64_t seed, uint64_t position) {
-  return static_cast<double>(scrambled(scrambled(seed) + (position + 1) * 0x9E3779B97F4A7C15) >> 11) * 0x1p-53;
+  return static_cast<double>(scrambled(scrambled(seed) + (position + 1) * 0x9E3779B97F4A7C15) >> 11) *
+         0x1p-53;
 }
 
 }  // namespace
@@ -117,7 +119,8 @@ int64_t draw_token(const Kernels& kernels, TokenScores scores, const Sampling& s
 
   double above = 0, kept = 0;
   for (float& weight : weights) {
-    const bool is_dropped = (has_top_p && above && above >= sampling.top_p * total) || weight < sampling.min_p;
+    const bool is_dropped =
+        (has_top_p && above && above >= sampling.top_p * total) || weight < sampling.min_p;
     above += weight;
     kept += weight = is_dropped ? 0 : weight;
   }

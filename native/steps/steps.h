@@ -200,17 +200,18 @@ Step attention_step(HeadInput queries, HeadInput keys, HeadInput values, Optiona
 
 // cached_attention.cpp
 
-// Where a layer keeps its keys and values: from `offset` in each page of `memory`, which is [pages, bytes] and
-// outlives the call. `spans` has a row for each sequence, in the order of their rows: how many queries it has,
-// how many keys it has stored, how many it adds, and where its list starts in `pages`. A page that a sequence
-// adds to must be in no other list.
+// Where a layer keeps its keys and values: from `offset` in each page of `memory`, which is [pages, bytes]
+// and outlives the call. `spans` has a row for each sequence, in the order of their rows: how many queries it
+// has, how many keys it has stored, how many it adds, and where its list starts in `pages`. A page that a
+// sequence adds to must be in no other list.
 struct CachePlace {
   TensorId memory, spans, pages;
   int64_t offset;
 };
 // What one key head takes of a page.
 int64_t cached_head_bytes(int64_t depth, int64_t value_depth, int64_t biased_heads, bool halves);
-// Causal attention, or attention to all of another sequence. `key_bias` is [heads, new keys], and is kept too.
+// Causal attention, or attention to all of another sequence. `key_bias` is [heads, new keys], and is kept
+// too.
 Step cached_attention_step(HeadInput queries, HeadInput keys, HeadInput values, OptionalTensor key_bias,
                            OptionalTensor distance_bias, AttentionOptions options, CachePlace place,
                            TensorId output);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -95,18 +95,16 @@ class Model:
         data: Any = None,
         quiet: bool = False,
         route: str | None = None,
+        generate: bool = False,
         **options: Any,
     ) -> ExportReport:
         """Writes the model for another runtime. docs/exporting.md lists them, and their `options`.
 
         The report, which also goes to standard error unless `quiet`, has each change that the target needed and its
         cost, measured on `data` (as for calibration) or else on built-in text. A model with several graphs is
-        written one `route` at a time.
+        written one `route` at a time. With `generate`, it is a decoding step with its KV cache that is written.
         """
-        from octavo.exporting import export  # here, so that running a model imports none of it
-
-        model = route_of(self, route)
-        report = export(contents_of(model), model._main.engine, Path(checked_path(path)), to, data, options)
+        report = export_model(route_of(self, route), Path(checked_path(path)), to, data, options, generate)
         if not quiet:
             print(report, file=sys.stderr)
         return report
@@ -198,12 +196,35 @@ def router_of(model: Model) -> Router:
     return model._router
 
 
+def export_model(
+    model: Model,
+    path: Path,
+    to: str,
+    data: Any,
+    options: Mapping[str, Any],
+    generate: bool,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> ExportReport:
+    from octavo.exporting import export  # here, so that running a model imports none of it
+
+    if not generate:
+        return export(contents_of(model), model._main.engine, path, to, data, options, on_stage)
+    from octavo.exporting.generating import export_generating
+
+    return export_generating(
+        contents_of(model), _engines_of(model), generator_of(model), path, to, data, options, on_stage
+    )
+
+
+def _engines_of(model: Model) -> dict[str, Engine]:
+    return {name: entry.engine for name, entry in model._entries.items()}
+
+
 def generator_of(model: Model) -> Generator:
     if not model._generators:
         from octavo.generation.generator import Generator  # here, so that other work imports none of it
 
-        engines = {name: entry.engine for name, entry in model._entries.items()}
-        model._generators.append(Generator(model._contents, engines))
+        model._generators.append(Generator(model._contents, _engines_of(model)))
     return model._generators[0]  # the same one for all, if several threads made one
 
 

@@ -10,13 +10,30 @@ from typing import Annotated, Any
 import typer
 
 import octavo
-from octavo.cli import bench, cache, compare, compile, evaluate, export, inspect, prune, run, serve, tune
+from octavo.cli import (
+    batch_job,
+    bench,
+    cache,
+    chat,
+    compare,
+    compile,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    prune,
+    run,
+    serve,
+    tune,
+)
 from octavo.cli.streams import guarded_streams
 from octavo.cli.terminal import USER_ERROR, complain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("compile")(compile.command)
-app.command("run", cls=run.OptionalValues)(run.command)
+app.command("run", cls=batch_job.OptionalValues)(run.command)
+app.command("generate", cls=batch_job.OptionalValues)(generate.command)
+app.command("chat")(chat.command)
 app.command("eval")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("inspect")(inspect.command)

@@ -10,7 +10,7 @@ from octavo.cli import options
 from octavo.cli.opening import opened
 from octavo.cli.terminal import print_json, progress_bar
 from octavo.data.files import Data
-from octavo.model import contents_of, entry_of, route_of
+from octavo.model import export_model, route_of
 
 
 def command(
@@ -38,22 +38,23 @@ def command(
     threads: options.Threads = None,
     as_json: options.AsJson = False,
     route: options.Route = None,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Write a decoding step, with its KV cache as inputs and outputs.")
+    ] = False,
 ) -> None:
     """Write a model for another runtime, and say what that changed."""
-    from octavo.exporting import export
-
     model = route_of(opened(file, threads), route)
     chosen = options.given(signed_weights=signed_weights, max_batch=max_batch, max_length=max_length)
     with progress_bar() as bar:
         job = bar.add_task("Exporting", total=None)
         rows = data and Data.find(data, column or (), encoding=encoding)
-        report = export(
-            contents_of(model),
-            entry_of(model).engine,
+        report = export_model(
+            model,
             output,
             to,
             rows,
             chosen,
+            generate,
             lambda stage: bar.update(job, description=stage),
         )
     if as_json:

@@ -39,6 +39,10 @@ def command(
     task: options.Task = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    max_cache_bytes: Annotated[
+        int | None,
+        typer.Option(help="The limit of each model's KV cache. The default is 4 GiB, or a quarter of the memory."),
+    ] = None,
 ) -> None:
     """Serve models over HTTP, to clients of OpenAI, Cohere, Jina, text-embeddings-inference and Hugging Face."""
     try:
@@ -54,6 +58,7 @@ def command(
         max_answer_bytes,
         shutdown_seconds,
         max_pixels,
+        max_cache_bytes,
     )
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OctavoError("the API key must not be empty, or start or end with a space")

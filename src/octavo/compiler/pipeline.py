@@ -10,11 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from octavo.data.samples.decoder_inputs import decoder_inputs
-from octavo.graph.stepping import failed_proof
-from octavo.quantization.assignment import has_match
-from octavo.quantization.rule import Rule
-from octavo.storage.generation_settings import DECODER
 from octavo.compiler.advice import advice_for
 from octavo.compiler.agreement import check_agreement
 from octavo.compiler.check import Check, Inputs, Reference, check_against_source
@@ -23,21 +18,26 @@ from octavo.compiler.passes.dead_units import remove_dead_units
 from octavo.compiler.remedies import MOST_TRIED_WEIGHTS, Remedied, remedy
 from octavo.compiler.trials import Trials, preparing
 from octavo.data.samples import Samples
+from octavo.data.samples.decoder_inputs import decoder_inputs
 from octavo.data.samples.user_data import texts_and_images
 from octavo.errors import AccuracyWarning, OctavoError, blaming, first_line
 from octavo.graph.coarse import coarse_at
 from octavo.graph.ir import Array, Graph
+from octavo.graph.stepping import failed_proof
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
 from octavo.interop.imported import Imported, SourceOptions
 from octavo.interop.sources import import_source
 from octavo.model import Model, contents_of, with_sqnr
+from octavo.quantization.assignment import has_match
 from octavo.quantization.bases import BASES, KEEP_SOURCE
 from octavo.quantization.quantize import Quantized, quantize
 from octavo.quantization.recipe import Recipe, as_recipe, uses_gptq
+from octavo.quantization.rule import Rule
 from octavo.quantization.stages import Sample, run_in_stages
 from octavo.runtime import Engine
 from octavo.storage.contents import MAIN, Contents, Entry
+from octavo.storage.generation_settings import DECODER
 from octavo.support.noise import SignalAndNoise
 from octavo.support.system import trim_heap
 from octavo.tasks.loaded_entry import LoadedEntry, link_routes
@@ -152,7 +152,9 @@ class Source:
             return Quantized(coarse_at(self.graph.loaded(), self.imported.coarse_places), {}, {})
         recipe = replace(recipe, rules=tuple(filter(self._takes, recipe.rules)))
         calibration = samples.for_calibration(at_length=carefully or uses_gptq(recipe))
-        quantized = quantize(self.in_float, recipe, calibration, preparing(threads), carefully, on_progress, self.has_cache)
+        quantized = quantize(
+            self.in_float, recipe, calibration, preparing(threads), carefully, on_progress, self.has_cache
+        )
         verify(quantized.graph)
         return quantized
 
@@ -237,7 +239,9 @@ def compile_and_check(
         )
     with naming_failures(source):
         on_stage(STAGES[0], 0)
-        opened = Source.of(import_source(source, example, SourceOptions(**source_options, with_decoder=True), lazily=True))
+        opened = Source.of(
+            import_source(source, example, SourceOptions(**source_options, with_decoder=True), lazily=True)
+        )
         on_stage(STAGES[1], 0)
         if opened.graph.has_casts and not chose_recipe:
             recipe = Recipe(KEEP_SOURCE)

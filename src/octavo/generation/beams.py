@@ -59,7 +59,9 @@ class BeamSearch(Search):
                 if len(live) == self._width:
                     break
             elif rank < self._width:
-                self._finished.append(_Beam(np.float32(-loss) / _penalty(length, options.length_penalty), choices, reason))
+                self._finished.append(
+                    _Beam(np.float32(-loss) / _penalty(length, options.length_penalty), choices, reason)
+                )
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[: self._width]
         self._live = live
         if live and self._may_improve(length):

@@ -70,6 +70,11 @@ class Generator:
             raise cannot_generate("its output is not a score for each token of its vocabulary. It may lack its head.")
         return plan
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and its answer together, or in an encoder-decoder's answer."""
+        return min(filter(None, (self.plan.step.longest, self.settings.positions, _LONGEST)))
+
     @functools.cached_property
     def _encoder(self) -> Encoder | None:
         output = self.settings.encoder_output
@@ -107,10 +112,9 @@ class Generator:
             self.prompts.needed_tokenizer("a stop string")
         return options
 
-    def search(self, item: Any, options: Options, is_open_ended: bool = False) -> Search:
-        """One that is ready to submit. With no length in its options, an open-ended one gets all that there is room for."""
-        step, encoder, positions = self.plan.step, self._encoder, self.settings.positions
-        longest = min(filter(None, (step.longest, positions, _LONGEST)))
+    def search(self, item: Any, options: Options, usual_tokens: int | None = None) -> Search:
+        """One that is ready to submit. If its options have no length, it gets up to `usual_tokens` where they fit."""
+        encoder, positions, longest = self._encoder, self.settings.positions, self.longest
         if encoder:
             source = self.prompts.read(item, options, min(filter(None, (encoder.longest, positions, _LONGEST)))).ids
             _check_ids(source, encoder.id_bounds)
@@ -123,7 +127,7 @@ class Generator:
             if not prompt.ids and options.bos_token_id is not None:
                 prompt = Prompt([options.bos_token_id])
         _check_ids(prompt.ids, self.plan.id_bounds)
-        first, end = len(prompt.ids), self._end(options, len(prompt.ids), len(source), longest, is_open_ended)
+        first, end = len(prompt.ids), self._end(options, len(prompt.ids), len(source), longest, usual_tokens)
         tokenizer, context = self.prompts.tokenizer, [] if encoder or prompt.is_chat else prompt.ids
         request = Request(
             prompt.ids,
@@ -143,14 +147,16 @@ class Generator:
         ends = tuple(token for token in options.end_tokens if token < self.plan.vocabulary)
         return Sampler(request, Grammar(self.vocabulary(options), options.json_schema, ends))
 
-    def _end(self, options: Options, first: int, source: int, longest: int, is_open_ended: bool) -> int:
+    def _end(self, options: Options, first: int, source: int, longest: int, usual_tokens: int | None) -> int:
         """The most tokens that a sequence may grow to."""
         cache = self.scheduler.cache
         fitting = (cache.capacity - pages_for(source)) // options.num_beams * PAGE_TOKENS
-        usual = max(fitting, first + 1) if is_open_ended else first + USUAL_NEW_TOKENS
+        usual = max(first + 1, min(fitting, first + usual_tokens)) if usual_tokens else first + USUAL_NEW_TOKENS
         end = min(longest, first + options.max_new_tokens if options.max_new_tokens else options.max_length or usual)
         if end <= first:
-            raise PromptTooLongError(f"the prompt has {first:,} tokens, and max_length is {end:,}. Give max_new_tokens.")
+            raise PromptTooLongError(
+                f"the prompt has {first:,} tokens, and max_length is {end:,}. Give max_new_tokens."
+            )
         if end > fitting:
             needed = (options.num_beams * pages_for(end) + pages_for(source)) * self.plan.page_bytes
             raise PromptTooLongError(
@@ -162,7 +168,7 @@ class Generator:
     def generate(self, items: Any, given: Mapping[str, Any], keep_errors: bool = False) -> list[Any]:
         """With `keep_errors`, a bad item's result is its ItemError."""
         options, scheduler, results = self.options(given), self.scheduler, Results(items, keep_errors, verb="generate")
-        if results.items and all(isinstance(item, Mapping) and "role" in item for item in results.items):
+        if not keep_errors and any(isinstance(item, Mapping) and "role" in item for item in results.items):
             raise OctavoError("generate takes a list of prompts. Put one chat's messages in a list of their own.")
         submitted = deque[tuple[int, Search]]()
 

@@ -104,12 +104,16 @@ def read_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabula
     for name in given.keys() - SETTINGS - set(_HARMLESS):
         raise unknown("option", name, _TYPES)
     asked = {name: value for name, value in given.items() if value is not None}
-    inherited = {name: value for name, value in defaults.items() if name != "max_new_tokens" or "max_length" not in asked}
+    inherited = {
+        name: value for name, value in defaults.items() if name != "max_new_tokens" or "max_length" not in asked
+    }
     values = {_own_name(name): value for layer in (inherited, asked) for name, value in layer.items()}
     options = Options(**{name: _checked(name, value) for name, value in values.items() if name in _TYPES})
     for name, neutral in (_LACKING | (_LACKING_FOR_SAMPLING if options.samples else {})).items():
         if values.get(name, neutral) not in (neutral, [], False):
-            advice = "" if name in asked else f" The model's settings have it. To do without, give {name}={neutral or 0}."
+            advice = (
+                "" if name in asked else f" The model's settings have it. To do without, give {name}={neutral or 0}."
+            )
             raise OctavoError(f"Octavo lacks the generation setting {name}.{advice}")
     if options.num_beams > 1 and (options.samples or options.json_schema is not None):
         raise OctavoError("beam search cannot sample or follow a schema. Give num_beams=1, or do_sample=False.")
@@ -136,6 +140,8 @@ def _checked(name: str, value: Any) -> Any:
         value = value.model_json_schema()
     try:
         plain = msgspec.to_builtins(value, enc_hook=lambda array: array.tolist())
-        return msgspec.convert(plain, _TYPES[name], str_keys=name == "logit_bias" and isinstance(next(iter(plain), 0), str))
+        return msgspec.convert(
+            plain, _TYPES[name], str_keys=name == "logit_bias" and isinstance(next(iter(plain), 0), str)
+        )
     except (msgspec.ValidationError, AttributeError, TypeError, UnicodeError, RecursionError) as error:
         raise OctavoError(f"the option {name} has a wrong value ({str(error)[:200]})") from None

@@ -16,7 +16,6 @@ from octavo.tasks.chat_template import ChatTemplate
 from octavo.tasks.tokenizer import TextTokenizer
 
 Message = Mapping[str, Any]
-FIELDS = ("text", "prompt", "messages")  # of an item that is a row of data
 
 _ABOUT_TOOLS = (
     "You can call these tools:\n{}\nTo call one, answer with only this: "
@@ -48,8 +47,6 @@ class PromptReader:
         return self.tokenizer
 
     def read(self, item: Any, options: Options, longest: int) -> Prompt:
-        if isinstance(item, Mapping):
-            item = next((item[name] for name in FIELDS if item.get(name) is not None), item)
         item = item.tolist() if hasattr(item, "tolist") else item
         is_chat = isinstance(item, list | tuple) and bool(item) and all(isinstance(one, Mapping) for one in item)
         if not is_chat and (options.tools or options.chat_template_kwargs):

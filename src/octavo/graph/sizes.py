@@ -283,7 +283,13 @@ def substitute(value: Any, values: Mapping[str, Size]) -> Any:
         return value
 
     def join(function: str, left: Size, right: Size) -> Size:
-        return left + right if function == "add" else left * right if function == "multiply" else apply(function, left, right)
+        return (
+            left + right
+            if function == "add"
+            else left * right
+            if function == "multiply"
+            else apply(function, left, right)
+        )
 
     return fold(
         value,

@@ -63,7 +63,7 @@ def cannot_generate(why: str) -> OctavoError:
     return OctavoError(f"this model cannot generate, because {why}")
 
 
-def _resized(node: Node, values: Mapping[str, Size]) -> Node:
+def with_sizes(node: Node, values: Mapping[str, Size]) -> Node:
     attrs = {name: sizes.substitute(value, values) for name, value in node.attrs.items() if sizes.symbols_in(value)}
     return replace(node, attrs={**node.attrs, **attrs})
 
@@ -119,7 +119,7 @@ class _Derivation:
         picked = builder.input(builder.fresh_name("picked"), Input(Type("int64", (PICKS,))))
         for old in whole.nodes:
             builder.stand_for(old.name, old.origin)
-            self._add(_resized(old, self.values))
+            self._add(with_sizes(old, self.values))
         limits = [whole.limits[length].most for length in self.lengths]
         tables = filter(None, (node.optional("distance_bias") for node in whole.nodes_of("attention")))
         reaches = [sizes.evaluate(whole.types[table].shape[1], {}) // 2 + 1 for table in tables]
@@ -207,12 +207,14 @@ class _Derivation:
 
         def of_picks(value: str | None) -> str | None:
             has_rows = value is not None and ROWS in graph.types[value].shape and value not in late
-            return builder.emit("gather", value, picked, axis=graph.types[value].shape.index(ROWS)) if has_rows else value
+            return (
+                builder.emit("gather", value, picked, axis=graph.types[value].shape.index(ROWS)) if has_rows else value
+            )
 
         for node in graph.nodes:
             if node.name not in early and ROWS in graph.types[node.name].shape:
                 builder.stand_for(node.name, node.origin)
-                node = _resized(replace(node, inputs=tuple(map(of_picks, node.inputs))), {str(ROWS): PICKS})
+                node = with_sizes(replace(node, inputs=tuple(map(of_picks, node.inputs))), {str(ROWS): PICKS})
                 late.add(node.name)
             builder.add(node, merge=False)
         return builder.successor_to(graph, outputs={LOGITS: of_picks(graph.outputs[LOGITS])})

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
+from octavo.storage.generation_settings import GenerationSettings
 from octavo.storage.task_settings import EMBEDDING, SCORES, TOKEN_VECTORS, TaskSettings
 
 Arrays = Mapping[str, Array]
@@ -35,6 +36,8 @@ class Export:
     original: Graph
     settings: TaskSettings | None
     path: Path
+    generation: GenerationSettings | None = None  # if it is to generate
+    usual_length: int | None = None  # to plan memory for, if not the length that `predict` keeps
 
     @property
     def outputs(self) -> dict[str, str]:
@@ -58,6 +61,13 @@ class Target(Protocol):
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
         """Runs the written files in the target's own runtime, and names the results as the graph does."""
+
+
+@runtime_checkable
+class SteppingTarget(Target, Protocol):
+    """One that can generate, since its runtime can be called with what it has just given."""
+
+    def open(self, export: Export) -> Callable[[Arrays], Arrays]: ...
 
 
 def cannot_hold(target: str, node: Node, reason: str, recipe: str | None = None) -> OctavoError:

@@ -13,15 +13,13 @@ from typing import Any
 
 import torch
 
-from octavo.interop.huggingface.generating import Decoder, generation_settings, is_text_to_text
-from octavo.storage.generation_settings import DECODER
-from octavo.tasks.embedding_tasks import Embedding
 from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.interop.huggingface import text_model
 from octavo.interop.huggingface.checkpoint import Checkpoint, image_channels, infer_task
 from octavo.interop.huggingface.decoder_heads import finding_last_token_by_mask, lacks_pad_id
 from octavo.interop.huggingface.entries import load_routes, split_towers
+from octavo.interop.huggingface.generating import Decoder, generation_settings, is_text_to_text
 from octavo.interop.huggingface.image_processor import load_preparation
 from octavo.interop.huggingface.image_settings import prepare_for_images, prepare_image_tower
 from octavo.interop.huggingface.judges import library_judges, tokenizing_with
@@ -36,9 +34,11 @@ from octavo.interop.pytorch.importer.capture import capture
 from octavo.interop.pytorch.importer.lazy_tensor import holding_weights
 from octavo.interop.pytorch.importer.program import import_program, load_program
 from octavo.interop.pytorch.importer.torch_model import TorchModel
+from octavo.storage.generation_settings import DECODER
 from octavo.storage.task_settings import TaskSettings
 from octavo.support.extras import importing_extra
 from octavo.support.quiet import quiet
+from octavo.tasks.embedding_tasks import Embedding
 from octavo.tasks.registry import task_class
 
 _REMEMBERED = "_octavo_checkpoint"
@@ -72,7 +72,12 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         checkpoint = replace(remembered, model=source, task=options.task or remembered.task, is_whole=False)
         if is_transformer(source) and not has_example:
             checkpoint.has_towers = has_towers(name, source.config, checkpoint.task)
-            if options.with_decoder and not checkpoint.task and is_text_to_text(source.config) and source.can_generate():
+            if (
+                options.with_decoder
+                and not checkpoint.task
+                and is_text_to_text(source.config)
+                and source.can_generate()
+            ):
                 checkpoint = _as_text_to_text(checkpoint, options)
     else:
         raise OctavoError(

@@ -16,8 +16,9 @@ from octavo.data.files import Data, Row, Wanted
 from octavo.data.files.columns import check_columns
 from octavo.errors import DataWarning, OctavoError
 from octavo.jobs.journal import Journal
-from octavo.jobs.results import ERROR_COLUMN, as_columns, beside_results, result_columns
-from octavo.jobs.scoring import Chunk, Failure, check_options, chunks_of, score, wanted_by
+from octavo.jobs.results import ERROR_COLUMN, as_columns, beside_results
+from octavo.jobs.scoring import Chunk, Failure
+from octavo.jobs.work import Work
 from octavo.jobs.workspace import Workspace, digest_of, stamps_of, workspace_for
 from octavo.jobs.writers import JsonArray, JsonLines, Npy, Record, Table, Writer
 from octavo.model import Model, checksum_of
@@ -28,7 +29,7 @@ from octavo.tasks.columns import ColumnType
 _SURVEYED_ROWS = 1024
 
 Scored = Iterator[tuple[list[Row], list[Any]]]
-Scorer = Callable[[Model, Mapping[str, Any], Iterable[Chunk]], Scored]
+Scorer = Callable[[Model, Work, Iterable[Chunk]], Scored]
 
 
 class Observer(Protocol):
@@ -37,16 +38,16 @@ class Observer(Protocol):
     def bad_row(self, where: str, reason: str) -> None: ...
 
 
-def score_here(model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
+def score_here(model: Model, work: Work, chunks: Iterable[Chunk]) -> Scored:
     """Scores chunks in this process. While one is scored, the one before is written and the one after is read."""
     chunks = iter(chunks)
     with ThreadPoolExecutor(1) as background:
         chunk = next(chunks, None)
-        scoring = chunk and background.submit(score, model, chunk.items, options)
+        scoring = chunk and background.submit(work.score, model, chunk.items)
         while chunk and scoring:
             following = next(chunks, None)
             results = scoring.result()
-            scoring = following and background.submit(score, model, following.items, options)
+            scoring = following and background.submit(work.score, model, following.items)
             yield chunk.rows, results
             chunk = following
 
@@ -56,14 +57,14 @@ class Job:
     """A batch job. With `goes_on`, a bad row keeps its place with null results and does not stop it."""
 
     model: Model
-    options: Mapping[str, Any]
+    work: Work
     observer: Observer
     keep: Sequence[str] = ()
     goes_on: bool = False
     scorer: Scorer = score_here
 
     def __post_init__(self) -> None:
-        check_options(self.model, self.options)
+        self.work.check(self.model)
 
     def to_stream(self, rows: Iterable[Row], total: int | None, stream: IO[bytes]) -> None:
         """Writes JSON Lines as they come."""
@@ -106,10 +107,10 @@ class Job:
 
     @cached_property
     def wanted(self) -> Wanted:
-        return wanted_by(self.model, self.options)
+        return self.work.wanted(self.model)
 
     def _scored(self, rows: Iterable[Row]) -> Scored:
-        return self.scorer(self.model, self.options, chunks_of(rows, self.model, self.options))
+        return self.scorer(self.model, self.work, self.work.chunks(self.model, rows))
 
     def _write(self, rows: Iterator[Row], total: int, journal: Journal, writer: Writer) -> None:
         resumed = 0
@@ -141,7 +142,7 @@ class Job:
     def _journal_path(self, workspace: Workspace, data: Data, paths: Sequence[Path]) -> Path:
         model = checksum_of(self.model)
         reading = [file.suffix for file in data.files], data.choices, data.encoding
-        path = workspace.journal_path(digest_of(paths, (__version__, model, sorted(self.options.items()), reading)))
+        path = workspace.journal_path(digest_of(paths, (__version__, model, self.work, reading)))
         if (journals := workspace.journals()) and path not in journals:
             warnings.warn(
                 "the unfinished work on this output had a different model, data or options, so the job starts afresh",
@@ -152,7 +153,7 @@ class Job:
 
     @cached_property
     def _results(self) -> dict[str, ColumnType]:
-        return result_columns(self.model, self.options)
+        return self.work.columns(self.model)
 
     @cached_property
     def _kept(self) -> dict[str, str]:

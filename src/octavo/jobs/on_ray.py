@@ -19,7 +19,8 @@ from octavo.data.files import Row
 from octavo.errors import OctavoError, first_line, missing_extra
 from octavo.jobs import journal
 from octavo.jobs.job import Scored
-from octavo.jobs.scoring import Chunk, score
+from octavo.jobs.scoring import Chunk
+from octavo.jobs.work import Work
 from octavo.model import Model
 from octavo.support.version import __version__
 
@@ -40,7 +41,7 @@ LOCAL_ENVIRONMENT = _NO_REPORTS | {
 _fetched: dict[Any, Model] = {}
 
 
-def score_on_ray(address: str, model: Model, options: Mapping[str, Any], chunks: Iterable[Chunk]) -> Scored:
+def score_on_ray(address: str, model: Model, work: Work, chunks: Iterable[Chunk]) -> Scored:
     """Scores chunks on Ray's workers, each of which has `model.threads` CPUs."""
     with _connected(address) as ray:
         cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
@@ -48,7 +49,7 @@ def score_on_ray(address: str, model: Model, options: Mapping[str, Any], chunks:
             raise OctavoError(
                 f"no node of the cluster has the {model.threads} CPUs that --threads asks for each worker"
             )
-        shipped = {"reference": ray.put(model), "options": dict(options), "version": __version__}
+        shipped = {"reference": ray.put(model), "work": work, "version": __version__}
         task = ray.remote(num_cpus=model.threads, max_retries=_RETRIES)(_score_block)
         chunks, running = iter(chunks), deque[tuple[list[Row], Any]]()
         while True:
@@ -70,7 +71,7 @@ def _score_block(items: Sequence[Any], shipped: Mapping[str, Any]) -> bytes:
     if shipped["reference"] not in _fetched:
         _fetched.clear()
         _fetched[shipped["reference"]] = ray.get(shipped["reference"])
-    return journal.pack(score(_fetched[shipped["reference"]], items, shipped["options"]))
+    return journal.pack(shipped["work"].score(_fetched[shipped["reference"]], items))
 
 
 @contextlib.contextmanager

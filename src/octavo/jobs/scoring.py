@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,11 +62,14 @@ def chunks_of(rows: Iterable[Row], model: Model, options: Mapping[str, Any]) -> 
 
 def score(model: Model, items: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
     """A result or a Failure for each item. A model with no task takes each as the inputs of one `run`."""
-    good = [item for item in items if not isinstance(item, Failure)]
     if model.task is None:
-        found = [_run(model, item) for item in good]
-    else:
-        found = router_of(model).predict(good, options, keep_errors=True)
+        return with_results(items, lambda good: [_run(model, item) for item in good])
+    return with_results(items, lambda good: router_of(model).predict(good, options, keep_errors=True))
+
+
+def with_results(items: Sequence[Any], results_of: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """Puts a result or a Failure in the place of each item that is not a Failure already."""
+    found = results_of([item for item in items if not isinstance(item, Failure)])
     results = (Failure(result.reason) if isinstance(result, ItemError) else result for result in found)
     return [item if isinstance(item, Failure) else next(results) for item in items]
 
@@ -86,8 +89,3 @@ def _run(model: Model, inputs: Mapping[str, Any]) -> Any:
     except OctavoError as error:
         return Failure(f"{error} (With no task, a row must hold the model's own inputs.)")
     return {name: array.tolist() for name, array in outputs.items()}
-
-
-def check_options(model: Model, options: Mapping[str, Any]) -> None:
-    if model.task is not None or options:
-        model.predict([], **options)

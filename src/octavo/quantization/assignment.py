@@ -72,7 +72,9 @@ class Choice:
         self.tentative = False
 
 
-def assign(graph: Graph, recipe: Recipe, has_images: bool = False, carefully: bool = False, has_cache: bool = False) -> dict[str, Choice]:
+def assign(
+    graph: Graph, recipe: Recipe, has_images: bool = False, carefully: bool = False, has_cache: bool = False
+) -> dict[str, Choice]:
     """Each node's choice. With `has_images`, convolutions get static scales, so that their inputs stay in int8.
 
     `carefully`, an integer base does what costs compiling time and none at run time: GPTQ, and finer tables. In a

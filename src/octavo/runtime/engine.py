@@ -5,18 +5,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 
-from octavo.graph.stepping import derive_step
-from octavo.runtime.lowering.cache_layout import CacheLayout, with_page_tables
-from octavo.runtime.step_plan import StepPlan
 from octavo.errors import positive_integer
 from octavo.graph.ir import Graph
+from octavo.graph.stepping import derive_step
 from octavo.runtime import cpu
 from octavo.runtime.lowering import lower
+from octavo.runtime.lowering.cache_layout import CacheLayout, with_page_tables
 from octavo.runtime.lowering.emulation import spell_out_casts
 from octavo.runtime.lowering.weight_store import WeightStore
 from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.machine import Machine, this_machine
 from octavo.runtime.plan import Plan
+from octavo.runtime.step_plan import StepPlan
 
 _MOST_THREADS = 1024
 

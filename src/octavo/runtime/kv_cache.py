@@ -58,6 +58,10 @@ class KvCache:
         """The pages that no sequence has."""
         return self.capacity - len(self._owners) + len(self._free) + len(self._idle)
 
+    @property
+    def bytes_in_use(self) -> int:
+        return (self.capacity - self.room) * self.memory.shape[1]
+
     def reuse_prefix(self, sequence: Sequence) -> None:
         """Gives a new sequence the pages of its longest known prefix. Its last token is left, for the logits."""
         while sequence.stored + PAGE_TOKENS < len(sequence.tokens):

@@ -55,7 +55,7 @@ class StepPlan:
         check_weights: Callable[[], None],
     ) -> None:
         self.step, self.lowered, self.page_bytes, self.vocabulary = step, lowered, layout.page_bytes, step.vocabulary
-        self.id_bounds = value_bounds(step.graph).get(step.ids)
+        self.program, self.id_bounds = lowered.program, value_bounds(step.graph).get(step.ids)
         self._threads, self._machine, self._workload = threads, machine, Workload(lowered)
         self._check_weights = check_weights
 
@@ -72,7 +72,7 @@ class StepPlan:
         counts[3:] = sequences, len(batch.pages), cache.capacity
         team = machine.team_size(work, self._workload.steps, self._threads)
         try:
-            self.lowered.program.run(
+            self.program.run(
                 counts, inputs, [logits, cache.memory], team, machine.cpus, work, machine.memory, seconds, None
             )
         except _core.RunError as error:

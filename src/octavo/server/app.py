@@ -7,7 +7,15 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from octavo.errors import OctavoError
-from octavo.server import openai_routes, rerank_routes, status_routes, task_routes, tei_routes, tokenizer_routes
+from octavo.server import (
+    completion_routes,
+    openai_routes,
+    rerank_routes,
+    status_routes,
+    task_routes,
+    tei_routes,
+    tokenizer_routes,
+)
 from octavo.server.gate import DOCS_FILES, Gate
 from octavo.server.replies import Refusal, invalid, refuse
 from octavo.server.request_log import RequestLog
@@ -15,7 +23,16 @@ from octavo.server.service import Service
 from octavo.support.version import __version__
 
 _ROUTERS = [
-    module.router for module in (openai_routes, tei_routes, tokenizer_routes, rerank_routes, task_routes, status_routes)
+    module.router
+    for module in (
+        openai_routes,
+        completion_routes,
+        tei_routes,
+        tokenizer_routes,
+        rerank_routes,
+        task_routes,
+        status_routes,
+    )
 ]
 
 

@@ -19,10 +19,12 @@ class Limits:
     max_answer_bytes: int = 16_000_000  # vectors aside, which `max_items` bounds
     shutdown_seconds: int = 20  # less than the 30 after which Kubernetes kills
     max_pixels: int = 50_000_000  # in all of a request's images
+    max_cache_bytes: int | None = None  # of each model's KV cache. None is the usual limit
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            positive_integer(f"--{field.name.replace('_', '-')}", getattr(self, field.name))
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                positive_integer(f"--{field.name.replace('_', '-')}", value)
 
     @property
     def max_queued_bytes(self) -> int:

@@ -20,6 +20,10 @@ class Metrics:
         self.open_requests = Gauge("octavo_open_requests", "Requests accepted and not answered", registry=registry)
         self.queued_items = Gauge("octavo_queued_items", "The items of those requests", registry=registry)
         self.items = Counter("octavo_items", "Items computed", ["model"], registry=registry)
+        self.new_tokens = Counter("octavo_generated_tokens", "Tokens generated", ["model"], registry=registry)
+        self.cache_bytes = Gauge(
+            "octavo_kv_cache_bytes", "The KV cache that open requests hold", ["model"], registry=registry
+        )
         self.batch_tokens = Histogram(
             "octavo_batch_tokens",
             "Tokens in a batch",

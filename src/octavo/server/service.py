@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -14,11 +15,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from octavo.errors import ItemError, OctavoError
-from octavo.model import Model, contents_of, entry_of, router_of
+from octavo.model import Model, contents_of, entry_of, generator_of, router_of
 from octavo.server import pictures
 from octavo.server.answer import Answer
 from octavo.server.batcher import Batcher, TokenIds
 from octavo.server.gate import CLIENT_LEFT
+from octavo.server.generation_lane import GenerationLane
 from octavo.server.limits import Limits
 from octavo.server.metrics import Metrics
 from octavo.server.replies import Refusal, invalid, overloaded, reply
@@ -36,6 +38,11 @@ class Served:
     name: str
     model: Model
     batchers: Mapping[str, Batcher]  # by entry
+    lane: GenerationLane | OctavoError | None  # or why a decoder cannot generate
+
+    @property
+    def threads(self) -> list[Batcher | GenerationLane]:
+        return [*self.batchers.values(), *([self.lane] if isinstance(self.lane, GenerationLane) else [])]
 
     @property
     def task(self) -> type[Task]:
@@ -67,7 +74,12 @@ class Service:
                     "a tokenizer or an image processor."
                 )
         self.served = [
-            Served(name, model, {entry: self._batcher(name, model, entry) for entry in router_of(model).entries})
+            Served(
+                name,
+                model,
+                {entry: self._batcher(name, model, entry) for entry in router_of(model).entries},
+                self._lane(name, model),
+            )
             for name, model in models.items()
         ]
         pictures.leave_limits_to_the_server()
@@ -88,10 +100,23 @@ class Service:
             predictor.task.tokenizer.releases_gil = True
         return Batcher(predictor, model.threads, self.limits.batch_tokens * model.threads, on_batch)
 
+    def _lane(self, name: str, model: Model) -> GenerationLane | OctavoError | None:
+        generator = generator_of(model)
+        if not generator.is_meant_to_generate:
+            return None
+        generator.cache_bytes = self.limits.max_cache_bytes
+        try:
+            _ = generator.plan
+        except OctavoError as error:  # it can still score
+            return error
+        lane = GenerationLane(generator)
+        self.metrics.cache_bytes.labels(name).set_function(lambda: lane.scheduler.cache.bytes_in_use)
+        return lane
+
     def close(self) -> None:
         for served in self.served:
-            for batcher in served.batchers.values():
-                batcher.close()
+            for own in served.threads:
+                own.close()
         for thread in (self._json_thread, self._tokenizer_thread):
             thread.shutdown(cancel_futures=True)
 
@@ -105,6 +130,9 @@ class Service:
         """Does a tokenizer's work on these, off the event loop unless they are short."""
         if sum(map(len, texts)) + len(texts) <= _CHARACTERS_ON_THE_LOOP:
             return work()
+        return await self.on_tokenizer_thread(work)
+
+    async def on_tokenizer_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._tokenizer_thread, work)
 
     async def reply(self, answer: Answer, content: Callable[[list[Any]], object] = lambda results: results) -> Response:
@@ -125,11 +153,19 @@ class Service:
             [served for task in tasks for served in self.served if served.model.task == task] if tasks else self.served
         )
         able = [served for served in able if served.takes_images or not for_images]
+        return self._pick_among(http, name, able, " or ".join(tasks) + (" of images" if for_images else ""))
+
+    def pick_lane(self, http: Request, name: str | None) -> tuple[Served, GenerationLane]:
+        served = self._pick_among(http, name, [served for served in self.served if served.lane], "generation")
+        if not isinstance(served.lane, GenerationLane):
+            raise OctavoError(str(served.lane))
+        return served, served.lane
+
+    def _pick_among(self, http: Request, name: str | None, able: Sequence[Served], work: str) -> Served:
         named = [served for served in self.served if name and name in (served.name, contents_of(served.model).source)]
         named.sort(key=lambda served: served.name != name)
         if not able or (named and named[0] not in able):
             which = f"{name} does not do" if named else "no model here does"
-            work = " or ".join(tasks) + (" of images" if for_images else "")
             raise invalid(http.scope["path"], f"{which} {work}. The models are: {self._listing}.")
         if name and not named and len(able) > 1:
             raise Refusal(404, f"there is no model {name[:80]!r}. The models are: {self._listing}.", "model_not_found")
@@ -153,7 +189,8 @@ class Service:
                 shares.append(_Share(name, indices, *self._texts(task, items, indices, asked)))
             else:
                 shares.append(_Share(name, indices, *await self._images(task, items, indices, asked)))
-        answer = await self._run(http, served, shares)
+        with self.holding_items(sum(share.size for share in shares)):
+            answer = await self._run(http, served, shares)
         note(http.scope, tokens=answer.tokens)
         return answer
 
@@ -191,11 +228,17 @@ class Service:
         if any(total > self.limits.max_characters for total in itertools.accumulate(counts)):
             raise Refusal(413, f"the items come to over {self.limits.max_characters:,} characters. Send fewer.")
 
-    async def _run(self, http: Request, served: Served, shares: Sequence[_Share]) -> Answer:
-        count = sum(share.size for share in shares)
-        if self._queued_items and self._queued_items + count > self.limits.max_queued_items:
+    @contextlib.contextmanager
+    def holding_items(self, count: int, was_admitted: bool = False) -> Iterator[None]:
+        if not was_admitted and self._queued_items and self._queued_items + count > self.limits.max_queued_items:
             raise overloaded()
         self._queued_items += count
+        try:
+            yield
+        finally:
+            self._queued_items -= count
+
+    async def _run(self, http: Request, served: Served, shares: Sequence[_Share]) -> Answer:
         limit = self.limits.max_answer_bytes
         answers = [
             asyncio.wrap_future(served.batchers[one.entry].submit(one.given, one.request, limit)) for one in shares
@@ -213,7 +256,6 @@ class Service:
                 [(share.indices, answer.result()) for share, answer in zip(shares, answers, strict=True)]
             )
         finally:
-            self._queued_items -= count
             leaving.cancel()
             for answer in answers:
                 if not answer.cancel() and not answer.cancelled():

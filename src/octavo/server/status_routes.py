@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from octavo.model import entry_of
+from octavo.server.generation_lane import GenerationLane
 from octavo.server.replies import Refusal, reply
 from octavo.server.service import service_of
 from octavo.support.version import __version__
@@ -21,7 +22,7 @@ router = APIRouter(tags=["Status"])
 @router.get("/health")
 async def health(http: Request) -> Response:
     """200 if every model can answer. `/` and `/ping` are the same."""
-    if not all(batcher.is_alive for served in service_of(http).served for batcher in served.batchers.values()):
+    if not all(own.is_alive for served in service_of(http).served for own in served.threads):
         raise Refusal(503, "a model's thread has stopped", "unhealthy")
     return reply({"status": "ok"})
 
@@ -52,7 +53,11 @@ async def info(http: Request) -> Response:
             "version": __version__,
             "limits": dataclasses.asdict(limits),
             "models": [
-                {"name": served.name, **{key: getattr(served.model, key) for key in described}}
+                {
+                    "name": served.name,
+                    **{key: getattr(served.model, key) for key in described},
+                    "generates": isinstance(served.lane, GenerationLane),
+                }
                 for served in service.served
             ],
         }

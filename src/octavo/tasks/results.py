@@ -15,11 +15,11 @@ T = TypeVar("T")
 class Results:
     """The results of one `predict`. A bad item's ItemError is raised, or with `keep_errors`, is its result."""
 
-    def __init__(self, items: Any, keep_errors: bool, on_done: Callable[[int], object] | None = None, verb: str = "predict") -> None:
+    def __init__(
+        self, items: Any, keep_errors: bool, on_done: Callable[[int], object] | None = None, verb: str = "predict"
+    ) -> None:
         if isinstance(items, str | bytes | Mapping) or not np.iterable(items):
-            raise OctavoError(
-                f"{verb} takes a list of items, not a {type(items).__name__}. For one item, pass [item]."
-            )
+            raise OctavoError(f"{verb} takes a list of items, not a {type(items).__name__}. For one item, pass [item].")
         self.items, self._keep_errors, self._on_done = list(items), keep_errors, on_done
         self.found: list[Any] = [None] * len(self.items)
 

@@ -24,6 +24,8 @@ def decoder_inputs(
     chosen = [sample for sample in samples if sample.representative]
     for sample, found in zip(chosen, run_in_stages(part, chosen, prepare), strict=True):
         tokens = sample.inputs[ids]
-        for row, is_real, states in zip(tokens, sample.inputs.get(mask, tokens >= 0) != 0, found["states"], strict=True):
+        for row, is_real, states in zip(
+            tokens, sample.inputs.get(mask, tokens >= 0) != 0, found["states"], strict=True
+        ):
             if is_real.any():
                 yield np.array([[start, *row[is_real][:-1][:_MOST_TOKENS]]], np.int64), states[None, is_real]

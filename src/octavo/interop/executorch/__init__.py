@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -35,7 +35,12 @@ class ExecuTorch:
                 positive_integer(name, limit)
 
     def _limits(self, export: Export) -> dict[str, int]:
-        return size_limits(export.graph.extract(export.outputs), export.settings, self.max_batch, self.max_length)
+        return size_limits(
+            export.graph.extract(export.outputs),
+            export.settings,
+            self.max_batch,
+            self.max_length or export.usual_length,
+        )
 
     def fits(self) -> Sequence[Fit]:
         return (
@@ -72,9 +77,12 @@ class ExecuTorch:
                 "max_length) change that."
             )
         notes.append(f"{handles.name} gives each debug handle's module.")
-        return [*notes, *write_beside(export.path.parent, export.graph, export.settings)]
+        return [*notes, *write_beside(export.path.parent, export.graph, export.settings, export.generation)]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        return list(map(self.open(export), inputs))
+
+    def open(self, export: Export) -> Callable[[Arrays], Arrays]:
         if self._planned_bytes > system.memory_bytes() // 2:
             raise NoRuntimeError("the memory that it plans is more than half of this machine's")
         with quiet():
@@ -82,20 +90,24 @@ class ExecuTorch:
 
             program = Runtime.get().load_program(export.path)
             try:
-                method, results = program.load_method("forward"), []
+                method = program.load_method("forward")
             except RuntimeError as error:
                 raise NoRuntimeError(
                     f"it cannot load the program, and may lack a kernel ({first_line(error)})"
                 ) from error
         limits = self._limits(export)
-        for sample in inputs:
+
+        def run(sample: Arrays, _alive: object = program) -> Arrays:
             for name, array in sample.items():
                 for size, length in zip(export.graph.types[name].shape, array.shape, strict=True):
                     if length > (most := limits.get(str(size), length)):
                         raise NoRuntimeError(f"the inputs to measure on have {size} = {length}, and it takes {most}")
+            # NumPy's strides for an empty array would make ExecuTorch abort.
+            tensors = [torch.tensor(array.ravel()).reshape(array.shape) for array in sample.values()]
             try:
-                outputs = method.execute([torch.tensor(array) for array in sample.values()])
+                outputs = method.execute(tensors)
             except RuntimeError as error:
                 raise NoRuntimeError(f"it fails there ({first_line(error)})") from error
-            results.append({name: output.numpy().copy() for name, output in zip(export.outputs, outputs, strict=False)})
-        return list(results)
+            return {name: output.numpy().copy() for name, output in zip(export.outputs, outputs, strict=False)}
+
+        return run

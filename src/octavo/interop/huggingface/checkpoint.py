@@ -131,7 +131,9 @@ def cross_encoder_task(repository: Repository) -> str:
     return "text-classification" if has_classes else "rerank"
 
 
-def load_checkpoint(repository: Repository, task: str | None, pipeline: Pipeline, finds_processor: bool, with_decoder: bool = False) -> Checkpoint:
+def load_checkpoint(
+    repository: Repository, task: str | None, pipeline: Pipeline, finds_processor: bool, with_decoder: bool = False
+) -> Checkpoint:
     name = Path(repository.name).resolve().name if repository.is_local else repository.name
     check_pipeline(repository, pipeline)
     folder = pipeline.first.path
@@ -281,7 +283,12 @@ def _load_model(
 
 def _load_text_to_text(repository: Repository, folder: str, config: Any, adapter: Adapter | None) -> Any:
     """The whole encoder-decoder, or None if its files lack some of it."""
-    options = {"config": copy.deepcopy(config), "subfolder": folder, "dtype": torch.float32, "output_loading_info": True}
+    options = {
+        "config": copy.deepcopy(config),
+        "subfolder": folder,
+        "dtype": torch.float32,
+        "output_loading_info": True,
+    }
     model, report = repository.load(transformers.AutoModelForSeq2SeqLM, "weights", **options)
     if report["missing_keys"]:
         return None
@@ -293,7 +300,11 @@ def _as_needed_by_task(checkpoint: Checkpoint, architectures: list[str]) -> Chec
     model, pipeline = checkpoint.model, checkpoint.pipeline
     if pipeline.scored_tokens:
         checkpoint = replace(checkpoint, whole_head=keep_logits(model, pipeline.scored_tokens))
-    if model.config.model_type in _T5_FAMILY and type(model).__name__.endswith("EncoderModel") and "Encoder" not in architectures[0]:
+    if (
+        model.config.model_type in _T5_FAMILY
+        and type(model).__name__.endswith("EncoderModel")
+        and "Encoder" not in architectures[0]
+    ):
         _say_only_encoder(checkpoint)
     is_bart = model.config.model_type in _BART_FAMILY
     reads_states = task_class(checkpoint.task).pools or bool(pipeline.head)

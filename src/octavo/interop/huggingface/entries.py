@@ -20,12 +20,15 @@ from octavo.tasks.zero_shot import ZeroShotImages
 _TOWER_METHODS = {TEXT: "get_text_features", IMAGE: "get_image_features"}
 
 
-def load_routes(repository: Repository, task: str | None, finds_processor: bool = True, with_decoder: bool = False) -> Checkpoint:
+def load_routes(
+    repository: Repository, task: str | None, finds_processor: bool = True, with_decoder: bool = False
+) -> Checkpoint:
     """The main checkpoint, which holds any others."""
     pipelines = split_routes(repository, read_pipeline(repository, task))
     repository.reads_lazily &= len(pipelines) == 1  # which is decided once for a repository
     loaded = {
-        name: load_checkpoint(repository, task, pipeline, finds_processor, with_decoder) for name, pipeline in pipelines.items()
+        name: load_checkpoint(repository, task, pipeline, finds_processor, with_decoder)
+        for name, pipeline in pipelines.items()
     }
     routes = {route: name for name, pipeline in pipelines.items() for route in pipeline.routes if route}
     if routes and any(

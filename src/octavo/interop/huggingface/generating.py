@@ -20,7 +20,10 @@ def is_text_to_text(config: Any) -> bool:
 
 def generation_settings(model: Any, tokenizer: Any, encoder_output: str | None = None) -> GenerationSettings:
     saved = json.loads(model.generation_config.to_json_string(use_diff=True))
-    template, positions = getattr(tokenizer, "chat_template", None), getattr(model.config, "max_position_embeddings", None)
+    template, positions = (
+        getattr(tokenizer, "chat_template", None),
+        getattr(model.config, "max_position_embeddings", None),
+    )
     return GenerationSettings(
         defaults={name: value for name, value in saved.items() if name in SETTINGS and value is not None},
         templates=dict(template) if isinstance(template, Mapping) else {"default": template} if template else {},

@@ -18,10 +18,10 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 
-from octavo.support.quiet import quiet
 from octavo.errors import OctavoError, first_line
 from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
 from octavo.interop.imported import HubAccess
+from octavo.support.quiet import quiet
 
 _FILE_LISTS = ("fast_tokenizer_files", "configuration_files")
 _PATH_SETTINGS = ("vocab", "merges", "gguf_file")

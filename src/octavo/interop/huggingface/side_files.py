@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.graph.ir import Graph
+from octavo.storage.generation_settings import GenerationSettings
 from octavo.storage.image_settings import RESAMPLINGS, Preparation
 from octavo.storage.task_settings import PROMPT_LENGTH, SCORES, TaskSettings
 from octavo.storage.tokenizer import parse_tokenizer
@@ -22,12 +23,23 @@ _PROCESSOR = "preprocessor_config.json"
 _TOKENIZER_CONFIG, _MODULES = "tokenizer_config.json", "modules.json"
 _POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json"
 _TRANSFORMER = "sentence_bert_config.json"
-_FILES = (_TRANSFORMER, "tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR)
+_GENERATION = "generation_config.json"
+_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_FILES = (
+    *(_TRANSFORMER, "tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR),
+    *(_GENERATION, *_TEMPLATES.values()),
+)
 
 
-def write_beside(folder: Path, graph: Graph, settings: TaskSettings | None) -> list[str]:
+def write_beside(
+    folder: Path, graph: Graph, settings: TaskSettings | None, generation: GenerationSettings | None = None
+) -> list[str]:
     """Writes an export's side files, and returns notes. It replaces only files just as an earlier export left them."""
-    files, notes = _files(graph, settings) if settings else ({}, [])
+    contents, notes = (_for_generating(graph, settings, generation), []) if generation else _files(graph, settings)
+    files = {
+        name: (content if isinstance(content, str) else json.dumps(content, indent=2)).encode()
+        for name, content in contents.items()
+    }
     recorded, found = _read_record(folder), {name: _digest(folder / name) for name in _FILES}
     ours = {name for name, digest in recorded.items() if digest and found[name] == digest}
     theirs = [name for name in _FILES if found[name] is not None and name not in ours]
@@ -77,8 +89,20 @@ def _digest(path: Path) -> str | None:
         return ""
 
 
-def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list[str]]:
-    """The side files by name, with notes on what they cannot say."""
+def _for_generating(graph: Graph, settings: TaskSettings | None, generation: GenerationSettings) -> dict[str, Any]:
+    files: dict[str, Any] = {_GENERATION: dict(generation.defaults)}
+    if settings is not None:
+        fields = _tokenizer_config(settings, graph) | dict(generation.template_variables)
+        files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: fields}
+    return files | {
+        file: generation.templates[name] for name, file in _TEMPLATES.items() if name in generation.templates
+    }
+
+
+def _files(graph: Graph, settings: TaskSettings | None) -> tuple[dict[str, Any], list[str]]:
+    """The side files' text or JSON by name, with notes on what they cannot say."""
+    if settings is None:
+        return {}, []
     is_dense = task_class(settings.task).role not in (Role.SPARSE, Role.MULTI_VECTOR)
     describes_task, notes = is_dense and not _has_layers_after_pooling(graph), []
     if not describes_task:
@@ -95,10 +119,7 @@ def _files(graph: Graph, settings: TaskSettings) -> tuple[dict[str, bytes], list
         files[_PROCESSOR] = _processor_config(settings.image)
         if settings.image.rounds_margins:
             notes.append(f"{_PROCESSOR} may put an image's crop one pixel from where timm does.")
-    spelled = {
-        name: content if isinstance(content, str) else json.dumps(content, indent=2) for name, content in files.items()
-    }
-    return {name: content.encode() for name, content in spelled.items()}, notes
+    return files, notes
 
 
 def _processor_config(image: Preparation) -> dict[str, Any]:

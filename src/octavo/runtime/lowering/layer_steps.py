@@ -108,6 +108,7 @@ def product(context: Context, group: Product) -> None:
         head_work,
         kind=", ".join([kind, *(word for word, present in after.items() if present)]),
         multiply_adds=sizes.product(shape[:-1]) * weights.multiply_adds,
+        weight_bytes=weights.data.nbytes,
         nodes=tuple(layer.name for layer in group.layers),
         by_row=True,
     )

@@ -16,7 +16,9 @@ from octavo.runtime.lowering.weights import Weights
 from octavo.runtime.signature import value_bounds
 
 
-def emit_steps(graph: Graph, packing: Packing, weights: Weights, cache: CacheLayout | None) -> tuple[_core.Program, list[StepInfo]]:
+def emit_steps(
+    graph: Graph, packing: Packing, weights: Weights, cache: CacheLayout | None
+) -> tuple[_core.Program, list[StepInfo]]:
     products = {node.name: product for product in find_products(graph, packing) for node in product.nodes}
 
     alone = [node for node in graph.nodes if has_packed_weight(node) and node.name not in products]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from octavo.errors import first_line
@@ -50,12 +50,19 @@ class Onnx:
         data_file = save(document.model(), export.path)
         notes = [_FORMS[signed]] if document.has_integer_products else []
         notes += [f"Its weights are in {data_file}, which must stay beside it."] if data_file else kernel_notes(export)
-        return [*notes, *write_beside(export.path.parent, export.graph, export.settings)]
+        return [*notes, *write_beside(export.path.parent, export.graph, export.settings, export.generation)]
 
     def run(self, export: Export, inputs: Sequence[Arrays]) -> list[Arrays]:
+        return list(map(self.open(export), inputs))
+
+    def open(self, export: Export) -> Callable[[Arrays], Arrays]:
         session = open_session(export.path)
         names = [output.name for output in session.get_outputs()]
-        try:
-            return [dict(zip(export.outputs, session.run(names, dict(sample)), strict=True)) for sample in inputs]
-        except Exception as error:
-            raise NoRuntimeError(f"it fails there ({first_line(error)})") from error
+
+        def run(sample: Arrays) -> Arrays:
+            try:
+                return dict(zip(export.outputs, session.run(names, dict(sample)), strict=True))
+            except Exception as error:
+                raise NoRuntimeError(f"it fails there ({first_line(error)})") from error
+
+        return run

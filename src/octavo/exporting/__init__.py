@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 from octavo.data.samples import Samples
 from octavo.data.samples.comparison import Comparison
 from octavo.errors import OctavoError, unknown
+from octavo.graph.ir import Graph
 from octavo.graph.verify import verify
 from octavo.interop.shared_fits import use_exact_functions
-from octavo.interop.target import Export, NoRuntimeError, Target
+from octavo.interop.target import Export, Fitted, NoRuntimeError, Target
 from octavo.runtime import Engine
 from octavo.storage.contents import Contents
+from octavo.storage.generation_settings import GenerationSettings
 from octavo.storage.task_settings import EMBEDDING
 from octavo.support.extras import importing_extra
 from octavo.support.noise import MOST_DECIBELS
@@ -33,7 +35,7 @@ TARGETS = {
 }
 
 
-def _open_target(to: str, options: Mapping[str, Any]) -> Target:
+def open_target(to: str, options: Mapping[str, Any]) -> Target:
     if not isinstance(to, str) or to not in TARGETS:
         raise unknown("target", to, TARGETS)
     module, name = TARGETS[to][0].rsplit(".", 1)
@@ -78,6 +80,23 @@ class ExportReport:
         return "\n".join([*lines, f"{self.runtime} against Octavo, on {self.checked_on}: {spell(self.sqnr)}"])
 
 
+def fit_graph(graph: Graph, target: Target) -> tuple[Graph, list[tuple[str, Fitted]]]:
+    """The graph as the target can hold it, and each change by its name."""
+    steps = []
+    for fit in (use_exact_functions, *target.fits()):  # no other runtime has our coarse ones
+        if fitted := fit(graph):
+            graph = fitted.graph
+            verify(graph)
+            steps.append((fit.__name__, fitted))
+    return graph, steps
+
+
+def write_export(target: Target, written: Export) -> list[str]:
+    with contextlib.suppress(OSError):  # the writer says what is wrong with the path
+        written.path.parent.mkdir(parents=True, exist_ok=True)
+    return target.write(written)
+
+
 def export(
     contents: Contents,
     engine: Engine,
@@ -86,20 +105,17 @@ def export(
     data: Any,
     options: Mapping[str, Any],
     on_stage: Callable[[str], None] = lambda stage: None,
+    generation: GenerationSettings | None = None,
 ) -> ExportReport:
+    """With `generation`, the files beside it are those for generating."""
     if len(contents.routed) > 1:
         routes = ", ".join(contents.main.settings.routes if contents.main.settings else ())
         raise OctavoError(
             f"this model has {len(contents.entries)} graphs. Export one at a time by its route: {routes}."
         )
-    target, graph, settings = _open_target(to, options), contents.main.graph, contents.main.settings
+    target, settings = open_target(to, options), contents.main.settings
     on_stage("Fitting the graph")
-    steps = []
-    for fit in (use_exact_functions, *target.fits()):  # no other runtime has our coarse ones
-        if fitted := fit(graph):
-            graph = fitted.graph
-            verify(graph)
-            steps.append((fit.__name__, fitted))
+    graph, steps = fit_graph(contents.main.graph, target)
     samples = Samples(contents.main.graph, settings, None, data)
     checked = samples.for_checking()
     comparison = Comparison(
@@ -107,10 +123,8 @@ def export(
     )
 
     on_stage("Writing")
-    with contextlib.suppress(OSError):  # the writer says what is wrong with the path
-        path.parent.mkdir(parents=True, exist_ok=True)
-    written = Export(graph, contents.main.graph, settings, path)
-    notes = target.write(written)
+    written = Export(graph, contents.main.graph, settings, path, generation)
+    notes = write_export(target, written)
     if EMBEDDING in graph.extra_outputs and graph.extra_inputs and to != "neural-engine":
         notes.append("It has no sentence_embedding output, since its pooling needs the length of each prompt.")
     on_stage("Measuring the changes")

@@ -1,0 +1,1 @@
+"""The races of generation, which are parts of `benchmarks.speed`."""
