@@ -108,15 +108,19 @@ class Result:
         return f"| {' | '.join(cells)} | {'; '.join(self.reasons)} |"
 
 
-def small_model(model_type: str, **settings: Any) -> Any:
-    """The encoder alone of an encoder-decoder, and any other model without a head."""
+def _small_config(model_type: str, settings: dict[str, Any]) -> Any:
     config_class = transformers.CONFIG_MAPPING[model_type]
     defaults = config_class().to_dict()
     small = {name: size for name, size in _SMALL.items() if isinstance(defaults.get(name), int)}
     tokens = {
         name: 1 for name, token in defaults.items() if name.endswith("token_id") and np.any(token and np.max(token) > 4)
     }
-    config = config_class(**small | tokens | _SETTINGS.get(model_type, {}) | settings)
+    return config_class(**small | tokens | _SETTINGS.get(model_type, {}) | settings)
+
+
+def small_model(model_type: str, **settings: Any) -> Any:
+    """The encoder alone of an encoder-decoder, and any other model without a head."""
+    config = _small_config(model_type, settings)
     config.use_cache = False
     torch.manual_seed(0)
     if config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
@@ -124,6 +128,18 @@ def small_model(model_type: str, **settings: Any) -> Any:
     else:
         model = transformers.AutoModel.from_config(config)
         model = model.get_encoder() if config.is_encoder_decoder else model
+    return _with_telling_weights(model)
+
+
+def small_generator(model_type: str, **settings: Any) -> Any:
+    """A decoder or a whole encoder-decoder, with its language model's head."""
+    config = _small_config(model_type, settings)
+    torch.manual_seed(0)
+    loader = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return _with_telling_weights(loader.from_config(config))
+
+
+def _with_telling_weights(model: Any) -> Any:
     with torch.no_grad():
         # The library's own small weights would hide a mistake in attention, and let a deep network's signal die out.
         for layer in model.modules():
@@ -204,6 +220,29 @@ def try_model(source: Any) -> Result:
     return result
 
 
+def library_tokens(source: Any, prompt: list[int], **options: Any) -> list[int]:
+    """The new tokens of transformers' own `generate`."""
+    ids = torch.tensor([prompt])
+    whole = source.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()
+    return whole[1 if source.config.is_encoder_decoder else len(prompt) :]
+
+
+def generates(source: Any) -> str:
+    """Empty if greedy and beam search give transformers' tokens, and otherwise why not."""
+    prompts = [np.random.default_rng(0).integers(5, 90, length).tolist() for length in (1, 7, 40)]
+    try:
+        model = _compiled(Source.of(import_source(source, None, SourceOptions())), "float")
+        for beams in (1, 3):
+            # Without the penalty, many of these models would only repeat a token.
+            options = {"max_new_tokens": 14, "num_beams": beams, "repetition_penalty": 3.0}
+            found = [result["token_ids"] for result in model.generate(prompts, **options)]
+            if found != [library_tokens(source, prompt, **options) for prompt in prompts]:
+                return f"other tokens with {beams} beams"
+    except octavo.OctavoError as error:
+        return first_line(error)
+    return ""
+
+
 def main(chosen: list[str]) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -212,7 +251,10 @@ def main(chosen: list[str]) -> None:
         if names := [name for name in listed.split() if name in chosen or not chosen]:
             print(f"\n### {family}\n\n| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
             for name in names:
-                print(try_model(small_model(name)).row(name), flush=True)
+                result = try_model(small_model(name))
+                if family == "Decoders" and result.compiles and (why := generates(small_generator(name))):
+                    result.reasons.append(f"does not generate: {why}")
+                print(result.row(name), flush=True)
 
 
 if __name__ == "__main__":

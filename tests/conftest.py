@@ -81,6 +81,13 @@ def searchers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def generators(tmp_path_factory):
+    import tiny_generators
+
+    return tiny_generators.Folders(tmp_path_factory.mktemp("generators"))
+
+
+@pytest.fixture(scope="session")
 def embedder_file(folders):
     return folders.compiled_file("embedder")
 

@@ -9,6 +9,7 @@
 #include <cstdio>
 
 #include "isa/select.h"
+#include "steps/sampling.h"
 #include "tests/trial.h"
 
 namespace octavo {
@@ -192,6 +193,63 @@ void long_attention(Trial& t) {
   const TensorId mask = t.given(DType::boolean, {1, keys}, real);
   t.add(attention_step(query, key, value, mask, {}, {}, options, t.result({1, queries, heads * value_depth}),
                        positions));
+}
+
+// Sequences that go through a KV cache in steps of any size, on pages in any order.
+void cached_attention(Trial& t) {
+  const int64_t key_heads = t.between(1, 3), heads = key_heads * t.between(1, 3), sequences = t.between(1, 2);
+  const int64_t depth = t.between(1, 20), value_depth = t.one_in(8) ? 70 : t.between(1, 20);
+  AttentionOptions options{heads, key_heads, 0.3f, {}, {}, 0, false};
+  const bool is_causal = !t.one_in(4), has_bias = t.one_in(4);
+  options.halves = t.one_in(2);
+  options.soft_cap = t.among({0.0f, 0.0f, 5.0f});
+  if (is_causal) options.reach_ahead = 0;
+  if (is_causal && t.one_in(4)) options.reach_back = t.between(0, 40);
+  constexpr int64_t kPagesEach = 17;
+  OptionalTensor distances;
+  if (is_causal && t.one_in(4)) distances = t.floats({heads, 2 * kPagesEach * kLanes + 1 + kLanes});
+  std::vector<int64_t> pages(sequences * kPagesEach), stored(sequences);
+  for (int64_t page = 0; page < sequences * kPagesEach; ++page) {
+    pages[page] = page;
+    std::swap(pages[page], pages[t.between(0, page)]);
+  }
+  const int64_t page_bytes =
+      key_heads * cached_head_bytes(depth, value_depth, has_bias ? heads / key_heads : 0, options.halves);
+  const TensorId memory = t.blank(DType::bytes, {sequences * kPagesEach, page_bytes}),
+                 table = t.given(DType::int64, {sequences * kPagesEach}, pages);
+  for (int step = 0; step < 3; ++step) {
+    std::vector<int64_t> spans;
+    int64_t queries = 0, keys = 0;
+    for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+      const int64_t count = !step && t.one_in(8) ? 200 : t.between(1, t.among({1, 6, 30}));
+      const int64_t added = is_causal ? count : step ? 0 : t.between(1, 220);
+      spans.insert(spans.end(), {count, stored[sequence], added, sequence * kPagesEach});
+      stored[sequence] += added, queries += count, keys += added;
+    }
+    const auto operand = [&](int64_t rows, int64_t width) {
+      return HeadInput{t.floats({1, rows, width}), 0, width, false};
+    };
+    const HeadInput query = operand(queries, heads * depth), key = operand(keys, key_heads * depth),
+                    value = operand(keys, key_heads * value_depth);
+    const OptionalTensor bias = has_bias ? OptionalTensor(t.floats({heads, keys})) : std::nullopt;
+    const CachePlace place{memory, t.given(DType::int64, {sequences, 4}, spans), table, 0};
+    t.add(cached_attention_step(query, key, value, bias, distances, options, place,
+                                t.result({1, queries, heads * value_depth})));
+  }
+}
+
+void sampling(Trial& t) {
+  const std::vector<float> scores = t.numbers(t.between(1, 3000), 9);
+  const Sampling filters{t.among({0.3f, 1.0f, 4.0f}), t.among({0, 1, 50}), t.among({1.0, 0.9, 0.2}),
+                         t.among({0.0, 0.1}), static_cast<uint64_t>(t.between(0, 1000))};
+  const TensorId result = t.result({9});
+  t.add({[=](Call& call) {
+    const TokenScores own{scores.data(), static_cast<int64_t>(scores.size())};
+    float* found = call.tensor(result).as<float>();
+    for (int place = 0; place < 8; ++place)
+      found[place] = static_cast<float>(draw_token(call.kernels(), own, filters, place));
+    found[8] = log_sum_exp(call.kernels(), own);
+  }});
 }
 
 Filters any_filters(Trial& t, bool quantized, int64_t channels, int64_t groups, int64_t taps) {
@@ -400,6 +458,8 @@ const Family kFamilies[] = {
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},
     {"int8 attention", attention<true>, 0x90E16CD65BE482F3},
     {"long attention", long_attention, 0x51591681517541CD},
+    {"cached attention", cached_attention, 0x1},
+    {"sampling", sampling, 0x2},
     {"convolutions", convolutions, 0x48D30EC68E587208},
     {"image kernels", image_kernels, 0x66817FC00FAE6415},
     {"mostly zeros", mostly_zeros, 0x3048C8562562EA0E},

@@ -58,7 +58,7 @@ class Trial {
   TensorId given(DType dtype, const Shape& shape, const std::vector<T>& values) {
     const TensorId id = blank(dtype, shape);
     require(memory_[id].size() == values.size() * sizeof(T), "a case's values do not fit their shape");
-    std::memcpy(memory_[id].data(), values.data(), memory_[id].size());
+    std::copy_n(reinterpret_cast<const std::byte*>(values.data()), memory_[id].size(), memory_[id].data());
     return id;
   }
   // `awkward` ones have a few values at which instruction sets are known to differ.

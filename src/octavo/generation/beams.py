@@ -1,4 +1,4 @@
-"""Beam search, with the candidates, scores and stopping rules of transformers. Scores are float32, as they are there."""
+"""Beam search, with the candidates, scores and stopping rules of transformers. Scores are float32, as there."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo import _core
 from octavo.generation.search import STOP, Choice, Request, Search, text_of
 from octavo.graph.ir import Array
+from octavo.runtime import token_scores
 from octavo.runtime.kv_cache import KvCache, Sequence
 
 
@@ -41,7 +41,7 @@ class BeamSearch(Search):
     def advance(self, logits: Array, guessed: list[int], cache: KvCache) -> None:
         request, options = self.request, self.request.options
         kept = logits.copy() if options.logprobs or options.top_logprobs else None
-        normalizers = [_core.log_sum_exp(request.isa, row) for row in logits]
+        normalizers = [token_scores.log_sum_exp(request.isa, row) for row in logits]
         ranked = sorted(
             (-float(self._live[parent].score + np.float32(score)), parent, token)
             for parent, normalizer in enumerate(normalizers)
@@ -74,8 +74,8 @@ class BeamSearch(Search):
         for process in self.request.processors:
             process(scores, sequence.tokens)
         if self.request.options.renormalize_logits:
-            scores -= np.float32(_core.log_sum_exp(self.request.isa, scores))
-        return _core.top_tokens(scores, self._candidates)
+            scores -= np.float32(token_scores.log_sum_exp(self.request.isa, scores))
+        return token_scores.top_tokens(scores, self._candidates)
 
     def _has_stop_string(self, choices: tuple[Choice, ...]) -> bool:
         if not (self.request.options.stop and self.request.new_text):
@@ -95,7 +95,9 @@ class BeamSearch(Search):
     def _grow(self, grown: list[tuple[int, int]], cache: KvCache) -> None:
         """A beam's first child takes its sequence over, and the others fork it."""
         parents, unclaimed = self.sequences, dict(enumerate(self.sequences))
-        self.sequences = [unclaimed.pop(parent, None) or cache.fork(parents[parent]) for parent, _ in grown]
+        self.sequences = [
+            unclaimed.pop(parent) if parent in unclaimed else cache.fork(parents[parent]) for parent, _ in grown
+        ]
         for sequence, (_, token) in zip(self.sequences, grown, strict=True):
             sequence.tokens.append(token)
         for sequence in unclaimed.values():

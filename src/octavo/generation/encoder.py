@@ -23,7 +23,7 @@ class Encoder:
         self._may_pad = self._mask and lowered.batch and not lowered.packing.depends_on_length
         self.id_bounds = value_bounds(graph).get(self._ids)
         own = graph.limits.get(sizes.symbol_name(graph.types[self._ids].shape[-1]) or "")
-        self.longest = min(filter(None, (own and own.most, decoder.longest_source)), default=None)
+        self.longest = min(filter(None, (own.most if own else None, decoder.longest_source)), default=None)
 
     def __call__(self, sources: list[list[int]]) -> list[Array]:
         if not (self._may_pad and self._mask):

@@ -135,7 +135,7 @@ class Generator:
             end,
             options,
             processors_for(options, first, end, source or prompt.ids, self.plan.vocabulary),
-            tokenizer and functools.partial(TextStream, tokenizer, options.stops, context),
+            functools.partial(TextStream, tokenizer, options.stops, context) if tokenizer else None,
             self._engines[MAIN].isa,
         )
         if options.num_beams > 1:

@@ -14,7 +14,7 @@ from octavo.graph.ir import Array
 from octavo.tasks.tokenizer import TextTokenizer
 
 # One spelling only. Given a choice of white space, a small model may never write anything else.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Vocabulary:

@@ -53,7 +53,7 @@ def processors_for(options: Options, first: int, end: int, source: Sequence[int]
 
     def ban_words(scores: Array, tokens: array[int]) -> None:
         for *start, last in words:
-            if len(start) < len(tokens) and tokens[len(tokens) - len(start) :].tolist() == start:
+            if len(start) <= len(tokens) and tokens[len(tokens) - len(start) :].tolist() == start:
                 scores[last] = _NEVER
 
     def delay_end(scores: Array, tokens: array[int]) -> None:

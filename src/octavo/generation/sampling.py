@@ -8,11 +8,11 @@ import struct
 import zlib
 from typing import TYPE_CHECKING
 
-from octavo import _core
 from octavo.errors import OctavoError
 from octavo.generation.lookup import Lookup
 from octavo.generation.search import STOP, Request, Search
 from octavo.graph.ir import Array
+from octavo.runtime import token_scores
 from octavo.runtime.kv_cache import KvCache
 
 if TYPE_CHECKING:
@@ -33,7 +33,9 @@ class Sampler(Search):
             # With the prompt, or one seed would draw every item of a job from the same end of its distribution.
             seed = secrets.randbits(64) if options.seed is None else options.seed
             seed = (seed ^ zlib.crc32(struct.pack(f"<{len(given)}q", *given)) << 32) % 2**64
-            self._sampling = _core.Sampling(options.temperature, options.top_k, options.top_p, options.min_p, seed)
+            self._sampling = token_scores.Sampling(
+                options.temperature, options.top_k, options.top_p, options.min_p, seed
+            )
 
     def guess(self, most: int) -> list[int]:
         if self._lookup is None:
@@ -62,13 +64,13 @@ class Sampler(Search):
         request, logits, normalizer = self.request, None, 0.0
         if self._scores_tokens:
             logits = scores.copy() if request.processors or self._grammar else scores
-            normalizer = _core.log_sum_exp(request.isa, logits)
+            normalizer = token_scores.log_sum_exp(request.isa, logits)
         for process in request.processors:
             process(scores, self.sequences[0].tokens)
         if self._grammar:
             self._grammar.mask(scores)
         if self._sampling:
-            token = _core.draw_token(request.isa, scores, self._sampling, len(self.choices))
+            token = token_scores.draw_token(request.isa, scores, self._sampling, len(self.choices))
         elif not math.isfinite(best := scores.item(token := int(scores.argmax()))):
             raise OctavoError(f"no token can be chosen: {'all are ruled out' if best < 0 else f'a score is {best}'}")
         self.choices.append(request.choice(token, logits, normalizer))

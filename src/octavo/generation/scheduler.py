@@ -14,10 +14,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from octavo import _core
 from octavo.errors import OctavoError
 from octavo.generation.search import Search
 from octavo.graph.ir import Array
+from octavo.runtime import token_scores
 from octavo.runtime.kv_cache import PAGE_TOKENS, KvCache, pages_for
 from octavo.runtime.step_plan import Batch, StepPlan
 
@@ -207,7 +207,7 @@ class Scheduler:
                 search.write_text()
         except OctavoError as error:
             return self._end(search, error)
-        except _core.RunError as error:
+        except token_scores.ScoresError as error:
             return self._end(search, OctavoError(f"no token can be chosen: {error}"))
         if search.finish_reason:
             self._end(search)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo import _core
 from octavo.errors import OctavoError
 from octavo.generation.options import Options
 from octavo.generation.processors import Processor
 from octavo.generation.text_stream import TextStream
 from octavo.graph.ir import Array
+from octavo.runtime import token_scores
 from octavo.runtime.kv_cache import KvCache, Sequence, pages_for
 
 STOP, LENGTH = "stop", "length"
@@ -46,7 +46,7 @@ class Request:
         if logits is None:
             return Choice(token)
         count = self.options.top_logprobs
-        likeliest = [one for one, _ in _core.top_tokens(logits, count)] if count else []
+        likeliest = [one for one, _ in token_scores.top_tokens(logits, count)] if count else []
         own, *others = (logits[[token, *likeliest]] - logits.dtype.type(normalizer)).tolist()
         return Choice(token, own, tuple(zip(likeliest, others, strict=True)))
 

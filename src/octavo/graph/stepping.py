@@ -206,10 +206,9 @@ class _Derivation:
         late: set[str] = set()
 
         def of_picks(value: str | None) -> str | None:
-            has_rows = value is not None and ROWS in graph.types[value].shape and value not in late
-            return (
-                builder.emit("gather", value, picked, axis=graph.types[value].shape.index(ROWS)) if has_rows else value
-            )
+            if value is None or value in late or ROWS not in graph.types[value].shape:
+                return value
+            return builder.emit("gather", value, picked, axis=graph.types[value].shape.index(ROWS))
 
         for node in graph.nodes:
             if node.name not in early and ROWS in graph.types[node.name].shape:

@@ -13,11 +13,11 @@ from octavo.graph.stepping import LOGITS, PICKS, ROWS, SOURCE_ROWS, Step, with_s
 PAST, PRESENT = "past_", "present_"  # start the names of an input and of the output to give it in the next call
 
 _TOKENS, _PAST_TOKENS, _SOURCE_TOKENS = map(sizes.symbol, ("tokens", "past_tokens", "source_tokens"))
-_SIZES = {str(ROWS): _TOKENS, str(SOURCE_ROWS): _SOURCE_TOKENS, str(PICKS): 1}
+_SIZES: dict[str, sizes.Size] = {str(ROWS): _TOKENS, str(SOURCE_ROWS): _SOURCE_TOKENS, str(PICKS): 1}
 
 
 def with_cache_as_values(step: Step) -> Graph:
-    """It takes the new tokens and the past ones' keys and values, and gives the last token's logits and all of those."""
+    """It takes new tokens and the past ones' keys and values. It gives the last one's logits, and all of those."""
     graph, builder = step.graph, Builder.beside(step.graph)
     builder.inputs, builder.limits = {}, {str(_TOKENS): Limits(), str(_PAST_TOKENS): Limits(0)}
     for name in filter(None, (step.ids, step.source)):

@@ -24,6 +24,10 @@ class ChoiceWriter:
     def whole(self) -> Json:
         return self._next(in_chunks=False) or {}
 
+    def opening(self) -> Json | None:
+        """A chunk to send before any text."""
+        return None
+
     def chunk(self) -> Json | None:
         """What is new since the last one, if anything."""
         return self._next(in_chunks=True)
@@ -81,10 +85,14 @@ class ChatWriter(ChoiceWriter):
     def __init__(self, index: int, search: Search, token_bytes: TokenBytes | None, tools: Collection[str]) -> None:
         super().__init__(index, search, token_bytes)
         self._tools, self._so_far, self._sent = tools, "", 0
-        self._role: Json = {"role": "assistant"}  # for the first chunk
+
+    def opening(self) -> Json | None:
+        delta = {"role": "assistant", "content": ""}
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _text(self, new: str, reason: str | None, in_chunks: bool) -> Json:
-        message, fields, self._role = self._role | {"content": new}, {}, {}
+        message: Json = {"content": new} if in_chunks else {"role": "assistant", "content": new}
+        fields = {}
         if self._tools:
             self._so_far += new
             content, calls = split_calls(self._so_far, self._tools) if reason else (sure_content(self._so_far), [])

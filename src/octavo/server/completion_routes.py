@@ -35,7 +35,9 @@ async def chat_completions(http: Request) -> Response:
     body = await _read(http, ChatRequest)
     tools = list(body.functions)
     completion = _Completion(http, body, "chat.completion", "chat.completion.chunk", "chatcmpl")
-    return await completion.respond([body.messages], lambda _, *choice: ChatWriter(*choice, tools))
+    return await completion.respond(
+        [body.messages], lambda _, index, search, token_bytes: ChatWriter(index, search, token_bytes, tools)
+    )
 
 
 @router.post("/v1/completions", openapi_extra=described(TextRequest))
@@ -130,13 +132,16 @@ class _Completion:
             "prompt_tokens_details": details,
         }
 
+    def _chunks(self, choices: list[Json | None]) -> list[bytes]:
+        return [to_json({**self._head, "choices": [choice]}) for choice in choices if choice]
+
     async def _events(self, send: Callable[[list[bytes]], Any]) -> None:
         with self._service.holding_items(len(self._writers), was_admitted=True):
             try:
                 async with self.lane.running(self._http, self._searches, by_token=True) as wakings:
+                    await send(self._chunks([writer.opening() for writer in self._writers]))
                     async for _ in wakings:
-                        chunks = filter(None, [writer.chunk() for writer in self._writers])
-                        await send([to_json({**self._head, "choices": [chunk]}) for chunk in chunks])
+                        await send(self._chunks([writer.chunk() for writer in self._writers]))
             except (OctavoError, Refusal) as error:  # the status has been sent, so clients look for this
                 return await send([to_json({"error": {"message": str(error), "type": "server_error"}})])
             finally:

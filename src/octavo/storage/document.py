@@ -42,7 +42,7 @@ def _as(kind: type[T], value: Any, **changes: object) -> T:
 def serialize(contents: Contents) -> tuple[Json, dict[str, ir.Array]]:
     writer = _Writer(by_value=len(contents.entries) > 1)
     entries = {name: writer.entry(entry) for name, entry in contents.entries.items()}
-    generation = contents.generation and _as(schema.Generation, contents.generation)
+    generation = _as(schema.Generation, contents.generation) if contents.generation else None
     document = schema.Document(contents.source, dict(contents.recipe), writer.constants, entries, generation)
     return msgspec.to_builtins(document), writer.tensors
 
@@ -166,7 +166,7 @@ def deserialize(json: object, tensors: Tensors, version: int = schema.VERSION) -
         document = msgspec.convert(json, schema.Document)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise OctavoError(str(error)[:400]) from None
-    generation = document.generation and _as(GenerationSettings, document.generation)
+    generation = _as(GenerationSettings, document.generation) if document.generation else None
     for name in (MAIN, DECODER) if generation and generation.encoder_output else (MAIN,):
         if name not in document.entries:
             raise OctavoError(f"it has no entry named {name!r}")
