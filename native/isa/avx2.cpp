@@ -26,6 +26,13 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints a, Ints b) {
   return {dot_register(sums.low, a.low, b.low), dot_register(sums.high, a.high, b.high)};
 }
 
+#define OCTAVO_OWN_SMALL_DOT
+OCTAVO_INLINE Ints dot_small(Ints sums, Ints codes, Ints weights) {
+  const __m256i ones = _mm256_set1_epi16(1);
+  return {dot_register(sums.low, _mm256_maddubs_epi16(codes.low, weights.low), ones),
+          dot_register(sums.high, _mm256_maddubs_epi16(codes.high, weights.high), ones)};
+}
+
 #define OCTAVO_OWN_SPARSE_STEPS
 
 OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[2]) {

@@ -111,6 +111,9 @@ OCTAVO_INLINE Mask operator<(Floats a, Floats b) {
 OCTAVO_INLINE Floats select(Mask mask, Floats a, Floats b) {
   return {_mm256_blendv_ps(b.low, a.low, mask.low), _mm256_blendv_ps(b.high, a.high, mask.high)};
 }
+OCTAVO_INLINE Ints shift_right(Ints a, int by) {
+  return {_mm256_srli_epi32(a.low, by), _mm256_srli_epi32(a.high, by)};
+}
 OCTAVO_INLINE Ints shift_left(Ints a, int by) {
   return {_mm256_slli_epi32(a.low, by), _mm256_slli_epi32(a.high, by)};
 }

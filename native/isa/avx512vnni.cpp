@@ -94,6 +94,7 @@ OCTAVO_INLINE Mask operator<(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.l
 OCTAVO_INLINE Floats select(Mask mask, Floats a, Floats b) {
   return {_mm512_mask_blend_ps(mask, b.lanes, a.lanes)};
 }
+OCTAVO_INLINE Ints shift_right(Ints a, int by) { return {_mm512_srli_epi32(a.lanes, by)}; }
 OCTAVO_INLINE Ints shift_left(Ints a, int by) { return {_mm512_slli_epi32(a.lanes, by)}; }
 
 OCTAVO_INLINE Ints as_ints(Floats a) { return {_mm512_castps_si512(a.lanes)}; }

@@ -84,6 +84,9 @@ OCTAVO_INLINE Floats select(Mask mask, Floats a, Floats b) {
 // NEON's own minimum and maximum treat NaN and the two zeros otherwise.
 OCTAVO_INLINE Floats min(Floats a, Floats b) { return select(a < b, a, b); }
 OCTAVO_INLINE Floats max(Floats a, Floats b) { return select(b < a, a, b); }
+OCTAVO_INLINE Ints shift_right(Ints a, int by) {
+  OCTAVO_EACH(Ints, vreinterpretq_s32_u32(vreinterpretq_u32_s32(a.at[i]) >> by));
+}
 OCTAVO_INLINE Ints shift_left(Ints a, int by) {
   OCTAVO_EACH(Ints, vreinterpretq_s32_u32(vreinterpretq_u32_s32(a.at[i]) << by));
 }

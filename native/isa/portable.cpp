@@ -136,6 +136,9 @@ Ints operator&(const Ints& a, const Ints& b) {
 Ints operator|(const Ints& a, const Ints& b) {
   return make<int32_t>([&](int i) { return bits(a, i) | bits(b, i); });
 }
+Ints shift_right(const Ints& a, int by) {
+  return make<int32_t>([&](int i) { return bits(a, i) >> by; });
+}
 Ints shift_left(const Ints& a, int by) {
   return make<int32_t>([&](int i) { return bits(a, i) << by; });
 }

@@ -13,19 +13,6 @@ template <class Number>
 struct Pages {
   const CachedHead& head;
 
-  OCTAVO_INLINE static Floats get(const Number* from) {
-    if constexpr (sizeof(Number) == 2)
-      return load_halves(from);
-    else
-      return load(from);
-  }
-  OCTAVO_INLINE static void put(Number* to, Floats value) {
-    if constexpr (sizeof(Number) == 2)
-      store_halves(to, value);
-    else
-      store(to, value);
-  }
-
   // A page past the sequence's last is its last.
   OCTAVO_INLINE Number* keys(int64_t page) const {
     return reinterpret_cast<Number*>(head.memory + head.pages[least(page, (head.key_count - 1) / kLanes)] *
@@ -48,7 +35,7 @@ struct Pages {
       for (int64_t token = 0; token < count; ++token) {
         const float* from = tokens.values + (row + token) * tokens.value_stride;
         for_each_vector(head.value_depth, [&](int64_t at, auto lanes) {
-          put(values(page, at) + (lane + token) * kLanes, lanes.get(from + at));
+          store_numbers(values(page, at) + (lane + token) * kLanes, lanes.get(from + at));
         });
         for (int64_t query_head = 0; query_head < head.biased_heads; ++query_head)
           biases(page)[query_head * kLanes + lane + token] =
@@ -63,12 +50,12 @@ struct Pages {
         Floats features[kLanes];
         for (int64_t row = 0; row < kLanes; ++row) features[row] = lanes.get(rows + row * stride + at);
         transpose(features);
-        for (int64_t i = 0; i < lanes.count; ++i) put(to + (at + i) * kLanes, features[i]);
+        for (int64_t i = 0; i < lanes.count; ++i) store_numbers(to + (at + i) * kLanes, features[i]);
         return;
       }
       for (int64_t row = 0; row < count; ++row) {
         Number features[kLanes];
-        put(features, lanes.get(rows + row * stride + at));
+        store_numbers(features, lanes.get(rows + row * stride + at));
         for (int64_t i = 0; i < lanes.count; ++i) to[(at + i) * kLanes + row] = features[i];
       }
     });
@@ -82,7 +69,7 @@ struct Pages {
       const int64_t page = first_page + first / kLanes, count = least(kLanes, work.key_count - first);
       Floats* panel = prepared.keys.features + first / kLanes * head.depth;
       const Number* from = keys(page);
-      for (int64_t at = 0; at < head.depth; ++at) panel[at] = get(from + at * kLanes);
+      for (int64_t at = 0; at < head.depth; ++at) panel[at] = load_numbers(from + at * kLanes);
       // What a page holds past its last key is stale, and that kernel takes the highest score of a whole
       // panel.
       for (int64_t at = 0; count < kLanes && at < head.depth; ++at) {
@@ -92,7 +79,7 @@ struct Pages {
       for (int64_t at = 0; at < head.value_depth; at += kLanes) {
         float* to = prepared.values.panels + at * prepared.values.stride + first * kLanes;
         from = values(page, at);
-        for (int64_t key = 0; key < count; ++key) store(to + key * kLanes, get(from + key * kLanes));
+        for (int64_t key = 0; key < count; ++key) store(to + key * kLanes, load_numbers(from + key * kLanes));
       }
     }
   }
@@ -136,7 +123,7 @@ struct Pages {
       for (int64_t at = 0; at < depth; ++at) {
         OCTAVO_UNROLL for (int p = 0; p < kWidth; ++p) {
           __builtin_prefetch(ahead[p] + at * kLanes, 0, 2);
-          const Floats panel = get(panels[p] + at * kLanes);
+          const Floats panel = load_numbers(panels[p] + at * kLanes);
           OCTAVO_UNROLL for (int r = 0; r < Height; ++r) sums[r][p] =
               fma(splat(features[r][at]), panel, sums[r][p]);
         }
@@ -170,7 +157,7 @@ struct Pages {
         Floats panel[Width];
         OCTAVO_UNROLL for (int v = 0; v < Width; ++v) {
           __builtin_prefetch(ahead + v * kLanes * kLanes, 0, 2);
-          panel[v] = get(from + v * kLanes * kLanes);
+          panel[v] = load_numbers(from + v * kLanes * kLanes);
         }
         OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
           const float weight = weights[r * stride + key];

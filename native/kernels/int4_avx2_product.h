@@ -36,23 +36,28 @@ struct HalfRun {
   }
 };
 
-OCTAVO_INLINE void add_int4_run(const Int4Run* run, const uint8_t* codes, int64_t rows, float* sums) {
-  fetch_ahead(run);
-  Ints earlier[kInt4BlockRows];
-  const HalfRun first(run->words);
-  _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row) earlier[row] =
-      first.times(codes + row * kInt4Run);
+struct Int4Runs {
+  static constexpr float kGain = 1;
 
-  const HalfRun second(run->words + 2);
-  const Floats scales = load(run->scales);
-  const auto widen = [](__m256i a, __m256i b) OCTAVO_INLINE_LAMBDA {
-    return _mm256_madd_epi16(_mm256_add_epi16(a, b), _mm256_set1_epi16(1));
-  };
-  _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row, sums += kPanelWidth) {
-    const Ints lanes = second.times(codes + row * kInt4Run + kInt4Run / 2);
-    const Ints exact{widen(lanes.low, earlier[row].low), widen(lanes.high, earlier[row].high)};
-    store(sums, fma(to_floats(exact), scales, load(sums)));
+  template <class Run>
+  OCTAVO_INLINE static void add(const Run& run, const uint8_t* codes, int64_t rows, float* sums) {
+    run.fetch_ahead(0, 1);
+    Ints earlier[kInt4BlockRows];
+    const HalfRun first(run.words[0]);
+    _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row) earlier[row] =
+        first.times(codes + row * kInt4Run);
+
+    const HalfRun second(run.words[0] + 2);
+    const Floats scales = load_numbers(run.scales);
+    const auto widen = [](__m256i a, __m256i b) OCTAVO_INLINE_LAMBDA {
+      return _mm256_madd_epi16(_mm256_add_epi16(a, b), _mm256_set1_epi16(1));
+    };
+    _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; ++row, sums += kPanelWidth) {
+      const Ints lanes = second.times(codes + row * kInt4Run + kInt4Run / 2);
+      const Ints exact{widen(lanes.low, earlier[row].low), widen(lanes.high, earlier[row].high)};
+      store(sums, fma(to_floats(exact), scales, load(sums)));
+    }
   }
-}
+};
 
-constexpr ProductKernel kInt4Product = kInt4ProductWith<add_int4_run, 1>;
+constexpr ProductKernel kInt4Product = kInt4ProductWith<Int4Runs>;

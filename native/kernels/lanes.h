@@ -110,6 +110,12 @@ OCTAVO_INLINE float max_lane(Floats value) {
 
 OCTAVO_INLINE Floats abs(Floats value) { return as_floats(as_ints(value) & splat(INT32_MAX)); }
 
+// For code that is written once over float32 and float16.
+OCTAVO_INLINE Floats load_numbers(const float* from) { return load(from); }
+OCTAVO_INLINE Floats load_numbers(const uint16_t* from) { return load_halves(from); }
+OCTAVO_INLINE void store_numbers(float* to, Floats value) { store(to, value); }
+OCTAVO_INLINE void store_numbers(uint16_t* to, Floats value) { store_halves(to, value); }
+
 OCTAVO_INLINE Floats rounded_to_halves(Floats value) {
   uint16_t halves[kLanes];
   store_halves(halves, value);

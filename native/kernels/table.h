@@ -18,6 +18,7 @@ constexpr WeightFormat kWeightFormats[] = {
     {"int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_int8>, kInt8Product},
     kFilterFormat,
     {"sparse int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_sparse>, kSparseProduct},
+    {"int6", 8, 0, kMaxInt8Depth, pack_int6, kInt6Product},
     {"int4", 4, kInt4Run, INT64_MAX, pack_int4, kInt4Product},
 };
 

@@ -65,6 +65,21 @@ Weights int4_weights(Trial& t, int64_t columns, int64_t depth) {
           std::vector<float>(columns, 1)};
 }
 
+Weights int6_weights(Trial& t, int64_t columns, int64_t depth) {
+  std::vector<int8_t> codes = t.codes(columns * depth);
+  for (int8_t& code : codes) code = static_cast<int8_t>(code >> 2);
+  return {t.packer.pack("int6", {codes.data(), nullptr, columns, depth}), t.numbers(columns, 2e-3f, 4e-3f)};
+}
+
+// With scales that float16 holds.
+Weights short_int4_weights(Trial& t, int64_t columns, int64_t depth) {
+  const std::vector<int8_t> nibbles = t.codes(columns * divide_up(depth, 2));
+  std::vector<float> scales(columns * divide_up(depth, kInt4Run));
+  for (float& scale : scales) scale = static_cast<float>(t.between(-255, 255)) / 8192;
+  return {t.packer.pack("int4", {nibbles.data(), scales.data(), columns, depth}),
+          std::vector<float>(columns, 1)};
+}
+
 // A norm, and two layers. With fixed scales, the first writes the second's codes.
 template <MakeWeights make_weights>
 void layers(Trial& t) {
@@ -453,6 +468,8 @@ const Family kFamilies[] = {
     {"int8 layers", layers<int8_weights>, 0x492F87A176883080},
     {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
     {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
+    {"int4 layers with short scales", layers<short_int4_weights>, 0x3},
+    {"int6 layers", layers<int6_weights>, 0x4},
     {"heads and gates", heads_and_gates, 0x7AA6A6DA5C8FBFB7},
     {"pooled layers", pooled_layers, 0x6E7FDA17936E3F62},
     {"float attention", attention<false>, 0xB8CDB7EC34BC8203},

@@ -28,7 +28,7 @@ class Sampler(Search):
         self._grammar = grammar
         self._lookup = Lookup(given) if options.speculate else None
         self._scores_tokens = options.logprobs or options.top_logprobs > 0
-        self._sampling = None
+        self._end_tokens, self._sampling = options.end_tokens, None
         if options.samples:
             # With the prompt, or one seed would draw every item of a job from the same end of its distribution.
             seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -47,10 +47,11 @@ class Sampler(Search):
         for place in range(len(guessed) + 1):
             token = self._choose(logits[place])
             sequence.tokens.append(token)
-            self.finish_reason = request.reason_for(token, len(sequence.tokens))
+            if token in self._end_tokens or len(sequence.tokens) >= request.end:
+                self.finish_reason = request.reason_for(token, len(sequence.tokens))
             if self._grammar and not self.finish_reason:
                 self._grammar.take(token)
-                if not request.options.end_tokens and self._grammar.is_complete:
+                if not self._end_tokens and self._grammar.is_complete:
                     self.finish_reason = STOP
             if request.options.stop:
                 self.write_text()

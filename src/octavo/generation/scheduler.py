@@ -24,6 +24,8 @@ from octavo.runtime.step_plan import Batch, StepPlan
 Encode = Callable[[list[list[int]]], list[Array]]  # the encoder's states for each source
 
 _MOST_SEQUENCES = 64
+# Asking whether the weights' files were overwritten would be a third of a step's Python. Each answer's end asks too.
+_STEPS_BETWEEN_CHECKS = 32
 # A step reads all the weights, and takes hardly longer for this many rows than for one. Guesses fill it up.
 _FREE_ROWS = 8
 # The tokens of prompts in a step, for each thread: enough for full speed, and fewer while others wait for each token.
@@ -38,11 +40,11 @@ class Scheduler:
     def __init__(self, plan: StepPlan, encode: Encode | None, cache_bytes: int, threads: int) -> None:
         self.cache = KvCache(plan.page_bytes, cache_bytes)
         self._plan, self._encode, self._threads = plan, encode, threads
-        self._logits = np.empty((0, plan.vocabulary), np.float32)
+        self._batch, self._logits = Batch(), np.empty((0, plan.vocabulary), np.float32)
         self._running: list[Search] = []  # oldest first
         self._waiting = deque[Search]()
         self._turn, self._is_stepping, self._sleepers = threading.Condition(threading.Lock()), False, 0
-        self._has_cancelled = False
+        self._has_cancelled, self._steps = False, 0
 
     @property
     def is_idle(self) -> bool:
@@ -130,7 +132,8 @@ class Scheduler:
             lines, pending = lines + beams, pending + len(sequence.tokens) - sequence.stored + sources
 
     def _parts(self) -> list[_Part]:
-        cache, running, parts = self.cache, self._running, list[_Part]()
+        cache, running = self.cache, self._running
+        parts: list[_Part] = []
         chunk, free_rows = None, _FREE_ROWS // (len(running) or 1) - 1
         for search in running:  # which may lose its last ones on the way
             if not self._make_room(search):
@@ -183,7 +186,8 @@ class Scheduler:
                 self._advance(search, self._logits[first:row], guessed)
 
     def _compute(self, parts: list[_Part]) -> None:
-        batch, states = Batch(), {}
+        batch, states = self._batch, {}
+        batch.clear()
         if self._encode and (new := [one for one, _, _ in parts if one.source and not one.source.stored]):
             states = dict(zip(new, self._encode([search.request.source for search in new]), strict=True))
         for search, count, guessed in parts:
@@ -199,12 +203,17 @@ class Scheduler:
         if len(batch.picked) > len(self._logits):
             self._logits = np.empty((max(_FREE_ROWS, 2 * len(batch.picked)), self._plan.vocabulary), np.float32)
         self._plan.run(batch, self.cache, self._logits[: len(batch.picked)])
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_CHECKS == 0:
+            self._plan.check_weights()
 
     def _advance(self, search: Search, logits: Array, guessed: list[int]) -> None:
         try:
             search.advance(logits, guessed, self.cache)
             if search.finish_reason or search.on_progress:
                 search.write_text()
+            if search.finish_reason:
+                self._plan.check_weights()
         except OctavoError as error:
             return self._end(search, error)
         except token_scores.ScoresError as error:

@@ -52,6 +52,7 @@ def _as_int8(codes: Codes) -> Array:
 # A weight gets the first that fits it.
 WEIGHT_FORMATS = (
     WeightFormat("int4", lambda format: signed_bits(format) == 4, lambda codes: codes.data),
+    WeightFormat("int6", lambda format: signed_bits(format) == 6, _as_int8, "sparse int8", "int8 filters"),
     WeightFormat("int8", lambda format: signed_bits(format) in range(2, 9), _as_int8, "sparse int8", "int8 filters"),
 )
 
