@@ -140,17 +140,19 @@ class OctavoTranslator:
 
 
 class CTranslator:
-    def __init__(self, folder: Path, words: list[str], threads: int) -> None:
+    def __init__(self, folder: Path, words: list[str], workers: int, threads: int) -> None:
         import ctranslate2
 
-        self._translator = ctranslate2.Translator(str(folder), compute_type="int8", intra_threads=threads)
+        self._translator = ctranslate2.Translator(str(folder), compute_type="int8", inter_threads=workers, intra_threads=threads)
+        self._workers = workers
         self._words, self._ids = words, {word: token for token, word in enumerate(words)}
 
     def _run(self, sources: Prompts, **options: Any) -> Any:
         return self._translator.translate_batch([[self._words[token] for token in ids] for ids in sources], **options)
 
     def translate(self, sources: Prompts, beams: int, tokens: int) -> None:
-        self._run(sources, beam_size=beams, max_decoding_length=tokens, min_decoding_length=tokens)
+        share = -(-len(sources) // self._workers)
+        self._run(sources, max_batch_size=share, beam_size=beams, max_decoding_length=tokens, min_decoding_length=tokens)
 
     def greedy_logits(self, source: list[int], tokens: int) -> tuple[list[int], Array]:
         options = {"max_decoding_length": tokens, "min_decoding_length": 0, "return_end_token": True}

@@ -15,7 +15,7 @@ from benchmarks.isolation import Isolated
 from benchmarks.models import Setup, print_markdown, spread
 from octavo.compiler.fidelity import divergences
 
-_ROUNDS, _SOURCES, _TOKENS = 5, 8, 32  # both engines are held to that many new tokens, so they do the same work
+_ROUNDS, _SOURCES, _TOKENS = 3, 8, 32  # both engines are held to that many new tokens, so they do the same work
 
 
 def _seconds(engine: Any, sources: Prompts, batch: int, beams: int) -> float:
@@ -55,14 +55,20 @@ def race_text_to_text(setup: Setup, name: str) -> None:
             found.append(divergences(wanted.numpy(), logits))
         return float(np.concatenate(found).mean())
 
-    table = []
-    with contextlib.closing(Isolated()) as ours, contextlib.closing(Isolated()) as theirs:
+    # As workers and threads for each. On a small model, CTranslate2's threads can cost more than they give.
+    settings = list(dict.fromkeys([(1, setup.threads), (1, 1), (setup.threads, 1)]))
+    table, words = [], tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    with contextlib.ExitStack() as stack:
+        ours, *theirs = (stack.enter_context(contextlib.closing(Isolated())) for _ in range(1 + len(settings)))
         ours.load(OctavoTranslator, setup.octavo_file(name), setup.threads)
-        theirs.load(CTranslator, folder, tokenizer.convert_ids_to_tokens(range(len(tokenizer))), setup.threads)
-        kl = [f"{divergence(engine):.4f}" for engine in (ours, theirs)]
+        for engine, setting in zip(theirs, settings, strict=True):
+            engine.load(CTranslator, folder, words, *setting)
+        kl = [f"{divergence(engine):.4f}" for engine in (ours, theirs[0])]
         for (kind, ids), batch, beams in itertools.product(sources.items(), (1, _SOURCES), (1, 4)):
-            rounds = [[one.call(_seconds, ids, batch, beams) for one in (ours, theirs)] for _ in range(_ROUNDS)]
-            own, other = (_SOURCES * _TOKENS / statistics.median(times) for times in zip(*rounds, strict=True))
-            figures = f"{own:.0f}", kl[0], f"{other:.0f}", kl[1], f"{own / other:.2f}x"
+            rounds = [[one.call(_seconds, ids, batch, beams) for one in (ours, *theirs)] for _ in range(_ROUNDS)]
+            own, *others = (_SOURCES * _TOKENS / statistics.median(times) for times in zip(*rounds, strict=True))
+            other, (workers, threads) = max(zip(others, settings, strict=True))
+            figures = f"{own:.0f}", kl[0], f"{other:.0f}", kl[1], f"{workers} x {threads}", f"{own / other:.2f}x"
             table.append([f"from {kind}", str(batch), str(beams), *figures])
-    print_markdown([name, "at once", "beams", "Octavo, tokens/s", "KL", "CTranslate2", "KL", "lead"], table)
+    headers = "Octavo, tokens/s", "KL", "CTranslate2", "KL", "its best workers x threads", "lead"
+    print_markdown([name, "at once", "beams", *headers], table)

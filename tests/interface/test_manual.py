@@ -46,7 +46,7 @@ def test_links_and_make_targets_exist(page):
 
 
 @pytest.fixture(scope="module")
-def stand_ins(folders, tmp_path_factory):
+def stand_ins(folders, generators, tmp_path_factory):
     root = tmp_path_factory.mktemp("manual")
     for name, kind in {
         "sentence-transformers/all-MiniLM-L6-v2": "embedder",
@@ -71,6 +71,7 @@ def stand_ins(folders, tmp_path_factory):
         "squad": "answerer",
     }.items():
         shutil.copy(folders.compiled_file(kind), root / f"{name}.octavo")
+    shutil.copytree(generators.folder("llama"), root / "HuggingFaceTB/SmolLM2-135M-Instruct")
     (root / "photos").mkdir()
     for source, name in (("images.octavo", "resnet.octavo"), ("image.png", "cat.jpg"), ("image.png", "photos/a.png")):
         shutil.copy(RELEASED / source, root / name)
