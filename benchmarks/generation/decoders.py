@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import time
 from collections import defaultdict
@@ -16,6 +17,7 @@ from benchmarks.isolation import Isolated
 from benchmarks.models import Setup, print_markdown
 from benchmarks.peers import llama_build
 from octavo.compiler.fidelity import divergences
+from octavo.graph.ir import Array
 
 _PAIRS = {"int8": "Q8_0", "int4": "Q4_0"}
 _ROUNDS, _SCORED_TEXTS, _SCORED_TOKENS = 5, 4, 256
@@ -39,13 +41,23 @@ _CASES = (
 
 def memory_bandwidth(threads: int) -> float:
     """Bytes a second that so many threads read from far more memory than any cache holds."""
-    parts, best = np.ones((threads, (1 << 27) // threads), np.int64), 0.0
+    parts, rounds = _large_array(threads), 8
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
-            began = time.perf_counter()
-            list(pool.map(np.max, parts))
-            best = max(best, parts.nbytes / (time.perf_counter() - began))
-    return best
+        began = time.perf_counter()
+        list(pool.map(lambda part: [part.max() for _ in range(rounds)], parts))
+        return rounds * parts.nbytes / (time.perf_counter() - began)
+
+
+@functools.cache
+def _large_array(threads: int) -> Array:
+    return np.ones((threads, (1 << 27) // threads), np.int64)
+
+
+def _share_of_bandwidth(ours: Isolated, case: Case, text: list[int], threads: int) -> float:
+    """A shared host's bandwidth changes from second to second, so it is measured right after each turn."""
+    read = ours.call(OctavoDecoder.bytes_read, case.prompt + case.steps // 2)
+    turns = (ours.call(_time, "", [text[: case.prompt]], case.steps) for _ in range(_ROUNDS))
+    return statistics.median(read / turn.step / memory_bandwidth(threads) for turn in turns)
 
 
 def _rates(engines: list[Isolated], case: Case, text: list[int]) -> list[tuple[float, str]]:
@@ -102,10 +114,8 @@ def race_decoder(setup: Setup, name: str) -> None:
             ]
             for case in _CASES:
                 (own, _), (other, setting) = _rates([ours, theirs], case, text)
-                share = ""
-                if case.streams == 1 and case.steps:
-                    read = ours.call(OctavoDecoder.bytes_read, case.prompt + case.steps // 2)
-                    share = f"{own * read / memory_bandwidth(setup.threads):.0%}"
+                is_lone = case.streams == 1 and case.steps
+                share = f"{_share_of_bandwidth(ours, case, text, setup.threads):.0%}" if is_lone else ""
                 figures = f"{own:.1f}", f"{kl[0]:.4f}", f"{other:.1f}", f"{kl[1]:.4f}", setting, f"{own / other:.2f}x"
                 table.append([f"`{recipe}`, {kind}", case.title, *figures, share])
             notes.append(f"{1e6 * ours.call(OctavoDecoder.python_seconds, text[:16], 48):.0f} µs with `{recipe}`")

@@ -143,7 +143,9 @@ class CTranslator:
     def __init__(self, folder: Path, words: list[str], workers: int, threads: int) -> None:
         import ctranslate2
 
-        self._translator = ctranslate2.Translator(str(folder), compute_type="int8", inter_threads=workers, intra_threads=threads)
+        self._translator = ctranslate2.Translator(
+            str(folder), compute_type="int8", inter_threads=workers, intra_threads=threads
+        )
         self._workers = workers
         self._words, self._ids = words, {word: token for token, word in enumerate(words)}
 
@@ -152,7 +154,9 @@ class CTranslator:
 
     def translate(self, sources: Prompts, beams: int, tokens: int) -> None:
         share = -(-len(sources) // self._workers)
-        self._run(sources, max_batch_size=share, beam_size=beams, max_decoding_length=tokens, min_decoding_length=tokens)
+        self._run(
+            sources, max_batch_size=share, beam_size=beams, max_decoding_length=tokens, min_decoding_length=tokens
+        )
 
     def greedy_logits(self, source: list[int], tokens: int) -> tuple[list[int], Array]:
         options = {"max_decoding_length": tokens, "min_decoding_length": 0, "return_end_token": True}

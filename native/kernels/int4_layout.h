@@ -23,8 +23,7 @@ struct Int4Run {
   }
 
   OCTAVO_INLINE void fetch_ahead(int first_vector, int vectors) const {
-    constexpr int64_t kFetchAhead = 4096;
-    const auto* ahead = reinterpret_cast<const std::byte*>(this) + kFetchAhead;
+    const auto* ahead = reinterpret_cast<const std::byte*>(this) + kStreamingBytes;
     const size_t share = divide_up(sizeof(Int4Run), 64 * (kPanelVectors / vectors)) * 64;
     OCTAVO_UNROLL for (size_t line = 0; line < share; line += 64)
         __builtin_prefetch(ahead + first_vector / vectors * share + line, 0, 2);

@@ -79,7 +79,7 @@ OCTAVO_NOINLINE void int6_tile(const Product& product, int64_t first_row, const 
           continue;
         }
         const int32_t* from = words + (3 * v + quad) * kLanes;
-        __builtin_prefetch(from + 1024, 0, 2);
+        __builtin_prefetch(from + kStreamingBytes / sizeof *from, 0, 2);
         const Ints both = load(from), top = shift_right(both, 6 - 2 * quad) & splat(0x03030303 << 2 * quad);
         weights[v] = both & splat(0x3F3F3F3F);
         last[v] = quad ? last[v] | top : top;

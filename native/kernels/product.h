@@ -94,6 +94,10 @@ void finish(const Product& product, int64_t panel, int64_t first_row, int64_t ro
   });
 }
 
+// How far ahead a product fetches weights that it streams through. With a third of this, one row of int4 was
+// 4% to 20% slower on a Zen 4.
+constexpr int64_t kStreamingBytes = 12288;
+
 // Fetches the next panel, which follows this one in memory, a little at each step of the current one's tiles.
 // Weights come from main memory at every call, and without this each panel's first tile would wait for them.
 struct Lookahead {
