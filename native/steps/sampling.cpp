@@ -29,7 +29,7 @@ void for_each_above(TokenScores scores, const float& floor, const Take& take) {
     }
     for (int64_t at = 0; any && at < count; ++at) {
       if (block[at] <= floor) continue;
-      require(std::isfinite(block[at]), "a token's score is not a finite number");
+      require(std::isfinite(block[at]), "a score is not finite");
       take(first + at, block[at]);
     }
   }
@@ -67,6 +67,12 @@ double uniform(uint64_t seed, uint64_t position) {
          0x1p-53;
 }
 
+std::vector<ScoredToken> some_top_tokens(TokenScores scores, int64_t count) {
+  std::vector<ScoredToken> best = top_tokens(scores, count);
+  require(!best.empty(), "every token is ruled out");
+  return best;
+}
+
 }  // namespace
 
 std::vector<ScoredToken> top_tokens(TokenScores scores, int64_t count) {
@@ -82,14 +88,13 @@ std::vector<ScoredToken> top_tokens(TokenScores scores, int64_t count) {
     std::push_heap(heap.begin(), heap.end(), is_better);
     if (static_cast<int64_t>(heap.size()) == count) floor = heap[0].second;
   });
-  require(!heap.empty(), "every token is ruled out");
   std::sort_heap(heap.begin(), heap.end(), is_better);
   return heap;
 }
 
 float log_sum_exp(const Kernels& kernels, TokenScores scores) {
   const platform::StandardFloatMode float_mode;
-  const float highest = top_tokens(scores, 1)[0].second;
+  const float highest = some_top_tokens(scores, 1)[0].second;
   return static_cast<float>(highest + wide_logarithm(total_weight(kernels, scores, highest, 1)));
 }
 
@@ -98,7 +103,7 @@ int64_t draw_token(const Kernels& kernels, TokenScores scores, const Sampling& s
   const float temperature = sampling.temperature;
   require(std::isnormal(temperature) && temperature > 0, "the temperature is out of range");
   const bool has_top_k = sampling.top_k > 0 && sampling.top_k < scores.count, has_top_p = sampling.top_p < 1;
-  const std::vector<ScoredToken> best = top_tokens(scores, has_top_k ? sampling.top_k : 1);
+  const std::vector<ScoredToken> best = some_top_tokens(scores, has_top_k ? sampling.top_k : 1);
   const float highest = best[0].second;
 
   float floor = std::nextafter(best.back().second, kNever);  // which keeps the last token's ties

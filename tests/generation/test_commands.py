@@ -26,11 +26,13 @@ def test_typed_prompts_and_rows_of_every_kind(generators, cli, tmp_path):
     assert from_lines(printed) == model.generate([tiny.CHAT], logprobs=True, **OPTIONS)
 
     rows = [{"text": "x"}, {"prompt": [5, 6]}, {"messages": tiny.CHAT}, {"text": "long " * 900}, {"other": 1}]
+    rows.append({"prompt": "x", "text": "its answer"})
     found = from_lines(cli("generate", file, "-", "--on-error", *FLAGS, stdin=as_lines(rows)).out)
     assert [row["text"] for row in found] == [
         one["text"] for one in model.generate(["x", [5, 6], tiny.CHAT], **OPTIONS)
-    ] + [None] * 2
-    assert "takes at most" in found[3]["error"] and "no text" in found[4]["error"]
+    ] + [None] * 3
+    assert "takes at most" in found[3]["error"] and "no text" in found[4]["error"] and "--column" in found[5]["error"]
+    assert "schema" in cli("generate", file, "--text", "x", "--on-error", "--json-schema", '{"type": 3}', status=2).err
 
     with (tmp_path / "in.csv").open("w", encoding="utf-8-sig", newline="") as table:
         csv.writer(table).writerows([["id", "messages"], ["a", json.dumps(tiny.CHAT)]])

@@ -81,8 +81,10 @@ def test_completions_take_texts_and_ids(client, model, generators):
     ]
     chunks = client.completions.create(model=NAME, prompt="x", echo=True, stream=True, temperature=0)
     assert "".join(chunk.choices[0].text for chunk in chunks) == "x" + expected[0]["text"]
-    answer = client.completions.create(model="t5-float", prompt="x y", extra_body={"num_beams": 2})
-    assert answer.choices[0].text == generators.model("t5").generate(["x y"], max_new_tokens=16, num_beams=2)[0]["text"]
+    answer = client.completions.create(
+        model="t5-float", prompt="x y", stop="", extra_body={"num_beams": 2, "max_new_tokens": 9}
+    )
+    assert answer.choices[0].text == generators.model("t5").generate(["x y"], max_new_tokens=9, num_beams=2)[0]["text"]
     letter = model.tokenizer.token_to_id("q")
     answer = client.completions.create(
         model=NAME, prompt="x", logit_bias={letter: 100}, frequency_penalty=40, max_tokens=9
@@ -201,6 +203,7 @@ def test_a_client_that_leaves_stops_its_work(client, server):
         ({"model": "embedder-int8"}, "does not do generation", None),
         ({"messages": []}, "messages has the wrong", None),
         ({"temperature": -1}, "temperature", None),
+        ({"typical_p": 0.5, "temperature": 1}, "lacks the generation setting typical_p", None),
         ({"functions": [{}]}, "lacks the field functions", None),
         ({"tool_choice": "required"}, "no tools", None),
         ({"tools": [{"type": "custom"}]}, "a tool must be", None),

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import octavo
 from octavo.generation.generator import CACHE_VARIABLE
 from octavo.generation.text_stream import TextStream
+from octavo.generation.token_bytes import token_bytes
 from octavo.model import generator_of
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.tokenizer import TextTokenizer
@@ -97,6 +98,23 @@ def test_a_random_model_is_held_to_a_schema(model, schema):
     assert model.generate([tiny.CHAT], eos_token_id=[], **options)[0]["text"] == results[-1]["text"]
 
 
+def test_a_schema_wins_over_settings_that_leave_it_no_token(model):
+    options = {"json_schema": {"const": [1, 1, 1, 1]}, "no_repeat_ngram_size": 2, "forced_eos_token_id": tiny.END}
+    (whole,), (cut,) = (model.generate(["x"], min_new_tokens=99, max_new_tokens=count, **options) for count in (30, 4))
+    assert (whole["text"], cut["text"], cut["finish_reason"]) == ("[1, 1, 1, 1]", "[1, ", "length")
+
+
+def test_a_beam_that_has_no_token_left_drops_out(model):
+    others = [token for token in range(model.tokenizer.get_vocab_size()) if token not in (7, 8)]
+    options = {"suppress_tokens": others, "bad_words_ids": [[7, 7], [7, 8]], "max_new_tokens": 5}
+    assert model.generate(["x"], num_beams=4, **options)[0]["token_ids"][:4] == [8] * 4
+
+
+@given(st.sampled_from(TOKENIZERS), SOME_TEXT)
+def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer, text):
+    assert b"".join(token_bytes(tokenizer, token) for token in tokenizer.encode(text).ids) == text.encode()
+
+
 def test_a_text_ends_where_the_models_positions_do(model):
     (result,) = model.generate([[5] * (tiny.POSITIONS - 3)], max_new_tokens=10**6, eos_token_id=[])
     assert (len(result["token_ids"]), result["finish_reason"]) == (3, "length")
@@ -134,6 +152,7 @@ def test_prompts_in_other_forms(model):
         (["x"], {"suppress_tokens": list(range(1000))}, "ruled out"),
         (["x"], {"suppress_tokens": list(range(1000)), "num_beams": 2}, "ruled out"),
         (["x"], {"json_schema": {"type": "nonsense"}}, "schema cannot be followed"),
+        ([tiny.CHAT], {"chat_template_kwargs": {"messages": 1}}, "cannot set"),
         (["x"], {"tools": [{"name": "a"}]}, "go with chat messages"),
     ],
 )
@@ -168,10 +187,14 @@ def test_a_stream_that_is_dropped_or_interrupted_frees_its_pages(generators, mon
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(generator_of(model).plan, "run", interrupt)
-        model.generate(["x"] * 100)
-    assert model.generate(["y"]) == expected and scheduler.is_idle and not scheduler.cache.bytes_in_use
+    beside = model.stream("y")
+    first = next(beside)
+    for owner, name in ((generator_of(model).plan, "run"), (scheduler, "_advance")):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, interrupt)
+            model.generate(["x"] * 100)
+        assert name != "run" or first + "".join(beside) == expected[0]["text"]
+        assert model.generate(["y"]) == expected and scheduler.is_idle and not scheduler.cache.bytes_in_use
 
 
 class Decoder(torch.nn.Module):

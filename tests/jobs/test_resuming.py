@@ -7,7 +7,7 @@ import pytest
 import tiny
 from checks import as_lines
 
-from octavo.jobs import job, workspace
+from octavo.jobs import work, workspace
 
 ROWS = [{"id": index, "text": f"{text} {index}"} for index, text in enumerate(tiny.TEXTS * 60)]
 
@@ -34,7 +34,7 @@ class Scoring:
 
 @pytest.fixture
 def scoring(monkeypatch):
-    monkeypatch.setattr(job, "score", counted := Scoring(job.score))
+    monkeypatch.setattr(work, "score", counted := Scoring(work.score))
     return counted
 
 
@@ -77,11 +77,11 @@ def test_it_never_resumes_another_job(cli, folders, embedder_file, data, scoring
 
 
 def test_data_that_changes_under_a_job_is_an_error(cli, embedder_file, data, monkeypatch):
-    def score(*arguments, real=job.score):
+    def score(*arguments, real=work.score):
         data.write_text(as_lines(ROWS[:-1]))
         return real(*arguments)
 
-    monkeypatch.setattr(job, "score", score)
+    monkeypatch.setattr(work, "score", score)
     assert "changed while" in cli("run", embedder_file, data, "-o", data.with_name("out.jsonl"), status=2).err
     assert list(data.parent.iterdir()) == [data]
 

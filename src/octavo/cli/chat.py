@@ -38,14 +38,13 @@ def command(
     asked = generation_options.among(locals())
     generator = generator_of(opened(file, threads))
     chosen = generator.options(asked)
-    if not generator.settings.templates:
-        raise OctavoError("this model has no chat template. To continue a text with it, use `octavo generate`.")
+    generator.prompts.check_takes_chat()
     opening = [] if system is None else [{"role": "system", "content": system}]
     turns: list[dict[str, str]] = []
     for line in _lines():
         turns.append({"role": "user", "content": line})
         try:
-            search = _fitting_search(generator, opening, turns, chosen)
+            search = _fitting_search(generator, opening, turns, chosen, None if max_new_tokens else _USUAL_TOKENS)
         except OctavoError as error:
             if not sys.stdin.isatty():
                 raise
@@ -56,6 +55,8 @@ def command(
             for piece in generator.pieces(search):
                 print(_CONTROLS.sub("", piece) if sys.stdout.isatty() else piece, end="", flush=True)
         print(flush=True)
+        if search.finish_reason == "length":
+            complain("warning", f"the answer was cut at {len(search.choices):,} tokens")
         turns.append({"role": "assistant", "content": "".join(search.pieces)})
 
 
@@ -70,17 +71,21 @@ def _lines() -> Iterator[str]:
 
 
 def _fitting_search(
-    generator: Generator, opening: list[dict[str, str]], turns: list[dict[str, str]], chosen: Options
+    generator: Generator, opening: list[dict[str, str]], turns: list[dict[str, str]], chosen: Options, usual: int | None
 ) -> Search:
-    """Forgets the oldest exchanges, if the model has no room for them."""
+    """Forgets the oldest exchanges, until the answer has all its tokens or half of the model's positions."""
     from octavo.generation.prompts import PromptTooLongError
 
-    for first in range(0, len(turns) - 1, 2):
-        with contextlib.suppress(PromptTooLongError):
-            search = generator.search([*opening, *turns[first:]], chosen, _USUAL_TOKENS)
+    first, last = 0, len(turns) - 1
+    for first in range(0, last + 1, 2):
+        try:
+            search = generator.search([*opening, *turns[first:]], chosen, usual)
+        except PromptTooLongError:
+            if first == last:
+                raise
+            continue
+        if search.request.end < generator.longest or 2 * len(search.request.prompt) <= generator.longest:
             break
-    else:
-        first, search = len(turns) - 1, generator.search([*opening, turns[-1]], chosen, _USUAL_TOKENS)
     if first:
         complain("warning", "the chat has grown too long for the model, which now forgets its start")
         del turns[:first]

@@ -66,6 +66,8 @@ class BeamSearch(Search):
         self._live = live
         if live and self._may_improve(length):
             self._grow(grown, cache)
+        elif not self._finished:
+            raise token_scores.ScoresError("every token is ruled out")
         else:
             self.choices, self.finish_reason = list(self._finished[0].choices), self._finished[0].finish_reason
 
@@ -73,7 +75,7 @@ class BeamSearch(Search):
         scores -= np.float32(normalizer)
         for process in self.request.processors:
             process(scores, sequence.tokens)
-        if self.request.options.renormalize_logits:
+        if self.request.options.renormalize_logits and scores.max() != -np.inf:
             scores -= np.float32(token_scores.log_sum_exp(self.request.isa, scores))
         return token_scores.top_tokens(scores, self._candidates)
 

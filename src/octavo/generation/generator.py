@@ -30,7 +30,7 @@ from octavo.tasks.registry import task_class
 from octavo.tasks.results import Results
 
 if TYPE_CHECKING:
-    from octavo.generation.grammar import Vocabulary
+    from octavo.generation.grammar import Grammar, Vocabulary
 
 CACHE_VARIABLE = "OCTAVO_KV_CACHE_BYTES"
 _USUAL_CACHE_BYTES = 4 << 30  # or a quarter of the memory, if that is less
@@ -47,7 +47,7 @@ class Generator:
         self.prompts = PromptReader(text, self.settings)
         self.cache_bytes: int | None = None  # may be set before the first use
         self._schedulers: dict[int, Scheduler] = {}  # by process, since a child must not wait for its parent's threads
-        self._vocabularies: dict[int | None, Vocabulary] = {}
+        self._vocabularies: dict[tuple[int, ...], Vocabulary] = {}  # the last one, by its end token
         self._starting = threading.Lock()
 
     @property
@@ -89,15 +89,21 @@ class Generator:
             scheduler = self._schedulers.setdefault(os.getpid(), scheduler)
         return scheduler
 
-    def vocabulary(self, options: Options) -> Vocabulary:
-        from octavo.generation.grammar import Vocabulary  # here, so that other work never loads llguidance
+    def grammar(self, options: Options) -> Grammar | None:
+        if options.json_schema is None:
+            return None
+        from octavo.generation.grammar import (  # here, so that other work never loads llguidance
+            Grammar,
+            read_vocabulary,
+        )
 
         tokenizer, size = self.prompts.needed_tokenizer("a JSON schema"), self.plan.vocabulary
-        end = next((token for token in options.end_tokens if token < size), None)
+        ends = tuple(token for token in options.end_tokens if token < size)
         with self._starting:
-            if end not in self._vocabularies:
-                self._vocabularies[end] = Vocabulary(tokenizer, size, end)
-            return self._vocabularies[end]
+            if ends[:1] not in self._vocabularies:
+                self._vocabularies = {ends[:1]: read_vocabulary(tokenizer, size, ends[0] if ends else None)}
+            vocabulary = self._vocabularies[ends[:1]]
+        return Grammar(vocabulary, options.json_schema, ends)
 
     def options(self, given: Mapping[str, Any]) -> Options:
         options = read_options(given, self.settings.defaults, self.plan.vocabulary)
@@ -113,7 +119,10 @@ class Generator:
         return options
 
     def search(self, item: Any, options: Options, usual_tokens: int | None = None) -> Search:
-        """One that is ready to submit. If its options have no length, it gets up to `usual_tokens` where they fit."""
+        """One that is ready to submit. A caller that was given no length may give `usual_tokens`.
+
+        It then gets that many, or fewer if the model's own settings, its positions or the cache say so.
+        """
         encoder, positions, longest = self._encoder, self.settings.positions, self.longest
         if encoder:
             source = self.prompts.read(item, options, min(filter(None, (encoder.longest, positions, _LONGEST)))).ids
@@ -138,21 +147,16 @@ class Generator:
             functools.partial(TextStream, tokenizer, options.stops, context) if tokenizer else None,
             self._engines[MAIN].isa,
         )
-        if options.num_beams > 1:
-            return BeamSearch(request)
-        if options.json_schema is None:
-            return Sampler(request, None)
-        from octavo.generation.grammar import Grammar
-
-        ends = tuple(token for token in options.end_tokens if token < self.plan.vocabulary)
-        return Sampler(request, Grammar(self.vocabulary(options), options.json_schema, ends))
+        return BeamSearch(request) if options.num_beams > 1 else Sampler(request, self.grammar(options))
 
     def _end(self, options: Options, first: int, source: int, longest: int, usual_tokens: int | None) -> int:
         """The most tokens that a sequence may grow to."""
         cache = self.scheduler.cache
         fitting = (cache.capacity - pages_for(source)) // options.num_beams * PAGE_TOKENS
-        usual = max(first + 1, min(fitting, first + usual_tokens)) if usual_tokens else first + USUAL_NEW_TOKENS
-        end = min(longest, first + options.max_new_tokens if options.max_new_tokens else options.max_length or usual)
+        end = first + options.max_new_tokens if options.max_new_tokens else options.max_length
+        if usual_tokens:
+            end = max(first + 1, min(fitting, first + usual_tokens, end if end and end > first else longest))
+        end = min(longest, end or first + USUAL_NEW_TOKENS)
         if end <= first:
             raise PromptTooLongError(
                 f"the prompt has {first:,} tokens, and max_length is {end:,}. Give max_new_tokens."

@@ -17,16 +17,14 @@ from octavo.tasks.tokenizer import TextTokenizer
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Vocabulary:
-    """The bytes of a tokenizer's tokens. It takes a moment to build, so a model keeps one for each end token."""
+Vocabulary = llguidance.LLTokenizer
 
-    def __init__(self, tokenizer: TextTokenizer, size: int, end_token: int | None) -> None:
-        size = max(size, tokenizer.backend.get_vocab_size())
-        with blaming("llguidance cannot read this model's tokenizer", ValueError):
-            self.tokens = llguidance.LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=end_token)
 
-    def bytes_of(self, token: int) -> bytes:
-        return self.tokens.decode_bytes([token]).removeprefix(b"\xff")  # which marks a special token
+def read_vocabulary(tokenizer: TextTokenizer, size: int, end_token: int | None) -> Vocabulary:
+    """The bytes of all the tokens. That takes a moment, so a model keeps it."""
+    size = max(size, tokenizer.backend.get_vocab_size())
+    with blaming("a schema needs a tokenizer that has bytes, and llguidance cannot read this one", ValueError):
+        return Vocabulary(tokenizer.backend.to_str(), n_vocab=size, eos_token=end_token)
 
 
 class Grammar:
@@ -37,7 +35,7 @@ class Grammar:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_SPACING)
         except (ValueError, TypeError) as error:
             raise OctavoError(f"the JSON schema cannot be followed: {first_line(error)}") from None
-        self._matcher = llguidance.LLMatcher(vocabulary.tokens, grammar, log_level=0)
+        self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         self._end_tokens = list(end_tokens)
         self._check()
 
@@ -46,13 +44,15 @@ class Grammar:
         """Whether nothing more can follow."""
         return self._matcher.is_stopped()
 
-    def mask(self, scores: Array) -> None:
-        """Rules out each token that the schema does not allow next."""
+    def mask(self, scores: Array, unprocessed: Array) -> None:
+        """Rules out each token that the schema does not allow next. If the processors left no other, they give way."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=len(scores), bitorder="little")
         allowed[self._end_tokens] = self._matcher.is_accepting()
         np.putmask(scores, allowed == 0, -np.inf)
+        if scores.max() == -np.inf:
+            np.putmask(scores, allowed, unprocessed)
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)

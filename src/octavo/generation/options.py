@@ -67,7 +67,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     speculate: bool = True
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)] = 0
-    logit_bias: dict[Token, Number] = {}
+    logit_bias: dict[Token, Annotated[float, Meta(le=1e30)]] = {}
     presence_penalty: Number = 0.0
     frequency_penalty: Number = 0.0
     tools: tuple[dict[str, Any], ...] = ()
@@ -108,7 +108,8 @@ def read_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabula
         name: value for name, value in defaults.items() if name != "max_new_tokens" or "max_length" not in asked
     }
     values = {_own_name(name): value for layer in (inherited, asked) for name, value in layer.items()}
-    options = Options(**{name: _checked(name, value) for name, value in values.items() if name in _TYPES})
+    own = set(map(_own_name, asked))
+    options = Options(**{name: _checked(name, value, name in own) for name, value in values.items() if name in _TYPES})
     for name, neutral in (_LACKING | (_LACKING_FOR_SAMPLING if options.samples else {})).items():
         if values.get(name, neutral) not in (neutral, [], False):
             advice = (
@@ -135,7 +136,7 @@ def _own_name(name: str) -> str:
     return "stop" if name == "stop_strings" else name
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, value: Any, is_given: bool) -> Any:
     if hasattr(value, "model_json_schema") and name == "json_schema":  # a class of Pydantic's
         value = value.model_json_schema()
     try:
@@ -144,4 +145,5 @@ def _checked(name: str, value: Any) -> Any:
             plain, _TYPES[name], str_keys=name == "logit_bias" and isinstance(next(iter(plain), 0), str)
         )
     except (msgspec.ValidationError, AttributeError, TypeError, UnicodeError, RecursionError) as error:
-        raise OctavoError(f"the option {name} has a wrong value ({str(error)[:200]})") from None
+        subject = f"the option {name}" if is_given else f"{name} in the model's settings, which an option overrides,"
+        raise OctavoError(f"{subject} has a wrong value ({str(error)[:200]})") from None

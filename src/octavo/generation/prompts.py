@@ -46,6 +46,10 @@ class PromptReader:
             raise OctavoError(f"{purpose} needs a tokenizer, and this model has none. Compile it with one.")
         return self.tokenizer
 
+    def check_takes_chat(self) -> None:
+        if "default" not in self._settings.templates:
+            raise OctavoError("this model has no chat template, so it takes a text to continue, and not messages")
+
     def read(self, item: Any, options: Options, longest: int) -> Prompt:
         item = item.tolist() if hasattr(item, "tolist") else item
         is_chat = isinstance(item, list | tuple) and bool(item) and all(isinstance(one, Mapping) for one in item)
@@ -66,16 +70,17 @@ class PromptReader:
         return Prompt(ids, is_chat)
 
     def _rendered(self, messages: Sequence[Message], options: Options) -> str:
+        self.check_takes_chat()
         sources = self._settings.templates
         name = "tool_use" if options.tools and "tool_use" in sources else "default"
-        if name not in sources:
-            raise OctavoError("this model has no chat template, so it takes a text and not messages")
         if name not in self._templates:
             self._templates[name] = ChatTemplate(sources[name], self._settings.template_variables)
         plain = list(map(_plain, messages))
         if "tool" not in sources[name]:
             plain = _with_tools_as_text(plain, options.tools)
         variables = {"add_generation_prompt": True, "tools": list(options.tools) or None}
+        if taken := options.chat_template_kwargs.keys() & {"self", "messages"}:
+            raise OctavoError(f"chat_template_kwargs cannot set {taken.pop()!r}")
         return self._templates[name].render(plain, **variables | options.chat_template_kwargs)
 
 
@@ -108,8 +113,11 @@ def _plain(message: Message) -> dict[str, Any]:
 
 
 def _plain_call(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function["arguments"]
-    return {"name": function["name"], "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+    arguments = function["arguments"] or {}
+    return {
+        "name": str(function["name"]),
+        "arguments": json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments)),
+    }
 
 
 def _with_tools_as_text(messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

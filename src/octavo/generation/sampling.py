@@ -8,9 +8,8 @@ import struct
 import zlib
 from typing import TYPE_CHECKING
 
-from octavo.errors import OctavoError
 from octavo.generation.lookup import Lookup
-from octavo.generation.search import STOP, Request, Search
+from octavo.generation.search import STOP, Choice, Request, Search
 from octavo.graph.ir import Array
 from octavo.runtime import token_scores
 from octavo.runtime.kv_cache import KvCache
@@ -62,17 +61,18 @@ class Sampler(Search):
             sequence.stored += 1
 
     def _choose(self, scores: Array) -> int:
-        request, logits, normalizer = self.request, None, 0.0
+        request, logits, normalizer = self.request, scores, 0.0
+        if self._grammar or (self._scores_tokens and request.processors):
+            logits = scores.copy()
         if self._scores_tokens:
-            logits = scores.copy() if request.processors or self._grammar else scores
             normalizer = token_scores.log_sum_exp(request.isa, logits)
         for process in request.processors:
             process(scores, self.sequences[0].tokens)
         if self._grammar:
-            self._grammar.mask(scores)
+            self._grammar.mask(scores, logits)
         if self._sampling:
             token = token_scores.draw_token(request.isa, scores, self._sampling, len(self.choices))
         elif not math.isfinite(best := scores.item(token := int(scores.argmax()))):
-            raise OctavoError(f"no token can be chosen: {'all are ruled out' if best < 0 else f'a score is {best}'}")
-        self.choices.append(request.choice(token, logits, normalizer))
+            raise token_scores.ScoresError("every token is ruled out" if best < 0 else "a score is not finite")
+        self.choices.append(request.choice(token, logits, normalizer) if self._scores_tokens else Choice(token))
         return token

@@ -31,6 +31,10 @@ _FREE_ROWS = 8
 # The tokens of prompts in a step, for each thread: enough for full speed, and fewer while others wait for each token.
 _CHUNK, _CHUNK_BESIDE_OTHERS = 256, 96
 
+_WIDER_CACHE = (
+    ". Keys or values may be too large for float16. Compile with the rule {family: attention, keep_float: true}."
+)
+
 # A search's part of a step: how many tokens each of its sequences has, and what it guesses will follow. With None in
 # the place of guesses, its prompt goes on in a later step.
 _Part = tuple[Search, int, "list[int] | None"]
@@ -44,7 +48,7 @@ class Scheduler:
         self._running: list[Search] = []  # oldest first
         self._waiting = deque[Search]()
         self._turn, self._is_stepping, self._sleepers = threading.Condition(threading.Lock()), False, 0
-        self._has_cancelled, self._steps = False, 0
+        self._has_cancelled, self._is_computing, self._steps = False, False, 0
 
     @property
     def is_idle(self) -> bool:
@@ -85,7 +89,13 @@ class Scheduler:
             self._turn.notify_all()
 
     def _abandon(self, cause: BaseException) -> None:
-        """An interrupt can leave the bookkeeping anywhere, so what was running fails and the cache starts afresh."""
+        """A step that was interrupted while it computed, as nearly all are, is just run again.
+
+        Anywhere else the bookkeeping may be half done, so what was running fails and the cache starts afresh.
+        """
+        was_computing, self._is_computing = self._is_computing, False
+        if was_computing and isinstance(cause, KeyboardInterrupt):
+            return
         running, self._running = self._running, []
         self.cache.clear()
         for search in running:
@@ -168,6 +178,7 @@ class Scheduler:
         try:
             self._compute(parts)
         except OctavoError as error:
+            self._is_computing = False
             if len(parts) == 1:
                 return self._end(parts[0][0], error)
             for part in parts:  # alone, only the one at fault fails
@@ -202,7 +213,9 @@ class Scheduler:
                     batch.add_source(search.source, states.get(search))
         if len(batch.picked) > len(self._logits):
             self._logits = np.empty((max(_FREE_ROWS, 2 * len(batch.picked)), self._plan.vocabulary), np.float32)
+        self._is_computing = True
         self._plan.run(batch, self.cache, self._logits[: len(batch.picked)])
+        self._is_computing = False
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_CHECKS == 0:
             self._plan.check_weights()
@@ -217,7 +230,10 @@ class Scheduler:
         except OctavoError as error:
             return self._end(search, error)
         except token_scores.ScoresError as error:
-            return self._end(search, OctavoError(f"no token can be chosen: {error}"))
+            may_overflow = "finite" in str(error) and any(
+                node.casts for node in self._plan.step.graph.nodes_of("attention")
+            )
+            return self._end(search, OctavoError(f"no token can be chosen: {error}{_WIDER_CACHE * may_overflow}"))
         if search.finish_reason:
             self._end(search)
         elif search.on_progress:

@@ -25,6 +25,8 @@ class TextStream:
             self._known = self._decode(self._window)
             if self._known and not self._known.startswith(_UNFINISHED):
                 break
+        if self._known.endswith(_UNFINISHED):  # ids that end inside a character, whose rest must not pass for known
+            self._window, self._known = [], ""
         self._known_tokens = len(self._window)
 
     def add(self, token: int) -> str:

@@ -74,7 +74,7 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
             checkpoint.has_towers = has_towers(name, source.config, checkpoint.task)
             if (
                 options.with_decoder
-                and not checkpoint.task
+                and not options.task
                 and is_text_to_text(source.config)
                 and source.can_generate()
             ):

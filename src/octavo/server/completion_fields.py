@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -13,13 +14,14 @@ from octavo.server.tool_calls import CALL_END, call_schema
 # OpenAI's and other servers' fields that would change an answer, each with the value at which it does not.
 LACKING: dict[str, object] = {
     **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "reasoning_effort", "suffix"), None),
-    **dict.fromkeys(("grammar", "guided_json", "guided_regex", "guided_choice", "structured_outputs"), None),
+    **dict.fromkeys(
+        ("grammar", "guided_json", "guided_regex", "guided_choice", "structured_outputs", "bad_words"), None
+    ),
     **dict.fromkeys(("ignore_eos", "continue_final_message", "use_beam_search"), False),
     **{"modalities": ["text"], "best_of": 1, "stop_token_ids": [], "add_generation_prompt": True, "min_tokens": 0},
 }
-_PASSED_ON = """
-    temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias seed stop num_beams
-""".split()  # noqa: SIM905
+_PASSED_ON = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed")
+_Tokens = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 
 
 class StreamOptions(msgspec.Struct):
@@ -36,7 +38,7 @@ class ResponseFormat(msgspec.Struct):
 
 
 class CompletionBody(Body, kw_only=True):
-    max_tokens: int | None = None
+    max_tokens: _Tokens | None = None
     n: Annotated[int, msgspec.Meta(ge=1, le=128)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -48,24 +50,20 @@ class CompletionBody(Body, kw_only=True):
     seed: int | None = None
     stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
-    # As `generate` names them:
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    num_beams: int | None = None
 
     usual_tokens: ClassVar[int | None] = None  # without any, as many as there is room for
 
-    def options(self) -> dict[str, Any]:
-        """Whatever a request leaves out is as the model's own settings have it."""
-        options = {name: getattr(self, name) for name in _PASSED_ON} | self.own_options()
+    def options(self, others: Mapping[str, Any]) -> dict[str, Any]:
+        """`others` are the request's fields that only `generate` has. What it leaves out is as the model has it."""
+        own = {name: getattr(self, name) for name in _PASSED_ON} | {"stop": self.stop or None} | self.own_options()
+        options = {name: value for layer in (others, own) for name, value in layer.items() if value is not None}
         if self.temperature is not None:
-            options["do_sample"] = self.temperature > 0
-        elif any(value is not None for value in (self.top_p, self.top_k, self.min_p)) or (self.n or 1) > 1:
-            options["do_sample"] = True
-        if self.num_beams is None and (options.get("do_sample") or options["json_schema"] is not None):
-            options["num_beams"] = 1
-        return options | ({"top_k": 0} if self.top_k == -1 else {})
+            options.setdefault("do_sample", self.temperature > 0)
+        elif options.keys() & {"top_p", "top_k", "min_p"} or (self.n or 1) > 1:
+            options.setdefault("do_sample", True)
+        if options.get("do_sample") or "json_schema" in options:
+            options.setdefault("num_beams", 1)
+        return options | ({"top_k": 0} if options.get("top_k") == -1 else {})
 
     def own_options(self) -> dict[str, Any]:
         format = self.response_format or ResponseFormat("text")
@@ -95,7 +93,7 @@ class TextRequest(CompletionBody, kw_only=True):
 
 class ChatRequest(CompletionBody, kw_only=True):
     messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: _Tokens | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tools: list[dict[str, Any]] | None = None
@@ -121,7 +119,10 @@ class ChatRequest(CompletionBody, kw_only=True):
         if functions and (must_call or options["json_schema"] is not None):
             options["json_schema"] = call_schema(functions, None if must_call else options["json_schema"])
         elif functions and self.parallel_tool_calls is False:
-            options["stop"] = [CALL_END, *([self.stop] if isinstance(self.stop, str) else self.stop or ())]
+            options["stop"] = [
+                CALL_END,
+                *([self.stop] if self.stop and isinstance(self.stop, str) else self.stop or ()),
+            ]
         if self.max_completion_tokens is not None:
             options["max_new_tokens"] = self.max_completion_tokens
         return options | {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -13,8 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from octavo.errors import OctavoError
 from octavo.generation.generator import Generator
+from octavo.generation.options import SETTINGS
 from octavo.generation.prompts import PromptTooLongError
 from octavo.generation.search import Search
+from octavo.generation.token_bytes import token_bytes
 from octavo.server.bodies import as_body, described, flattened, read_fields
 from octavo.server.completion_choices import ChatWriter, ChoiceWriter, Json, TextWriter, TokenBytes
 from octavo.server.completion_fields import LACKING, ChatRequest, CompletionBody, TextRequest
@@ -32,9 +35,9 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 8, 90  # about what each adds to an answer
 @router.post("/v1/chat/completions", openapi_extra=described(ChatRequest))
 async def chat_completions(http: Request) -> Response:
     """Answers chat messages, through the model's own template."""
-    body = await _read(http, ChatRequest)
+    body, options = await _read(http, ChatRequest)
     tools = list(body.functions)
-    completion = _Completion(http, body, "chat.completion", "chat.completion.chunk", "chatcmpl")
+    completion = _Completion(http, body, options, "chat.completion", "chat.completion.chunk", "chatcmpl")
     return await completion.respond(
         [body.messages], lambda _, index, search, token_bytes: ChatWriter(index, search, token_bytes, tools)
     )
@@ -43,8 +46,8 @@ async def chat_completions(http: Request) -> Response:
 @router.post("/v1/completions", openapi_extra=described(TextRequest))
 async def completions(http: Request) -> Response:
     """Continues texts, or lists of token ids. An encoder-decoder answers them."""
-    body = await _read(http, TextRequest)
-    completion = _Completion(http, body, "text_completion", "text_completion", "cmpl")
+    body, options = await _read(http, TextRequest)
+    completion = _Completion(http, body, options, "text_completion", "text_completion", "cmpl")
 
     def writer(prompt: Any, index: int, search: Search, token_bytes: TokenBytes | None) -> TextWriter:
         decode = completion.lane.generator.prompts.needed_tokenizer("echo").decode
@@ -55,17 +58,22 @@ async def completions(http: Request) -> Response:
     return await completion.respond(body.prompts, writer)
 
 
-async def _read(http: Request, kind: type[B]) -> B:
+async def _read(http: Request, kind: type[B]) -> tuple[B, dict[str, Any]]:
+    """The body, and all that it asks for as options of `generate`."""
     fields = await read_fields(http)
     for name, neutral in LACKING.items():
-        if fields.pop(name, None) not in (None, neutral):
+        if fields.pop(name, None) not in (None, "", neutral):
             raise OctavoError(f"this server lacks the field {name}")
-    return as_body(flattened(fields, kind), kind)
+    others = SETTINGS.difference(kind.__struct_fields__)
+    body = as_body(fields := flattened(fields, kind, others), kind, others)
+    return body, body.options({name: fields[name] for name in others & fields.keys()})
 
 
 class _Completion:
-    def __init__(self, http: Request, body: CompletionBody, kind: str, chunk_kind: str, prefix: str) -> None:
-        self._http, self._body, self._service = http, body, service_of(http)
+    def __init__(
+        self, http: Request, body: CompletionBody, asked: Json, kind: str, chunk_kind: str, prefix: str
+    ) -> None:
+        self._http, self._body, self._asked, self._service = http, body, asked, service_of(http)
         self._served, self.lane = self._service.pick_lane(http, body.model)
         self._head = {
             "id": f"{prefix}-{secrets.token_hex(12)}",
@@ -104,19 +112,22 @@ class _Completion:
         return [writer.search for writer in self._writers]
 
     def _prepare(self, generator: Generator, prompts: Sequence[Any], new_writer: Callable[..., ChoiceWriter]) -> None:
-        options, copies = generator.options(self._body.options()), self._body.n or 1
-        token_bytes = generator.vocabulary(options).bytes_of if options.logprobs else None
+        options, copies = generator.options(self._asked), self._body.n or 1
+        tokenizer = generator.prompts.needed_tokenizer("serving")
+        spell = functools.cache(functools.partial(token_bytes, tokenizer)) if options.logprobs else None
         self._token_bytes = _TOKEN_BYTES + _LOGPROB_BYTES * (options.logprobs + options.top_logprobs)
         most = max(1, self._service.limits.max_answer_bytes // (len(prompts) * copies * self._token_bytes))
+        has_length = self._asked.keys() & {"max_new_tokens", "max_length"}
+        usual = None if has_length else min(most, self._body.usual_tokens or most)
         for prompt in prompts:
             for copy in range(copies):
                 own = options if options.seed is None else msgspec.structs.replace(options, seed=options.seed + copy)
-                search = generator.search(prompt, own, min(most, self._body.usual_tokens or most))
+                search = generator.search(prompt, own, usual)
                 if search.request.end - len(search.request.prompt) > most:
                     raise OctavoError(
                         f"the answer could be too large. Ask for at most {most:,} tokens, or for less else."
                     )
-                self._writers.append(new_writer(prompt, len(self._writers), search, token_bytes))
+                self._writers.append(new_writer(prompt, len(self._writers), search, spell))
 
     def _usage(self) -> Json:
         firsts = self._searches[:: self._body.n or 1]

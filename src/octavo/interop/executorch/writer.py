@@ -90,7 +90,7 @@ class _Writer(Writer):
         scaling = stored_scaling(cast, self.graph.stored)
         scale = np.ones(1, np.float32) if scaling is None else scaling.scale
         elements = cast.format.grid.from_bits(codes.unpack()).astype(np.int8)
-        return elements, np.broadcast_to(scale, (len(elements), scale.shape[-1]))
+        return elements, np.broadcast_to(scale, (len(elements), scale.shape[-1])).copy()  # with no stride of 0
 
     def _rows(self, table: Array | torch.Tensor, ids: Ref) -> Ref:
         return self._to(self.table.call("operator.getitem", self._tensor(table), ids), _FLOAT)

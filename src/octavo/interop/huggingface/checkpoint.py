@@ -310,6 +310,8 @@ def _as_needed_by_task(checkpoint: Checkpoint, architectures: list[str]) -> Chec
     reads_states = task_class(checkpoint.task).pools or bool(pipeline.head)
     if reads_states and hasattr(model, "encoder") and hasattr(model, "decoder") and not (is_bart and pipeline.head):
         _say_only_encoder(checkpoint)
+        if checkpoint.text_to_text is not None:  # which has all its weights, where sentence-transformers may not
+            return replace(checkpoint, model=checkpoint.text_to_text.get_encoder(), missing=(), is_whole=False)
         missing = {name.removeprefix("encoder.") for name in checkpoint.missing}
         is_whole = checkpoint.is_whole and not is_bart
         return replace(checkpoint, model=model.get_encoder(), missing=missing, is_whole=is_whole)
