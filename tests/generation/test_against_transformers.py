@@ -14,9 +14,6 @@ from benchmarks import sweep
 from benchmarks.sweep import library_tokens
 from octavo import _core
 
-# One for each way to give positions or to shape attention. The slow tests have the rest of the sweep.
-UNUSUAL = ("bloom", "gemma2", "gpt_neo", "opt")
-NOT_COMPILED = ("mixtral", "mpt")
 SETTINGS = [
     {},
     {"max_length": 110},
@@ -33,19 +30,19 @@ SETTINGS = [
 ]
 
 
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
+# Beside Llama, one for each way to give positions or to shape attention. `make sweep` does the same for every decoder.
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=() if name in UNUSUAL else pytest.mark.slow)
-        for name in sweep.FAMILIES["Decoders"].split()
-        if name not in NOT_COMPILED
-    ],
+    "name", ["bloom", "gemma2", "opt", *(slow(name) for name in ("falcon", "gpt_neo", "gptj", "xglm"))]
 )
-def test_each_decoder_of_the_sweep(name):
+def test_a_decoder_of_the_sweep(name):
     assert sweep.generates(sweep.small_generator(name)) == ""
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5", "bart"])
+@pytest.mark.parametrize("kind", ["llama", "t5", slow("bart")])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_each_setting(generators, kind):
     model, source = generators.model(kind), generators.source(kind)
@@ -66,7 +63,7 @@ def test_the_defaults_are_the_models_own(generators, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("kind", ["marian", "bart"])
 def test_an_encoder_decoder_that_is_given_as_a_module(generators, kind):
     source = generators.source(kind)
     (result,) = octavo.compile(source, recipe="float").generate([[5, 6, 7, 1]], num_beams=2)

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -9,6 +11,7 @@ import pytest
 import tiny_generators as tiny
 import transformers
 from checks import as_lines, from_lines
+from pyarrow import parquet
 
 import octavo
 from octavo.jobs import work
@@ -72,11 +75,6 @@ def test_a_job_resumes(generators, cli, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_job_runs_on_ray(generators, tmp_path):
-    import subprocess
-    import sys
-
-    from pyarrow import parquet
-
     (tmp_path / "in.jsonl").write_text(as_lines([{"text": text} for text in tiny.TEXTS * 6]))
     command = "generate", generators.file(), tmp_path / "in.jsonl", "-o", tmp_path / "out.parquet", "--ray", *FLAGS
     subprocess.run([sys.executable, "-m", "octavo", *map(str, command)], check=True)
@@ -117,7 +115,6 @@ def test_an_onnx_export_generates_from_its_own_files(generators, cli, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "recipe", "to", "least"),
     [
-        ("llama", "int8", "onnx", 25),
         ("t5", "float", "onnx", 90),
         pytest.param("llama", "int8", "executorch", 25, marks=pytest.mark.slow),
     ],

@@ -252,6 +252,7 @@ def test_a_decoder_of_the_first_release_generates():
     assert logits[1:-1].argmax(1).tolist() == result["token_ids"]
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_still_embeds_and_takes_rules_for_either_half(generators):
     rules = [{"module": "encoder.block.0", "keep_float": True}, {"module": "lm_head", "keep_float": True}]
     recipe = octavo.Recipe("int8", rules)

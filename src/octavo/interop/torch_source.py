@@ -72,12 +72,7 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         checkpoint = replace(remembered, model=source, task=options.task or remembered.task, is_whole=False)
         if is_transformer(source) and not has_example:
             checkpoint.has_towers = has_towers(name, source.config, checkpoint.task)
-            if (
-                options.with_decoder
-                and not options.task
-                and is_text_to_text(source.config)
-                and source.can_generate()
-            ):
+            if options.with_decoder and not options.task and is_text_to_text(source.config) and source.can_generate():
                 checkpoint = _as_text_to_text(checkpoint, options)
     else:
         raise OctavoError(

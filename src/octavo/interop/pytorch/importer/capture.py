@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch._dynamo import config as dynamo_config
 from torch.utils import _pytree as pytree
 
 from octavo.errors import OctavoError, first_line
@@ -55,7 +56,14 @@ def capture(model: TorchModel, dynamic_shapes: Any = None, text: bool = False) -
         for name, tensor in zip(example, tensors, strict=True):
             dynamic_shapes[tensor] = {axis: torch.export.Dim.AUTO for owner, axis in axes if owner == name}
     try:
-        with without_weights(model.module), model.evaluating(), quiet(), plain_attention(), without_unrolling():
+        with (
+            without_weights(model.module),
+            model.evaluating(),
+            quiet(),
+            plain_attention(),
+            without_unrolling(),
+            dynamo_config.patch(fake_tensor_cache_enabled=False),  # with symbolic sizes it costs more than it saves
+        ):
             program = torch.export.export(model.module, arguments, options, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise OctavoError(f"torch.export cannot capture {type(model.module).__name__}: {first_line(error)}") from error
