@@ -27,7 +27,8 @@ struct TokenRows {
   TokenRows(const Call& call, const HeadInput& input) {
     const Tensor tensor = call.tensor(input.tensor);
     require(input.first >= 0 && input.first + input.width <= tensor.width(), "an operand is too narrow");
-    data = tensor.as<float>() + input.first, stride = tensor.width(), count = tensor.rows();
+    stride = tensor.width(), count = tensor.rows();
+    data = count ? tensor.as<float>() + input.first : nullptr;
   }
   const float* at(int64_t row, int64_t feature) const { return data + row * stride + feature; }
 };
@@ -113,6 +114,7 @@ class CachedWork {
   }
 
   void append(const Span& span, int64_t key_head, int64_t first, int64_t end) const {
+    if (first == end) return;
     const NewTokens tokens{
         keys_.at(span.first_new_key, key_head * common_.depth),
         values_.at(span.first_new_key, key_head * common_.value_depth),

@@ -158,6 +158,7 @@ def test_layers_are_matched_without_names_and_extra_ones_are_listed():
 
 
 @pytest.mark.parametrize("target", ["onnx", "neural-engine"])
+@pytest.mark.slow
 def test_an_imported_model_is_matched_with_its_original(folders, tmp_path, target):
     model = octavo.compile(
         folders.folder("answerer"),

@@ -121,6 +121,7 @@ def test_a_layer_that_was_calibrated_for_7_bits_is_never_given_8():
     assert 100 < max(highest) <= 127
 
 
+@pytest.mark.slow
 def test_a_dynamically_quantized_bert_on_text_and_against_a_compiled_model(folders):
     quantized = ao.quantize_dynamic(tiny.model())
     for reference, data in (

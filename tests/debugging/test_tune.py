@@ -98,6 +98,7 @@ def test_the_command_writes_a_recipe_that_reproduces_it_or_says_that_it_cannot(c
     assert octavo.compile(source, recipe=report["recipe"]).predict(texts) == octavo.load(file).predict(texts)
 
 
+@pytest.mark.slow
 def test_a_reranker_keeps_its_order_or_the_command_fails_and_lists_the_worst_layers(cli, folders, tmp_path):
     words = np.random.default_rng(0).choice(tiny.VOCABULARY[-20:], (800, 2, 4))
     pairs = [{"text": " ".join(query), "text_pair": " ".join(passage)} for query, passage in words]

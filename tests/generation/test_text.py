@@ -11,6 +11,7 @@ import pytest
 import tiny_generators as tiny
 import tokenizers
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,6 +58,13 @@ def test_pieces_are_whole_characters_and_end_before_the_first_stop(tokenizer, pr
     assert text.startswith(found) and not any(stop in found for stop in stops)
     assert stream.has_stopped == any(stop in text for stop in stops)
     assert text[len(found) :].startswith(tuple(stops)) if stream.has_stopped else found == text
+
+
+@given(st.lists(st.sampled_from([" ", " ", "'", "n", "t", "s", "ve", "r", ".", "\n"])).map("".join))
+def test_spaces_are_cleaned_up_as_transformers_does(text):
+    stream = TextStream(TOKENIZERS[0], (), (), cleans_spaces=True)
+    pieces = [*map(stream.add, TOKENIZERS[0].encode(text).ids), stream.finish()]
+    assert "".join(pieces) == transformers.PreTrainedTokenizerFast.clean_up_tokenization(None, text)
 
 
 @pytest.mark.parametrize("beams", [1, 2])

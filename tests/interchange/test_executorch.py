@@ -149,6 +149,7 @@ def test_a_program_that_plans_too_much_memory_is_written_and_not_run(tmp_path, m
         model.export(tmp_path / "m.pte", to="executorch", max_length=0)
 
 
+@pytest.mark.slow
 def test_an_encoder_takes_any_length_and_its_handles_name_modules(cli, tmp_path):
     built = tiny.model("ForSequenceClassification", num_hidden_layers=1)
     batches = [padded_tokens([1]), padded_tokens([tiny.POSITIONS, 9])]
@@ -180,6 +181,7 @@ def test_a_program_that_the_runtime_has_no_kernel_for_is_reported_as_not_measure
     assert "may lack a kernel" in str(model.export(tmp_path / "m.pte", "executorch", quiet=True))
 
 
+@pytest.mark.slow
 def test_layers_of_different_widths_run(tmp_path):
     model = octavo.compile(tiny.without_heads_and_neurons(), tokenizer=tiny.tokenizer())
     model.export(tmp_path / "m.pte", to="executorch", quiet=True)

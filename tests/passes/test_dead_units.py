@@ -86,6 +86,7 @@ def test_heads_that_share_their_keys_go_together():
 
 @pytest.mark.parametrize("recipe", ["int8", "int4"])
 @pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
+@pytest.mark.slow
 def test_the_file_and_its_export_are_smaller(recipe, tmp_path):
     sizes, inputs, found = {"hidden_size": 96, "intermediate_size": 256}, padded_tokens([9, 4]), []
     for built in (tiny.model("ForSequenceClassification", **sizes), tiny.without_heads_and_neurons(**sizes)):

@@ -27,8 +27,8 @@ SENTENCES = [
 
 
 @functools.lru_cache(maxsize=1)
-def compiled(name):
-    model = octavo.compile(name)
+def compiled(name, calibration=None):
+    model = octavo.compile(name, calibration=calibration)
     assert plan_of(model).packing.skips_padding and all(step.native for step in plan_of(model).steps)
     return model
 
@@ -81,13 +81,16 @@ def test_entities():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
-def test_fill_mask(name):
-    reference = transformers.pipeline("fill-mask", name)
+@pytest.mark.parametrize(
+    ("name", "calibration"),
+    [("distilbert/distilbert-base-uncased", None), ("FacebookAI/roberta-base", tuple(SENTENCES))],
+)
+def test_fill_mask(name, calibration):
+    model, reference = compiled(name, calibration), transformers.pipeline("fill-mask", name)
     text = f"The capital of France is {reference.tokenizer.mask_token}."
-    ours, theirs = compiled(name).predict([text])[0][0], reference(text)[0]
+    ours, theirs = model.predict([text])[0][0], reference(text)[0]
     assert (ours["token_str"], ours["score"]) == (theirs["token_str"], pytest.approx(theirs["score"], abs=0.08))
-    assert compiled(name).max_length == 512
+    assert model.max_length == 512
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ class Scoring(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 @pytest.mark.parametrize("has_head", [False, True])
 @pytest.mark.parametrize("target", ["onnx", "executorch"])
+@pytest.mark.slow
 def test_an_export_rotates_a_table_back(target, has_head, tmp_path):
     ids = (np.arange(24).reshape(2, -1) * 4,)
     model = octavo.compile(Scoring(has_head).eval(), ids, recipe=replace(ALWAYS, base="int4") if has_head else "int4")

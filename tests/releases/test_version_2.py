@@ -1,7 +1,7 @@
 """Format version 2, pinned. Never write the files in v2 again: they stand for those that users have.
 
 They hold what version 1 could not: three entries over one pool, a chat template, scatter and the 16-bit roundings,
-and routes, query expansion, skipped tokens, sparse pooling and two towers.
+and routes, query expansion, skipped tokens, sparse pooling and two towers, and models that generate.
 """
 
 import json
@@ -36,3 +36,11 @@ def test_a_model_for_search_gives_its_bits_on_each_route(name, isa, monkeypatch)
     model, recorded = octavo.load(V2 / f"{name}.octavo"), json.loads((V2 / "search.json").read_text())[name]
     found = {route: model.predict(recorded["items"], route=route) for route in ("query", "document")}
     assert as_json(found) == recorded["results"]
+
+
+@pytest.mark.parametrize("name", ["llama", "bart"])
+def test_a_model_that_generates_gives_its_words(name, isa, monkeypatch):
+    monkeypatch.setenv("OCTAVO_ISA", isa)
+    model = octavo.load(V2 / f"{name}.octavo")
+    for call in json.loads((V2 / "generated.json").read_text())[name]:
+        assert model.generate(call["items"], **call["options"]) == call["results"]

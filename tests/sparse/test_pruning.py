@@ -208,6 +208,7 @@ def test_a_sentence_model_keeps_its_modules_and_needs_no_labels(folders, cli, tm
 
 
 @pytest.mark.parametrize("head", ["ForImageClassification", "Model"])
+@pytest.mark.slow
 def test_a_vision_folder_keeps_its_processor_and_a_mistaken_command_blocks_nothing(head, cli, tmp_path):
     tiny.vision_model("ViT", head).save_pretrained(tmp_path / "vit")
     tiny.processor().save_pretrained(tmp_path / "vit")

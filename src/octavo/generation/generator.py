@@ -144,7 +144,9 @@ class Generator:
             end,
             options,
             processors_for(options, first, end, source or prompt.ids, self.plan.vocabulary),
-            functools.partial(TextStream, tokenizer, options.stops, context) if tokenizer else None,
+            functools.partial(TextStream, tokenizer, options.stops, context, self.settings.cleans_spaces)
+            if tokenizer
+            else None,
             self._engines[MAIN].isa,
         )
         return BeamSearch(request) if options.num_beams > 1 else Sampler(request, self.grammar(options))

@@ -91,14 +91,16 @@ class Scheduler:
     def _abandon(self, cause: BaseException) -> None:
         """A step that was interrupted while it computed, as nearly all are, is just run again.
 
-        Anywhere else the bookkeeping may be half done, so what was running fails and the cache starts afresh.
+        Anywhere else the bookkeeping may be half done, so every search fails and the cache starts afresh.
         """
         was_computing, self._is_computing = self._is_computing, False
         if was_computing and isinstance(cause, KeyboardInterrupt):
             return
-        running, self._running = self._running, []
+        searches, self._running = self._running, []
         self.cache.clear()
-        for search in running:
+        while self._waiting:
+            searches.append(self._waiting.popleft())
+        for search in searches:
             if not search.is_done:
                 search.error = OctavoError(f"generation was cut short by {type(cause).__name__}")
                 self._announce_end(search)
@@ -242,9 +244,9 @@ class Scheduler:
     def _end(self, search: Search, error: OctavoError | None = None) -> None:
         search.error = error
         search.release(self.cache)
+        self._announce_end(search)
         if search in self._running:
             self._running.remove(search)
-        self._announce_end(search)
 
     def _announce_end(self, search: Search) -> None:
         search.is_done = True

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from octavo.tasks.tokenizer import TextTokenizer
 
 _UNFINISHED = "\ufffd"
 _MOST_CONTEXT = 16
+# What loses its spaces under transformers' clean_up_tokenization_spaces, in order, and any unfinished start of those.
+_CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_MAY_BE_CLEANED = re.compile(r" [ 'nrv]*\Z")
 
 
 class TextStream:
     """`context` is the prompt, if the text goes on from it. That decides whether the first token has a space."""
 
-    def __init__(self, tokenizer: TextTokenizer, stops: Sequence[str], context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: TextTokenizer, stops: Sequence[str], context: Sequence[int], cleans_spaces: bool = False
+    ) -> None:
         self._decode, self._stops = tokenizer.decode, stops
         self.has_stopped = False
+        self._uncleaned = "" if cleans_spaces else None  # text whose spaces may yet go
         self._held = ""  # text that may be the start of a stop string
         # The window starts with tokens whose text is known, since a token's text depends on the one before it.
         self._window: list[int] = []
@@ -37,11 +44,23 @@ class TextStream:
         new = text[len(self._known) :]
         del self._window[: self._known_tokens]
         self._known, self._known_tokens = self._decode(self._window), len(self._window)
+        new = self._cleaned(new, is_last=False)
         return self._before_stops(new, is_last=False) if self._stops else new
 
     def finish(self) -> str:
         """All that was held back."""
-        return "" if self.has_stopped else self._before_stops(self._decode(self._window)[len(self._known) :], True)
+        rest = self._decode(self._window)[len(self._known) :]
+        return "" if self.has_stopped else self._before_stops(self._cleaned(rest, is_last=True), is_last=True)
+
+    def _cleaned(self, new: str, is_last: bool) -> str:
+        if self._uncleaned is None:
+            return new
+        text = self._uncleaned + new
+        unsure = None if is_last else _MAY_BE_CLEANED.search(text)
+        text, self._uncleaned = (text[: unsure.start()], unsure[0]) if unsure else (text, "")
+        for spaced in _CLEANED:
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def _before_stops(self, new: str, is_last: bool) -> str:
         text = self._held + new

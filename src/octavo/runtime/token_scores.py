@@ -1,6 +1,6 @@
 """Ranks, normalizes and draws from one row of float32 scores, with the same result on every CPU.
 
-native/steps/sampling.h describes each. They raise `ScoresError` for a NaN, and the last two if all tokens are ruled out.
+native/steps/sampling.h describes each. A NaN raises `ScoresError`, as does normalizing or drawing with no token left.
 """
 
 from __future__ import annotations

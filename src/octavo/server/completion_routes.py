@@ -124,9 +124,7 @@ class _Completion:
                 own = options if options.seed is None else msgspec.structs.replace(options, seed=options.seed + copy)
                 search = generator.search(prompt, own, usual)
                 if search.request.end - len(search.request.prompt) > most:
-                    raise OctavoError(
-                        f"the answer could be too large. Ask for at most {most:,} tokens, or for less else."
-                    )
+                    raise OctavoError(f"the answer could be too large. At most {most:,} tokens a choice would fit.")
                 self._writers.append(new_writer(prompt, len(self._writers), search, spell))
 
     def _usage(self) -> Json:

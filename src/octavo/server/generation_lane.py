@@ -41,7 +41,7 @@ class GenerationLane:
             self._has_work.clear()
             try:
                 self.scheduler.run_until(lambda: self.scheduler.is_idle or self._is_closed)
-            except Exception:  # the searches that were running have failed, and the others go on
+            except Exception:  # its searches have failed, and later ones start afresh
                 logging.getLogger("octavo").exception("generation failed")
                 self._has_work.set()
 

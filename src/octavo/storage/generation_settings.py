@@ -15,3 +15,4 @@ class GenerationSettings:
     template_variables: Mapping[str, object] = field(default_factory=dict)  # the special tokens
     positions: int | None = None  # how many the model's configuration says that it has
     encoder_output: str | None = None  # the main entry's output that the decoder reads, if there is one
+    cleans_spaces: bool = False  # as transformers' clean_up_tokenization_spaces

@@ -161,6 +161,7 @@ class Generation(Record, frozen=True):
     template_variables: dict[str, object] = {}
     positions: Annotated[int, msgspec.Meta(gt=0, lt=2**62)] | None = None
     encoder_output: str | None = None
+    cleans_spaces: bool = False
 
 
 class Document(Record, frozen=True):

@@ -30,7 +30,16 @@ def generation_settings(model: Any, tokenizer: Any, encoder_output: str | None =
         template_variables={name: str(token) for name, token in getattr(tokenizer, "special_tokens_map", {}).items()},
         positions=positions if isinstance(positions, int) and positions > 0 else None,
         encoder_output=encoder_output,
+        cleans_spaces=_cleans_spaces(tokenizer),
     )
+
+
+def _cleans_spaces(tokenizer: Any) -> bool:
+    """By trying, since transformers passes over that setting for some kinds of tokenizer."""
+    if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
+        return False
+    ids = tokenizer.encode("a . b")
+    return tokenizer.decode(ids) != tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 class Decoder(OwnModule):
