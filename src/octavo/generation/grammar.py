@@ -48,9 +48,9 @@ class Grammar:
         """Rules out each token that the schema does not allow next. If the processors left no other, they give way."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = np.unpackbits(bits, count=len(scores), bitorder="little")
+        allowed = np.unpackbits(bits, count=len(scores), bitorder="little").view(np.bool_)
         allowed[self._end_tokens] = self._matcher.is_accepting()
-        np.putmask(scores, allowed == 0, -np.inf)
+        np.putmask(scores, ~allowed, -np.inf)
         if scores.max() == -np.inf:
             np.putmask(scores, allowed, unprocessed)
 
