@@ -142,16 +142,21 @@ void score_tokens(const std::string& isa, Array<float, 2> queries, const std::ve
 }
 
 PackedWeights pack(WeightPacker& packer, const std::string& format_name, Array<uint8_t, 2> values,
-                   std::optional<Array<float, 2>> scales, int64_t depth) {
+                   std::optional<Array<float, 2>> scales, int64_t depth,
+                   std::optional<Array<float, 2>> zero_points) {
   const WeightFormat& format = weight_format(packer.kernels, format_name);
   const auto length = [](const auto& array, int axis) { return static_cast<int64_t>(array.shape(axis)); };
   const int64_t columns = length(values, 0);
   require(length(values, 1) == divide_up(depth * format.bits, 8), "the weights do not fit their depth");
-  require(!format.run ||
-              (scales && length(*scales, 0) == columns && length(*scales, 1) == divide_up(depth, format.run)),
-          "the weights do not fit their scales");
+  const auto has_each_run = [&](const std::optional<Array<float, 2>>& array) {
+    return format.run && array && length(*array, 0) == columns &&
+           length(*array, 1) == divide_up(depth, format.run);
+  };
+  require(!format.run || has_each_run(scales), "the weights do not fit their scales");
+  require(!zero_points || has_each_run(zero_points), "the weights do not fit their zero points");
   const WithoutGil released;
-  return packer.pack(format_name, {values.data(), scales ? scales->data() : nullptr, columns, depth});
+  return packer.pack(format_name, {values.data(), scales ? scales->data() : nullptr, columns, depth,
+                                   zero_points ? zero_points->data() : nullptr});
 }
 
 // Weights that were packed earlier, by this build, and now lie in `data`.
@@ -200,7 +205,8 @@ void bind_weights(nb::module_& m) {
   nb::class_<WeightPacker>(m, "WeightPacker")
       .def("__init__",
            [](WeightPacker* self, const std::string& isa) { new (self) WeightPacker(kernels_named(isa)); })
-      .def("pack", pack, nb::arg(), nb::arg().noconvert(), nb::arg().none(), nb::arg());
+      .def("pack", pack, nb::arg(), nb::arg().noconvert(), nb::arg().none(), nb::arg(),
+           nb::arg("zero_points") = nb::none());
 }
 
 // The seconds that a round of tasks takes on all the threads, beyond the tasks' own.

@@ -17,7 +17,8 @@ struct PackedWeights {
   size_t bytes;
   std::shared_ptr<const void> owner;  // keeps `data` alive
 
-  bool quantized() const { return format->bits != 32; }
+  // Whether the rows that it multiplies are codes.
+  bool quantized() const { return format->bits != 32 && !format->rounds_rows; }
 };
 
 const WeightFormat& weight_format(const Kernels& kernels, const std::string& name);

@@ -54,8 +54,8 @@ constexpr int kBlockColumns = 4;
 // No instruction set has wider panels.
 constexpr int64_t kDepthwiseStep = 64;
 
-// Steps of depth in which int4 weights share a scale.
-constexpr int64_t kInt4Run = 32;
+// Steps of depth in which weights in groups share a scale.
+constexpr int64_t kScaleRun = 32;
 
 // Features that one Hadamard transform mixes.
 constexpr int64_t kHadamardRun = 64;
@@ -189,17 +189,19 @@ struct Matrix {
   const void* values;   // [columns, depth]
   const float* scales;  // [columns, runs], for a format that has runs
   int64_t columns, depth;
+  const float* zero_points = nullptr;  // like the scales, if there are any
 };
 
 // A way to hold weights, with the GEMM that reads them. kernels/table.h lists them.
 struct WeightFormat {
   const char* name;
-  int bits;     // of a value in a Matrix. 32 is float, and the other formats multiply quantized rows
+  int bits;     // of a value in a Matrix. 32 is float
   int64_t run;  // steps of depth that share a scale inside the product; 0 if the epilogue scales each column
   int64_t most_depth;
   size_t (*pack)(const Matrix&, Buffer& packed);  // returns the size in `packed`
   ProductKernel product;
-  ImageKernel images = {};  // where there is a faster way for some convolutions
+  ImageKernel images = {};   // where there is a faster way for some convolutions
+  bool rounds_rows = false;  // whether it quantizes rows of floats itself
 };
 
 // A float format with fewer bits. Past `highest`, a value saturates or else becomes infinite.

@@ -12,7 +12,7 @@
 #include "kernels/product.h"
 #include "kernels/depthwise.h"
 #include "kernels/sliding_depthwise.h"
-#include "kernels/int4_layout.h"
+#include "kernels/runs_layout.h"
 #include "kernels/int6_product.h"
 #include "kernels/attention_blocks.h"
 #include "kernels/attention_positions.h"

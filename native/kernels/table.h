@@ -1,4 +1,4 @@
-// An instruction set's table of kernels. It comes after common.h and that set's own int8 and int4 products.
+// An instruction set's table of kernels. It comes after common.h and that set's own int8 product and `Runs`.
 #pragma once
 
 template <size_t pack(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed)>
@@ -19,7 +19,10 @@ constexpr WeightFormat kWeightFormats[] = {
     kFilterFormat,
     {"sparse int8", 8, 0, kMaxInt8Depth, pack_bytes<pack_sparse>, kSparseProduct},
     {"int6", 8, 0, kMaxInt8Depth, pack_int6, kInt6Product},
-    {"int4", 4, kInt4Run, INT64_MAX, pack_int4, kInt4Product},
+    runs_format<Runs, 4, false>("int4"),
+    runs_format<Runs, 8, false>("int8 runs"),
+    runs_format<Runs, 4, true>("int4 from floats"),
+    runs_format<Runs, 8, true>("int8 from floats"),
 };
 
 constexpr Kernels kernel_table(const char* name) {

@@ -91,7 +91,8 @@ Step quantize_image_step(TensorId input_id, bool planar, ImageCodes output) {
     if (result.size == 0) return;
     if (!output.fixed) {
       const std::vector<Extremes>& extremes = find_extremes(call, input, samples);
-      std::transform(extremes.begin(), extremes.begin() + samples, scales, scale_that_holds);
+      std::transform(extremes.begin(), extremes.begin() + samples, scales,
+                     [](Extremes each) { return scale_that_holds(each); });
     }
     const float* values = input.as<float>();
     uint8_t* codes = result.as<uint8_t>();

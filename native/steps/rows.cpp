@@ -102,19 +102,20 @@ const std::vector<Extremes>& find_extremes(Call& call, const Tensor& input, int6
   return found;
 }
 
-RowScale scale_that_holds(Extremes extremes) {
+RowScale scale_that_holds(Extremes extremes, int highest_code) {
   float below, above;
   std::memcpy(&below, &extremes.below, sizeof below), std::memcpy(&above, &extremes.above, sizeof above);
-  const float scale = std::max((below + above) / 255, FLT_MIN);
+  const float scale = std::max((below + above) / static_cast<float>(highest_code), FLT_MIN);
   if (!(scale < INFINITY)) return {NAN, 0};
   return {scale, static_cast<int32_t>(std::nearbyint(below * (1 / scale)))};
 }
 
-Step quantize_together_step(TensorId input_id, TensorId codes_id) {
+Step quantize_together_step(TensorId input_id, TensorId codes_id, int highest_code) {
   return {[=](Call& call) {
     const Tensor input = call.tensor(input_id);
-    run_rows(call, input, std::nullopt,
-             Quantization{{}, {}, scale_that_holds(find_extremes(call, input, 1)[0]), codes_id});
+    run_rows(
+        call, input, std::nullopt,
+        Quantization{{}, {}, scale_that_holds(find_extremes(call, input, 1)[0], highest_code), codes_id});
   }};
 }
 

@@ -91,10 +91,10 @@ struct Gate {
 Step gate_step(TensorId input, Gate gate, std::optional<Quantization> quantization);
 // For each of so many equal parts of a tensor, until the call's next step.
 const std::vector<Extremes>& find_extremes(Call& call, const Tensor& input, int64_t parts);
-RowScale scale_that_holds(Extremes extremes);
+RowScale scale_that_holds(Extremes extremes, int highest_code = 255);
 
 // Quantizes rows with the one asymmetric scale that holds them all.
-Step quantize_together_step(TensorId input, TensorId codes);
+Step quantize_together_step(TensorId input, TensorId codes, int highest_code = 255);
 Step softmax_step(TensorId input, TensorId output);
 // A table of signed codes of 8 or 4 bits, with a scale for each `block` of a row.
 struct TableCodes {

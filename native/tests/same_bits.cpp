@@ -60,9 +60,31 @@ Weights sparse_weights(Trial& t, int64_t columns, int64_t depth) {
 
 Weights int4_weights(Trial& t, int64_t columns, int64_t depth) {
   const std::vector<int8_t> nibbles = t.codes(columns * divide_up(depth, 2));
-  const std::vector<float> scales = t.numbers(columns * divide_up(depth, kInt4Run), 0.01f, 0.02f);
+  const std::vector<float> scales = t.numbers(columns * divide_up(depth, kScaleRun), 0.01f, 0.02f);
   return {t.packer.pack("int4", {nibbles.data(), scales.data(), columns, depth}),
           std::vector<float>(columns, 1)};
+}
+
+// In 4 or 8 bits, with or without zero points, and with scales that float16 may hold.
+Weights weights_in_runs(Trial& t, int64_t columns, int64_t depth, bool from_floats) {
+  const bool is_narrow = t.one_in(2), has_zero_points = !t.one_in(3), has_halves = t.one_in(2);
+  const std::vector<int8_t> codes = t.codes(columns * (is_narrow ? divide_up(depth, 2) : depth));
+  std::vector<float> scales(columns * divide_up(depth, kScaleRun)), zero_points(scales.size());
+  for (float& scale : scales) scale = static_cast<float>(t.between(-255, 255)) / (has_halves ? 65536 : 60000);
+  for (float& zero_point : zero_points) zero_point = static_cast<float>(t.between(-8, 7));
+  const char* format = from_floats ? (is_narrow ? "int4 from floats" : "int8 from floats")
+                                   : (is_narrow ? "int4" : "int8 runs");
+  return {t.packer.pack(format, {codes.data(), scales.data(), columns, depth,
+                                 has_zero_points ? zero_points.data() : nullptr}),
+          std::vector<float>(columns, 1)};
+}
+
+Weights zero_point_weights(Trial& t, int64_t columns, int64_t depth) {
+  return weights_in_runs(t, columns, depth, false);
+}
+
+Weights rounding_weights(Trial& t, int64_t columns, int64_t depth) {
+  return weights_in_runs(t, columns, depth, true);
 }
 
 Weights int6_weights(Trial& t, int64_t columns, int64_t depth) {
@@ -74,7 +96,7 @@ Weights int6_weights(Trial& t, int64_t columns, int64_t depth) {
 // With scales that float16 holds.
 Weights short_int4_weights(Trial& t, int64_t columns, int64_t depth) {
   const std::vector<int8_t> nibbles = t.codes(columns * divide_up(depth, 2));
-  std::vector<float> scales(columns * divide_up(depth, kInt4Run));
+  std::vector<float> scales(columns * divide_up(depth, kScaleRun));
   for (float& scale : scales) scale = static_cast<float>(t.between(-255, 255)) / 8192;
   return {t.packer.pack("int4", {nibbles.data(), scales.data(), columns, depth}),
           std::vector<float>(columns, 1)};
@@ -85,7 +107,8 @@ template <MakeWeights make_weights>
 void layers(Trial& t) {
   const int64_t rows = t.between(1, t.among({7, 40, 170})), depth = t.between(1, 140),
                 width = t.between(1, 140);
-  const bool quantized = make_weights != float_weights, fixed = quantized && t.one_in(3);
+  const bool quantized = make_weights != float_weights && make_weights != rounding_weights,
+             fixed = quantized && t.one_in(3);
   const auto layer = [&](TensorId input, int64_t from, int64_t to, OptionalTensor residual, auto output) {
     const auto [weights, scales] = make_weights(t, to, from);
     const Activation activation = any_activation(t);
@@ -469,6 +492,8 @@ const Family kFamilies[] = {
     {"sparse layers", layers<sparse_weights>, 0xC92BF7C198C77E5F},
     {"int4 layers", layers<int4_weights>, 0x59DBC728F577296F},
     {"int4 layers with short scales", layers<short_int4_weights>, 0x12B8B78627905328},
+    {"layers with zero points", layers<zero_point_weights>, 0},
+    {"layers that round their rows", layers<rounding_weights>, 0},
     {"int6 layers", layers<int6_weights>, 0x3928FB6BAC183604},
     {"heads and gates", heads_and_gates, 0x7AA6A6DA5C8FBFB7},
     {"pooled layers", pooled_layers, 0x6E7FDA17936E3F62},

@@ -4,7 +4,7 @@ The names here, in `octavo.ops` and in `octavo.integrations` are the whole publi
 """
 
 from octavo import ops
-from octavo.compiler import compile, compiler_graph
+from octavo.compiler import compile, compiler_graph, simulate
 from octavo.compression.pruning import prune
 from octavo.compression.tuning import tune
 from octavo.data.files import data_file
@@ -38,6 +38,7 @@ __all__ = [
     "load",
     "ops",
     "prune",
+    "simulate",
     "tune",
     "unpickle",
 ]

@@ -61,7 +61,15 @@ class PackedWeights:
 
 class WeightPacker:
     def __init__(self, isa: str, /) -> None: ...
-    def pack(self, format: str, values: NDArray[Any], scales: NDArray[Any] | None, depth: int, /) -> PackedWeights: ...
+    def pack(
+        self,
+        format: str,
+        values: NDArray[Any],
+        scales: NDArray[Any] | None,
+        depth: int,
+        /,
+        zero_points: NDArray[Any] | None = None,
+    ) -> PackedWeights: ...
 
 class Step: ...
 

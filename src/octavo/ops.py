@@ -1,4 +1,4 @@
-"""What `compare` knows of operators: ours by name, and PyTorch's modules, functions and method names."""
+"""What `compile` and `compare` know of operators: ours by name, and PyTorch's modules, functions and method names."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from typing import Any
 
 from octavo.debugging import operators
 from octavo.debugging.operators import family, io_type, register
+from octavo.interop.pytorch.user_decompositions import register_decomposition
 
 unmatchable: set[Any]
 """What matching steps over: casts, and operators that only move values. Add to it to step over your own."""
 
-__all__ = ["family", "io_type", "register", "unmatchable"]
+__all__ = ["family", "io_type", "register", "register_decomposition", "unmatchable"]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,8 @@ from checks import as_lines, assert_close, decibels, padded_tokens, plan_of, run
 from PIL import Image
 
 import octavo
-from octavo.compression.pruning import examples, open_job, request, training
+from octavo.compression.pruning import open_job, request
+from octavo.compression.training import examples, loop
 from octavo.data.samples.sample_images import made_up_image
 from octavo.interop.imported import SourceOptions
 
@@ -175,7 +176,7 @@ def test_the_command_resumes_and_writes_an_ordinary_folder(folders, cli, tmp_pat
     command += ["--threads", 1, "--sparsity"]
     monkeypatch.setattr(request, "_LEAST_DEFAULT_STEPS", 40)  # a short run resumes as a long one does
     monkeypatch.setattr(request, "_DEFAULT_PASSES", 1)
-    step = training.Training._step
+    step = loop.Training._step
 
     def interrupted(self, batch, course, share):
         step(self, batch, course, share)
@@ -183,7 +184,7 @@ def test_the_command_resumes_and_writes_an_ordinary_folder(folders, cli, tmp_pat
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(training.Training, "_step", interrupted)
+        patch.setattr(loop.Training, "_step", interrupted)
         assert "Run the same command" in cli(*command, 0.7, status=130).err
     assert not (tmp_path / "out").exists()
     assert "different sparsity" in cli(*command, 0.5, status=2).err

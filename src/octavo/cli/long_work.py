@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from octavo.cli.terminal import clock, complain, progress_bar, repeating
-from octavo.compression.pruning.progress import RESUMING, OnStatus, Status
+from octavo.compression.training.progress import RESUMING, OnStatus, Status
 from octavo.errors import BudgetError, positive_integer
 from octavo.support.extras import importing_extra
 
@@ -56,6 +56,6 @@ def checkpoint_beside(output: Path) -> Iterator[Path]:
 
 
 def limit_torch_threads(threads: int) -> None:
-    with importing_extra("pruning", "torch"):
+    with importing_extra("training", "torch"):
         import torch
     torch.set_num_threads(positive_integer("threads", threads))

@@ -9,6 +9,7 @@ from typing import Any
 from octavo.errors import OctavoError, missing_extra
 from octavo.model import Model
 from octavo.quantization.recipe import Recipe, as_recipe
+from octavo.support.extras import importing_extra
 
 
 def compile(
@@ -37,10 +38,28 @@ def compile(
     return compile_and_warn(**arguments)
 
 
+def simulate(
+    module: Any,
+    example: Any = None,
+    *,
+    recipe: str | os.PathLike[str] | Recipe,
+    calibration: Any = None,
+    **options: Any,
+) -> Any:
+    """A trainable `torch.nn.Module` that computes with the recipe's casts, as the compiled model does.
+
+    It takes what `compile` does, and leaves the source as it was. Gradients go straight through the casts, and
+    `compile` of the result keeps them. See docs/compressing.md.
+    """
+    with importing_extra("simulating", "torch"):
+        from octavo.compiler.simulating import simulate_source
+    return simulate_source(module, example, as_recipe(recipe), calibration, options)
+
+
 def compiler_graph(
     module: Any, example: Any = None, recipe: str | os.PathLike[str] | Recipe | None = None, **options: Any
 ) -> Any:
-    """A runnable `torch.fx.GraphModule` in which every cast is a quantize and a dequantize node.
+    """A differentiable `torch.fx.GraphModule` in which every cast is a quantize and a dequantize node.
 
     It takes what `compile` does, or a compiled model. Static scales come from `calibration`, or else from the example.
     """

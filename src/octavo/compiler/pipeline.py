@@ -26,7 +26,7 @@ from octavo.graph.ir import Array, Graph
 from octavo.graph.stepping import failed_proof
 from octavo.graph.uncasting import without_casts
 from octavo.graph.verify import verify
-from octavo.interop.imported import Imported, SourceOptions
+from octavo.interop.imported import Imported, SourceOptions, is_simulation
 from octavo.interop.sources import import_source
 from octavo.model import Model, contents_of, with_sqnr
 from octavo.quantization.assignment import has_match
@@ -80,7 +80,7 @@ class Compiled:
 
     def speed_up(self) -> tuple[float, str] | None:
         """Over the source in float, and the runtime that ran that. None if its weights are too large to hold."""
-        if self.source.graph.is_lazy and self.float_bytes > _MOST_TIMED_BYTES:
+        if self.source.in_float.is_lazy and self.float_bytes > _MOST_TIMED_BYTES:
             return None
         reference, runs_in = self.source.reference(self.model.threads)
         trim_heap()
@@ -106,10 +106,10 @@ class Source:
 
     @classmethod
     def of(cls, imported: Imported) -> Source:
-        graph = remove_dead_units(run_passes(imported.graph, imported.has_inner_casts))
-        layers = (node for node in graph.nodes if node.op in ("linear", "embedding"))
+        graph = imported.graph
+        graph = graph if imported.recipe else remove_dead_units(run_passes(graph, imported.has_inner_casts))
         others = {name: cls.of(other) for name, other in imported.others.items()}
-        graph, generation = graph.loaded(but_for={layer.weight for layer in layers}), imported.generation
+        graph, generation = _with_only_matrices_lazy(graph), imported.generation
         if not (generation and generation.encoder_output):
             return cls(imported, graph, others=others, has_cache=bool(generation) and not failed_proof(graph))
         if error := failed_proof(others[DECODER].graph):
@@ -120,7 +120,9 @@ class Source:
         """The same source, once it has been seen to answer as its own library does."""
         others = {name: other.checked(other.samples(None), threads) for name, other in self.others.items()}
         entries = {
-            name: LoadedEntry(Engine(source.graph, threads), source.imported.settings)
+            name: LoadedEntry(
+                Engine(source.in_float if source.imported.twin else source.graph, threads), source.imported.settings
+            )
             for name, source in {MAIN: self, **others}.items()
         }
         link_routes(entries)
@@ -135,6 +137,8 @@ class Source:
     def in_float(self) -> Graph:
         if not self.graph.has_casts:
             return self.graph
+        if self.imported.twin is not None:
+            return _with_only_matrices_lazy(remove_dead_units(run_passes(self.imported.twin)))
         return remove_dead_units(run_passes(without_casts(self.graph)))  # casts can hide patterns
 
     def samples(self, calibration: Any) -> Samples:
@@ -148,7 +152,7 @@ class Source:
         carefully: bool = False,
         on_progress: Callable[[float], None] = lambda share: None,
     ) -> Quantized:
-        if recipe.base == KEEP_SOURCE:
+        if self.is_finished_by(recipe):
             return Quantized(coarse_at(self.graph.loaded(), self.imported.coarse_places), {}, {})
         recipe = replace(recipe, rules=tuple(filter(self._takes, recipe.rules)))
         calibration = samples.for_calibration(at_length=carefully or uses_gptq(recipe))
@@ -157,6 +161,10 @@ class Source:
         )
         verify(quantized.graph)
         return quantized
+
+    def is_finished_by(self, recipe: Recipe) -> bool:
+        """Whether the recipe asks for just the casts that the source has."""
+        return recipe == Recipe(KEEP_SOURCE) or recipe.to_dict() == self.imported.recipe
 
     def _takes(self, rule: Rule) -> bool:
         """A rule for an encoder-decoder need match only one half. If it matches neither, the encoder says so."""
@@ -181,7 +189,7 @@ class Source:
 
     def reference(self, threads: int | None) -> tuple[Reference, str]:
         """A function that runs it in float, and the name of the runtime that does so."""
-        if self.imported.reference is None or self.graph.has_casts:
+        if self.imported.reference is None or (self.graph.has_casts and not self.imported.twin):
             return Engine(self.in_float.loaded(), threads).plan().run, "Octavo"
         return self.imported.reference, "PyTorch"
 
@@ -192,7 +200,7 @@ class Source:
         takes only the smallest and the largest input, and the graph the rest, a stage at a time.
         """
         run = blaming(f"the source model fails on {checked_on}", Exception)(self.reference(threads)[0])
-        if not (self.graph.is_lazy and self.checked_against):
+        if not (self.in_float.is_lazy and self.checked_against):
             return map(run, inputs)
         ranked = sorted(inputs, key=lambda one: sum(array.size for array in one.values()))
         direct, graph = {id(ranked[0]), id(ranked[-1])}, self.in_float.extract(self.in_float.outputs)
@@ -200,11 +208,11 @@ class Source:
         staged = run_in_stages(graph, others, preparing(threads))
         return (run(one) if id(one) in direct else next(staged) for one in inputs)
 
-    def remedied(self, recipe: Recipe, samples: Samples, threads: int | None, on_stage: OnStage) -> Remedied:
+    def remedied(self, recipe: Recipe, samples: Samples, threads: int | None, on_stage: OnStage = _quietly) -> Remedied:
         """The recipe's graph, with the base's choices revised by trials if there are lifelike inputs for them."""
         integers, tried = BASES[recipe.base].integers, samples.for_trials()
         plainly = partial(self.quantized, recipe, samples, threads, on_progress=partial(on_stage, STAGES[2]))
-        if integers is None or not tried:
+        if integers is None or not tried or self.is_finished_by(recipe):
             return Remedied(plainly())
         if sum(x.size for x in self.in_float.constants.values()) > MOST_TRIED_WEIGHTS:
             return Remedied(plainly(), is_too_large=True)
@@ -221,6 +229,10 @@ class Source:
         return remedy(self.in_float, quantized, integers, trials, samples.has_text_or_data)
 
 
+def _with_only_matrices_lazy(graph: Graph) -> Graph:
+    return graph.loaded(but_for={node.weight for node in graph.nodes if node.op in ("linear", "embedding")})
+
+
 def compile_and_check(
     source: Any,
     example: Any = None,
@@ -232,19 +244,18 @@ def compile_and_check(
     **source_options: Any,
 ) -> Compiled:
     chose_recipe, recipe = recipe is not None, as_recipe(recipe)
-    if recipe.needs_calibration and calibration is None:
-        raise OctavoError(
-            f"the recipe {str(recipe)!r} has static scales, which need calibration data: a hundred or so inputs like "
-            'your real ones. Give them with the calibration option, or use "int8", which needs none.'
-        )
+    if not is_simulation(source):
+        check_calibration(recipe, calibration)
     with naming_failures(source):
         on_stage(STAGES[0], 0)
         opened = Source.of(
             import_source(source, example, SourceOptions(**source_options, with_decoder=True), lazily=True)
         )
         on_stage(STAGES[1], 0)
-        if opened.graph.has_casts and not chose_recipe:
-            recipe = Recipe(KEEP_SOURCE)
+        if not chose_recipe and (opened.graph.has_casts or opened.imported.recipe):
+            recipe = Recipe.from_dict(opened.imported.recipe or {"base": KEEP_SOURCE})
+        if not opened.is_finished_by(recipe):
+            check_calibration(recipe, calibration)
         samples = _samples_by_entry(opened, calibration, recipe, threads)
         opened = opened.checked(samples[MAIN], threads)
         others = {
@@ -252,6 +263,14 @@ def compile_and_check(
             for name, other in opened.others.items()
         }
         return quantize_and_check(opened, recipe, samples[MAIN], threads, on_stage, others)
+
+
+def check_calibration(recipe: Recipe, calibration: Any) -> None:
+    if recipe.needs_calibration and calibration is None:
+        raise OctavoError(
+            f"the recipe {str(recipe)!r} has static scales, which need calibration data: a hundred or so inputs like "
+            'your real ones. Give them with the calibration option, or use "int8", which needs none.'
+        )
 
 
 def compile_and_warn(source: Any, **options: Any) -> Model:
@@ -303,9 +322,20 @@ def quantize_and_check(
     others: Mapping[str, Compiled] | None = None,
 ) -> Compiled:
     on_stage(STAGES[2], 0)
-    others = others or {}
     remedied = source.remedied(recipe, samples, threads, on_stage)
     on_stage(STAGES[4], 0)
+    return checked_model(source, remedied, recipe, samples, threads, others)
+
+
+def checked_model(
+    source: Source,
+    remedied: Remedied,
+    recipe: Recipe,
+    samples: Samples,
+    threads: int | None,
+    others: Mapping[str, Compiled] | None = None,
+) -> Compiled:
+    others = others or {}
     quantized, checked_on = remedied.quantized, samples.checked_on
     entries = {name: contents_of(other.model).main for name, other in others.items()}
     model = source.model(quantized.graph, recipe, threads, quantized.clipped, entries)

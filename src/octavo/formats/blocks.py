@@ -39,7 +39,7 @@ class _Blocked(Format):
 
 
 @dataclass(frozen=True, repr=False)
-class _MxInteger(FixedPoint):
+class MxInteger(FixedPoint):
     """The fixed-point elements of MXINT and BFP. They round exactly, where dmx's fixed point rounds twice."""
 
     def round(self, values: Floats, seed: Seed = 0) -> Floats:
@@ -58,7 +58,7 @@ class Microscaled(_Blocked):
 
     @property
     def grid(self) -> Grid:
-        return self.elements or _MxInteger(8, 6)
+        return self.elements or MxInteger(8, 6)
 
     def scale_for(self, absmax: Floats) -> Floats:
         exponent = exponent_of(absmax) - exponent_of(np.asarray(self.grid.highest))
@@ -88,7 +88,7 @@ class BlockFloat(_Blocked):
 
     @property
     def grid(self) -> Grid:
-        return _MxInteger(self.width, self.width - 2, True, self.symmetric, self.rounding)
+        return MxInteger(self.width, self.width - 2, True, self.symmetric, self.rounding)
 
     def scale_for(self, absmax: Floats) -> Floats:
         return np.ldexp(np.float32(1), exponent_of(absmax))

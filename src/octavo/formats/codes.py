@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.formats.format import Bits
+from octavo.formats.format import Bits, Floats, Grid
+from octavo.formats.standard import Integer
 
 BLOCK_ROWS = 4
 
@@ -51,6 +52,13 @@ class Codes:
             spread = (rows[part, :, None] >> np.arange(bits, dtype=values.dtype) & 1).astype(np.uint8)
             packed[part] = np.packbits(spread.reshape(len(spread), length * bits), axis=-1, bitorder="little")
         return cls(data, bits, length)
+
+    @classmethod
+    def of(cls, elements: Floats, grid: Grid) -> Codes | None:
+        """The elements' packed bits, or None if the grid's cannot hold them, as with dmx's unclamped fixed point."""
+        bits = grid.to_bits(elements)
+        holds = isinstance(grid, Integer) or np.array_equal(grid.from_bits(bits), elements)
+        return cls.pack(bits, grid.bits) if holds else None
 
     def nonzero_blocks(self) -> NDArray[np.bool_] | None:
         """Which 4x1 blocks (four rows of one column) of an 8-bit matrix are not zero, as [ceil(rows / 4), columns]."""

@@ -53,7 +53,7 @@ class Format(ABC):
         if self.scale_grid is None or self.whole_tensor or self.by_sample:
             return float(self.grid.bits)
         overhead = self.scale_grid.bits + self.grid.bits * self.has_zero_point
-        return self.grid.bits + overhead * self.block_count(length) / length
+        return self.grid.bits + overhead * self.block_count(length) / length / self.tile_rows
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -85,6 +85,16 @@ class Format(ABC):
     @property
     def whole_tensor(self) -> bool:
         """Whether one scale serves every vector."""
+        return False
+
+    @property
+    def tile_rows(self) -> int:
+        """How many of a matrix's rows share each block's scale."""
+        return 1
+
+    @property
+    def has_second_scale(self) -> bool:
+        """Whether its blocks' scales are themselves scaled, by one float32 for the tensor."""
         return False
 
     @property
@@ -181,6 +191,11 @@ class Grid(Format):
     @property
     def is_stochastic(self) -> bool:
         return False
+
+    @property
+    def usual_group(self) -> int | None:
+        """The values that share a scale where a name does not say. None for a grid that is also used unscaled."""
+        return None
 
     @abstractmethod
     def round(self, values: Floats, seed: Seed = 0) -> Floats: ...

@@ -1,12 +1,13 @@
-"""Any grid with a scale that is fitted to the values' range: for a tensor, a channel, a token or a group."""
+"""Any grid with a scale that is fitted to the values' range: for a tensor, a channel, a token, a group or a tile."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from octavo.formats.format import SAME, Floats, Format, Grid, Scaling
+from octavo.formats.standard import E2M1, E4M3, ScaledE4M3
 
 SMALLEST_SCALE = np.finfo(np.float32).tiny
 
@@ -18,6 +19,7 @@ class Scaled(Format):
     `per` is "tensor", "sample", a group's length, or "channel" or "token" for each vector along the last axis.
     That axis is the one that a GEMM sums over, so the others are a weight's channels or an activation's tokens.
     A static scale cannot depend on the token, so there "channel" means each place along the last axis.
+    With several `rows`, the groups of that many vectors share their scale, which a `Scaling` repeats for each.
     """
 
     elements: Grid
@@ -25,9 +27,14 @@ class Scaled(Format):
     symmetric: bool = True
     static: bool = False
     scales: Grid = SAME
+    rows: int = 1
 
     def __str__(self) -> str:
-        parts = [str(self.elements), self.per if isinstance(self.per, str) else f"group{self.per}"]
+        parts = [str(self.elements)]
+        if self.rows > 1:
+            parts.append(f"block{self.rows}x{self.per}")
+        elif self.per != self.elements.usual_group:
+            parts.append(self.per if isinstance(self.per, str) else f"group{self.per}")
         if self.symmetric != is_symmetric_by_default(self.elements):
             parts.append("symmetric" if self.symmetric else "asymmetric")
         if self.static:
@@ -57,6 +64,10 @@ class Scaled(Format):
         return self.per == "tensor"
 
     @property
+    def tile_rows(self) -> int:
+        return self.rows
+
+    @property
     def by_sample(self) -> bool:
         return self.per == "sample"
 
@@ -73,7 +84,15 @@ class Scaled(Format):
             return values.min(within, initial=0, keepdims=True), values.max(within, initial=0, keepdims=True)
         blocks = self.blocks(values)
         axes = (*range(values.ndim - 1), -1) if self.static else -1
-        return blocks.min(axis=axes, initial=0), blocks.max(axis=axes, initial=0)
+        lowest, highest = blocks.min(axis=axes, initial=0), blocks.max(axis=axes, initial=0)
+        if self.rows == 1 or values.ndim == 1:
+            return lowest, highest
+        rows = np.arange(values.shape[-2])
+        lowest, highest = (
+            extreme.reduceat(ends, rows[:: self.rows], -2).take(rows // self.rows, -2)
+            for extreme, ends in ((np.minimum, lowest), (np.maximum, highest))
+        )
+        return lowest, highest
 
     def choose_scaling(self, values: Floats) -> Scaling:
         return self.scaling_for(*self.extremes(values))
@@ -94,6 +113,40 @@ class Scaled(Format):
         least = max(SMALLEST_SCALE, self.scales.from_bits(np.ones(1, np.uint8))[0])
         kept = self.scales.round(np.clip(scale, least, self.scales.highest))
         return np.where(np.isfinite(scale), kept, np.float32(np.nan))
+
+
+@dataclass(frozen=True, repr=False)
+class NvFloat4(Scaled):
+    """NVIDIA's NVFP4. Its scales are E4M3 times a second scale, which it finds from each tensor unless given one."""
+
+    elements: Grid = E2M1
+    per: str | int = 16
+    scales: Grid = ScaledE4M3()  # noqa: RUF009
+    is_bound: bool = False
+
+    def __str__(self) -> str:
+        return "nvfp4"
+
+    @property
+    def has_second_scale(self) -> bool:
+        return True
+
+    def second_scale_for(self, absmax: float) -> float:
+        """The one with which the largest block's scale is E4M3's largest number."""
+        least = SMALLEST_SCALE / ScaledE4M3.least_normal
+        return float(np.maximum(np.float32(absmax) / np.float32(E4M3.highest * E2M1.highest), least))
+
+    def with_second_scale(self, second_scale: float) -> NvFloat4:
+        return replace(self, scales=ScaledE4M3(second_scale), is_bound=True)
+
+    def scaling_for(self, lowest: Floats, highest: Floats) -> Scaling:
+        if self.is_bound:
+            return super().scaling_for(lowest, highest)
+        absmax = np.maximum(highest, -lowest).max(initial=0)
+        return self.with_second_scale(self.second_scale_for(absmax)).scaling_for(lowest, highest)
+
+
+NVFP4 = NvFloat4()
 
 
 def is_symmetric_by_default(grid: Grid) -> bool:

@@ -1,4 +1,4 @@
-"""The grids of the standards: integers, IEEE's and OCP's small floats, and MX's power-of-two scale."""
+"""The grids of the standards: integers, IEEE's and OCP's small floats, NF4, and the scales of MX and NVFP4."""
 
 from __future__ import annotations
 
@@ -123,3 +123,56 @@ class PowerOfTwo(Grid):
 
 
 E8M0 = PowerOfTwo()
+E4M3, E2M1 = OCP_FLOATS[0], OCP_FLOATS[-1]
+
+
+@dataclass(frozen=True, repr=False)
+class NormalFloat(Grid):
+    """QLoRA's NF4 (Dettmers and others, 2023): 16 quantiles of a normal distribution, to torchao's four decimals."""
+
+    bits, highest, usual_group = 4, 1.0, 64
+    numbers = np.array(
+        [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0, 0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1],  # noqa: E501
+        np.float32,
+    )  # fmt: skip
+    borders = (numbers[:-1] + numbers[1:]) / 2
+
+    def __str__(self) -> str:
+        return "nf4"
+
+    def round(self, values: Floats, seed: Seed = 0) -> Floats:
+        return np.where(np.isnan(values), values, self.from_bits(self.to_bits(values)))
+
+    def to_bits(self, elements: Floats) -> Bits:
+        return np.searchsorted(self.borders, elements).astype(np.uint8)
+
+    def from_bits(self, bits: Bits) -> Floats:
+        return self.numbers[bits]
+
+
+NF4 = NormalFloat()
+
+
+@dataclass(frozen=True, repr=False)
+class ScaledE4M3(Grid):
+    """The grid of NVFP4's scales: E4M3's normal numbers times a second scale, which each tensor has one of."""
+
+    second_scale: float = 1.0
+    bits, least_normal = 8, 2.0**-6
+
+    def __str__(self) -> str:
+        return f"{E4M3} times a second scale"
+
+    @property
+    def highest(self) -> float:
+        return E4M3.highest * self.second_scale
+
+    def round(self, values: Floats, seed: Seed = 0) -> Floats:
+        second = np.float32(self.second_scale)
+        return E4M3.round(np.maximum(values / second, np.float32(self.least_normal))) * second
+
+    def to_bits(self, elements: Floats) -> Bits:
+        return E4M3.to_bits(E4M3.round(elements / np.float32(self.second_scale)))
+
+    def from_bits(self, bits: Bits) -> Floats:
+        return E4M3.from_bits(bits) * np.float32(self.second_scale)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from octavo.formats import Codes, Floats, Grid, Integer, Scaling
+from octavo.formats import Codes, Floats, Format, Grid, Integer, NvFloat4, Scaling
 from octavo.formats.scaled import SMALLEST_SCALE
 from octavo.graph.hadamard import rotate
 from octavo.graph.ir import Array, Cast, Node, Stored, op_of
@@ -50,11 +50,24 @@ def _floats(constant: Array | Codes, grid: Grid | None) -> Floats:
     return grid.from_bits(constant.unpack()) if grid is not None and isinstance(constant, Codes) else constant  # type: ignore[return-value]
 
 
-def stored_scaling(cast: Cast, stored: Stored) -> Scaling | None:
+def bound_format(cast: Cast, stored: Stored) -> Format:
+    """The cast's format, with its second scale if that is stored."""
+    if cast.second_scale and isinstance(cast.format, NvFloat4):
+        return cast.format.with_second_scale(np.asarray(stored[cast.second_scale]).item())
+    return cast.format
+
+
+def stored_scaling(cast: Cast, stored: Stored, codes: Array | Codes | None = None) -> Scaling | None:
+    """The scales and zero points as floats. Those of tiles are repeated for each row of their `codes`."""
     if cast.scale is None:
         return None
     zero_point = None if cast.zero_point is None else _floats(stored[cast.zero_point], cast.format.grid)
-    return Scaling(_floats(stored[cast.scale], cast.format.scale_grid), zero_point)
+    scaling = Scaling(_floats(stored[cast.scale], bound_format(cast, stored).scale_grid), zero_point)
+    if cast.format.tile_rows == 1:
+        return scaling
+    assert codes is not None
+    tiles = np.arange(codes.shape[0]) // cast.format.tile_rows
+    return scaling.map(lambda part: part[tiles])
 
 
 def byte_scaling(cast: Cast, stored: Stored) -> tuple[float, int] | None:
@@ -70,10 +83,10 @@ def byte_scaling(cast: Cast, stored: Stored) -> tuple[float, int] | None:
 
 def apply_cast(x: Array | Codes, cast: Cast, stored: Stored, axis: int = -1) -> Array:
     """Rounds values through the cast's format, or dequantizes a constant's codes."""
-    scaling = stored_scaling(cast, stored)
+    scaling = stored_scaling(cast, stored, x)
     if isinstance(x, Codes):
         return cast.format.dequantize(_floats(x, cast.format.grid), scaling)
     if cast.offset is not None and cast.multiplier is not None:
         x = (x - stored[cast.offset]) * stored[cast.multiplier]
         x = rotate(x) if cast.rotated else x
-    return np.moveaxis(cast.format.round_trip(np.moveaxis(x, axis, -1), scaling), -1, axis)
+    return np.moveaxis(bound_format(cast, stored).round_trip(np.moveaxis(x, axis, -1), scaling), -1, axis)

@@ -20,6 +20,7 @@ Array: TypeAlias = NDArray[Any]
 Stored: TypeAlias = Mapping[str, "Array | Codes"]
 
 DTYPES = ("float32", "int64", "bool")
+_CAST_CONSTANTS = ("scale", "zero_point", "offset", "multiplier", "second_scale")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Cast:
     The names are of constants. `scale` and `zero_point` have an entry for each block; without them, a format that
     has scales finds them at each call. Smoothing is `(x - offset) * multiplier` along the last axis, and then, if it
     is `rotated`, a Hadamard transform. The node's weight and bias already undo it. A `centred` operand of attention
-    is rounded about its mean over the sequence.
+    is rounded about its mean over the sequence. `second_scale` is NVFP4's, and a format's tiles have one row of
+    scales for all their rows.
     """
 
     format: Format
@@ -58,15 +60,25 @@ class Cast:
     multiplier: str | None = None
     centred: bool = False
     rotated: bool = False
+    second_scale: str | None = None
 
     @property
     def constants(self) -> list[str]:
-        return [name for name in (self.scale, self.zero_point, self.offset, self.multiplier) if name is not None]
+        return [name for field in _CAST_CONSTANTS if (name := getattr(self, field)) is not None]
+
+    def renamed(self, new_name: Callable[[str], str]) -> Cast:
+        """The same cast, with other names for its constants."""
+        names: dict[str, Any] = {field: new_name(name) for field in _CAST_CONSTANTS if (name := getattr(self, field))}
+        return replace(self, **names)
 
     @property
     def mixes_vectors(self) -> bool:
         """Whether a vector's result depends on the other vectors, or on its place among them."""
-        return self.format.grid.is_stochastic or (self.format.whole_tensor and self.scale is None)
+        format = self.format
+        spans_vectors = (
+            format.whole_tensor or format.tile_rows > 1 or (format.has_second_scale and not self.second_scale)
+        )
+        return format.grid.is_stochastic or (spans_vectors and self.scale is None)
 
     @property
     def is_pointwise(self) -> bool:
@@ -278,6 +290,8 @@ class Graph:
     # For an activation or a linear layer, the absmax of its largest channels, by the channel's number.
     peaks: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     module_classes: Mapping[str, str] = field(default_factory=dict)  # by path, for the modules around the nodes
+    # Whether it is from a file of version 1. Casts that had no kernel then must stay emulated, to keep its bits.
+    keeps_first_kernels: bool = False
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes: {', '.join(self.inputs)} -> {', '.join(self.outputs)}>"

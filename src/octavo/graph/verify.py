@@ -106,8 +106,14 @@ def _check_cast(cast: Cast, shape: sizes.Shape, stored: Stored) -> None:
         expect(format.block is None or isinstance(length, int), f"{format} needs an axis of fixed length")
         blocks = format.block_count(length) if isinstance(length, int) else 1
         shapes: list[sizes.Shape] = [(blocks,)] if format.whole_tensor or format.is_static else [(*shape[:-1], blocks)]
+        if format.tile_rows > 1:
+            expect(len(shape) == 2 and isinstance(shape[0], int), f"{format} needs a matrix of fixed size")
+            shapes = [(-(-sizes.evaluate(shape[0], {}) // format.tile_rows), blocks)]
         check(cast.scale, shapes, format.scale_grid)
         check(cast.zero_point, shapes, format.grid)
+    has_second = format.has_second_scale and (cast.second_scale or cast.scale)
+    expect(bool(cast.second_scale) == bool(has_second), f"the second scale does not fit {format}")
+    check(cast.second_scale, [(1,)])
     check(cast.offset, [(length,)])
     check(cast.multiplier, [(length,)])
 

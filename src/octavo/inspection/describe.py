@@ -34,7 +34,7 @@ def _runs_as(graph: Graph, node: Node) -> str:
     if not native:
         return "emulated" if node.casts else "float"
     format = weight_format(graph, node) if node.has(Trait.GEMM) else None
-    return format.name if format else str(native["weight"].format.grid) if "weight" in native else "int8"
+    return format.name.split()[0] if format else str(native["weight"].format.grid) if "weight" in native else "int8"
 
 
 def _sparsity(graph: Graph, layers: list[Node]) -> float | None:

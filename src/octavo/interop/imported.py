@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from octavo.errors import OctavoError, SourceWarning
+from octavo.errors import OctavoError, SourceWarning, unknown
 from octavo.graph.ir import Array, Graph
 from octavo.interop.judge import Judge
 from octavo.storage.generation_settings import GenerationSettings
@@ -84,6 +84,11 @@ def is_transformer(module: object) -> bool:
     return modelling is not None and isinstance(module, modelling.PreTrainedModel)
 
 
+def is_simulation(module: object) -> bool:
+    simulating = sys.modules.get("octavo.interop.pytorch.simulation.module")  # it imports PyTorch
+    return simulating is not None and isinstance(module, simulating.Simulation)
+
+
 def is_large(module: Any) -> bool:
     """Whether compiling a module should not hold further copies of its weights in float."""
     return sum(weight.numel() for weight in module.parameters()) > _MOST_COPIED_WEIGHTS
@@ -94,6 +99,14 @@ def is_sentence_model(module: object) -> bool:
     return any(kind.__module__.startswith("sentence_transformers.") for kind in type(module).__mro__) and hasattr(
         module, "prompts"
     )
+
+
+def checked_source_options(function: str, options: Mapping[str, Any], others: Sequence[str] = ()) -> SourceOptions:
+    """The options that a function passes on to its source. `others` are its own, which an error lists too."""
+    known = [one.name for one in fields(SourceOptions) if one.name != "with_decoder"]
+    if strange := options.keys() - known:
+        raise unknown(f"option for {function}", min(strange), [*others, *known])
+    return SourceOptions(**options)
 
 
 def source_options_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,6 +130,8 @@ class Imported:
     holding_weights: Callable[[], AbstractContextManager[None]] = nullcontext
     others: Mapping[str, Imported] = field(default_factory=dict)  # the model's other entries, by name
     generation: GenerationSettings | None = None
+    twin: Graph | None = None  # of a quantized source: the float graph that `reference` and `judges` compute
+    recipe: Mapping[str, object] | None = None  # of a simulation, whose graph has been through the passes and this
 
     def without_decoder(self, error: OctavoError) -> Imported:
         """An encoder-decoder whose decoder cannot be used, which is still good for all but generating."""

@@ -82,7 +82,10 @@ def _has_static_output(graph: Graph, node: Node) -> bool:
 def _with_even_channels(builder: Builder, layer: Node, peaks: dict[int, float], lowest: float, highest: float) -> Node:
     """Scales outlying output channels down before the cast, and back up after it."""
     name, cast, absmax = layer.weight, layer.casts["weight"], min(peaks.values())
-    scaling, gains = stored_scaling(cast, builder.stored), np.ones(builder.codes[name].shape[0], np.float32)
+    scaling, gains = (
+        stored_scaling(cast, builder.stored, builder.codes[name]),
+        np.ones(builder.codes[name].shape[0], np.float32),
+    )
     assert scaling is not None
     gains[list(peaks)] = np.array(list(peaks.values())) / absmax
     bias = layer.bias and builder.constant(stored_values(builder.stored, layer, "bias") / gains, f"{name}:bias")

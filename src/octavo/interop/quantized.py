@@ -13,12 +13,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.formats import UINT8_TOKEN, Codes, Grid, Integer, Scaled, Scaling
+from octavo.formats import NVFP4, SAME, UINT8_TOKEN, Codes, Grid, Integer, Scaled, Scaling
+from octavo.formats.standard import ScaledE4M3
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.ops.record import expect
 from octavo.graph.patterns import producer
+from octavo.graph.stored_casts import store_scaling
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,25 @@ class Coded:
     scale: Array
     zero_point: Array
     block: tuple[int, ...]
+    scale_grid: Grid = SAME  # one that holds the scales exactly
 
     @classmethod
-    def of(cls, elements: Array, grid: Grid, scale: Array, zero_point: Array | None, block: tuple[int, ...]) -> Coded:
+    def of(
+        cls,
+        elements: Array,
+        grid: Grid,
+        scale: Array,
+        zero_point: Array | None,
+        block: tuple[int, ...],
+        scale_grid: Grid = SAME,
+    ) -> Coded:
         counts = [-(-size // step) for size, step in zip(elements.shape, block, strict=True)]
         parts = [np.asarray(part, np.float32) for part in (scale, 0 if zero_point is None else zero_point)]
         expect(
             all(part.size in (1, np.prod(counts)) for part in parts), f"its scales do not fit {list(elements.shape)}"
         )
         scale, zero_point = (np.full(counts, part.item()) if part.size == 1 else part.reshape(counts) for part in parts)
-        return cls(elements, grid, scale.astype(np.float32), zero_point.astype(np.float32), block)
+        return cls(elements, grid, scale.astype(np.float32), zero_point.astype(np.float32), block, scale_grid)
 
     @classmethod
     def along(cls, elements: Array, grid: Grid, scale: Array, zero_point: Array | None, axis: int | None) -> Coded:
@@ -58,7 +69,13 @@ class Coded:
         return np.asarray((self.elements.astype(np.float32) - self.spread(self.zero_point)) * self.spread(self.scale))
 
     def transposed(self) -> Coded:
-        return Coded(self.elements.T, self.grid, self.scale.T, self.zero_point.T, self.block[::-1])
+        return Coded(self.elements.T, self.grid, self.scale.T, self.zero_point.T, self.block[::-1], self.scale_grid)
+
+    def rows(self, rows: slice) -> Coded:
+        """Some places along its first axis."""
+        blocks = np.arange(len(self.elements))[rows] // self.block[0]
+        parts = {"scale": self.scale[blocks], "zero_point": self.zero_point[blocks], "block": (1, *self.block[1:])}
+        return replace(self, elements=self.elements[rows], **parts)
 
     def as_filters(self) -> Coded | None:
         """A convolution's matrix, from PyTorch's layout, if its scales are by tensor or by output."""
@@ -70,7 +87,7 @@ class Coded:
         return Coded(matrix, self.grid, scale, zero_point, (self.block[0], matrix.shape[1]))
 
     def as_weight(self, builder: Builder, name: str) -> tuple[str, Cast]:
-        """A matrix's codes and cast. They are signed and symmetric where that says the same, as the kernels need."""
+        """A matrix's codes and cast. They are signed and symmetric where that says the same, which runs fastest."""
         elements, grid, (rows, length) = self.elements.astype(np.float32), self.grid, self.elements.shape
         per: str | int = "tensor" if self.scale.size == 1 else "channel" if self.block[1] >= length else self.block[1]
         by_row = np.arange(rows) // self.block[0]
@@ -80,13 +97,20 @@ class Coded:
         is_symmetric = not isinstance(grid, Integer)
         if isinstance(grid, Integer):
             centred = elements - self.spread(self.zero_point)
-            signed_grids = [Integer(4)] if grid.bits <= 4 or isinstance(per, int) else []
-            signed_grids.append(Integer(max(grid.bits, 8)))
-            fitting = (each for each in signed_grids if each.lowest <= centred.min() and centred.max() <= each.highest)
-            if signed := next(fitting, None):
+            widths = (
+                [min(grid.bits, 4), grid.bits] if isinstance(per, int) else [4] * (grid.bits <= 4) + [max(grid.bits, 8)]
+            )
+            fitting = (
+                each for each in map(Integer, widths) if each.lowest <= centred.min() and centred.max() <= each.highest
+            )
+            if (signed := next(fitting, None)) and not (zero_point % 1).any():
                 elements, grid, is_symmetric = centred, signed, True
-        named = None if is_symmetric else builder.constant(zero_point, f"{name}:zero_point")
-        cast = Cast(Scaled(grid, per, is_symmetric), builder.constant(scale, f"{name}:scale"), named)
+        tile_rows = self.block[0] if isinstance(per, int) and self.block[0] < rows else 1
+        format = Scaled(grid, per, is_symmetric, scales=self.scale_grid, rows=tile_rows)
+        if isinstance(self.scale_grid, ScaledE4M3):
+            is_nvfp4 = (grid, per) == (NVFP4.grid, NVFP4.per)
+            format = NVFP4.with_second_scale(self.scale_grid.second_scale) if is_nvfp4 else replace(format, scales=SAME)
+        cast = store_scaling(builder, name, format, Scaling(scale, None if is_symmetric else zero_point))
         return builder.quantized_constant(Codes.pack(grid.to_bits(elements), grid.bits), f"{name}:codes"), cast
 
 

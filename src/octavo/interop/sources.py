@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from octavo.graph.ir import Graph
-from octavo.interop.imported import JOINT_PROCESSOR_FILE, PROCESSOR_FILE, TOKENIZER_FILES, Imported, SourceOptions
+from octavo.interop.imported import (
+    JOINT_PROCESSOR_FILE,
+    PROCESSOR_FILE,
+    TOKENIZER_FILES,
+    Imported,
+    SourceOptions,
+    is_simulation,
+)
 from octavo.interop.judge import Encode
 from octavo.interop.neural_engine import importer as neural_engine
 from octavo.support.extras import importing_extra
@@ -53,6 +60,8 @@ def import_source(source: Any, example: Any, options: SourceOptions, lazily: boo
         return _import_onnx(Path(os.path.expanduser(source)), example, options)
     with importing_extra("compiling", "torch"):
         from octavo.interop.torch_source import import_checkpoint, import_exported, open_checkpoint
+    if is_simulation(source):
+        return source.imported(options)
     if kind is SourceKind.PROGRAM:
         return import_exported(source, example, options)
     return import_checkpoint(open_checkpoint(source, options, example is not None, lazily), example, options, lazily)

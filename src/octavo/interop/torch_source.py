@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,11 @@ from octavo.interop.imported import Imported, SourceOptions, is_large, is_senten
 from octavo.interop.judge import OutputJudge
 from octavo.interop.pytorch.importer.capture import capture
 from octavo.interop.pytorch.importer.lazy_tensor import holding_weights
+from octavo.interop.pytorch.importer.markers import without_markers
 from octavo.interop.pytorch.importer.program import import_program, load_program
 from octavo.interop.pytorch.importer.torch_model import TorchModel
+from octavo.interop.pytorch.quantized import float_twin
+from octavo.interop.source_casts import QuantizedLayer, with_source_casts
 from octavo.storage.generation_settings import DECODER
 from octavo.storage.task_settings import TaskSettings
 from octavo.support.extras import importing_extra
@@ -45,6 +49,10 @@ _REMEMBERED = "_octavo_checkpoint"
 
 
 def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = False, lazily: bool = False) -> Checkpoint:
+    if isinstance(source, torch.nn.Module) and (twin := float_twin(source)):
+        if twin.has_markers and is_sentence_model(source) and not has_example:
+            raise OctavoError(f"this {type(source).__name__} has static casts, so compiling it needs an example")
+        return replace(open_checkpoint(twin.module, options, has_example, lazily), quantized_layers=twin.layers)
     if is_sentence_model(source) and not has_example:
         # Its saved form says all that it does, and lives as long as the repository that reads it.
         folder = tempfile.mkdtemp(prefix="octavo-")
@@ -129,6 +137,20 @@ def remember_checkpoint(module: Any, checkpoint: Checkpoint) -> None:
 
 
 def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptions, lazily: bool = False) -> Imported:
+    layers = [layer for one in (checkpoint, *checkpoint.others.values()) for layer in one.quantized_layers]
+    return _with_own_casts(_import_in_float(checkpoint, example, options, lazily), layers)
+
+
+def _with_own_casts(imported: Imported, layers: Sequence[QuantizedLayer]) -> Imported:
+    twin, graph = (
+        without_markers(imported.graph),
+        with_source_casts(imported.graph, layers) if layers else imported.graph,
+    )
+    others = {name: _with_own_casts(other, layers) for name, other in imported.others.items()}
+    return replace(imported, graph=graph, twin=None if twin is graph else twin, others=others)
+
+
+def _import_in_float(checkpoint: Checkpoint, example: Any, options: SourceOptions, lazily: bool) -> Imported:
     name, dynamic_shapes = checkpoint.name, options.dynamic_shapes
     from_transformers, given = is_transformer(checkpoint.model), example
     if from_transformers and lacks_pad_id(checkpoint.model):
@@ -169,7 +191,7 @@ def import_checkpoint(checkpoint: Checkpoint, example: Any, options: SourceOptio
     if text is not None and checkpoint.tokenizer is not None:
         judges.append(OutputJudge("torch", lambda: model, graph, text.task, tokenizing_with(checkpoint, text)))
     holding = functools.partial(holding_weights, model.module)
-    others = {entry: import_checkpoint(other, None, options, lazily) for entry, other in checkpoint.others.items()}
+    others = {entry: _import_in_float(other, None, options, lazily) for entry, other in checkpoint.others.items()}
     example = None if example is None else model.example
     imported = Imported(name, graph, text, model, example, judges, holding_weights=holding, others=others)
     if checkpoint.text_to_text is not None:
@@ -184,7 +206,7 @@ def _with_decoder(encoder: Imported, checkpoint: Checkpoint, lazily: bool) -> Im
     decoder = Decoder(checkpoint.text_to_text)
     options = SourceOptions(dynamic_shapes=decoder.dynamic_shapes())
     try:
-        imported = import_checkpoint(Checkpoint(checkpoint.name, decoder, None), None, options, lazily)
+        imported = _import_in_float(Checkpoint(checkpoint.name, decoder, None), None, options, lazily)
     except OctavoError as error:
         return encoder.without_decoder(error)
     outputs = encoder.graph.outputs

@@ -329,6 +329,10 @@ def _fit_to_slot(format: Format, slot: str, node_slot: str, op: str) -> Format:
         format = Format.parse(f"{format}:{'channel' if is_parameter or slot == 'multiplier' else per}")
     if not isinstance(format, Scaled):
         return format
+    if format.rows > 1 and (slot != "weight" or op == "norm"):
+        raise OctavoError(
+            f"{format} is for matrices of weights. For the {slot}, use '{format.grid}:group{format.per}'."
+        )
     if is_parameter:
         return replace(format, static=False, per="channel" if format.per in ("token", "sample") else format.per)
     if format.per == "channel" and not format.static and slot != "multiplier":

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.errors import OctavoError
-from octavo.formats import Codes, Floats, Format, Grid, Integer, Scaled, Scaling
+from octavo.formats import Codes, Floats, Format, NvFloat4, Scaled, Scaling
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Cast
+from octavo.graph.stored_casts import store_scaling
 from octavo.quantization.rounding import Curvature, fitted_scaling
 from octavo.support.lazy_array import loaded, slabs
 
@@ -34,13 +35,16 @@ def check_finite(name: str, values: Array) -> None:
 
 def encode(builder: Builder, name: str, values: Floats, format: Format, gptq: Gptq | None = None) -> tuple[str, Cast]:
     """Quantizes a constant. Returns the constant to use in its place, and that one's cast."""
-    grid, parts, scalings = format.grid, [], []
+    grid, parts, scalings, bound = format.grid, [], [], format
     rows = values if values.ndim == 2 else values.reshape(-1, values.shape[-1])
+    if isinstance(format, NvFloat4):
+        check_finite(name, rows)
+        bound = format.with_second_scale(format.second_scale_for(max(np.abs(slab).max() for slab in slabs(rows))))
     with np.errstate(all="ignore"):
-        for elements, scaling in _quantized_slabs(name, rows, format, gptq):
+        for elements, scaling in _quantized_slabs(name, rows, bound, gptq):
             if not np.isfinite(elements).all():
                 raise OctavoError(f"the weight {name!r} reaches {np.abs(values).max():g}, which {format} cannot hold")
-            if (codes := _as_codes(elements, grid)) is None:
+            if (codes := Codes.of(elements, grid)) is None:
                 return builder.constant(loaded(values), f"{name}:uncast"), Cast(format)
             parts.append(codes.data)
             scalings.append(scaling)
@@ -48,24 +52,13 @@ def encode(builder: Builder, name: str, values: Floats, format: Format, gptq: Gp
     def joined(pieces: list[Array]) -> Array:
         return np.concatenate(pieces).reshape(*values.shape[:-1], -1)
 
-    def scaling_part(index: int, label: str, part_grid: Grid | None) -> str | None:
+    def whole(index: int) -> Array | None:
         pieces = [part for scaling in scalings if scaling is not None and (part := scaling[index]) is not None]
-        if not pieces or part_grid is None:
-            return None
-        array = np.asarray(pieces[0] if format.whole_tensor else joined(pieces), np.float32)
-        coded = _as_codes(array, part_grid) if part_grid.bits < 32 else None
-        stem = f"{name}:{label}"
-        return builder.quantized_constant(coded, stem) if coded else builder.constant(array, stem)
+        return None if not pieces else pieces[0] if format.whole_tensor else joined(pieces)
 
-    cast = Cast(format, scaling_part(0, "scale", format.scale_grid), scaling_part(1, "zero_point", grid))
+    scale = whole(0)
+    cast = store_scaling(builder, name, bound, None if scale is None else Scaling(scale, whole(1)))
     return builder.quantized_constant(Codes(joined(parts), grid.bits, values.shape[-1]), f"{name}:codes"), cast
-
-
-def _as_codes(values: Floats, grid: Grid) -> Codes | None:
-    """The values' packed bits, or None if the grid's cannot hold them, as with dmx's unclamped fixed point."""
-    bits = grid.to_bits(values)
-    holds = isinstance(grid, Integer) or np.array_equal(grid.from_bits(bits), values)
-    return Codes.pack(bits, grid.bits) if holds else None
 
 
 def _quantized_slabs(
@@ -81,7 +74,8 @@ def _quantized_slabs(
     if format.whole_tensor:
         check_finite(name, rows := loaded(rows))
     shared = choose(rows) if format.whole_tensor else None
-    step = max(1, (_GPTQ_VALUES_AT_ONCE if curvature else _VALUES_AT_ONCE) // rows.shape[1])
+    tiles = max(1, (_GPTQ_VALUES_AT_ONCE if curvature else _VALUES_AT_ONCE) // rows.shape[1] // format.tile_rows)
+    step = tiles * format.tile_rows
     for first in range(0, len(rows), step):
         check_finite(name, slab := rows[first : first + step])
         if gptq and curvature:

@@ -21,7 +21,7 @@ _COLUMNS_AT_ONCE, _FACTOR_BLOCK = 64, 256
 
 def fitted_scaling(format: Format, weight: Floats, importance: Array | None) -> Scaling | None:
     """The scales with the least squared error. Below 8 bits, clipping a little often pays for the finer steps."""
-    if not isinstance(format, Scaled) or format.grid.bits >= 8:
+    if not isinstance(format, Scaled) or format.grid.bits >= 8 or format.rows > 1:
         return format.as_kept(format.choose_scaling(weight))
     lowest, highest = format.extremes(weight)
     step, errors = max(1, _SEARCHED_VALUES // weight.shape[1]), []

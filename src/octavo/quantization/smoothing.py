@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from octavo.graph.hadamard import MATRIX, RUN
-from octavo.graph.ir import Array
+from octavo.graph.ir import Array, Cast
 from octavo.quantization.statistics import Channels, Sampled
 from octavo.support.lazy_array import by_rows, slabs
 
@@ -28,6 +28,12 @@ class Smoothing:
     @classmethod
     def none(cls, width: int) -> Smoothing:
         return cls(np.zeros(width, np.float32), np.ones(width, np.float32))
+
+    @classmethod
+    def of(cls, cast: Cast | None, constants: Mapping[str, Array]) -> Smoothing | None:
+        if cast is None or not (cast.offset and cast.multiplier):
+            return None
+        return cls(constants[cast.offset], constants[cast.multiplier], cast.rotated)
 
     def with_rotation(self) -> Smoothing:
         """The signs are mixed first, or what a token's channels have in common would gather in one of each run."""

@@ -24,11 +24,8 @@ def spared(exact: Graph, quantized: Quantized, names: Collection[str]) -> Quanti
 
     @functools.cache
     def in_int8(name: str, given: Cast | None) -> tuple[str, Cast]:
-        values = exact.constants[name]
-        if given and given.offset and given.multiplier:
-            smoothing = Smoothing(graph.constants[given.offset], graph.constants[given.multiplier], given.rotated)
-            values = smoothing.weight(values)
-        return encode(builder, name, values, INT8_CHANNEL)
+        values, smoothing = exact.constants[name], Smoothing.of(given, graph.constants)
+        return encode(builder, name, smoothing.weight(values) if smoothing else values, INT8_CHANNEL)
 
     @functools.cache
     def restored(name: str | None) -> str | None:

@@ -107,7 +107,7 @@ class Signature:
         if shapes is None:
             if len(self._shapes) >= _REMEMBERED_SHAPES:
                 self._shapes = {}
-            shapes = self._shapes[key] = self._solve(key)
+            shapes = self._shapes[key] = self.solve(key)
         if None in key:
             for index, (_, dtype, spec) in enumerate(self._specs):
                 if arrays[index] is None:
@@ -146,7 +146,8 @@ class Signature:
             raise OctavoError(f"got {len(inputs)} inputs, but the model takes: {', '.join(self._names)}.")
         return dict(zip(self._names, inputs, strict=False))
 
-    def _solve(self, shapes: Sequence[tuple[int, ...] | None]) -> Shapes:
+    def solve(self, shapes: Sequence[tuple[int, ...] | None]) -> Shapes:
+        """The sizes for inputs of these shapes, in order. None stands for one that is left to its default."""
         graph = self._graph
         present = [
             (name, spec.type, shape)

@@ -1,6 +1,6 @@
 """Brings the JSON document of an earlier format version up to the current one, a version at a time.
 
-A step only moves fields. Those that it does not know go along, for the schema to refuse by name.
+A step only moves and adds fields. Those that it does not know go along, for the schema to refuse by name.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ def _from_version_1(document: Json) -> Json:
     shared: Json = {name: graph.pop(name) for name in ("source", "recipe", "constants") if name in graph}
     entry = {name: graph.pop(name) for name in ("settings", "sqnr", "clipped") if name in graph}
     graph["constants"] = {name: name for name in msgspec.convert(shared.get("constants", {}), Json)}
+    graph["keeps_first_kernels"] = True
     return {**shared, "entries": {"main": {"graph": graph, **entry}}}
 
 

@@ -44,6 +44,7 @@ class Cast(Record, frozen=True):
     multiplier: str | None = None
     centred: bool = False
     rotated: bool = False
+    second_scale: str | None = None
 
 
 class Origin(Record, frozen=True):
@@ -75,6 +76,7 @@ class Graph(Record, frozen=True):
     ranges: dict[str, tuple[float, ...]] = {}
     peaks: dict[str, dict[str, float]] = {}
     module_classes: dict[str, str] = {}
+    keeps_first_kernels: bool = False
 
 
 class Image(Record, frozen=True):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.compression.pruning.data import PartedData
-from octavo.compression.pruning.progress import Progress
+from octavo.compression.training.data import PartedData
+from octavo.compression.training.progress import Progress
 from octavo.data.files import Row
 from octavo.data.samples.comparison import Comparison
 from octavo.errors import OctavoError

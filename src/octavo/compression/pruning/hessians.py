@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import torch
 
-from octavo.compression.pruning.distillation import Distillation
 from octavo.compression.pruning.layers import Layer
-from octavo.compression.pruning.moments import Gram, Moments, multiplied, real_rows
-from octavo.compression.pruning.precision import as_float32, run_fast
+from octavo.compression.pruning.moments import Gram, Moments, multiplied
+from octavo.compression.training.distillation import Distillation, real_rows
+from octavo.compression.training.precision import as_float32, run_fast
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array
 from octavo.interop.pytorch.fx.eager import EagerGraph, as_tensor

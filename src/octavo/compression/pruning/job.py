@@ -14,14 +14,14 @@ import transformers
 from octavo.compiler.passes import run_passes
 from octavo.compiler.pipeline import Source
 from octavo.compression.judges import judge_for
-from octavo.compression.pruning.data import PartedData
 from octavo.compression.pruning.module_weights import ModuleWeights
 from octavo.compression.pruning.outcome import Found
-from octavo.compression.pruning.progress import Progress
 from octavo.compression.pruning.pruner import Pruner, open_pruner
 from octavo.compression.pruning.request import UNITS, Request
 from octavo.compression.pruning.search import Search, part_for_search
 from octavo.compression.pruning.student import Student
+from octavo.compression.training.data import PartedData
+from octavo.compression.training.progress import Progress
 from octavo.errors import BudgetError, OctavoError
 from octavo.interop.imported import SourceOptions
 from octavo.interop.pytorch.importer.torch_model import TorchModel

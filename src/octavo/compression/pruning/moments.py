@@ -3,30 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
 
 import torch
 
-from octavo.compression.pruning.precision import rounded_factors
-from octavo.graph.ir import Array, Graph, Node, Trait
+from octavo.compression.training.precision import rounded_factors
+from octavo.graph.ir import Node, Trait
 from octavo.quantization.second_order import damping
 
 _BAND = 512  # columns. A symmetric product is computed in bands, and only above its diagonal
-
-
-def real_rows(graph: Graph, inputs: Mapping[str, Array], value: torch.Tensor) -> torch.Tensor:
-    """A value as a matrix with a row for each token or pixel, and none for padding."""
-    real = real_places(graph, inputs, value) if value.ndim > 2 else None
-    return (value if real is None else value[real]).reshape(-1, value.shape[-1])
-
-
-def real_places(graph: Graph, inputs: Mapping[str, Array], value: torch.Tensor) -> torch.Tensor | None:
-    """Which of a [batch, tokens, ...] value's tokens are real, if some are padding."""
-    for name, mask in inputs.items():
-        spec = graph.inputs[name]
-        if spec.is_mask and spec.default == 1 and mask.shape == value.shape[:2] and not mask.all():
-            return torch.tensor(mask != 0, device=value.device)
-    return None
 
 
 def multiplied(node: Node, x: torch.Tensor) -> torch.Tensor:

@@ -14,20 +14,22 @@ import torch
 from octavo.compiler.pipeline import Source
 from octavo.compression.pruning.allocation import Part, Rung, ladder
 from octavo.compression.pruning.costs import Curve
-from octavo.compression.pruning.distillation import Distillation
-from octavo.compression.pruning.examples import Batch, Examples
 from octavo.compression.pruning.hessians import measure_hessians
 from octavo.compression.pruning.layers import Layer, zero_share
+from octavo.compression.pruning.learner import PrunedLearner
 from octavo.compression.pruning.patterns import Blocks, Pattern, TwoOfFour, Unchanged
-from octavo.compression.pruning.progress import RESUMING, Progress
 from octavo.compression.pruning.reconstruction import Reconstruction, steps_of, work_of
-from octavo.compression.pruning.request import TWO_OF_FOUR, Allowance, Request
-from octavo.compression.pruning.resuming import SURVEY, SavedWork, State, as_arrays, as_tensors, digest, saved_work
+from octavo.compression.pruning.request import TWO_OF_FOUR, Request
 from octavo.compression.pruning.scope import Knob, Scope, find_scope
 from octavo.compression.pruning.student import Student
 from octavo.compression.pruning.survey import Survey, ranking_work, survey
-from octavo.compression.pruning.training import HeldOut, Training
-from octavo.errors import OctavoError, first_line
+from octavo.compression.training.distillation import Distillation
+from octavo.compression.training.examples import Batch, Examples
+from octavo.compression.training.loop import HeldOut, Training
+from octavo.compression.training.precision import choose_device
+from octavo.compression.training.progress import RESUMING, Allowance, Progress
+from octavo.compression.training.resuming import SURVEY, SavedWork, State, as_arrays, as_tensors, digest, saved_work
+from octavo.errors import OctavoError
 from octavo.formats.codes import BLOCK_ROWS
 from octavo.graph.ir import Graph
 from octavo.interop.pytorch.fx.eager import EagerGraph, as_tensor
@@ -152,9 +154,10 @@ class Pruner:
     def fine_tuned(self, student: Student, allowance: Allowance, stage: str) -> Student:
         if allowance.until <= self.progress.seconds and self.saved.load(stage) is None:
             return student
-        training = Training(student, self.scope.layers, self.distillation, self.examples, self.held_out, self.device)
-        student, self.steps = training.run(allowance, self.progress, self.saved, stage), training.steps
-        return student
+        learner = PrunedLearner(student, self.scope.layers, self.device)
+        training = Training(learner, self.distillation, self.examples, self.held_out)
+        best, self.steps = training.run(allowance, self.progress, self.saved, stage), training.steps
+        return student.with_weights(as_arrays(best))
 
 
 @contextlib.contextmanager
@@ -167,8 +170,8 @@ def open_pruner(
     checkpoint: Path | None,
 ) -> Iterator[Pruner]:
     """A pruner of some layers of the source's float graph, with its checkpoint open."""
-    graph, settings, device = source.in_float, source.imported.settings, _choose_device(request.device)
-    distillation = Distillation(graph, settings, layers)
+    graph, settings, device = source.in_float, source.imported.settings, choose_device(request.device)
+    distillation = Distillation(graph, settings, [name for layer in layers for name in layer.nodes])
     reached = [layer for layer in layers if distillation.reached.issuperset(layer.nodes)]
     scope = find_scope(source.imported.name, graph, reached, request.structure)
     progress.start("Reading the data")
@@ -178,13 +181,3 @@ def open_pruner(
         if saved.was_resumed:
             progress.start(RESUMING)
         yield Pruner(graph, scope, distillation, examples, device, progress, saved)
-
-
-def _choose_device(asked: str | None) -> torch.device:
-    try:
-        device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if device.type in ("cpu", "cuda"):
-            return torch.zeros(1, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise OctavoError(f"cannot use the device {asked!r}: {first_line(error)}") from error
-    raise OctavoError(f"the device must be cpu or cuda, not {asked!r}")

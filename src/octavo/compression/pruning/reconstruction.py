@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import torch
 
-from octavo.compression.pruning.distillation import residual_sum
 from octavo.compression.pruning.layers import Layer
-from octavo.compression.pruning.moments import Moments, multiplied, real_rows
+from octavo.compression.pruning.moments import Moments, multiplied
 from octavo.compression.pruning.patterns import Pattern
-from octavo.compression.pruning.precision import rounded_factors
 from octavo.compression.pruning.streams import Stream
 from octavo.compression.pruning.student import Student
+from octavo.compression.training.distillation import real_rows, residual_sum
+from octavo.compression.training.precision import rounded_factors
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph
 from octavo.interop.pytorch.fx.eager import EagerGraph, as_tensor

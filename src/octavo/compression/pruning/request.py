@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
 
 from octavo.compression.judges import check_budget
-from octavo.compression.pruning.progress import OnStatus, Progress
+from octavo.compression.training.progress import Allowance, OnStatus, Progress, check_minutes
 from octavo.errors import OctavoError, unknown
 
 BLOCKS, UNITS, TWO_OF_FOUR = STRUCTURES = "blocks", "units", "2:4"
 
 _DEFAULT_MINUTES, _DEFAULT_SEARCH_MINUTES = 10, 30
 _DEFAULT_PASSES, _LEAST_DEFAULT_STEPS = 10, 200
-
-
-class Allowance(NamedTuple):
-    """How long to train: until the job's clock shows `until` seconds, or for `passes` over the data if that is less."""
-
-    until: float
-    passes: int | None
-    least_steps: int
 
 
 @dataclass
@@ -41,8 +31,7 @@ class Request:
     def __post_init__(self) -> None:
         if self.structure is not None and self.structure not in STRUCTURES:
             raise unknown("structure", self.structure, STRUCTURES)
-        if self.minutes is not None and not (isinstance(self.minutes, numbers.Real) and 0 <= self.minutes < math.inf):
-            raise OctavoError(f"minutes must be a number of at least 0, not {self.minutes!r}")
+        check_minutes(self.minutes)
         if self.max_drop is not None or self.min_sqnr is not None:
             if self.sparsity is not None:
                 raise OctavoError("give either a sparsity or a budget (max_drop or min_sqnr), not both")
@@ -66,7 +55,7 @@ class Request:
     @property
     def allowance(self) -> Allowance:
         if self.minutes is not None:
-            return Allowance(60 * float(self.minutes), None, 0)
+            return Allowance(60 * float(self.minutes))
         minutes = _DEFAULT_SEARCH_MINUTES if self.sparsity is None else _DEFAULT_MINUTES
         return Allowance(60 * minutes, _DEFAULT_PASSES, _LEAST_DEFAULT_STEPS)
 

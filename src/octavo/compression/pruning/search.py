@@ -21,16 +21,17 @@ import numpy as np
 from octavo.compiler.pipeline import Source, quantize_and_check
 from octavo.compression.judges import Judge, draw_cases, rows_to_draw, search_and_confirmations, timed_inputs
 from octavo.compression.pruning.allocation import Rung, ladder
-from octavo.compression.pruning.data import PartedData
 from octavo.compression.pruning.index_check import check_index
 from octavo.compression.pruning.kernel_times import parts_by_time
 from octavo.compression.pruning.layers import layers_of
 from octavo.compression.pruning.outcome import Found, Point, Winner
-from octavo.compression.pruning.progress import Progress
 from octavo.compression.pruning.pruner import Pruner, open_pruner
 from octavo.compression.pruning.request import TWO_OF_FOUR, Request
-from octavo.compression.pruning.resuming import as_tensors, digest
 from octavo.compression.pruning.student import Student
+from octavo.compression.training.data import PartedData
+from octavo.compression.training.loop import runnable
+from octavo.compression.training.progress import Progress
+from octavo.compression.training.resuming import as_tensors, digest
 from octavo.data.files import Row
 from octavo.errors import OctavoError
 from octavo.model import Model
@@ -248,7 +249,10 @@ class Search:
         self._progress.start("Measuring")
         made = self._progress.seconds
         self._pruner.saved.save(f"{candidate.stage}-done", {"weights": as_tensors(student.weights)})
-        candidate.loss, candidate.removed = self._pruner.held_out.loss(student), self._pruner.removed(student)[""]
+        candidate.loss, candidate.removed = (
+            self._pruner.held_out.loss(runnable(student.graph, self._pruner.device)),
+            self._pruner.removed(student)[""],
+        )
         turns = {"rounds": 7, "turn_seconds": 0.05, "settling_seconds": 0}
         candidate.speed_up = speed_up(self._dense.run, self._model(candidate).run, self._timed, **turns)
         candidate.figures[0] = float(self._judge.figure(self._model(candidate), self._parts[0]))

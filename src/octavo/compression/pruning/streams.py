@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from octavo.compression.pruning.precision import as_float32, run_fast
+from octavo.compression.training.precision import as_float32, run_fast
 from octavo.graph.ir import Array, Trait
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
 

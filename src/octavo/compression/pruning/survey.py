@@ -13,8 +13,8 @@ from octavo.compression.pruning.costs import Curve, block_curve, ranked_units
 from octavo.compression.pruning.hessians import Hessian
 from octavo.compression.pruning.layers import Layer
 from octavo.compression.pruning.request import TWO_OF_FOUR
-from octavo.compression.pruning.resuming import State
 from octavo.compression.pruning.scope import Knob, Scope
+from octavo.compression.training.resuming import State
 from octavo.graph.ir import Array, Graph
 from octavo.graph.units import UnitGroup
 from octavo.interop.pytorch.fx.eager import as_tensor

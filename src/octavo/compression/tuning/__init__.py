@@ -20,6 +20,7 @@ def tune(
     rows: int | None = None,
     prune: bool = False,
     minutes: float | None = None,
+    recipe: Any = None,
     **options: Any,
 ) -> Model:
     """The fastest model, or with `prefer="size"` the smallest, that meets the budget. If none does, a `BudgetError`.
@@ -27,10 +28,12 @@ def tune(
     `max_drop` is in points of the task's metric on labelled `data`, and `min_sqnr` in dB. The other `options` are
     those of `compile`, which makes the same model from them and the result's `recipe`. See docs/debugging.md.
     With `prune`, it removes weights too, which no recipe can repeat, in about `minutes`. See docs/sparse.md.
+    Without it, `minutes` are spent training through the casts: those of `recipe`, which then needs no budget, or of
+    the mix that the search finds. See docs/compressing.md.
     """
     from octavo.compression.tuning.stages import tune_source  # late, so that running a model imports none of it
 
-    options |= {"max_drop": max_drop, "min_sqnr": min_sqnr, "prune": prune, "minutes": minutes}
+    options |= {"max_drop": max_drop, "min_sqnr": min_sqnr, "prune": prune, "minutes": minutes, "recipe": recipe}
     tuned = tune_source(source, example, data=data, prefer=prefer, rows=rows, **options)
     if tuned.warning:
         warnings.warn(tuned.warning, AccuracyWarning, stacklevel=2)

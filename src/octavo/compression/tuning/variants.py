@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -71,11 +72,7 @@ class Variants:
         for node in plain.nodes:
             choice = chosen.get(node.name, FLOAT)
             variant = self.graphs[choice].producers[node.name]
-            fields = ("scale", "zero_point", "offset", "multiplier")
-            casts = {
-                slot: replace(cast, **{field: stored(choice, getattr(cast, field)) for field in fields})
-                for slot, cast in variant.casts.items()
-            }
+            casts = {slot: cast.renamed(functools.partial(stored, choice)) for slot, cast in variant.casts.items()}
             inputs = tuple(stored(choice, name) for name in variant.inputs)
             builder.add(replace(variant, inputs=inputs, casts=casts), merge=False)
         return builder.successor_to(plain)

@@ -53,8 +53,16 @@ def _gelu_tanh(x: Array) -> Array:
     return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x.astype(np.float64) ** 3))
 
 
-def _coarse(exact: str, end: float, power: int, root: list[float]) -> Function:
-    """The form of x * P(x) in which P, from `end` to 0, is a power of a polynomial. See native/kernels/functions.h."""
+# Forms of x * P(x) in which P, from an end to 0, is a power of a polynomial. See native/kernels/functions.h.
+COARSE_CURVES = {
+    "gelu": (-3.75, 2, [-0.006622504, -0.052420743, -0.08084153, 0.27320266, 0.7065949]),
+    "gelu_tanh": (-3.75, 2, [-0.0061309678, -0.049194455, -0.07485847, 0.27623418, 0.7067594]),
+    "silu": (-14, 16, [-6.672093e-05, -0.0013040155, -0.007931824, 0.029865382, 0.9576855]),
+}
+
+
+def _coarse(exact: str) -> Function:
+    end, power, root = COARSE_CURVES[exact]
 
     def meaning(x: Array) -> Array:
         m = -np.abs(x, dtype=np.float64)
@@ -102,11 +110,7 @@ FUNCTIONS = {
     "gelu": Function(1, FLOAT, lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2, family="activation"),
     "gelu_tanh": Function(1, FLOAT, _gelu_tanh, family="activation"),
     "silu": Function(1, FLOAT, lambda x: x * _sigmoid(x), "silu", family="activation"),
-    "coarse_gelu": _coarse("gelu", -3.75, 2, [-0.006622504, -0.052420743, -0.08084153, 0.27320266, 0.7065949]),
-    "coarse_gelu_tanh": _coarse(
-        "gelu_tanh", -3.75, 2, [-0.0061309678, -0.049194455, -0.07485847, 0.27623418, 0.7067594]
-    ),
-    "coarse_silu": _coarse("silu", -14, 16, [-6.672093e-05, -0.0013040155, -0.007931824, 0.029865382, 0.9576855]),
+    **{f"coarse_{exact}": _coarse(exact) for exact in COARSE_CURVES},
     "hardswish": Function(1, FLOAT, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), "hardswish", family="activation"),
     "equal": Function(2, DTYPES, np.equal, "eq", gives="bool", traits=Trait.COMMUTATIVE),
     "less": Function(2, NUMBER, np.less, "lt", gives="bool"),

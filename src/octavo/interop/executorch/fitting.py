@@ -67,7 +67,7 @@ def decode_lone_weights(graph: Graph) -> Fitted | None:
 def round_group_scales(graph: Graph) -> Fitted | None:
     def change(builder: Builder, node: Node) -> Node | None:
         cast = node.casts["weight"] if is_integer_layer(node) else None
-        scaling = stored_scaling(cast, graph.stored) if cast and cast.format.block else None
+        scaling = stored_scaling(cast, graph.stored, graph.stored[node.weight]) if cast and cast.format.block else None
         if cast is None or scaling is None or np.array_equal(rounded := BFLOAT16.round(scaling.scale), scaling.scale):
             return None
         format = Scaled(cast.format.grid, cast.format.block or GROUP_STEP)

@@ -87,7 +87,7 @@ class _Writer(Writer):
     def _codes(self, node: Node) -> tuple[Array, Array]:
         """The weight's elements as int8, and its scales as [rows, blocks]."""
         cast, codes = node.casts["weight"], self.graph.codes[node.weight]
-        scaling = stored_scaling(cast, self.graph.stored)
+        scaling = stored_scaling(cast, self.graph.stored, codes)
         scale = np.ones(1, np.float32) if scaling is None else scaling.scale
         elements = cast.format.grid.from_bits(codes.unpack()).astype(np.int8)
         return elements, np.broadcast_to(scale, (len(elements), scale.shape[-1])).copy()  # with no stride of 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from octavo.interop.huggingface.adapters import Adapter
 from octavo.interop.huggingface.decoder_heads import keep_logits
 from octavo.interop.huggingface.generating import is_text_to_text
 from octavo.interop.huggingface.image_processor import find_preparation
+from octavo.interop.huggingface.quantized import is_read_here
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import (
     MODULES_FILE,
@@ -37,6 +38,7 @@ from octavo.interop.huggingface.tokenizer import find_tokenizer
 from octavo.interop.huggingface.towers import has_towers
 from octavo.interop.imported import is_large, is_transformer
 from octavo.interop.pytorch.importer.lazy_tensor import load_weights
+from octavo.interop.source_casts import QuantizedLayer
 from octavo.storage.image_settings import Preparation
 from octavo.tasks.embedding_tasks import TokenWeights
 from octavo.tasks.registry import TASKS, public_tasks, task_class, tasks_with
@@ -71,6 +73,7 @@ class Checkpoint:
     whole_head: Any = None  # a language model's, where `model` keeps only the rows that a reranker scores
     has_towers: bool = False  # whether `model` is a whole CLIP or its like, which is still to be split
     text_to_text: Any = None  # the whole encoder-decoder, if its decoder is wanted
+    quantized_layers: Sequence[QuantizedLayer] = ()  # of the model that `model` is the float twin of
     routes: Mapping[str, str] = field(default_factory=dict)  # the entry that serves each
     others: Mapping[str, Checkpoint] = field(default_factory=dict)  # the model's other entries, by name
 
@@ -176,6 +179,10 @@ def load_checkpoint(
     checkpoint = _with_implied_modules(replace(checkpoint, task=task), repository, config.architectures or [""])
     pipeline, is_two_towers = checkpoint.pipeline, has_towers(name, config, task)
     repository.reads_lazily &= adapter is None  # merging writes to the weights
+    if is_read_here(fields):
+        base.open_quantized(base_folder, fields)
+        layers = [layer for quantized in base.quantized for layer in quantized.layers.values()]
+        checkpoint = replace(checkpoint, quantized_layers=layers)
     whole = _load_text_to_text(base, base_folder, config, adapter) if with_decoder else None
     model, missing = _load_model(name, base, base_folder, config, "embedding" if is_two_towers else task, pipeline)
     if repository.reads_lazily and not is_large(model):

@@ -18,7 +18,6 @@ from octavo.graph.ir import Array, Graph
 from octavo.interop.huggingface.checkpoint import Checkpoint
 from octavo.interop.huggingface.image_processor import load_processor
 from octavo.interop.huggingface.image_settings import image_vector_output
-from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.tokenizer import make_lowercase
 from octavo.interop.huggingface.towers import Tower
@@ -96,7 +95,7 @@ class SentenceJudge(Judge):
         model, repository = self._original, self._repository
         if model is None or any(part.dtype != torch.float32 for part in model.parameters()):
             kind = getattr(library, _CLASSES.get(self._role, "CrossEncoder"))
-            with reading_lazily(repository.reads_lazily):
+            with repository.reading():
                 options = {"model_kwargs": {"dtype": torch.float32}, **repository.hub_options}
                 model = kind(repository.name, device="cpu", cache_folder=options.pop("cache_dir", None), **options)
                 if self._settings.image:
@@ -196,7 +195,7 @@ class PipelineJudge(Judge):
             options |= {"truncation": True, "max_length": self._settings.max_length}
         loading = dict(repository.hub_options)
         loading["model_kwargs"] = {key: loading.pop(key) for key in ("cache_dir", "local_files_only") if key in loading}
-        with reading_lazily(repository.reads_lazily):
+        with repository.reading():
             task, name = self._settings.task, repository.name
             pipeline = transformers.pipeline(task, name, device="cpu", dtype=torch.float32, **loading)
         if self._settings.image:

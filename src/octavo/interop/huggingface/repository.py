@@ -19,7 +19,8 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from octavo.errors import OctavoError, first_line
-from octavo.interop.huggingface.lazy_checkpoint import reading_lazily
+from octavo.interop.huggingface.lazy_checkpoint import reading_weights
+from octavo.interop.huggingface.quantized import QuantizedCheckpoint
 from octavo.interop.imported import HubAccess
 from octavo.support.quiet import quiet
 
@@ -37,6 +38,7 @@ class Repository:
     unreachable: set[str] = field(default_factory=set)  # files that may exist, but are not cached and cannot be fetched
     reads_lazily: bool = False  # whether the models that are loaded from it leave their matrices in its files
     access: HubAccess = field(default_factory=HubAccess)
+    quantized: list[QuantizedCheckpoint] = field(default_factory=list)  # those of its folders that have been found
 
     @property
     def is_local(self) -> bool:
@@ -132,9 +134,22 @@ class Repository:
             elif "_implementation" in key and "/" in str(value) and not self.trust_remote_code:
                 raise OctavoError(f"{self.name} names code in {value!r:.80}. If you trust it, set trust_remote_code.")
 
+    def open_quantized(self, folder: str, config: Mapping[str, Any]) -> None:
+        """From now on, the quantized checkpoint in this folder loads as the float model that it stands for."""
+        index = self.settings(posixpath.join(folder, f"{_WEIGHT_FILES[0]}.index.json")) or {}
+        names = sorted({str(name) for name in index.get("weight_map", {}).values()}) or _WEIGHT_FILES[:1]
+        files = [path for name in names if (path := self.path(posixpath.join(folder, name)))]
+        if len(files) < len(names):
+            raise OctavoError(f"{self.name} is quantized, so its weights must be in {', '.join(names)}")
+        self.quantized.append(QuantizedCheckpoint(self.name, config, files))
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a library loads its weights."""
+        return reading_weights(self.reads_lazily, self.quantized)
+
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         try:
-            with quietly(), reading_lazily(self.reads_lazily):
+            with quietly(), self.reading():
                 return loader.from_pretrained(self.name, **self.hub_options, **options)
         except Exception as error:
             if "trust_remote_code" in str(error):

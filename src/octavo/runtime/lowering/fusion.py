@@ -152,7 +152,7 @@ def cannot_write_codes(graph: Graph, epilogue: Epilogue, constants: Sequence[str
     scale = byte_scaling(layer.casts["input"], graph.stored) if "input" in layer.casts else None
     if scale is None:
         return Declined("the layer's own input has no static scale")
-    weight_scaling = stored_scaling(layer.casts["weight"], graph.stored)
+    weight_scaling = stored_scaling(layer.casts["weight"], graph.stored, graph.stored[layer.weight])
     numbers = [graph.constants[name] for name in (layer.bias, *constants) if name]
     numbers += [np.asarray(scale[0]), np.asarray(weight_scaling and weight_scaling.scale)]
     is_exp = epilogue.activation and epilogue.activation.kind == "exp"

@@ -17,6 +17,7 @@ from octavo.runtime.lowering.fusion import Gate, Product
 from octavo.runtime.lowering.head_fusion import Heads
 from octavo.runtime.lowering.pooled_products import PooledProduct
 from octavo.runtime.lowering.support import has_kernel
+from octavo.runtime.lowering.weight_formats import cast_before_product
 
 
 def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape, cast: Cast) -> Deferred:
@@ -29,14 +30,17 @@ def _quantization(context: Context, value: str, packed: bool, shape: sizes.Shape
 
 
 def _product_input(context: Context, layer: Node) -> Tensor:
-    if "input" not in layer.casts:
+    if cast_before_product(context.graph, layer) is None:
         return context.operand(layer)
     key = (layer.input, layer.name in context.packing, layer.casts["input"])
     if key not in context.quantized:
         rows = context.operand(layer)
         quantization = _quantization(context, key[0], key[1], rows.shape, key[2])
         if key[2].mixes_vectors:
-            context.step(layer, _core.quantize_together_step, rows, context.quantized[key], kind="quantize together")
+            highest = int(key[2].format.grid.highest)
+            context.step(
+                layer, _core.quantize_together_step, rows, context.quantized[key], highest, kind="quantize together"
+            )
         else:
             context.step(layer, _core.row_step, rows, None, quantization, kind="quantize", by_row=True)
     return context.quantized[key]
@@ -145,7 +149,7 @@ def _row_results(context: Context, node: Node) -> tuple[Tensor | None, Deferred 
     """What a row step writes: codes for the int8 layers that read its result, and floats for any other reader."""
     graph, packed = context.graph, node.name in context.packing
     casts = [
-        user.casts.get("input")
+        cast_before_product(graph, user)
         if user.op == "linear" and has_kernel(graph, user) and (user.name in context.packing) == packed
         else None
         for user in graph.users[node.name]

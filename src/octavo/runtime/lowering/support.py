@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from octavo.formats import INT8_TOKEN, UINT8_SAMPLE, UINT8_TENSOR, UINT8_TOKEN
+from octavo.formats import INT8_TOKEN, UINT7_TENSOR, UINT8_SAMPLE, UINT8_TENSOR, UINT8_TOKEN
 from octavo.graph.casts import OUTPUT, byte_scaling
 from octavo.graph.ir import Cast, Graph, Node, Trait, op_of
 from octavo.graph.ops.attention import HALF_CASTS, INT8_CASTS
@@ -28,8 +28,9 @@ def native_casts(graph: Graph, node: Node) -> dict[str, Cast]:
     if node.has(Trait.WINDOWED):
         fits = format.filter_form and (cast == Cast(UINT8_SAMPLE) or byte_scaling(cast, graph.stored))
     else:
-        is_dynamic = cast.scale is None and (cast.format in (UINT8_TOKEN, INT8_TOKEN) or cast == Cast(UINT8_TENSOR))
-        fits = is_dynamic or byte_scaling(cast, graph.stored)
+        by_tensor = cast == Cast(UINT8_TENSOR) or (cast == Cast(UINT7_TENSOR) and not graph.keeps_first_kernels)
+        by_token = cast.scale is None and cast.format in (UINT8_TOKEN, INT8_TOKEN)
+        fits = by_token or by_tensor or format.rounds_input or byte_scaling(cast, graph.stored)
     return {"input": cast, "weight": casts["weight"]} if fits else {}
 
 

@@ -30,6 +30,7 @@ class Matrix(NamedTuple):
     values: Array
     scales: Array | None
     depth: int
+    zero_points: Array | None = None
 
 
 class Order(NamedTuple):
@@ -102,8 +103,8 @@ class WeightStore:
 
         def pack(key: str, worker: int) -> None:
             packed[key] = [
-                packers[worker].pack(format, np.ascontiguousarray(values).view(np.uint8), scales, depth)
-                for format, values, scales, depth in orders[key].matrices()
+                packers[worker].pack(format, np.ascontiguousarray(values).view(np.uint8), scales, depth, zero_points)
+                for format, values, scales, depth, zero_points in orders[key].matrices()
             ]
 
         share_jobs(orders, pack, len(packers))

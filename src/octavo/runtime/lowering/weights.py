@@ -11,7 +11,7 @@ import numpy as np
 from octavo import _core
 from octavo.graph.casts import stored_scaling
 from octavo.graph.ir import Array, Cast, Graph, Node, Trait
-from octavo.runtime.lowering.weight_formats import FLOAT, weight_format
+from octavo.runtime.lowering.weight_formats import FLOAT, centre_of, weight_format
 from octavo.runtime.lowering.weight_store import Matrix, Order, WeightStore
 
 Stack = tuple[Node, ...]  # linear layers whose matrices become one, or a single layer of another kind
@@ -89,7 +89,13 @@ class Weights:
             cast = layer.casts.get("weight")
             names = layer.weight, *(cast.constants if cast else ())
             constants = [self._store.name_of(self.graph.stored[name]) for name in names]
-            return constants, cast and str(cast.format), layer.has(Trait.WINDOWED) and _groups_and_taps(layer)
+            kernel = weight_format(self.graph, layer)
+            return (
+                constants,
+                cast and str(cast.format),
+                kernel and kernel.name,
+                layer.has(Trait.WINDOWED) and _groups_and_taps(layer),
+            )
 
         return repr([*map(describe, layers), self._sparse])
 
@@ -98,29 +104,37 @@ class Weights:
         return is_grouped and self.graph.stored[layer.weight].shape == _groups_and_taps(layer)
 
     def _values(self, layer: Node) -> Array:
-        format = weight_format(self.graph, layer)
-        return format.values(self.graph.codes[layer.weight]) if format else self.graph.constants[layer.weight]
+        if format := weight_format(self.graph, layer):
+            return format.values(self.graph.codes[layer.weight], layer.casts["weight"].format.grid)
+        return self.graph.constants[layer.weight]
 
     def _matrices(self, layers: Stack) -> list[Matrix]:
         format, values = weight_format(self.graph, layers[0]), _joined(list(map(self._values, layers)))
-        name, depth, scales = format.name if format else FLOAT, self.graph.stored[layers[0].weight].shape[1], None
+        name, depth = format.name if format else FLOAT, self.graph.stored[layers[0].weight].shape[1]
         if layers[0].has(Trait.WINDOWED):
             # In float, an infinity spoils the groups that are joined with its own, so all CPUs must join alike.
             width = _core.panel_width(self.isa) if format else _core.DEPTHWISE_STEP
             groups = _fewer_groups(values, *_groups_and_taps(layers[0]), width)
             return [Matrix((format and format.filter_form) or name, group, None, group.shape[1]) for group in groups]
         if format and format.kernel.run:
-            starts = np.arange(0, depth, format.kernel.run)
-            scales = _joined(
-                [self._scales(layer)[:, starts // (layer.casts["weight"].format.block or 1)] for layer in layers]
-            )
+            by_run = [self._scaling_by_run(layer, format.kernel.run) for layer in layers]
+            scales, zero_points = (_joined(list(parts)) for parts in zip(*by_run, strict=True))
+            return [Matrix(name, values, scales, depth, zero_points if zero_points.any() else None)]
         if format and format.sparse_form and self._sparse is not False:
             is_sparse = self._sparse or _core.sparse_is_faster(self.isa, values.view(np.uint8), self.tuning)
             name = format.sparse_form if is_sparse else name
-        return [Matrix(name, values, scales, depth)]
+        return [Matrix(name, values, None, depth)]
+
+    def _scaling_by_run(self, layer: Node, run: int) -> tuple[Array, Array]:
+        """A weight's scales, and the zero points of its signed values, as [rows, runs]."""
+        cast, codes, scales = layer.casts["weight"], self.graph.codes[layer.weight], self._scales(layer)
+        _, zero_point = stored_scaling(cast, self.graph.stored, codes) or (None, None)
+        centred = np.float32(0) if zero_point is None else zero_point - np.float32(centre_of(cast.format.grid))
+        blocks = np.arange(0, codes.length, run) // (cast.format.block or codes.length)
+        return scales[:, blocks], np.broadcast_to(centred, scales.shape)[:, blocks]
 
     def _scales(self, node: Node) -> Array:
         """A quantized weight's scales, as [rows, blocks]."""
-        scaling = stored_scaling(node.casts["weight"], self.graph.stored)
+        scaling = stored_scaling(node.casts["weight"], self.graph.stored, self.graph.codes[node.weight])
         assert scaling is not None
         return np.broadcast_to(scaling.scale, (self.graph.codes[node.weight].shape[0], scaling.scale.shape[-1]))

@@ -52,7 +52,8 @@ class Matrix(NamedTuple):
 
 def stored_matrix(graph: Graph, name: str, cast: Cast) -> Matrix | None:
     """A quantized weight in an ONNX type. If none holds it, None, and its rounded values are written as floats."""
-    grid, scaling, dtype = cast.format.grid, stored_scaling(cast, graph.stored), element_type(cast.format.grid)
+    grid, dtype = cast.format.grid, element_type(cast.format.grid)
+    scaling = stored_scaling(cast, graph.stored, graph.stored[name])
     if name not in graph.codes or dtype is None or (is_half(dtype) and scaling):
         return None
     bits = graph.codes[name].unpack()

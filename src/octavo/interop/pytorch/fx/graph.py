@@ -1,7 +1,6 @@
 """Writes a graph as FX rows with every cast explicit, in the layout of dmx-compressor's compiler graphs.
 
-A slot is get_attr scale, get_attr zero point, quantize and dequantize. A graph of one layer uses dmx's names as
-they are, and a larger one puts each layer's path before them.
+A graph of one layer uses dmx's names as they are, and a larger one puts each layer's path before them.
 """
 
 from __future__ import annotations
@@ -12,24 +11,20 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from octavo.formats import SAME, Grid
-from octavo.graph import hadamard, sizes
+from octavo.graph import sizes
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import (
     OUTPUT,
     PARAMETER_SLOTS,
     apply_cast,
-    block_axis,
     family_of,
     slot_at,
     slots_of,
-    stored_scaling,
 )
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.rotation_parts import spell_out_rotated_tables
 from octavo.interop.pytorch.fx.calls import CALLS
+from octavo.interop.pytorch.fx.casts import emit_cast
 from octavo.interop.pytorch.fx.table import Global, Ref, Table
 
 # The slots that dmx shows even when they are SAME.
@@ -198,34 +193,7 @@ class Writer:
         return self._cast(node, OUTPUT, CALLS[node.op](table, *operands, **attrs), node.name)
 
     def _cast(self, node: Node, slot: str, x: Ref, value: str) -> Ref:
-        table, kind = self.table, self.graph.types[value]
+        kind = self.graph.types[value]
         if slot not in node.casts and (slot not in _ALWAYS_SHOWN.get(node.kind, ()) or kind.dtype != "float32"):
             return x
-        cast, axis = node.casts.get(slot, Cast(SAME)), block_axis(node, slot)
-        path, stem = self.paths[node.name], "weight_" if slot == "weight" else f"{slot}_cast."
-        for field, function in (("offset", "torch.sub"), ("multiplier", "torch.mul")):
-            if name := getattr(cast, field):
-                vector = table.attribute(path, stem + field, functools.partial(self.decoded, name, None))
-                x = table.call(function, x, vector)
-        if cast.rotated:
-            runs = table.call("torch.unflatten", x, -1, (-1, hadamard.RUN))
-            matrix = table.attribute(path, stem + "rotation", lambda: hadamard.MATRIX)
-            x = table.call("torch.flatten", table.call("torch.matmul", runs, matrix), -2)
-        scale, zero_point = (
-            table.attribute(path, stem + field, functools.partial(self._scaling, cast, index, kind.shape, axis))
-            for index, field in enumerate(("scale", "zero_point"))
-        )
-        in_columns = axis != -1 and not cast.scale and not isinstance(cast.format, Grid)
-        options: dict[str, Any] = {"axis": axis} if in_columns else {}
-        quantized = table.call("octavo.quantize", x, scale, zero_point, str(cast.format), **options)
-        return table.call("octavo.dequantize", quantized, scale, zero_point)
-
-    def _scaling(self, cast: Cast, index: int, shape: sizes.Shape, axis: int) -> Array:
-        """The scale or the zero point. Blocks stay as one entry each only if they are equal and along the last axis."""
-        part = (stored_scaling(cast, self.graph.stored) or (None, None))[index]
-        if part is None:
-            return np.asarray(1 - index, np.float32)
-        block, length = cast.format.block, shape[axis]
-        if block is not None and isinstance(length, int) and (length % block or axis != -1):
-            part = part[..., np.arange(length) // block]
-        return part if axis == -1 else np.swapaxes(np.atleast_2d(part), -1, -2)
+        return emit_cast(self.table, self.graph, node, slot, x, self.paths[node.name])

@@ -1,4 +1,4 @@
-"""Rewrites an exported program in operators that have handlers, with PyTorch's own decompositions."""
+"""Rewrites an exported program in operators that have handlers, with the user's decompositions and PyTorch's."""
 
 from __future__ import annotations
 
@@ -13,12 +13,17 @@ from torch._decomp import decomposition_table
 
 from octavo.errors import OctavoError, first_line
 from octavo.interop.pytorch.importer.aten import HANDLERS, Handler
+from octavo.interop.pytorch.importer.markers import MARKER, translate_marker
 from octavo.interop.pytorch.importer.stand_ins import without_unrolling
+from octavo.interop.pytorch.user_decompositions import registered_for
 
+_READ_AS_THEY_ARE = re.compile(r"aten\.(sym_|_assert|item)|quantized_decomposed\.|torchao\.")
 _MOST_ROUNDS = 5  # a decomposition may give operators that need their own
 
 
 def handler_of(target: Any) -> Handler | None:
+    if target is MARKER:
+        return translate_marker
     namespace, _, name = str(target).partition(".")
     return HANDLERS.get(name) or HANDLERS.get(name.split(".")[0]) if namespace == "aten" else None
 
@@ -29,7 +34,9 @@ def _core_decompositions() -> Any:
 
 
 def _decomposition(op: Any) -> Callable[..., Any] | None:
-    """Export's decomposition, or else PyTorch's reference one. That ends in `prims`, which each name an ATen call."""
+    """The user's decomposition, export's, or PyTorch's reference one. That ends in `prims`, which name ATen calls."""
+    if found := registered_for(op):
+        return found
     if op in _core_decompositions():
         return _core_decompositions()[op]
     if op.namespace == "prims":
@@ -54,7 +61,7 @@ def in_known_operators(program: Any) -> Any:
         unhandled = {
             op for op in _needed_targets(program) if isinstance(op, torch._ops.OpOverload) and handler_of(op) is None
         }
-        lacking = {op for op in unhandled if re.match(r"aten\.(?!sym_|_assert|item)|prims", str(op))}
+        lacking = {op for op in unhandled if not _READ_AS_THEY_ARE.match(str(op))}
         table = {op: found for op in lacking if (found := _decomposition(op))}
         # Composite views, such as `movedim`, are in no table: any run takes them apart.
         has_composite = any(op._can_decompose() for op in lacking)

@@ -11,6 +11,7 @@ from octavo.errors import OctavoError
 from octavo.graph import sizes
 from octavo.graph.interpreter import interpret
 from octavo.graph.ir import Array, Graph, Limits
+from octavo.interop.pytorch.importer.markers import without_markers
 from octavo.interop.pytorch.importer.stand_ins import NoBagsError, checked_bags
 from octavo.interop.pytorch.importer.symbols import Symbols
 from octavo.interop.pytorch.importer.torch_model import TorchModel
@@ -57,7 +58,7 @@ def with_checked_limits(
             if size < traced.least:
                 limits[name] = replace(limits[name], least=size + 1)
             continue
-        found = _try_running(graph, inputs)
+        found = _try_running(without_markers(graph), inputs)
         if found is not None and all(_agrees(found.get(output), array) for output, array in expected.items()):
             continue
         if size < traced.least and found is None and size <= 2:

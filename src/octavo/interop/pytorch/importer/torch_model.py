@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,27 +31,22 @@ class TorchModel:
         self.module = module
         if isinstance(example, Mapping):
             # In forward's order, which is how `run` reads a tuple.
-            call: Any = ((), {name: example[name] for name in (*_parameters(module), *example) if name in example})
+            call: Any = (
+                (),
+                {name: example[name] for name in (*positional_parameters(module), *example) if name in example},
+            )
         else:
             call = (tuple(example) if isinstance(example, tuple | list) else (example,), {})
         paths, self._structure = pytree.tree_flatten_with_path(call)
         # Cloned, because export merges two inputs that are one object.
         self._leaves = [_as_example(leaf) for _, leaf in paths]
         self._places = {
-            self._input_name(path): index
+            _input_name(positional_parameters(module), path): index
             for index, (path, _) in enumerate(paths)
             if torch.is_tensor(self._leaves[index])
         }
         if not self._places:
             raise OctavoError("the example has no tensors. Give a tuple or dict of the tensors that forward takes.")
-
-    def _input_name(self, path: Any) -> str:
-        group, first, *rest = path
-        if group.idx == 1:
-            return _join([first, *rest])
-        positional = _parameters(self.module)
-        name = positional[first.idx] if first.idx < len(positional) else f"input_{first.idx}"
-        return "_".join(filter(None, [name, _join(rest)]))
 
     @functools.cached_property
     def example(self) -> dict[str, Array]:
@@ -59,7 +54,7 @@ class TorchModel:
 
     def with_inputs(self, added: Mapping[str, Array]) -> TorchModel:
         arguments, options = self.arguments(self.example)
-        by_name = dict(zip(_parameters(self.module), arguments, strict=False))
+        by_name = dict(zip(positional_parameters(self.module), arguments, strict=False))
         return TorchModel(self.module, {**by_name, **options, **added})
 
     def arguments(self, inputs: Mapping[str, Array]) -> Any:
@@ -102,17 +97,32 @@ class TorchModel:
         return {name: to_numpy(tensor) for name, tensor in named_outputs(result).items()}
 
 
+def named_inputs(positional: Sequence[str], arguments: Any, options: Any) -> dict[str, Any]:
+    """The leaves of a call, by their names as a graph's inputs. `positional` are the parameters of its forward."""
+    paths, _ = pytree.tree_flatten_with_path((arguments, options))
+    return {_input_name(positional, path): leaf for path, leaf in paths}
+
+
+def _input_name(positional: Sequence[str], path: Any) -> str:
+    group, first, *rest = path
+    if group.idx == 1:
+        return _join([first, *rest])
+    name = positional[first.idx] if first.idx < len(positional) else f"input_{first.idx}"
+    return "_".join(filter(None, [name, _join(rest)]))
+
+
+def output_name(path: Any) -> str:
+    """The name of the leaf at this path of a module's result."""
+    name = _join(path)
+    return name if name[:1].isalpha() else "_".join(filter(None, ["output", name]))
+
+
 def named_outputs(result: Any) -> dict[str, Any]:
     paths, _ = pytree.tree_flatten_with_path(result)
-    names = [_join(path) for path, _ in paths]
-    return {
-        name if name[:1].isalpha() else "_".join(filter(None, ["output", name])): leaf
-        for name, (_, leaf) in zip(names, paths, strict=True)
-        if torch.is_tensor(leaf)
-    }
+    return {output_name(path): leaf for path, leaf in paths if torch.is_tensor(leaf)}
 
 
-def _parameters(module: Any) -> list[str]:
+def positional_parameters(module: Any) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 

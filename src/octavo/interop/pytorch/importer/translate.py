@@ -46,9 +46,12 @@ def _unsupported(node: Any, origin: Origin, detail: str = "") -> OctavoError:
     operator_name = str(node.target) + (f" (from {called})" if called and called not in str(node.target) else "")
     module = f"the module {origin.module!r}" if origin.module else "the top module"
     where = ", ".join(filter(None, [origin.module_class.rpartition(".")[2], origin.source_line]))
+    remedy = "Rewrite it with other operators"
+    if isinstance(node.target, torch._ops.OpOverload) and handler_of(node.target) is None and not detail:
+        remedy += " (octavo.ops.register_decomposition does that without changing the model)"
     return OctavoError(
         f"Octavo does not support the operator {operator_name}{detail}, used in {module} ({where}). "
-        "Rewrite it with other operators, or compile the part of the model without it."
+        f"{remedy}, or compile the part of the model without it."
     )
 
 

@@ -1,13 +1,11 @@
-"""The loss that keeps a pruned model close to its original: on the outputs, and on the states between its layers."""
+"""The loss that keeps a model close to its original: on the outputs, and on the states between its layers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from octavo.compression.pruning.layers import Layer
-from octavo.compression.pruning.moments import real_places, real_rows
 from octavo.errors import OctavoError
 from octavo.graph.ir import Array, Graph, Node
 from octavo.interop.pytorch.fx.eager import Tensors
@@ -16,6 +14,21 @@ from octavo.tasks.registry import task_class
 
 _TEMPERATURE = 2.0  # a trained model is so sure of itself that its plain probabilities say little
 _EXCLUDED = -1e4  # the logit of padding, where the choice is among tokens
+
+
+def real_rows(graph: Graph, inputs: Mapping[str, Array], value: torch.Tensor) -> torch.Tensor:
+    """A value as a matrix with a row for each token or pixel, and none for padding."""
+    real = real_places(graph, inputs, value) if value.ndim > 2 else None
+    return (value if real is None else value[real]).reshape(-1, value.shape[-1])
+
+
+def real_places(graph: Graph, inputs: Mapping[str, Array], value: torch.Tensor) -> torch.Tensor | None:
+    """Which of a [batch, tokens, ...] value's tokens are real, if some are padding."""
+    for name, mask in inputs.items():
+        spec = graph.inputs[name]
+        if spec.is_mask and spec.default == 1 and mask.shape == value.shape[:2] and not mask.all():
+            return torch.tensor(mask != 0, device=value.device)
+    return None
 
 
 def residual_sum(graph: Graph, node: Node) -> Node | None:
@@ -31,25 +44,34 @@ def residual_sum(graph: Graph, node: Node) -> Node | None:
 
 
 class Distillation:
-    """What is compared between a model and its original. Losses are for each item, so that batches compare."""
+    """What is compared between a model and its original. Losses are for each item, so that batches compare.
 
-    def __init__(self, graph: Graph, settings: TaskSettings | None, layers: Iterable[Layer]) -> None:
+    The outputs are the task's answers, or else the values whose signal-to-noise is `measured`. A language model is
+    always held to its probabilities, since most of its logits' power is in tokens that it would never choose.
+    """
+
+    def __init__(
+        self, graph: Graph, settings: TaskSettings | None, layers: Iterable[str], measured: Sequence[str] = ()
+    ) -> None:
         task = task_class(settings.task if settings else None)
         answers = {EMBEDDING: graph.extra_outputs[EMBEDDING]} if EMBEDDING in graph.extra_outputs else None
         answers = answers or task.outputs_of(graph)
         if not graph.ancestors(answers.values()).isdisjoint(graph.extra_inputs):
             answers = {name: graph.outputs[name] for name in task.source_outputs(graph)}
         self._graph = graph
-        self.outputs = [value for value in answers.values() if graph.types[value].dtype == "float32"]
+        by_power = bool(measured) and not task.is_causal
+        self.outputs = [
+            value for value in (measured if by_power else answers.values()) if graph.types[value].dtype == "float32"
+        ]
         if not self.outputs:
-            raise OctavoError("pruning needs an output of floats to keep close to the original's, and there is none")
+            raise OctavoError("training needs an output of floats to keep close to the original's, and there is none")
         takes_softmax = settings is not None and (
             task.gives_logits or task.is_causal or settings.activation == "softmax"
         )
-        self._gives_choices = takes_softmax and EMBEDDING not in answers
+        self._gives_choices = takes_softmax and EMBEDDING not in answers and not by_power
         self._chooses_tokens = self._gives_choices and task.per_token
         self.reached = graph.ancestors(self.outputs)
-        sums = (residual_sum(graph, graph.producers[name]) for layer in layers for name in layer.nodes)
+        sums = (residual_sum(graph, graph.producers[name]) for name in layers)
         self.states = [_after_norm(graph, node) for node in sums if node is not None and node.name in self.reached]
 
     def _answers(self, batch: Mapping[str, Array], value: torch.Tensor) -> torch.Tensor:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from octavo.errors import OctavoError
 
 
 class Status(NamedTuple):
@@ -13,6 +17,19 @@ class Status(NamedTuple):
     seconds: float
     seconds_left: float | None  # unknown until some work has been timed
     share: float
+
+
+class Allowance(NamedTuple):
+    """How long to train: until the job's clock shows `until` seconds, or for `passes` over the data if that is less."""
+
+    until: float
+    passes: int | None = None
+    least_steps: int = 0
+
+
+def check_minutes(minutes: object) -> None:
+    if minutes is not None and not (isinstance(minutes, numbers.Real) and 0 <= float(minutes) < math.inf):
+        raise OctavoError(f"minutes must be a number of at least 0, not {minutes!r}")
 
 
 OnStatus = Callable[[Status], None]

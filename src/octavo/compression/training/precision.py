@@ -1,6 +1,6 @@
-"""Products in bfloat16, where the hardware makes that two to four times as fast.
+"""The device to train on, and products in bfloat16, where it makes that two to four times as fast.
 
-Its error is far below that of any pruning. Factorizations, and whatever judges a model, stay in float32.
+Its error is far below that of any pruning or rounding. Factorizations, and whatever judges a model, stay in float32.
 """
 
 from __future__ import annotations
@@ -10,8 +10,19 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
+from octavo.errors import OctavoError, first_line
 from octavo.graph.ir import Array
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
+
+
+def choose_device(asked: str | None) -> torch.device:
+    try:
+        device = torch.device(asked or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type in ("cpu", "cuda"):
+            return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise OctavoError(f"cannot use the device {asked!r}: {first_line(error)}") from error
+    raise OctavoError(f"the device must be cpu or cuda, not {asked!r}")
 
 
 def _has_bfloat16(device: torch.device) -> bool:

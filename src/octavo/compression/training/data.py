@@ -1,4 +1,4 @@
-"""Reads the user's data once, and parts it into what pruning learns from and what it is measured on."""
+"""Reads the user's data once, and parts it into what training learns from and what it is measured on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from octavo.compiler.pipeline import Source
-from octavo.compression.pruning.examples import Batch
+from octavo.compression.training.examples import Batch
 from octavo.data.files import Row
 from octavo.data.samples.user_data import InputReader
 from octavo.debugging.subjects.opening import as_items, labelled
@@ -25,9 +25,11 @@ class PartedData:
     If that would be under `fewest`, all the items do both, and `is_apart` is false.
     """
 
-    def __init__(self, source: Source, data: Any, share: float = 0.0, most: int = 0, fewest: int = 0) -> None:
+    def __init__(
+        self, source: Source, data: Any, share: float = 0.0, most: int = 0, fewest: int = 0, work: str = "pruning"
+    ) -> None:
         graph, settings = source.in_float, source.imported.settings
-        self.reader, self._share, self._most = InputReader(graph, settings, "pruning"), share, most
+        self.reader, self._share, self._most = InputReader(graph, settings, work), share, most
         self._items, self._inputs = self.reader.items(as_items(data)), list(graph.extract(graph.outputs).inputs)
         self._has_task = settings is not None and settings.task is not None
         task = task_class(settings.task if settings else None)

@@ -1,4 +1,4 @@
-"""Fine-tunes a pruned model towards its original, and keeps whichever weights do best on held-out data.
+"""Fine-tunes a pruned or rounded model towards its original, and keeps whichever weights do best on held-out data.
 
 Minutes on a CPU are a few hundred steps of a few items each, so the gradients are mostly noise. The rate is therefore
 small beside each layer's weights, steps are clipped, and what is judged is a running average of the weights.
@@ -7,20 +7,17 @@ small beside each layer's weights, steps are clipped, and what is judged is a ru
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from octavo.compression.pruning.distillation import Distillation
-from octavo.compression.pruning.examples import Batch, Examples
-from octavo.compression.pruning.layers import Layer
-from octavo.compression.pruning.precision import as_float32, run_fast
-from octavo.compression.pruning.progress import Progress
-from octavo.compression.pruning.request import Allowance
-from octavo.compression.pruning.resuming import SavedWork, State, as_arrays, as_tensors
-from octavo.compression.pruning.student import Student
+from octavo.compression.training.distillation import Distillation
+from octavo.compression.training.examples import Batch, Examples
+from octavo.compression.training.precision import as_float32, run_fast
+from octavo.compression.training.progress import Allowance, Progress
+from octavo.compression.training.resuming import SavedWork, State
 from octavo.graph.ir import Array, Graph
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
 from octavo.runtime.lowering.narrowing import compute_only_used_tokens
@@ -36,11 +33,28 @@ _FALLING = 0.5  # the last share of the time, in which the rate falls to zero
 _REMEMBERED_BYTES = 1 << 26
 
 
+class Runnable(Protocol):
+    def run(self, inputs: Batch, wanted: Iterable[str]) -> Tensors: ...
+
+
+class Learner(Runnable, Protocol):
+    """A model in training. `step_sizes` has, for each of its `weights`, what a rate of 1 would move it by."""
+
+    weights: Tensors
+    step_sizes: Mapping[str, float]
+
+    def constrain(self) -> None:
+        """Brings its weights back among those that it may have, after a step."""
+
+    def with_weights(self, weights: Tensors) -> Runnable:
+        """The model as it would be delivered with these weights."""
+
+
 class HeldOut:
     """The loss on the outputs, for examples that nothing is fitted to."""
 
     def __init__(self, original: Graph, distillation: Distillation, examples: Examples, device: torch.device) -> None:
-        self._teacher, self._distillation = _runnable(original, device), distillation
+        self.teacher, self._distillation = runnable(original, device), distillation
         self._batches = examples.held_out(_BATCH_TOKENS[device.type])
         self._shares = torch.tensor([float(len(next(iter(batch.values())))) for batch in self._batches])
         self._expected: list[Tensors] = []
@@ -48,12 +62,11 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self._batches)
 
-    def loss(self, model: EagerGraph | Student) -> float:
-        model = _runnable(model.graph, self._teacher.device) if isinstance(model, Student) else model
+    def loss(self, model: Runnable) -> float:
         outputs, losses = self._distillation.outputs, []
         for index, batch in enumerate(self._batches):
             with torch.no_grad():
-                theirs = self._expected[index] if index < len(self._expected) else self._teacher.run(batch, outputs)
+                theirs = self._expected[index] if index < len(self._expected) else self.teacher.run(batch, outputs)
                 losses.append(float(self._distillation.output_loss(batch, model.run(batch, outputs), theirs)))
             size = sum(value.nbytes for value in theirs.values()) * len(self._batches)
             if index == len(self._expected) and size < _REMEMBERED_BYTES:
@@ -77,39 +90,20 @@ class _Course:
 
 
 class Training:
-    def __init__(
-        self,
-        student: Student,
-        layers: Sequence[Layer],
-        distillation: Distillation,
-        examples: Examples,
-        held_out: HeldOut,
-        device: torch.device,
-    ) -> None:
-        self._student, self._distillation, self._examples, self._held_out = student, distillation, examples, held_out
-        self._model, self._teacher = _runnable(student.graph, device), _runnable(student.original, device)
-        self._averaged = _runnable(student.graph, device)
-        old = student.graph.constants
-        self._weights = {name: torch.tensor(old[name], device=device) for one in layers for name in one.parameters}
-        self._averages = {name: weight.clone() for name, weight in self._weights.items()}
-        self._kept = {one.weight: self._weights[one.weight] != 0 for one in layers if not old[one.weight].all()}
-        self._model.constants |= {name: weight.requires_grad_() for name, weight in self._weights.items()}
-        self._averaged.constants |= self._averages
-        groups = [
-            {
-                "params": [self._weights[name] for name in layer.parameters],
-                "size": _step_size(student.original.constants[layer.weight]),
-            }
-            for layer in layers
-        ]
+    def __init__(self, learner: Learner, distillation: Distillation, examples: Examples, held_out: HeldOut) -> None:
+        self._learner, self._distillation, self._examples, self._held_out = learner, distillation, examples, held_out
+        self._weights, self._device = learner.weights, held_out.teacher.device
+        self._averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        self._best: Tensors = {}
+        groups = [{"params": [weight], "size": learner.step_sizes[name]} for name, weight in self._weights.items()]
         self._optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), eps=1e-12, fused=True)
-        self._device, self.steps = device, 0
+        self.steps = 0
 
-    def run(self, allowance: Allowance, progress: Progress, saved: SavedWork, stage: str) -> Student:
-        """The best weights that it came by, which may be those that it started from."""
+    def run(self, allowance: Allowance, progress: Progress, saved: SavedWork, stage: str) -> Tensors:
+        """The best weights that it came by, or none if those that it started from are."""
         progress.start("Fine-tuning")
         state, before = saved.load(stage), progress.seconds
-        course = self._restored(state) if state else _Course(before, self._held_out.loss(self._student))
+        course = self._restored(state) if state else _Course(before, self._averaged_loss())
         if state:
             progress.resume_at(state["seconds"])
         batch_tokens = _BATCH_TOKENS[self._device.type]
@@ -135,14 +129,14 @@ class Training:
         if course.steps > course.checked_at:
             self._check(course, 1.0)
         self.steps = course.steps
-        return self._student
+        return self._best
 
     def _step(self, batch: Batch, course: _Course, share: float) -> None:
         distillation, weights = self._distillation, list(self._weights.values())
         wanted = [*distillation.outputs, *distillation.states]
         with torch.no_grad():
-            theirs = as_float32(run_fast(self._teacher, batch, wanted))
-        ours = as_float32(run_fast(self._model, batch, wanted))
+            theirs = as_float32(run_fast(self._held_out.teacher, batch, wanted))
+        ours = as_float32(self._learner.run(batch, wanted))
         on_outputs, on_states = (
             distillation.output_loss(batch, ours, theirs),
             distillation.state_loss(batch, ours, theirs),
@@ -163,23 +157,25 @@ class Training:
             group["lr"] = course.rate * group["size"] * min(1.0, course.steps / _WARM_UP_STEPS, (1 - share) / _FALLING)
         self._optimizer.step()
         with torch.no_grad():
+            self._learner.constrain()
             for name, weight in self._weights.items():
-                if name in self._kept:
-                    weight.mul_(self._kept[name])
                 self._averages[name].lerp_(weight, min(1.0, 8 / (course.steps + 8)))
 
+    def _averaged_loss(self) -> float:
+        return self._held_out.loss(self._learner.with_weights(self._averages))
+
     def _check(self, course: _Course, share: float) -> None:
-        loss = self._held_out.loss(self._averaged)
+        loss = self._averaged_loss()
         if loss < course.least_loss:
-            weights = {name: values + 0.0 for name, values in as_arrays(self._averages).items()}  # no -0
-            self._student, course.least_loss = self._student.with_weights(weights), loss
+            self._best = {name: values + 0.0 for name, values in self._averages.items()}  # a copy, with no -0
+            course.least_loss = loss
         elif loss > _HARM * course.least_loss:
             course.rate *= _AFTER_HARM
         course.checks, course.checked_at = int(share * _CHECKS), course.steps
 
     def _state(self, course: _Course, seconds: float) -> State:
         return {
-            "best": as_tensors(self._student.weights),
+            "best": self._best,
             "weights": {name: weight.detach() for name, weight in self._weights.items()},
             "averages": self._averages,
             "optimizer": self._optimizer.state_dict(),
@@ -188,7 +184,7 @@ class Training:
         }
 
     def _restored(self, state: Mapping[str, Any]) -> _Course:
-        self._student = self._student.with_weights(as_arrays(state["best"]))
+        self._best = state["best"]
         for name, weight in self._weights.items():
             weight.detach().copy_(state["weights"][name])
             self._averages[name].copy_(state["averages"][name])
@@ -196,9 +192,10 @@ class Training:
         return _Course(**state["course"])
 
 
-def _step_size(weight: Array) -> float:
+def step_size(weight: Array) -> float:
+    """That of a layer's weight and bias."""
     return float(weight.std()) * _AT_WIDTH / max(min(weight.shape), 32)
 
 
-def _runnable(graph: Graph, device: torch.device) -> EagerGraph:
+def runnable(graph: Graph, device: torch.device) -> EagerGraph:
     return EagerGraph(compute_only_used_tokens(graph), device)

@@ -1,0 +1,1 @@
+"""Distillation from a float model, which pruning and `tune` share: its data, loss, loop, progress and checkpoint."""
