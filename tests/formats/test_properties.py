@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import octavo
-from octavo.formats import Codes, Grid, Scaled
+from octavo.formats import Codes, Grid, NvFloat4, Scaled
 from octavo.formats.dmx_names import ALIASES
 from octavo.graph.builder import Builder
 from octavo.graph.casts import apply_cast
@@ -75,8 +75,10 @@ def test_infinity_and_nan_saturate_or_show_and_stay_under_their_own_scale(format
     spoiled = np.zeros(rows.shape, bool)
     if isinstance(format, Grid) or format.block == 1:
         spoiled[: 1 + format.is_static, 1] = True
+    elif isinstance(format, NvFloat4):  # its second scale is the whole tensor's
+        spoiled[:] = True
     else:
-        spoiled[: 1 + format.whole_tensor, : format.block] = True
+        spoiled[: max(1 + format.whole_tensor, format.tile_rows), : format.block] = True
     assert isinstance(format, Grid) or np.isnan(found[spoiled]).all()
     np.testing.assert_array_equal(found[~spoiled], clean[~spoiled])
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +15,7 @@ from octavo.debugging.probe import output_rows
 from octavo.debugging.statistics import Agreement
 from octavo.debugging.subjects.graph_subject import GraphSubject
 from octavo.debugging.subjects.subject import Arrays
-from octavo.graph.builder import Builder
+from octavo.graph.grafting import Graft, grafted
 from octavo.graph.ir import Graph, Node
 from octavo.graph.ops.elementwise import COARSE_FORMS
 from octavo.model import Model
@@ -58,24 +56,8 @@ class Variants:
         for node in plain.nodes:  # an activation is as exact as the layers that read it need
             if node.kind in COARSE_FORMS and (layers := reading_layers(plain, node)):
                 chosen[node.name] = chosen.get(layers[0].name, FLOAT)
-        builder, renamed = Builder.beside(plain), {}
-
-        def stored(choice: str, name: Any) -> Any:
-            graph = self.graphs[choice]
-            if name not in graph.stored or graph.stored[name] is plain.stored.get(name):
-                return name
-            if (choice, name) not in renamed:
-                keep: Any = builder.quantized_constant if name in graph.codes else builder.constant
-                renamed[choice, name] = keep(graph.stored[name], name)
-            return renamed[choice, name]
-
-        for node in plain.nodes:
-            choice = chosen.get(node.name, FLOAT)
-            variant = self.graphs[choice].producers[node.name]
-            casts = {slot: cast.renamed(functools.partial(stored, choice)) for slot, cast in variant.casts.items()}
-            inputs = tuple(stored(choice, name) for name in variant.inputs)
-            builder.add(replace(variant, inputs=inputs, casts=casts), merge=False)
-        return builder.successor_to(plain)
+        donors = {name: self.graphs[choice] for name, choice in chosen.items()}
+        return grafted(plain, {name: Graft(donor, donor.producers[name]) for name, donor in donors.items()})
 
     def seconds(self, graph: Graph, inputs: Sequence[Arrays]) -> dict[Unit, float]:
         """The time of each unit. Those that are alike share their median, so that timing noise does not rank them."""

@@ -29,13 +29,13 @@ function roundTicks(low, high, count) {
   return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
 }
 
-function axes(id, width, height, [left, right], [bottom, top], { spellY = short, xTicks = 6 } = {}) {
+function axes(id, width, height, [left, right], [bottom, top], { spellY = short, xTicks = 6, yTicks = 5 } = {}) {
   if (!(top > bottom)) top = bottom + 1;
   if (!(right > left)) right = left + 1;
   const x = (value) => 44 + ((value - left) / (right - left)) * (width - 56);
   const y = (value) => height - 22 - ((value - bottom) / (top - bottom)) * (height - 32);
   const svg = make("svg", { viewBox: `0 0 ${width} ${height}`, role: "img" });
-  for (const tick of roundTicks(bottom, top, 5)) {
+  for (const tick of roundTicks(bottom, top, yTicks)) {
     svg.append(make("line", { class: "grid", x1: x(left), x2: x(right), y1: y(tick), y2: y(tick) }));
     svg.append(make("text", { x: 38, y: y(tick) + 4, "text-anchor": "end" }, spellY(tick)));
   }
@@ -56,13 +56,17 @@ function drawDepth() {
   const bottom = Math.max(-20, Math.min(5, ...inexact) - 5);
   const within = (value) => Math.max(bottom, Math.min(top, value));
   const ticks = Math.min(12, layers.length);
-  const { svg, x, y, path } = axes("depth", 1200, 250, [0.5, layers.length + 0.5], [bottom, top], { xTicks: ticks });
+  const { svg, x, y, path } = axes("depth", 1200, 200, [0.5, layers.length + 0.5], [bottom, top], { xTicks: ticks });
   const width = x(1) - x(0);
-  const largest = Math.max(1e-9, ...layers.map((layer) => layer.share));
+  const largest = Math.max(0.1, ...layers.map((layer) => layer.share));
+  const shares = axes("shares", 1200, 120, [0.5, layers.length + 0.5], [0, largest], { xTicks: ticks, yTicks: 3, spellY: percent(0) });
   layers.forEach((layer, index) => {
-    const height = (70 * layer.share) / largest;
+    if (!layer.cause) return;
     const bar = Math.min(24, 0.7 * width);
-    svg.append(make("rect", { class: "mark share", x: x(index + 1) - bar / 2, width: bar, y: y(bottom) - height, height }));
+    const place = { x: x(index + 1) - bar / 2, width: bar, y: shares.y(layer.share), height: shares.y(0) - shares.y(layer.share) };
+    const mark = make("rect", { class: "mark share", ...place }, make("title", {}, `${titleOf(layer)}: ${percent(1)(layer.share)}`));
+    mark.addEventListener("click", () => choose(layer));
+    shares.svg.append(mark);
     svg.append(make("circle", { class: "mark own", cx: x(index + 1), cy: y(within(layer.own_sqnr)), r: 3 }));
   });
   path(layers.map((layer, index) => [index + 1, within(layer.sqnr)]), "line so-far");
@@ -147,6 +151,7 @@ function fillLayers(worstFirst) {
     ["share", (layer) => layer.share, percent(1), "Of the error that all layers cause in the output"],
     ["output dB", (layer) => layer.output_sqnr, decibels, "The output's signal-to-noise, if only this layer differed"],
     ["own dB", (layer) => layer.own_sqnr, decibels, "Given the reference's input"],
+    ...extra("candidates", decibels, "Its own signal-to-noise in this candidate"),
     ["so far dB", (layer) => layer.sqnr, decibels, "With the error of all the layers before it"],
     ["weight dB", (layer) => layer.weight_sqnr, decibels],
     ["ms", (layer) => layer.ms, fixed(3), "Its time for one input"],
@@ -154,10 +159,16 @@ function fillLayers(worstFirst) {
     ["cosine", (layer) => layer.cosine, fixed(4)],
     ["largest", (layer) => layer.max_error, short, "The largest error so far"],
     ["clipped", (layer) => layer.clipped, percent(2), "The share of values beyond a fixed range"],
-    ...extra("candidates", decibels, "Its own signal-to-noise in this candidate"),
     ...extra("metrics", short),
   ]);
+  const exact = layers.filter((layer) => !layer.cause).length;
+  const fold = () => byId("layers").classList.toggle("folded", !byId("show-exact").checked);
+  byId("exact-count").textContent = `Show the ${exact} ${exact === 1 ? "layer that is" : "layers that are"} exact`;
+  byId("folded").hidden = !exact;
+  byId("show-exact").addEventListener("change", fold);
+  fold();
   for (const layer of layers) {
+    layer.row.classList.toggle("exact", !layer.cause);
     layer.row.tabIndex = 0;
     const show = () => (choose(layer), byId("detail").scrollIntoView({ block: "nearest" }));
     layer.row.addEventListener("click", show);
@@ -165,25 +176,56 @@ function fillLayers(worstFirst) {
   }
 }
 
+function fillPlainTable(id, headings, rows) {
+  const line = (tag, cells) => make("tr", {}, ...cells.map((cell, place) => make(tag, place && typeof cell === "string" ? { class: "number" } : {}, cell)));
+  byId(id).replaceChildren(make("thead", {}, line("th", headings)), make("tbody", {}, ...rows.map((cells) => line("td", cells))));
+  byId(`${id}-section`).hidden = !rows.length;
+}
+
+function fillAdvice() {
+  const figures = ({ sqnr, size, ms }) => [sqnr >= 90 ? "exact" : decibels(sqnr), short(size && size / 1e6), short(ms)];
+  const rows = report.advice.map(({ text, recipe }, place) => {
+    const file = { href: `data:text/yaml;charset=utf-8,${encodeURIComponent(recipe)}`, download: `advice-${place + 1}.yaml` };
+    const saving = make("p", {}, make("a", file, "Save it"), ", and give it to compile as --recipe.");
+    const details = make("details", {}, make("summary", {}, "Recipe"), make("pre", {}, recipe), saving);
+    return [make("div", {}, `${place + 1}. ${text}`, details), ...figures(report.advice[place])];
+  });
+  fillPlainTable("advice", ["forecast", "dB", "MB", "ms an input"], rows.length ? [["As it is", ...figures(report)], ...rows] : []);
+}
+
+function fillKinds() {
+  const kinds = report.kinds.filter((kind) => kind.share >= 0.01).slice(0, 8);
+  const bar = (kind, part) => make("span", { class: `bar ${part}`, style: `width: ${(99 * kind[part]) / kinds[0].share}%` });
+  const rows = kinds.map((kind) => [
+    kind.name,
+    String(kind.layers),
+    ...[kind.share, kind.weights, kind.activations].map(percent(0)),
+    make("div", {}, bar(kind, "weights"), bar(kind, "activations")),
+  ]);
+  fillPlainTable("kinds", ["kind", "layers", "share", "weights", "activations", ""], rows);
+}
+
 function fillInputs() {
   const { changed, changed_count: count } = report;
   const columns = [["where", (row) => row.where], ["input", (row) => row.text], ["dB", (row) => row.sqnr, decibels]];
   const answers = [["reference", (row) => row.reference], ["model", (row) => row.model]];
   const some = count > changed.length ? `: the first ${changed.length} of ${count}` : "";
-  byId("inputs-title").textContent = count ? `Predictions that changed${some}` : "Inputs with the most error";
+  byId("inputs-title").textContent = count ? `${report.kl === null ? "Predictions" : "Next tokens"} that changed${some}` : "Inputs with the most error";
   fillTable("inputs", count ? changed : report.worst_inputs, count ? [...columns, ...answers] : columns);
 }
 
 const [headline, ...rest] = report.verdict.split(/(?<=\.) /);
-byId("names").textContent = `${report.model} against ${report.reference}`;
+byId("names").textContent = `${report.model_title} against ${report.reference_title}`;
 byId("headline").textContent = headline;
 byId("verdict").textContent = rest.join(" ");
 const worstFirst = [...layers].sort((a, b) => a.output_sqnr - b.output_sqnr || a.own_sqnr - b.own_sqnr);
+fillAdvice();
+fillKinds();
 fillLayers(worstFirst);
 fillInputs();
 fillTable("unmatched", report.unmatched, ["side", "module", "op", "reason"].map((name) => [name, (row) => row[name]]));
 byId("unmatched-section").hidden = !report.unmatched.length;
-byId("detail").hidden = !layers.length;
+byId("detail").hidden = byId("depth-section").hidden = !layers.length;
 if (layers.length) {
   drawDepth();
   choose(worstFirst[0]);

@@ -98,7 +98,7 @@ def _intx_tensor(weight: Any) -> Read:
     parts = _array(weight.scale), _optional(weight.zero_point), tuple(weight.block_size)
     grid = _grid(str(weight.target_dtype).replace("int1", "int2"))
     by_token = weight.activation_quantization is not None
-    expect(not by_token or weight.activation_quantization.name == "INT8_ASYM_PER_TOKEN", "its input's cast is unknown")
+    expect(not by_token or weight.activation_quantization == "int8_asym_per_token", "its input's cast is unknown")
     return Coded.of(_array(weight.qdata), grid, *parts), casting_to(parse_format("uint8:token")) if by_token else None
 
 
