@@ -8,7 +8,7 @@ NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger accuracy closeness compiling formats throughput search schedule sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger compressing accuracy closeness compiling formats throughput search schedule sweep clean
 
 setup: $(VENV)/.octavo
 
@@ -71,6 +71,9 @@ interchange: $(VENV)/.extras
 
 debugger: setup $(VENV)/.group-bench
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.debugger $(DATA) $(ONLY)
+
+compressing: setup
+	$(NEEDS_DATA)$(BIN)/python -m benchmarks.compressing $(DATA) $(ONLY)
 
 accuracy: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.accuracy $(DATA) $(ONLY)

@@ -56,10 +56,10 @@ OCTAVO_INLINE Ints limiting_instruction(Ints a, Ints operand) {
 }
 
 #include "kernels/common.h"
-#include "kernels/runs_avx2_product.h"
 #include "kernels/int8_avx2_attention.h"
 #include "kernels/int8_avx2_filters.h"
 #include "kernels/int8_avx2_product.h"
+#include "kernels/runs_avx2_product.h"
 #include "kernels/table.h"
 
 }  // namespace

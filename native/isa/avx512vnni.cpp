@@ -192,8 +192,8 @@ OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const
 OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }
 
 #include "kernels/common.h"
-#include "kernels/runs_dot_product.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/runs_dot_product.h"
 #include "kernels/table.h"
 
 }  // namespace

@@ -42,8 +42,8 @@ OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) 
 OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }
 
 #include "kernels/common.h"
-#include "kernels/runs_dot_product.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/runs_dot_product.h"
 #include "kernels/table.h"
 
 }  // namespace

@@ -49,8 +49,8 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) {
 }
 
 #include "kernels/common.h"
-#include "kernels/runs_dot_product.h"
 #include "kernels/int8_paired_product.h"
+#include "kernels/runs_dot_product.h"
 #include "kernels/table.h"
 
 }  // namespace

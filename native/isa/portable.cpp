@@ -211,8 +211,8 @@ OCTAVO_INLINE Ints limiting_instruction(const Ints& sums, const Ints&) {
 }
 
 #include "kernels/common.h"
-#include "kernels/runs_dot_product.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/runs_dot_product.h"
 #include "kernels/table.h"
 
 }  // namespace

@@ -34,7 +34,12 @@ def assert_forecasts_hold(source, report, tmp_path, calibration=None):
 @pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 @pytest.mark.parametrize(
     ("base", "fault"),
-    [("int8", {"weight": "int2"}), ("int8", {"input": "int3"}), ("int4", {"mask": "1:4"}), ("float", {"output": "int3"})],
+    [
+        ("int8", {"weight": "int2"}),
+        ("int8", {"input": "int3"}),
+        ("int4", {"mask": "1:4"}),
+        ("float", {"output": "int3"}),
+    ],
 )
 def test_a_planted_fault_is_mended_first(base, fault, tmp_path):
     source = stack()
@@ -78,7 +83,10 @@ def test_a_decoder_has_its_divergence_and_changed_tokens(generators, cli, tmp_pa
     arguments = "compare", generators.file(), generators.file("llama", "int4"), tmp_path / "texts.jsonl"
     lines = cli(*arguments, "--save-advice", tmp_path / "next.yaml", "-o", tmp_path / "r.json").out.splitlines()
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["model_title"], report["reference_title"]) == ("llama-int4.octavo (int4)", "llama-float.octavo (float)")
+    assert (report["model_title"], report["reference_title"]) == (
+        "llama-int4.octavo (int4)",
+        "llama-float.octavo (float)",
+    )
     assert "next-2.yaml" in lines[-1]
     assert Recipe.load(tmp_path / "next.yaml").to_dict() == report["advice"][0]["recipe"]
 

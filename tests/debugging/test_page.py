@@ -34,9 +34,17 @@ def test_the_page_plots_sorts_and_shows_text_as_text(folders, tmp_path):
             return page.locator(f"#layers tbody td:nth-child({place})").all_inner_texts()
 
         assert f"{report.sqnr:.1f} dB" in page.inner_text("h1")
+        assert page.inner_text("#names") == "tagger (float with 2 rules) against tagger (float)"
+        assert report.advice[0].text in page.inner_text("#advice") and page.inner_text("h2") == "What to change"
+        page.click("#advice summary")
+        with page.expect_download() as download:
+            page.click("#advice a")
+        assert octavo.Recipe.load(download.value.path()) == report.advice[0].recipe
+        assert page.locator("#layers tbody tr:visible").count() == 2
+        page.click("#show-exact")
         assert column(2) == [layer.title for layer in report.culprits]
         assert page.inner_text("#detail-name").startswith(report.culprits[0].title)
-        assert page.locator("#depth circle").count() == len(report.layers)
+        assert page.locator("#depth circle").count() == page.locator("#shares rect").count() == 2
         page.click("#layers th:first-child")
         assert column(2) == [layer.title for layer in report.layers]
         page.click("#layers th:has-text('ms')")

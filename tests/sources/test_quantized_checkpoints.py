@@ -5,6 +5,7 @@ import json
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 import tiny_generators
 import torch
@@ -127,3 +128,14 @@ def test_a_layout_for_gpus_is_refused_by_name(tmp_path):
     write(tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "marlin"})
     with pytest.raises(octavo.OctavoError, match="marlin"):
         octavo.compile(tmp_path)
+
+
+def test_a_checkpoint_exports_and_compares(tmp_path):
+    write(tmp_path / "awq", {"quant_method": "awq", "bits": 4, "group_size": 64})
+    tiny_generators.tokenizer().save_pretrained(tmp_path / "awq")
+    model = octavo.compile(tmp_path / "awq")
+    model.export(tmp_path / "model.onnx", "onnx", quiet=True)
+    theirs = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["logits"], INPUTS)[0]
+    assert decibels(theirs, model.run(INPUTS)["logits"]) > 25
+    report = octavo.compare(llama(), tmp_path / "awq", tiny_generators.TEXTS, advice=False)
+    assert report.kl > 0 and report.culprits[0].weight_sqnr < 25 and not report.unmatched

@@ -73,7 +73,7 @@ def test_a_layer_that_matters_less_loses_more(stack):
 
 
 def test_fine_tuning_that_goes_wrong_leaves_the_weights_as_they_were(stack, monkeypatch):
-    monkeypatch.setattr(training, "_WARM_UP_STEPS", -1)  # so that every step climbs the loss
+    monkeypatch.setattr(loop, "_WARM_UP_STEPS", -1)  # so that every step climbs the loss
     one_shot, tuned = (octavo.prune(stack[0], data=stack[1], sparsity=0.6, minutes=minutes) for minutes in (0, None))
     assert all(map(torch.equal, one_shot.parameters(), tuned.parameters()))
 

@@ -43,7 +43,7 @@ def simulate_source(
 def starts_of(source: Source, rounded: Graph, recipe: Recipe) -> dict[str, Start]:
     """What the source says of each matrix in the graph that the recipe made of it."""
     exact, is_finished = source.in_float, source.is_finished_by(recipe)
-    choices, starts = {} if is_finished else assign(exact, recipe), {}
+    choices, starts = {} if is_finished else assign(exact, recipe), dict[str, Start]()
     for node in rounded.nodes:
         plain = exact.producers.get(node.name)
         if not (

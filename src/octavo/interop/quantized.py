@@ -74,8 +74,8 @@ class Coded:
     def rows(self, rows: slice) -> Coded:
         """Some places along its first axis."""
         blocks = np.arange(len(self.elements))[rows] // self.block[0]
-        parts = {"scale": self.scale[blocks], "zero_point": self.zero_point[blocks], "block": (1, *self.block[1:])}
-        return replace(self, elements=self.elements[rows], **parts)
+        parts = self.scale[blocks], self.zero_point[blocks], (1, *self.block[1:])
+        return Coded(self.elements[rows], self.grid, *parts, self.scale_grid)
 
     def as_filters(self) -> Coded | None:
         """A convolution's matrix, from PyTorch's layout, if its scales are by tensor or by output."""

@@ -6,7 +6,7 @@ the codes stand for. Its graph's constants are then known by those values, whate
 
 from __future__ import annotations
 
-import os
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +43,10 @@ class QuantizedLayer:
     order: Array | None = None
     is_turned: bool = False
 
+    @classmethod
+    def in_memory(cls, name: str, coded: Coded, cast_input: CastInput | None) -> QuantizedLayer:
+        return cls(name, coded.elements.shape, lambda: coded, cast_input)
+
     def values(self, rows: slice = slice(None)) -> Array:
         """Some rows of the twin's weight."""
         coded = self.read()
@@ -52,7 +56,8 @@ class QuantizedLayer:
 
 
 def _shared_ending(first: str, second: str) -> int:
-    return len(os.path.commonprefix([f".{first}"[::-1], f".{second}"[::-1]]))
+    pairs = zip(reversed(first.split(".")), reversed(second.split(".")), strict=False)
+    return sum(itertools.takewhile(bool, (ours == theirs for ours, theirs in pairs)))
 
 
 def _layers_by_constant(graph: Graph, layers: Sequence[QuantizedLayer]) -> dict[str, QuantizedLayer]:

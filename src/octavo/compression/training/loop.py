@@ -41,7 +41,7 @@ class Learner(Runnable, Protocol):
     """A model in training. `step_sizes` has, for each of its `weights`, what a rate of 1 would move it by."""
 
     weights: Tensors
-    step_sizes: Mapping[str, float]
+    step_sizes: dict[str, float]
 
     def constrain(self) -> None:
         """Brings its weights back among those that it may have, after a step."""
@@ -90,7 +90,15 @@ class _Course:
 
 
 class Training:
-    def __init__(self, learner: Learner, distillation: Distillation, examples: Examples, held_out: HeldOut) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        distillation: Distillation,
+        examples: Examples,
+        held_out: HeldOut,
+        states_over_outputs: float = _STATES_OVER_OUTPUTS,
+    ) -> None:
+        self._states_over_outputs = states_over_outputs
         self._learner, self._distillation, self._examples, self._held_out = learner, distillation, examples, held_out
         self._weights, self._device = learner.weights, held_out.teacher.device
         self._averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
@@ -143,7 +151,10 @@ class Training:
         )
         if not course.steps:
             error = max(float(on_states.detach()) or course.least_loss, 1e-12)
-            course.balance, course.rate = _STATES_OVER_OUTPUTS * course.least_loss / error, _RATE * min(error, 1) ** 0.5
+            course.balance, course.rate = (
+                self._states_over_outputs * course.least_loss / error,
+                _RATE * min(error, 1) ** 0.5,
+            )
         self._optimizer.zero_grad()
         (on_outputs + course.balance * on_states).backward()
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])

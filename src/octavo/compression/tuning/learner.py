@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from octavo.compression.training.examples import Batch
 from octavo.compression.training.loop import step_size
 from octavo.compression.training.precision import run_fast
-from octavo.formats import Integer
+from octavo.formats import SAME, Integer
 from octavo.graph.coarse import exact_form
 from octavo.graph.ir import Cast, Graph, Trait
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors, as_tensor
@@ -19,7 +19,8 @@ from octavo.interop.pytorch.simulation.weights import LOG_GAIN, Start, Trainable
 from octavo.runtime import Engine
 from octavo.runtime.lowering.narrowing import compute_only_used_tokens
 
-E = lambda k, d: float(os.environ.get(k, d))
+# Rates, as multiples of pruning's. A code that changes adds noise, so what is continuous may move faster.
+_FOR_CODES, _FOR_SCALES, _FOR_FLOATS = 3.0, 10.0, 4.0
 
 
 def _is_fine(cast: Cast) -> bool:
@@ -31,14 +32,30 @@ def _for_training(graph: Graph) -> Graph:
 
     Their error is noise that no weight can learn to make up for. Smoothing and rotation stay.
     """
-    from octavo.formats import SAME
-
     nodes = []
     for node in graph.nodes:
         casts = {slot: replace(cast, format=SAME) if _is_fine(cast) else cast for slot, cast in node.casts.items()}
         casts = {slot: cast for slot, cast in casts.items() if cast.format != SAME or cast.offset}
         nodes.append(replace(exact_form(node) or node, casts=casts))
     return compute_only_used_tokens(replace(graph, nodes=tuple(nodes)))
+
+
+def _step_sizes(graph: Graph, simulated: TrainableWeights) -> Iterator[tuple[str, float]]:
+    """For each constant that is trained. A table is not: most of its rows are never seen, and it is slow to round."""
+    for node in graph.nodes:
+        if (node.has(Trait.GEMM) or node.op == "norm") and (weight := simulated.by_constant.get(node.weight or "")):
+            values = simulated.get_parameter(weight.key()).detach().cpu().numpy()
+            size = float(np.abs(values).mean()) if node.op == "norm" else step_size(values)
+            for name in filter(simulated.by_constant.__contains__, node.parameters):
+                yield (
+                    name,
+                    size
+                    * (
+                        _FOR_CODES
+                        if name in graph.codes or (name == node.weight and node.op != "norm")
+                        else _FOR_FLOATS
+                    ),
+                )
 
 
 class _OnKernels:
@@ -53,55 +70,31 @@ class _OnKernels:
 
 
 class RoundedLearner:
+    """Trains the layers' codes, scales and biases, and the norms."""
+
     def __init__(self, graph: Graph, starts: Mapping[str, Start], threads: int | None, device: torch.device) -> None:
         self._graph, self._threads, self._device = graph, threads, device
-        if E("CENTRE", 0):
-            starts = {k: s._replace(unrounded=None) for k, s in starts.items()}
         self._simulated = simulated = TrainableWeights(graph, starts).to(device)
         runnable = _for_training(without_codes(graph))
-        has_inner_casts = any(node.casts for node in runnable.nodes_of("attention"))
-        self._model = EagerGraph(runnable, device, lean=not has_inner_casts)
-        self.weights, self.step_sizes = Tensors(), dict[str, float]()
-        self._trained = set()
-        for node in graph.nodes:
-            if (
-                node.has(Trait.GEMM)
-                or node.op == "norm"
-                or (node.op == "embedding" and (E("TABLE", 0) or node.weight not in graph.codes))
-            ):
-                for name in [node.weight] if node.op == "embedding" else node.parameters:
-                    if weight := simulated.by_constant.get(name):
-                        tensors = simulated.tensors_of(weight)
-                        first = (
-                            simulated.tensors_of(simulated.by_constant[node.weight])[
-                                simulated.by_constant[node.weight].key()
-                            ]
-                            .detach()
-                            .cpu()
-                            .numpy()
-                        )
-                        size = step_size(first) if node.op != "norm" else float(abs(first).mean())
-                        self._trained.add(name)
-                        mult = E("W", 1) if name in graph.codes else E("N", 1) if node.op == "norm" else E("B", 1)
-                        if node.op == "embedding" and name in graph.codes:
-                            mult = E("TABLE", 0)
-                        self.weights[weight.key()], self.step_sizes[weight.key()] = tensors[weight.key()], size * mult
-                        if weight.key(LOG_GAIN) in tensors:
-                            self.weights[weight.key(LOG_GAIN)], self.step_sizes[weight.key(LOG_GAIN)] = (
-                                tensors[weight.key(LOG_GAIN)],
-                                E("S", 1),
-                            )
+        self._model = EagerGraph(runnable, device, lean=not any(node.casts for node in runnable.nodes_of("attention")))
+        self._trained, parameters = dict(_step_sizes(graph, simulated)), dict(simulated.named_parameters())
+        self.step_sizes: dict[str, float] = {}
+        for name, size in self._trained.items():
+            weight = simulated.by_constant[name]
+            sizes = {weight.key(): size, weight.key(LOG_GAIN): _FOR_SCALES}
+            self.step_sizes |= {key: size for key, size in sizes.items() if key in parameters}
+        self.weights = {key: parameters[key] for key in self.step_sizes}
         with torch.no_grad():
-            self._model.constants |= simulated.rounded(simulated.by_constant.keys() - self._trained)
+            self._model.constants |= simulated.rounded(simulated.by_constant.keys() - self._trained.keys())
 
     def run(self, inputs: Batch, wanted: Iterable[str]) -> Tensors:
         return run_fast(self._model, inputs, wanted, self._simulated.rounded(self._trained))
 
     def constrain(self) -> None:
-        pass
+        """Rounding and masks are part of each pass, so any weights will do."""
 
     def graph_with(self, weights: Tensors) -> Graph:
-        return self._simulated.written_into(self._graph, weights) if weights else self._graph
+        return self._simulated.written_into(self._graph, weights)
 
     def with_weights(self, weights: Tensors) -> _OnKernels:
         return _OnKernels(self.graph_with(weights), self._threads, self._device)

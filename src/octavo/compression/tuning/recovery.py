@@ -34,6 +34,7 @@ from octavo.runtime.lowering.independence import independent_batch
 _HELD_OUT_SHARE, _HELD_OUT_SHARE_FOR_SEARCH = 0.1, 0.5
 _FEWEST_HELD_OUT = 2
 _CALIBRATION_TOKENS = 1 << 15
+_STATES_OVER_OUTPUTS = 10  # more than pruning has, since a rounded model can stay near all of its states
 _OVERSPENDING = 1.6  # times the budget's error, which is about what training wins back
 _TIME_FOR_CHEAPER = 0.75  # the rest is for the mix that meets the budget untrained, should the cheaper one not
 
@@ -108,9 +109,9 @@ class Recovery:
                 remedied, figure = replace(remedied, quantized=replace(remedied.quantized, graph=graph)), after
         model = checked_model(source, remedied, recipe, samples, threads).model
         gain = speed_over(self.plain, model, list(timed_inputs(cases)))
-        held_out = (figure, len(cases)) if self.is_apart else (None, 0)
+        held_out, rows = (figure, len(cases)) if self.is_apart else (None, 0)
         training = Training(steps, before, is_kept)
-        return Tuned(model, _weight_formats(model), figure, 0, *held_out, judge.spell, gain, training=training)
+        return Tuned(model, _weight_formats(model), figure, 0, held_out, rows, judge.spell, gain, training=training)
 
     def _best_weights(self, learner: RoundedLearner, seconds: float, stage: str) -> tuple[dict[str, torch.Tensor], int]:
         if not seconds:
@@ -120,7 +121,7 @@ class Recovery:
         measured = [outputs[name] for name in judged_outputs(self.plain)] if isinstance(self.judge, NoiseJudge) else []
         distillation = Distillation(graph, self.source.imported.settings, layers, measured)
         held_out = loop.HeldOut(graph, distillation, self.examples, self.device)
-        training = loop.Training(learner, distillation, self.examples, held_out)
+        training = loop.Training(learner, distillation, self.examples, held_out, _STATES_OVER_OUTPUTS)
         self.progress.until = self.progress.seconds + seconds
         return training.run(Allowance(self.progress.until), self.progress, self.saved, stage), training.steps
 

@@ -130,7 +130,12 @@ class _Advisor:
         has_weights = (
             any("weight" in node.casts for node in self._model.graph.nodes_of("linear")) if self._model else False
         )
-        if has_data and has_weights and not (is_close or uses_gptq(recipe) or recipe.base == KEEP_SOURCE):
+        if (
+            has_data
+            and has_weights
+            and self._report.is_spread
+            and not (is_close or uses_gptq(recipe) or recipe.base == KEEP_SOURCE)
+        ):
             careful = self._with_rules(Rule(family="linear", rounding="gptq"))
             yield self._whole(
                 "Round the weights by GPTQ, which costs only compiling time.", careful, self._compiled(careful)
@@ -143,7 +148,7 @@ class _Advisor:
         return gain / (_TROUBLE + cost) * (1 if tried.is_grafted else _FOR_WHOLE)
 
     def _confirmed(self, tried: _Tried) -> _Tried:
-        """Compiling takes more care over a poor model, so after a large gain, the other layers may come out otherwise."""
+        """Compiling takes more care over a poor model, so after a large gain, its other layers may change too."""
         is_quick = (
             not uses_gptq(tried.recipe) or sum(x.size for x in self._source.graph.constants.values()) < _FEW_WEIGHTS
         )
@@ -153,11 +158,12 @@ class _Advisor:
 
     def advised(self, pairs: Sequence[Pair]) -> Report:
         tried = [*self._mended(pairs), *self._recompiled()]
-        chosen: list[_Tried] = []
-        for one in sorted(tried, key=self._worth, reverse=True):
-            is_beaten = any(_is_as_good(other.figures, one.figures) for other in chosen)
-            if len(chosen) < _MOST and one.figures.sqnr >= self._sqnr + _LEAST_GAIN and not is_beaten:
-                chosen.append(self._confirmed(one))
+        helpful = [one for one in tried if one.figures.sqnr >= self._sqnr + _LEAST_GAIN]
+        best: list[_Tried] = []
+        beaten: list[_Tried] = []
+        for one in sorted(helpful, key=self._worth, reverse=True):
+            (beaten if any(_is_as_good(other.figures, one.figures) for other in best) else best).append(one)
+        chosen = list(map(self._confirmed, [*best, *beaten][: max(_FEWEST, min(len(best), _MOST))]))
         if len(chosen) < _FEWEST:
             chosen.append(self._whole('Use "float", which rounds nothing.', _FLOAT, self._source.graph))
         note = " Give calibration data like this data." if self._calibration else ""

@@ -15,6 +15,7 @@ from octavo.quantization.rule import FAMILIES, Rule, is_within
 
 _LEAST_SHARE = 0.15  # for a layer to be named by itself
 _MOST_NAMED, _MOST_KINDS = 3, 3
+_NEARLY_ALL = 0.8
 
 
 class Change(NamedTuple):
@@ -37,7 +38,7 @@ def changes_for(
         for count in range(1, min(len(worst), _MOST_NAMED) + 1)
     ]
     kinds = list(by_kind(mendable).items())[:_MOST_KINDS]
-    targets += [(f"the {len(members)} layers {kind}", members, True) for kind, members in kinds if members[1:]]
+    targets += [(f"the {len(members)} layers {kind}", members, True) for kind, members in kinds if _is_shared(members)]
     for name, members, is_kind in targets:
         chosen = [nodes_of[layer.name] for layer in members]
         tied = {name for node in chosen for name in node.operands[:2] if name in graph.codes}
@@ -53,6 +54,11 @@ def changes_for(
                     nodes,
                     to_int8,
                 )
+
+
+def _is_shared(layers: Sequence[LayerRecord]) -> bool:
+    shares = [layer.share for layer in layers]
+    return max(shares) < _NEARLY_ALL * sum(shares)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -21,7 +21,7 @@ def _name_of(op: Any) -> str:
         name = f"{op._schema.name}.{op._overloadname}"
     if not (isinstance(name, str) and re.fullmatch(r"\w+::\w+(\.\w+)?", name)):
         raise OctavoError(
-            f"an operator is one of torch.ops, a torch.library.custom_op or a name such as 'mylib::gate', not {op!r:.60}"
+            f"an operator is one of torch.ops, a torch.library.custom_op or a name like 'mylib::gate', not {op!r:.60}"
         )
     return name
 

@@ -58,7 +58,7 @@ def _as_int8(codes: Codes, grid: Grid) -> Array:
 
 
 def _as_int4(codes: Codes, grid: Grid) -> Array:
-    return codes.data if grid == Integer(4) else Codes.pack(_as_int8(codes, grid).view(np.uint8) & 15, 4).data
+    return codes.data if grid == Integer(4) else Codes.pack(_as_int8(codes, grid).view(np.uint8) & np.uint8(15), 4).data
 
 
 def _is_int4_in_runs(format: Format) -> bool:

@@ -125,7 +125,7 @@ def _input_cast(shards: Shards, module: str, fields: Fields | None, weights: Gri
         scaling = Scaling(shards.read(f"{module}.input_scale"), shards.read(name) if name in shards.shapes else None)
         expect(scaling.scale.size == 1, f"the input of {module} has static scales by {strategy}")
         return lambda builder, x: cast_statically(builder, x, grid, scaling)
-    per = group if strategy == "group" else strategy
+    per: str | int = fields["group_size"] if strategy == "group" else strategy
     expect(strategy in ("token", "tensor", "group"), f"the input of {module} has dynamic scales by {strategy}")
     if isinstance(grid, Integer):
         return lambda builder, x: cast_dynamically(builder, x, per, fields.get("symmetric", True), 2**grid.bits)

@@ -2,8 +2,8 @@
 
 | | `qweight` | `qzeros` | `scales` | `g_idx` |
 |---|---|---|---|---|
-| GPTQ | [inputs, outputs], packed down | [groups, outputs], packed across, less one | [groups, outputs] | Each input's group |
-| AWQ | The same, packed across in a shuffled order | Likewise | The same | |
+| GPTQ | [inputs, outputs], packed down | [groups, outputs], packed across, less 1 | Likewise | Of each input |
+| AWQ | The same, packed across in a shuffled order | Packed likewise | The same | |
 """
 
 from __future__ import annotations

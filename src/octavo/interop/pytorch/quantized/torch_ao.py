@@ -120,9 +120,7 @@ class _Dequantizer:
         return _Rounding(*arguments)
 
     def weight(self, path: str, coded: Coded, cast_input: CastInput | None = None) -> Any:
-        self.layers.append(
-            QuantizedLayer(f"{path}.weight".lstrip("."), coded.elements.shape, lambda: coded, cast_input)
-        )
+        self.layers.append(QuantizedLayer.in_memory(f"{path}.weight".lstrip("."), coded, cast_input))
         return nn.Parameter(torch.from_numpy(coded.values()))
 
     def twin_of(self, part: Any, path: str) -> Any:
@@ -238,7 +236,7 @@ class _Dequantizer:
                 elif name in _OPERATORS and len(node.args) == 2 and not node.kwargs:  # with a number
                     result = graph.call_function(_OPERATORS[name], node.args)
                 else:
-                    *arguments, scale, zero_point = (*node.args, *node.kwargs.values())
+                    *arguments, scale, zero_point = [*node.args, *node.kwargs.values()]
                     expect(name in _OPERATORS, "Octavo does not read it. Use the layer's module, or leave it in float.")
                     result = graph.call_function(_OPERATORS[name], tuple(arguments))
                     result = called(f"{node.name}_cast", self.rounding(stored(scale), stored(zero_point)), result)

@@ -120,7 +120,7 @@ _TENSORS: dict[str, Callable[[Any], Read]] = {
 def _fake_quantized(quantizer: Any, weight: Any) -> Coded:
     """The codes behind what a fake quantizer makes of a weight."""
     values, config, kind = _array(quantizer(weight)), quantizer.config, type(quantizer).__name__
-    rows, columns = values.shape
+    rows = len(values)
     if kind == "Float8FakeQuantizer":
         from torchao.quantization.utils import get_block_size
 
@@ -180,8 +180,6 @@ def dequantize(module: Any) -> Iterator[QuantizedLayer]:
                 values = torch.nn.Parameter(torch.from_numpy(coded.values()))
                 part._parameters[name] = floats.setdefault(id(weights[name]), values) if weights else values
                 part.__dict__.pop("extra_repr", None)
-                yield QuantizedLayer(
-                    f"{path}.{name}".lstrip("."), coded.elements.shape, lambda coded=coded: coded, cast_input
-                )
+                yield QuantizedLayer.in_memory(f"{path}.{name}".lstrip("."), coded, cast_input)
     for path, part in module.named_modules():
         expect(not _is_theirs(part), f"{path} is a {type(part).__name__}, which Octavo does not read")

@@ -103,7 +103,7 @@ class TrainableWeights(torch.nn.Module):  # type: ignore[misc]
 
     def _add(self, graph: Graph, constant: str, wanted: str, cast: Cast | None, start: Start) -> None:
         holder, path, name = _holder(self, wanted)
-        stored, format = graph.stored[constant], cast and bound_format(cast, graph.stored)
+        stored, format = graph.stored[constant], bound_format(cast, graph.stored) if cast else None
         values = torch.tensor(np.asarray(apply_cast(stored, cast, graph.stored) if cast else stored))
         weight = self._weights[constant] = Weight(path, name, format)
         holder.register_parameter(name, torch.nn.Parameter(values))
