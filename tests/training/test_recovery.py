@@ -11,6 +11,7 @@ import octavo
 from octavo import Recipe, Rule
 from octavo.compression.training import loop
 from octavo.compression.tuning.stages import tune_source
+from octavo.compression.tuning.variants import Variants
 
 THREE_BITS = Recipe("float", [Rule(family="linear", weight="int3:group32")])
 MIXING = torch.randn(4, 32, generator=torch.Generator().manual_seed(2)) / 2
@@ -75,3 +76,8 @@ def test_the_command_trains_int4_with_no_budget(cli, folders, tmp_path):
     assert found["training"]["steps"] and found["held_out"] >= found["training"]["before"]
     assert octavo.load(tmp_path / "m.octavo").recipe == Recipe("int4")
     assert not list(tmp_path.glob("*.checkpoint"))
+
+
+def test_a_recipe_that_compiles_worse_than_its_mix_is_not_the_end(monkeypatch):
+    monkeypatch.setattr(Variants, "mixed", lambda self, choices: self.graphs["float"])
+    assert sqnr(tuned(min_sqnr=50, prefer="size").model) > 50

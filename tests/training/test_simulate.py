@@ -122,3 +122,23 @@ def test_weights_that_training_ruined_are_refused():
     simulation.get_parameter("2.weight").data[0, 0] = float("nan")
     with pytest.raises(OctavoError, match=r"2\.weight holds NaN"):
         octavo.compile(simulation)
+
+
+def test_inside_another_module_it_is_refused():
+    simulation = octavo.simulate(stack(), (DATA[0],), recipe="int4")
+    with pytest.raises(OctavoError, match="Simulate the whole module"):
+        octavo.compile(nn.Sequential(simulation, nn.Softmax(-1)), (DATA[0],))
+
+
+def test_it_trains_what_its_source_would():
+    source = nn.Sequential(nn.Conv2d(3, 16, 3), nn.GroupNorm(2, 16), nn.ReLU(), nn.Conv2d(16, 8, 3)).eval()
+    source[0].requires_grad_(False)
+    simulation = octavo.simulate(source, (torch.randn(4, 3, 12, 12),), recipe="int8")
+    learning = {name for name, parameter in simulation.named_parameters() if parameter.requires_grad}
+    assert learning == {"1.weight", "1.bias", "3.weight", "3.weight_log_gain", "3.bias"}
+
+
+def test_it_is_compared_on_text_and_advised_by_its_recipe():
+    source, tokenizer = tiny.model("ForSequenceClassification"), tiny.tokenizer()
+    report = octavo.compare(source, octavo.simulate(source, recipe="int4", tokenizer=tokenizer), tiny.TEXTS)
+    assert report.model_title.endswith("(simulating int4)") and any(one.recipe.base == "int4" for one in report.advice)

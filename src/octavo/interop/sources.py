@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from octavo.errors import OctavoError
 from octavo.graph.ir import Graph
 from octavo.interop.imported import (
     JOINT_PROCESSOR_FILE,
@@ -62,6 +63,10 @@ def import_source(source: Any, example: Any, options: SourceOptions, lazily: boo
         from octavo.interop.torch_source import import_checkpoint, import_exported, open_checkpoint
     if is_simulation(source):
         return source.imported(options)
+    if kind is SourceKind.MODULE and any(map(is_simulation, source.modules())):
+        raise OctavoError(
+            f"a simulation inside this {type(source).__name__} would lose its casts. Simulate the whole module."
+        )
     if kind is SourceKind.PROGRAM:
         return import_exported(source, example, options)
     return import_checkpoint(open_checkpoint(source, options, example is not None, lazily), example, options, lazily)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -107,7 +109,10 @@ class Tuner:
 
     def confirmed(self, search: Search[Unit], margin: float) -> Tuned:
         judge = self._judge
-        for rows, end in zip(self._cuts, [*self._cuts[1:], None], strict=True):
+        # A compiled recipe can fall short of its mix, so all the rows get more tries. The last takes the safest mix.
+        ends = [*self._cuts, *[self._cuts[-1]] * 3]
+        for left, (rows, end) in zip(reversed(range(len(ends) - 1)), itertools.pairwise(ends), strict=True):
+            margin = margin if left else math.inf
             mix = search.cheapest(functools.partial(self._passes, rows, margin))
             choices, held_out = _choices(mix), self._cases[rows:end]
             self._on_stage("Compiling the recipe")
@@ -119,11 +124,9 @@ class Tuner:
             figure = judge.figure(model, held_out) if held_out else None
             if judge.slack(searched) >= 0 and (figure is None or judge.slack(figure) >= 0):
                 break
-            margin *= 2
+            margin = max(2 * margin, margin - judge.slack(searched))
         else:
-            if set(choices.values()) <= {FLOAT}:
-                raise self._cannot(searched)
-            raise BudgetError(f"the budget was not met: the best recipe found has {judge.spell(searched)}")
+            raise self._cannot(searched)
         gain = speed_over(self._plain, model, self._priced)
         return Tuned(model, _counted(choices), searched, rows, figure, len(held_out), judge.spell, gain)
 

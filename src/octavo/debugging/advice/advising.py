@@ -117,9 +117,13 @@ class _Advisor:
     def _recompiled(self) -> Iterator[_Tried]:
         recipe, is_close = self._recipe, self._report.sqnr >= CLOSE
         if recipe.base == KEEP_SOURCE:
-            yield self._whole('Compile the reference with "int8", in place of these casts.', _INT8, self._in_int8)
+            yield self._whole('Compile the reference with "int8", in place of this model.', _INT8, self._in_int8)
         elif recipe != _INT8:
-            text = "Drop the recipe's rules." if recipe.base == _INT8.base else f'Use "int8" in place of {recipe}.'
+            text = (
+                "Drop the recipe's rules."
+                if recipe.base == _INT8.base
+                else f'Use plain "int8", in place of "{recipe.base}"{" and its rules" * bool(recipe.rules)}.'
+            )
             yield self._whole(text, _INT8, self._in_int8)
         elif not is_close:
             again = self._whole(

@@ -38,22 +38,21 @@ def changes_for(
         for count in range(1, min(len(worst), _MOST_NAMED) + 1)
     ]
     kinds = list(by_kind(mendable).items())[:_MOST_KINDS]
-    targets += [(f"the {len(members)} layers {kind}", members, True) for kind, members in kinds if _is_shared(members)]
+    targets += [(f"the {len(members)} {kind} layers", members, True) for kind, members in kinds if _is_shared(members)]
     for name, members, is_kind in targets:
         chosen = [nodes_of[layer.name] for layer in members]
         tied = {name for node in chosen for name in node.operands[:2] if name in graph.codes}
         chosen += [user for name in sorted(tied) for user in graph.users[name] if user not in chosen]
-        share = sum(layer.share for layer in members)
-        why = f"{'They have' if members[1:] else 'It has'} {share:.0%} of the error."
         for to_int8 in (True, False) if any(map(_gains_in_int8, chosen)) or has_masks else (False,):
             if rules := _rules(chosen, to_int8, is_kind, has_masks):
                 nodes = frozenset(node.name for node in graph.nodes if any(_reaches(rule, node) for rule in rules))
-                yield Change(
-                    f"{'Put' if to_int8 else 'Keep'} {name} in {'int8' if to_int8 else 'float'}. {why}",
-                    rules,
-                    nodes,
-                    to_int8,
+                reached = [layer for layer in mendable if nodes_of[layer.name].name in nodes]
+                more = (
+                    f" and the {count} more that its rule reaches" if (count := len(reached) - len(members)) > 0 else ""
                 )
+                change = f"Put {name}{more} in int8" if to_int8 else f"Keep {name}{more} in float"
+                why = f"{'They have' if reached[1:] else 'It has'} {sum(one.share for one in reached):.0%} of the error"
+                yield Change(f"{change}. {why}.", rules, nodes, to_int8)
 
 
 def _is_shared(layers: Sequence[LayerRecord]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -16,7 +17,7 @@ from octavo.graph.ir import Graph
 from octavo.interop.imported import Imported, SourceOptions
 from octavo.interop.pytorch.fx.eager import EagerGraph, Tensors
 from octavo.interop.pytorch.importer.torch_model import TorchModel, named_inputs, output_name, positional_parameters
-from octavo.interop.pytorch.simulation.weights import Start, TrainableWeights, without_codes
+from octavo.interop.pytorch.simulation.weights import LOG_GAIN, Start, TrainableWeights, without_codes
 from octavo.runtime.signature import Signature
 from octavo.storage import model_file
 from octavo.storage.contents import Contents
@@ -45,7 +46,9 @@ class _Convention:
             paths, structure = pytree.tree_flatten_with_path(source.module(*arguments, **options))
         given = named_inputs(positional, arguments, options)
         fixed = {name: leaf for name, leaf in given.items() if not torch.is_tensor(leaf)}
-        return cls(positional, _HARMLESS | fixed, [output_name(path) for path, _ in paths], structure)
+        parameters = inspect.signature(source.module.forward).parameters.values()
+        defaults = {one.name: one.default for one in parameters if isinstance(one.default, int | float | str)}
+        return cls(positional, _HARMLESS | defaults | fixed, [output_name(path) for path, _ in paths], structure)
 
 
 class _Compiled:
@@ -75,7 +78,11 @@ class _Compiled:
 class Simulation(TrainableWeights):
     def __init__(self, contents: Contents, starts: Mapping[str, Start], source: Imported) -> None:
         model = source.reference if isinstance(source.reference, TorchModel) else None
-        super().__init__(contents.main.graph, starts, dict(model.module.named_parameters()) if model else ())
+        theirs = dict(model.module.named_parameters()) if model else {}
+        super().__init__(contents.main.graph, starts, theirs)
+        if any(one.requires_grad for one in theirs.values()):  # else it was frozen only to be run
+            for name, parameter in self.named_parameters():
+                parameter.requires_grad_(theirs.get(name.removesuffix(LOG_GAIN), parameter).requires_grad)
         self._compiled, self._example = _Compiled(contents), source.example
         self._convention = _Convention.of(contents.main.graph, model)
 

@@ -47,6 +47,7 @@ class Weight:
 
 
 SCALE, ZERO_POINT, LOG_GAIN, MASK = "_scale", "_zero_point", "_log_gain", "_mask"
+_AFFINE = {"mul": "weight", "add": "bias"}
 
 
 def _coded_slots(graph: Graph, node: Node) -> dict[str, str]:
@@ -63,16 +64,24 @@ def without_codes(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, constants={**graph.constants, **empty}, codes={}).pruned()
 
 
+def _is_vector(values: Array) -> bool:
+    return values.size > 1 and values.size in values.shape
+
+
 def _trainable(graph: Graph, others: Collection[str]) -> Iterator[tuple[str, str, Cast | None]]:
     """Each constant that training may change, with its name in a module, and the cast that decodes it."""
+    owners = {name.rpartition(".")[0] for name in others} - {""}
     for node in graph.nodes:
         coded = {value: node.casts[slot] for slot, value in _coded_slots(graph, node).items()}
         slots = {value_in(node, slot): slot for slot in PARAMETER_SLOTS if slot in slots_of(node)}
         for value in node.operands:
             if value in graph.stored and (value in slots or value in coded):
                 yield value, f"{node.origin.module}.{slots.get(value, 'values')}", coded.get(value)
-            elif value in others and value in graph.constants and graph.types[value].dtype == "float32":
-                yield value, value, None
+            elif value in graph.constants and graph.types[value].dtype == "float32":
+                if value in others:
+                    yield value, value, None
+                elif node.kind in _AFFINE and node.origin.module in owners and _is_vector(graph.constants[value]):
+                    yield value, f"{node.origin.module}.{_AFFINE[node.kind]}", None  # a pass reshaped and renamed it
 
 
 def _holder(root: torch.nn.Module, wanted: str) -> tuple[torch.nn.Module, str, str]:
@@ -140,8 +149,8 @@ class TrainableWeights(torch.nn.Module):  # type: ignore[misc]
         builder, casts = Builder.beside(graph), {}
         for constant, weight in self._weights.items():
             tensors = {key: (changed or {}).get(key, x).float() for key, x in self.tensors_of(weight).items()}
-            if weight.format and not all(tensor.isfinite().all() for tensor in tensors.values()):
-                raise OctavoError(f"{weight.key()} holds NaN or infinity, which cannot be quantized")
+            if any((~x.isfinite() if weight.format else x.isnan()).any() for x in tensors.values()):
+                raise OctavoError(f"{weight.key()} holds NaN or infinity, so its training has diverged")
             if weight.format is None:
                 builder.constants[constant] = _array(_values(weight, tensors))
                 continue
