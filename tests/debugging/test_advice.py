@@ -12,6 +12,7 @@ from debugging.faults import batches, plant_outlier_weights, stack, with_scaled_
 import octavo
 from octavo import Recipe, Rule
 
+pytestmark = pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 DATA = batches()
 
 
@@ -31,7 +32,6 @@ def assert_forecasts_hold(source, report, tmp_path, calibration=None):
         assert advice.ms > 0
 
 
-@pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 @pytest.mark.parametrize(
     ("base", "fault"),
     [
@@ -49,7 +49,6 @@ def test_a_planted_fault_is_mended_first(base, fault, tmp_path):
     assert_forecasts_hold(source, report, tmp_path, DATA if base != "float" else None)
 
 
-@pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 def test_outlying_weights_and_a_damaged_file_are_mended(tmp_path):
     source = stack()
     damaged = with_scaled_constant(compiled(source, "int8"), "2", "weight", 1.5)

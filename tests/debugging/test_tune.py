@@ -72,7 +72,7 @@ def test_held_out_data_is_not_searched_on_until_it_misses(monkeypatch):
         ({"min_sqnr": 20, "max_drop": 1}, "one budget"),
         ({"min_sqnr": float("nan")}, "number"),
         ({"min_sqnr": 20, "prefer": "sise"}, "size"),
-        ({"min_sqnr": 20, "recipe": "int4"}, "option for tune"),
+        ({"min_sqnr": 20, "recipes": "int4"}, "option for tune"),
         ({"min_sqnr": 20, "data": [torch.zeros(1, 64)]}, "hold out"),
         ({"max_drop": 1}, "label"),
     ],

@@ -14,6 +14,7 @@ from torch import nn
 import octavo
 from octavo import OctavoError, Recipe, Rule
 
+pytestmark = pytest.mark.filterwarnings("ignore::octavo.AccuracyWarning")
 RECIPES = {
     "int8": "int8",
     "int4": "int4",

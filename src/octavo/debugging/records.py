@@ -40,6 +40,10 @@ class LayerRecord:
     channels: dict[str, Any] = field(repr=False)
     weight_part: float = 0.0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles say only whether the weight makes most of the error."""
+        vars(self).update({"weight_part": float(state["cause"].startswith("Its weights")), **state})
+
     @property
     def title(self) -> str:
         return self.module or self.name

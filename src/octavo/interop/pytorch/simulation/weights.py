@@ -47,7 +47,7 @@ class Weight:
 
 
 SCALE, ZERO_POINT, LOG_GAIN, MASK = "_scale", "_zero_point", "_log_gain", "_mask"
-_AFFINE = {"mul": "weight", "add": "bias"}
+_AFFINE = {"mul": "weight", "div": "weight", "add": "bias"}
 
 
 def _coded_slots(graph: Graph, node: Node) -> dict[str, str]:
