@@ -6,6 +6,7 @@ Each becomes its float counterpart. Where it rounds a result, a *marker* stands,
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -236,7 +237,7 @@ class _Dequantizer:
                 elif name in _OPERATORS and len(node.args) == 2 and not node.kwargs:  # with a number
                     result = graph.call_function(_OPERATORS[name], node.args)
                 else:
-                    *arguments, scale, zero_point = [*node.args, *node.kwargs.values()]
+                    *arguments, scale, zero_point = itertools.chain(node.args, node.kwargs.values())
                     expect(name in _OPERATORS, "Octavo does not read it. Use the layer's module, or leave it in float.")
                     result = graph.call_function(_OPERATORS[name], tuple(arguments))
                     result = called(f"{node.name}_cast", self.rounding(stored(scale), stored(zero_point)), result)
