@@ -18,7 +18,8 @@ from octavo.support.timing import time_in_turns
 _COMPARE = """
 import itertools
 start, texts = time.time(), [json.loads(line)["text"] for line in open(sys.argv[3])]
-octavo.compare(sys.argv[1], sys.argv[2], itertools.islice(texts, int(sys.argv[4])), threads=int(sys.argv[5]))
+texts = itertools.islice(texts, int(sys.argv[4]))
+octavo.compare(sys.argv[1], sys.argv[2], texts, threads=int(sys.argv[5]), advice=False)
 print(json.dumps([time.time() - start, megabytes("VmHWM")]))
 """
 _LEAST_DECIBELS, _EXAMPLE_ROWS = 35, 128
