@@ -22,7 +22,7 @@ from servers import serving
 import octavo
 from octavo.cli import app
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TEXTS = [" ".join(np.random.default_rng(seed).choice(tiny.VOCABULARY[-20:], 12)) for seed in range(40)]
 RELEASED = ROOT / "tests/releases/v1"
 
