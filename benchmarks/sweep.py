@@ -1,4 +1,4 @@
-"""Compiles small random models of the transformers library's architectures, and prints docs/models.md's tables.
+"""Compiles small random models of transformers' architectures, and prints docs/reference/models.md's tables.
 
 python -m benchmarks.sweep [MODEL_TYPE ...]
 """

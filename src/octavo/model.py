@@ -56,7 +56,7 @@ class Model:
         return self._main.plan.run(inputs)
 
     def predict(self, items: Iterable[Any], **options: Any) -> list[Any]:
-        """One result for each item, in order. docs/tasks.md lists each task's items, results and options."""
+        """One result for each item, in order. docs/reference/tasks.md lists each task's items, results and options."""
         return self._router.predict(items, options)
 
     def rank(
@@ -75,7 +75,7 @@ class Model:
     def generate(self, items: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
         """For each text, list of token ids or list of chat messages: `{"text", "token_ids", "finish_reason"}`.
 
-        The options have transformers' names, and the model's own defaults. docs/generating.md lists them.
+        The options have transformers' names, and the model's own defaults. docs/reference/generation.md lists them.
         """
         return generator_of(self).generate(items, options)
 

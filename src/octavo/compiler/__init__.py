@@ -29,7 +29,7 @@ def compile(
 ) -> Model:
     """Compiles a Hugging Face name, a folder, an ONNX or PT2E model, or a `torch.nn.Module` with an `example`.
 
-    The result is run against the source, and an `AccuracyWarning` says if it is far from it. docs/compiling.md
+    The result is run against the source, and an `AccuracyWarning` says if it is far off. docs/reference/compiling.md
     describes each option.
     """
     arguments = dict(locals())

@@ -1,4 +1,4 @@
-"""The parts of a report. docs/debugging.md describes each field."""
+"""The parts of a report. docs/reference/compression.md describes each field."""
 
 from __future__ import annotations
 

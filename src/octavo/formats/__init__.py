@@ -1,4 +1,4 @@
-"""Number formats: small values that parse, print and cast. docs/formats.md lists them."""
+"""Number formats: small values that parse, print and cast. docs/reference/formats.md lists them."""
 
 from octavo.formats import names as names  # registers the reader of names with `parse_format`
 from octavo.formats.codes import Codes

@@ -34,7 +34,7 @@ _HARMLESS = ("pad_token_id", "use_cache")  # which calls to transformers often h
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """docs/generating.md describes each."""
+    """docs/reference/generation.md describes each."""
 
     max_new_tokens: Positive | None = None
     max_length: Positive | None = None

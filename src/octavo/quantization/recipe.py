@@ -21,7 +21,7 @@ RANGE_METHODS = ("auto", "minmax", "percentile", "mse")
 
 @dataclass(frozen=True, init=False)
 class Recipe(pickling.Portable):
-    """A named `base`, changed by `rules` in order. `ranges` is how static scales are found. See docs/recipes.md."""
+    """A named `base`, changed by `rules` in order. `ranges` finds static scales. See docs/reference/recipes.md."""
 
     base: str
     rules: tuple[Rule, ...]

@@ -33,7 +33,7 @@ class Rule(pickling.Portable):
     """One rule of a recipe: it fills cast slots with formats, in the nodes that are in a `module` and of a `family`.
 
     Both take one name or several, and a module's may have `*`. The slots are `input`, `residual`, `multiplier`,
-    `weight`, `bias` and `output`. docs/recipes.md has examples.
+    `weight`, `bias` and `output`. docs/reference/recipes.md has examples.
     """
 
     module: tuple[str, ...]

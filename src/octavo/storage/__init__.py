@@ -1,1 +1,1 @@
-"""The .octavo file. docs/file-format.md describes it."""
+"""The .octavo file. docs/reference/file-format.md describes it."""

@@ -1,4 +1,4 @@
-"""The JSON document of a .octavo file, in the current format version. docs/file-format.md explains each field.
+"""The JSON document of a .octavo file, in the current format version. docs/reference/file-format.md has each field.
 
 It shares no class with the graph, so either can change without the other. A new field needs a default, and then
 breaks no file. Any other change needs a new version, and a step in `migrations`.

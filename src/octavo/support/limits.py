@@ -1,4 +1,4 @@
-"""The most that a file may ask for. Each is far above what real models need, and docs/limits.md lists them."""
+"""The most that a file may ask for. Each is far above what real models need. docs/reference/limits.md lists them."""
 
 from __future__ import annotations
 

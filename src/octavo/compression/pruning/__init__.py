@@ -36,7 +36,7 @@ def prune(
     `structure` is "blocks" of 4x1, which is the default, whole "units" (neurons, heads and channels), or "2:4". A
     budget, as for `tune`, may stand in place of `sparsity`, and then units and blocks are mixed by default. `data` is
     like `compile`'s calibration, and needs labels only for `max_drop`. The work takes about `minutes`, and 0 leaves
-    out the fine-tuning. docs/sparse.md has the method.
+    out the fine-tuning. docs/reference/compression.md has the method.
     """
     options = SourceOptions(**source_options_among(locals()))
     from octavo.compression.pruning.request import Request  # late, so that running a model imports none of it

@@ -26,8 +26,8 @@ def tune(
     """The fastest model, or with `prefer="size"` the smallest, that meets the budget. If none does, a `BudgetError`.
 
     `max_drop` is in points of the task's metric on labelled `data`, and `min_sqnr` in dB. The other `options` are
-    those of `compile`, which makes the same model from them and the result's `recipe`. See docs/debugging.md.
-    With `prune`, it removes weights too, which no recipe can repeat, in about `minutes`. See docs/sparse.md.
+    those of `compile`, which makes the same model from them and its `recipe`. See docs/reference/compression.md.
+    With `prune`, it removes weights too, which no recipe can repeat, in about `minutes`. See docs/pruning.md.
     Without it, `minutes` are spent training through the casts: those of `recipe`, which then needs no budget, or of
     the mix that the search finds. See docs/compressing.md.
     """

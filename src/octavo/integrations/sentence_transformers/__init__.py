@@ -1,4 +1,4 @@
-"""Stand-ins for sentence-transformers' four classes, for inference. docs/search.md says where they differ."""
+"""Stand-ins for sentence-transformers' four classes, for inference. See docs/reference/sentence-transformers.md."""
 
 from octavo.integrations.sentence_transformers._cross_encoder import CrossEncoder
 from octavo.integrations.sentence_transformers._dense import SentenceTransformer
