@@ -223,6 +223,22 @@ def test_a_vision_folder_keeps_its_processor_and_a_mistaken_command_blocks_nothi
     assert len(octavo.compile(tmp_path / "out", recipe="float").predict([tmp_path / "images" / "0.png"])) == 1
 
 
+def test_an_image_processor_that_is_given_goes_into_the_folder(cli, tmp_path):
+    tiny.vision_model("ViT", "ForImageClassification").save_pretrained(tmp_path / "vit")
+    tiny.processor().save_pretrained(tmp_path / "processor")
+    (tmp_path / "images").mkdir()
+    for seed in range(8):
+        Image.fromarray(made_up_image(seed, 40, 40)).save(tmp_path / "images" / f"{seed}.png")
+    command = "prune", tmp_path / "vit", tmp_path / "images", "-o", tmp_path / "out", "--minutes", 0, "--threads", 1
+    cli(*command, "--image-processor", tmp_path / "processor")
+    saved, given = (
+        octavo.compile(tmp_path / "out", recipe="float", image_processor=processor)
+        for processor in (None, tmp_path / "processor")
+    )
+    images = [tmp_path / "images" / "0.png"]
+    assert saved.predict(images) == given.predict(images)
+
+
 def test_small_heads_in_a_list_are_not_the_repeated_blocks(stack):
     class Heads(torch.nn.Module):
         def __init__(self):

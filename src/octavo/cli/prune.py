@@ -39,6 +39,7 @@ def command(
     encoding: options.Encoding = None,
     task: options.Task = None,
     tokenizer: options.Tokenizer = None,
+    image_processor: options.ImageProcessor = None,
     max_length: options.MaxLength = None,
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -79,7 +80,7 @@ def command(
             pruned = job.run(parted, progress, checkpoint, measured.measure_original)
             minutes_taken = progress.seconds / 60
             result = measured.against(job.in_float(pruned.student))
-            write_folder(pruned.module, job.checkpoint, output)
+            write_folder(pruned.module, job.checkpoint, output, has_given_processor=image_processor is not None)
     except BudgetError as error:
         miss_budget(f"{error}. Nothing was written.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import shutil
 from pathlib import Path
@@ -13,14 +14,18 @@ from octavo.interop.huggingface.checkpoint import Checkpoint
 from octavo.interop.huggingface.decoder_heads import NO_PAD, whole_head_weights
 from octavo.interop.huggingface.repository import quietly
 from octavo.interop.huggingface.sentence_files import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES
+from octavo.interop.huggingface.side_files import processor_config
 from octavo.interop.imported import JOINT_PROCESSOR_FILE, PROCESSOR_FILE
 from octavo.support.atomic import new_folder
 
 _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
-def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
-    """Saves the model, its tokenizer or image processor and any sentence-transformers files, but no made-up weights."""
+def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path, has_given_processor: bool = False) -> None:
+    """Saves the model, its tokenizer or image processor and any sentence-transformers files, but no made-up weights.
+
+    An image processor that was given takes the place of the source's own.
+    """
     modules, tokenizer = checkpoint.pipeline.modules, checkpoint.tokenizer
     weights = {name: tensor for name, tensor in pruned.state_dict().items() if name not in checkpoint.missing}
     if checkpoint.whole_head is not None:
@@ -33,7 +38,8 @@ def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
             [MODULES_FILE, MODEL_FILE, *(posixpath.join(inner, file) for file in TRANSFORMER_FILES)] if modules else []
         )
         copied += [posixpath.join(module.path, file) for module in modules[1:] if module.path for file in _MODULE_FILES]
-        copied += [posixpath.join(inner, file) for file in (PROCESSOR_FILE, JOINT_PROCESSOR_FILE)]
+        if not has_given_processor:
+            copied += [posixpath.join(inner, file) for file in (PROCESSOR_FILE, JOINT_PROCESSOR_FILE)]
         for file in copied:
             if checkpoint.repository and (source := checkpoint.repository.path(file)):
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -43,3 +49,5 @@ def write_folder(pruned: Any, checkpoint: Checkpoint, path: Path) -> None:
             checkpoint.config.save_pretrained(folder / inner)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / inner)
+        if has_given_processor and checkpoint.image is not None:
+            (folder / inner / PROCESSOR_FILE).write_text(json.dumps(processor_config(checkpoint.image), indent=2))

@@ -116,13 +116,15 @@ def _files(graph: Graph, settings: TaskSettings | None) -> tuple[dict[str, Any],
     if settings.image is None:
         files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(settings, graph)}
     else:
-        files[_PROCESSOR] = _processor_config(settings.image)
+        files[_PROCESSOR] = processor_config(settings.image)
         if settings.image.rounds_margins:
             notes.append(f"{_PROCESSOR} may put an image's crop one pixel from where timm does.")
     return files, notes
 
 
-def _processor_config(image: Preparation) -> dict[str, Any]:
+def processor_config(image: Preparation) -> dict[str, Any]:
+    """The settings of a transformers image processor that prepares images in this way."""
+
     def size(edges: tuple[int, ...]) -> dict[str, int]:
         return dict(zip(("height", "width") if len(edges) == 2 else ("shortest_edge",), edges, strict=True))
 
