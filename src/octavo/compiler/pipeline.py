@@ -248,9 +248,8 @@ def compile_and_check(
         check_calibration(recipe, calibration)
     with naming_failures(source):
         on_stage(STAGES[0], 0)
-        opened = Source.of(
-            import_source(source, example, SourceOptions(**source_options, with_decoder=True), lazily=True)
-        )
+        options = SourceOptions(**source_options)
+        opened = Source.of(import_source(source, example, options, lazily=True, with_decoder=True))
         on_stage(STAGES[1], 0)
         if not chose_recipe and (opened.graph.has_casts or opened.imported.recipe):
             recipe = Recipe.from_dict(opened.imported.recipe or {"base": KEEP_SOURCE})

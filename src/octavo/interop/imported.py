@@ -57,7 +57,6 @@ class SourceOptions:
     trust_remote_code: bool = False
     image_processor: Any = None
     access: HubAccess = HubAccess()
-    with_decoder: bool = False  # whether an encoder-decoder brings its decoder too, which only generating needs
 
     def __post_init__(self) -> None:
         task_class(self.task)  # an unknown name is an error
@@ -103,7 +102,7 @@ def is_sentence_model(module: object) -> bool:
 
 def checked_source_options(function: str, options: Mapping[str, Any], others: Sequence[str] = ()) -> SourceOptions:
     """The options that a function passes on to its source. `others` are its own, which an error lists too."""
-    known = [one.name for one in fields(SourceOptions) if one.name != "with_decoder"]
+    known = [one.name for one in fields(SourceOptions)]
     if strange := options.keys() - known:
         raise unknown(f"option for {function}", min(strange), [*others, *known])
     return SourceOptions(**options)

@@ -49,8 +49,14 @@ def kind_of(source: Any) -> SourceKind:
     return SourceKind.PROGRAM if torch and isinstance(source, torch.export.ExportedProgram) else SourceKind.CHECKPOINT
 
 
-def import_source(source: Any, example: Any, options: SourceOptions, lazily: bool = False) -> Imported:
-    """With `lazily`, a large PyTorch model's matrices stay in its files or its module, and its graph is lazy."""
+def import_source(
+    source: Any, example: Any, options: SourceOptions, lazily: bool = False, with_decoder: bool = False
+) -> Imported:
+    """The graph and settings of any kind of source.
+
+    With `lazily`, a large PyTorch model's matrices stay in its files or its module, and its graph is lazy. An
+    encoder-decoder brings only its encoder, unless it is asked for `with_decoder`, which generating needs.
+    """
     kind = kind_of(source)
     if kind in (SourceKind.NEURAL_ENGINE, SourceKind.ONNX):
         options.refuse_both_preparations()
@@ -69,7 +75,8 @@ def import_source(source: Any, example: Any, options: SourceOptions, lazily: boo
         )
     if kind is SourceKind.PROGRAM:
         return import_exported(source, example, options)
-    return import_checkpoint(open_checkpoint(source, options, example is not None, lazily), example, options, lazily)
+    checkpoint = open_checkpoint(source, options, example is not None, lazily, with_decoder)
+    return import_checkpoint(checkpoint, example, options, lazily)
 
 
 def _import_onnx(path: Path, example: Any, options: SourceOptions) -> Imported:

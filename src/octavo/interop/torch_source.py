@@ -48,11 +48,16 @@ from octavo.tasks.registry import task_class
 _REMEMBERED = "_octavo_checkpoint"
 
 
-def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = False, lazily: bool = False) -> Checkpoint:
+def open_checkpoint(
+    source: Any, options: SourceOptions, has_example: bool = False, lazily: bool = False, with_decoder: bool = False
+) -> Checkpoint:
+    """Loads a name, a folder or a module, with its tokenizer or image processor. The flags are `import_source`'s."""
+    with_decoder = with_decoder and not has_example
     if isinstance(source, torch.nn.Module) and (twin := float_twin(source)):
         if twin.has_markers and is_sentence_model(source) and not has_example:
             raise OctavoError(f"this {type(source).__name__} has static casts, so compiling it needs an example")
-        return replace(open_checkpoint(twin.module, options, has_example, lazily), quantized_layers=twin.layers)
+        in_float = open_checkpoint(twin.module, options, has_example, lazily, with_decoder)
+        return replace(in_float, quantized_layers=twin.layers)
     if is_sentence_model(source) and not has_example:
         # Its saved form says all that it does, and lives as long as the repository that reads it.
         folder = tempfile.mkdtemp(prefix="octavo-")
@@ -70,7 +75,6 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
             raise OctavoError(f"{source} is a file. Give a model's folder, or to compile, an .onnx or .pt2 file.")
         with importing_extra("compiling", "torch"):
             import transformers.modeling_utils  # noqa: F401
-        with_decoder = options.with_decoder and not has_example
         checkpoint = load_routes(repository, options.task, options.image_processor is None, with_decoder)
     elif isinstance(source, torch.nn.Module):
         name = type(source).__name__
@@ -80,7 +84,7 @@ def open_checkpoint(source: Any, options: SourceOptions, has_example: bool = Fal
         checkpoint = replace(remembered, model=source, task=options.task or remembered.task, is_whole=False)
         if is_transformer(source) and not has_example:
             checkpoint.has_towers = has_towers(name, source.config, checkpoint.task)
-            if options.with_decoder and not options.task and is_text_to_text(source.config) and source.can_generate():
+            if with_decoder and not options.task and is_text_to_text(source.config) and source.can_generate():
                 checkpoint = _as_text_to_text(checkpoint, options)
     else:
         raise OctavoError(

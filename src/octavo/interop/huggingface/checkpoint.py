@@ -183,10 +183,15 @@ def load_checkpoint(
         base.open_quantized(base_folder, fields)
         layers = [layer for quantized in base.quantized for layer in quantized.layers.values()]
         checkpoint = replace(checkpoint, quantized_layers=layers)
-    whole = _load_text_to_text(base, base_folder, config, adapter) if with_decoder else None
-    model, missing = _load_model(name, base, base_folder, config, "embedding" if is_two_towers else task, pipeline)
-    if repository.reads_lazily and not is_large(model):
-        load_weights(model)
+    whole, unused = _load_text_to_text(base, base_folder, config, adapter) if with_decoder else (None, ())
+    if whole is not None and adapter is None and config.model_type not in _T5_FAMILY:
+        loaded, model, missing = whole, whole.base_model, set[str]()  # its encoder is all that the task needs
+        unread.report_checkpoint_weights(name, model, unused)
+    else:
+        model, missing = _load_model(name, base, base_folder, config, "embedding" if is_two_towers else task, pipeline)
+        loaded = model
+    if repository.reads_lazily and not is_large(loaded):
+        load_weights(loaded)
         repository.reads_lazily = False
     if "pretrained_cfg" not in fields:
         unread.report_library_settings(f"{config_file} in {base.name}", fields, [config, *model.modules()])
@@ -288,8 +293,10 @@ def _load_model(
     return model, set(report["missing_keys"])
 
 
-def _load_text_to_text(repository: Repository, folder: str, config: Any, adapter: Adapter | None) -> Any:
-    """The whole encoder-decoder, or None if its files lack some of it."""
+def _load_text_to_text(
+    repository: Repository, folder: str, config: Any, adapter: Adapter | None
+) -> tuple[Any, Collection[str]]:
+    """The whole encoder-decoder, or None if its files lack some of it, and the weights there that it does not use."""
     options = {
         "config": copy.deepcopy(config),
         "subfolder": folder,
@@ -298,8 +305,8 @@ def _load_text_to_text(repository: Repository, folder: str, config: Any, adapter
     }
     model, report = repository.load(transformers.AutoModelForSeq2SeqLM, "weights", **options)
     if report["missing_keys"]:
-        return None
-    return adapter.merged_into(model)[0] if adapter else model
+        return None, ()
+    return adapter.merged_into(model)[0] if adapter else model, report["unexpected_keys"]
 
 
 def _as_needed_by_task(checkpoint: Checkpoint, architectures: list[str]) -> Checkpoint:

@@ -141,10 +141,7 @@ class Simulation(TrainableWeights):
     def imported(self, options: SourceOptions) -> Imported:
         """It as a source to compile, with its present weights."""
         for option in fields(options):
-            if (
-                option.name not in ("with_decoder", "trust_remote_code")
-                and getattr(options, option.name) != option.default
-            ):
+            if option.name != "trust_remote_code" and getattr(options, option.name) != option.default:
                 raise OctavoError(f"a simulation has been traced already, so give {option.name} to simulate")
         contents, graph = self._compiled.contents, self.written_into(self._compiled.graph)
         return Imported(
