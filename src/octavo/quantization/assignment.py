@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from octavo.errors import OctavoError, did_you_mean
 from octavo.formats import BFLOAT16, INT8_CHANNEL, SAME, UINT8_SAMPLE, UINT8_STATIC, Format, Integer, Scaled
 from octavo.graph.casts import OUTPUT, PARAMETER_SLOTS, family_of, slots_of, value_in
 from octavo.graph.ir import Cast, Graph, Node, Trait
-from octavo.graph.ops.attention import HALF_CASTS, HIDDEN, INT8_CASTS
+from octavo.graph.ops.attention import HALF_CASTS, INT8_CASTS
 from octavo.graph.ops.elementwise import COARSE_FORMS
 from octavo.graph.padding import masks_in_bias, slides_over_padding
 from octavo.quantization.bases import BASES, Integers
 from octavo.quantization.recipe import Recipe
-from octavo.quantization.rule import Rule, is_within
+from octavo.quantization.roles import (
+    DEEPEST,
+    is_stored,
+    large_layers,
+    masked_values,
+    shortcuts,
+    signal_values,
+    vocabulary_heads,
+)
+from octavo.quantization.rule import Rule, is_in_modules, is_within
 from octavo.quantization.sparsity import DENSE, Mask
 
 _OUTSIDE_THE_GEMM = ("bias", OUTPUT)
-_TINY_HEAD_OUTPUTS = 32
 _TINY_TABLE_ROWS = 16  # such as segment embeddings, whose error every token would share
 _FINE_TABLE = Scaled(Integer(8), 64, scales=BFLOAT16)
-_DEEPEST = 65536  # past this, sums of codes could overflow 32 bits
 
 # To a rule, attention is two products with a softmax between them.
 _MATMUL_SLOTS: dict[str, tuple[str, ...]] = {
@@ -130,49 +136,8 @@ def rounded_gemms(graph: Graph, choices: Mapping[str, Choice], op: str) -> list[
     return [
         node
         for node in graph.nodes_of(op)
-        if node.name in choices and choices[node.name].casts.keys() & {"input", "weight"} and _is_stored(graph, node)
+        if node.name in choices and choices[node.name].casts.keys() & {"input", "weight"} and is_stored(graph, node)
     ]
-
-
-def _is_stored(graph: Graph, layer: Node) -> bool:
-    return all(name in graph.constants for name in layer.parameters)
-
-
-def signal_values(graph: Graph) -> set[str]:
-    """The values that carry the model's work, as against those that only keep track of masks and positions."""
-    found = {
-        name
-        for name, spec in graph.inputs.items()
-        if spec.type.dtype == "float32" and not name.lower().endswith("mask")
-    }
-    for node in graph.nodes:
-        if graph.types[node.name].dtype == "float32" and (node.has(Trait.LAYER) or found.intersection(node.operands)):
-            found.add(node.name)
-    return found
-
-
-def masked_values(graph: Graph, signal: set[str]) -> set[str]:
-    """The values on their way to a softmax or a reduction that hold a mask's huge fill, which would swamp any scale."""
-    found: set[str] = set()
-
-    @functools.cache
-    def holds_fill(value: str, may_add_masks: bool) -> bool:
-        node = graph.producers.get(value)
-        if node is None or not (node.kind in ("where", "add", "sub") or family_of(node) == "shape"):
-            return False
-        others = [name for name in node.operands if name not in signal and graph.types[name].dtype == "float32"]
-        fills = [
-            graph.constants[name].min(initial=0) <= HIDDEN if name in graph.constants else may_add_masks
-            for name in others
-        ]
-        if any([*fills, *(holds_fill(name, may_add_masks) for name in node.operands if name in signal)]):
-            found.add(value)
-        return value in found
-
-    for node in graph.nodes:
-        if node.op in ("softmax", "reduce"):
-            holds_fill(node.input, may_add_masks=node.op == "softmax")
-    return found
 
 
 class _Assigner:
@@ -188,8 +153,8 @@ class _Assigner:
         graph, weight = self.graph, Cast(integers.weights)
         for choice in self.choices.values():
             choice.rounding = integers.rounding
-        layers = _large_layers(graph)
-        heads = dict.fromkeys(_vocabulary_heads(graph, layers), Cast(integers.head_weights))
+        layers = large_layers(graph)
+        heads = dict.fromkeys(vocabulary_heads(graph, layers), Cast(integers.head_weights))
         proposed = {
             layer.name: {"input": Cast(integers.activations), "weight": heads.get(layer.weight, weight)}
             for layer in layers
@@ -205,12 +170,12 @@ class _Assigner:
         for node in graph.nodes:
             if node.op == "conv" and not pixels.format.is_static and slides_over_padding(graph, node):
                 continue  # a sequence's dynamic scale would depend on its padding
-            if node.op in ("conv", "recurrent") and _is_stored(graph, node):
+            if node.op in ("conv", "recurrent") and is_stored(graph, node):
                 inputs = {"input": pixels} if node.has(Trait.GEMM) else {}
-                if graph.constants[node.weight].shape[1] <= _DEEPEST:
+                if graph.constants[node.weight].shape[1] <= DEEPEST:
                     proposed[node.name] = {**inputs, "weight": Cast(integers.other_weights)}
         if pixels.format.is_static:
-            proposed |= {name: {slot: pixels} for name, slot in _shortcuts(graph, proposed.keys())}
+            proposed |= {name: {slot: pixels} for name, slot in shortcuts(graph, proposed.keys())}
         # Int8 attention takes its scales from all keys, through which a query would see those that are hidden from it.
         for node in graph.nodes_of("attention"):
             if not node.attrs["causal"] and not masks_in_bias(graph, node):
@@ -224,8 +189,7 @@ class _Assigner:
 
     def _matches(self, rule: Rule) -> Iterator[Node]:
         for node in self.nodes:
-            within = not rule.module or any(is_within(node.origin.module, pattern) for pattern in rule.module)
-            if within and (not rule.family or self._families(node) & set(rule.family)):
+            if is_in_modules(node.origin.module, rule) and (not rule.family or self._families(node) & set(rule.family)):
                 yield node
 
     def _families(self, node: Node) -> set[str]:
@@ -357,44 +321,3 @@ def _suggest(pattern: str, paths: set[str]) -> str:
     tails = {f"*.{path.rpartition('.')[2]}" for path in around if "." in path}
     some = ", ".join(sorted(filter(None, around), key=lambda path: (len(path), path))[:8])
     return did_you_mean(pattern, sorted(around | tails), 2) or f" Some are: {some or 'none, as it has no submodules'}."
-
-
-def _shortcuts(graph: Graph, quantized: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Additions to a convolution's result, each with the slot of its other operand, which is read as codes."""
-    for node in graph.nodes:
-        if node.kind == "add" and all(graph.types[name] == graph.types[node.name] for name in node.operands):
-            is_main = [
-                name in quantized and graph.producers[name].op == "conv" and graph.sole_user(name) is node
-                for name in node.operands
-            ]
-            if any(is_main) and not any(name in graph.constants for name in node.operands):
-                yield node.name, "residual" if is_main[0] else "input"
-
-
-def _vocabulary_heads(graph: Graph, layers: Sequence[Node]) -> list[str]:
-    """The weights that score each row of a table. No later layer averages their error out."""
-    tables = {graph.types[node.weight].shape[0] for node in graph.nodes_of("embedding")}
-    inner = graph.ancestors(layer.input for layer in layers)
-    return [
-        layer.weight
-        for layer in layers
-        if layer.name not in inner and graph.types[layer.name].shape[-1] in tables and _is_wide(graph, layer)
-    ]
-
-
-def _is_wide(graph: Graph, layer: Node) -> bool:
-    outputs, inputs = graph.constants[layer.weight].shape
-    return outputs > inputs
-
-
-def _large_layers(graph: Graph) -> list[Node]:
-    """All linear layers but tiny heads, which cost no time and whose error no later layer averages out."""
-    layers = [node for node in graph.nodes_of("linear") if _is_stored(graph, node)]
-    weights = {layer.name: graph.constants[layer.weight] for layer in layers}
-    inner = graph.ancestors(layer.input for layer in layers)
-    total = sum(weight.size for weight in weights.values())
-
-    def is_tiny_head(name: str) -> bool:
-        return name not in inner and len(weights[name]) <= _TINY_HEAD_OUTPUTS and weights[name].size * 20 <= total
-
-    return [layer for layer in layers if not is_tiny_head(layer.name) and weights[layer.name].shape[1] <= _DEEPEST]

@@ -123,4 +123,9 @@ def is_within(path: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, f"{pattern}.*")
 
 
+def is_in_modules(path: str, rule: Rule) -> bool:
+    """Whether a module is among those that a rule names. A rule that names none takes all."""
+    return not rule.module or any(is_within(path, pattern) for pattern in rule.module)
+
+
 pickling.restores("Rule", as_rule)

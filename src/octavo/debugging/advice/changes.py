@@ -11,7 +11,7 @@ from octavo.debugging.breakdown import by_kind
 from octavo.debugging.records import LayerRecord
 from octavo.formats import INT8_CHANNEL, UINT8_TOKEN
 from octavo.graph.ir import Graph, Node
-from octavo.quantization.rule import FAMILIES, Rule, is_within
+from octavo.quantization.rule import FAMILIES, Rule, is_in_modules
 
 _LEAST_SHARE = 0.15  # for a layer to be named by itself
 _MOST_NAMED, _MOST_KINDS = 3, 3
@@ -71,9 +71,7 @@ def _gains_in_int8(node: Node) -> bool:
 
 
 def _reaches(rule: Rule, node: Node) -> bool:
-    return node.kind in rule.family and (
-        not rule.module or any(is_within(node.origin.module, one) for one in rule.module)
-    )
+    return node.kind in rule.family and is_in_modules(node.origin.module, rule)
 
 
 def _rules(nodes: Sequence[Node], to_int8: bool, is_kind: bool, has_masks: bool) -> tuple[Rule, ...]:
