@@ -52,6 +52,7 @@ def export_generating(
         notes[2:] = [f"  {line}" for line in notes[2:]]
 
     on_stage("Fitting the graph")
+    # The generator's own step will not do: it is of the graph that lowering has taken emulated casts off.
     original = with_cache_as_values(derive_step(answer.decoder.graph))
     graph, steps = fit_graph(original, target)
     on_stage("Writing")

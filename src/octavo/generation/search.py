@@ -12,7 +12,7 @@ from octavo.generation.processors import Processor
 from octavo.generation.text_stream import TextStream
 from octavo.graph.ir import Array
 from octavo.runtime import token_scores
-from octavo.runtime.kv_cache import KvCache, Sequence, pages_for
+from octavo.runtime.kv_cache import KvCache, Sequence
 
 STOP, LENGTH = "stop", "length"
 
@@ -36,10 +36,6 @@ class Request:
     processors: list[Processor]
     new_text: Callable[[], TextStream] | None
     isa: str
-
-    @property
-    def most_pages(self) -> int:
-        return self.options.num_beams * pages_for(self.end) + pages_for(len(self.source))
 
     def choice(self, token: int, logits: Array | None, normalizer: float) -> Choice:
         """`logits` are the model's, before any processor. None if no log-probabilities are wanted."""

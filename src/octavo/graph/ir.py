@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from octavo.errors import unknown
 from octavo.formats import Codes, Format
-from octavo.graph.sizes import Shape
+from octavo.graph.sizes import Shape, symbols_in
 from octavo.support.lazy_array import is_lazy, loaded
 
 Array: TypeAlias = NDArray[Any]
@@ -226,6 +226,11 @@ class Node:
     def parameters(self) -> list[str]:
         """Its weight, and its bias if it was given one."""
         return [name for name in (self.weight, self.bias) if name is not None]
+
+    @property
+    def sizes_used(self) -> set[str]:
+        """The named sizes that its arithmetic depends on: those in any attribute but a `shape`."""
+        return symbols_in(tuple(value for name, value in self.attrs.items() if name != "shape"))
 
     @property
     def kind(self) -> str:

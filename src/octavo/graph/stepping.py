@@ -141,7 +141,7 @@ class _Derivation:
             node = counted
         elif node.op == "attention":
             node = self._cacheable(node)
-        if sizes.symbols_in(tuple(value for name, value in node.attrs.items() if name != "shape")):
+        if node.sizes_used:
             raise cannot_generate(f"{node} depends on the number of tokens")
         builder.add(node, merge=False)
         self._note_rows(node.name, node)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -80,3 +82,22 @@ class Correlations:
         drift = np.outer(self._drift_sums, (self._origin - centre).astype(np.float32))
         drift += self._drift
         return drift
+
+
+class JointCorrelations:
+    """The correlations of all the inputs that one weight multiplies, added up. A sum is None if no input has it."""
+
+    def __init__(self, parts: Iterable[Correlations | None]) -> None:
+        self._parts = [part for part in parts if part is not None]
+        self.count = sum(part.count for part in self._parts)
+
+    def hessian_about(self, centre: Array | float) -> Array | None:
+        return _total(part.hessian_about(centre) for part in self._parts)
+
+    def drift_about(self, centre: Array | float) -> Array | None:
+        return _total(part.drift_about(centre) for part in self._parts)
+
+
+def _total(parts: Iterable[Array | None]) -> Array | None:
+    present = [part for part in parts if part is not None]
+    return functools.reduce(np.add, present) if present else None

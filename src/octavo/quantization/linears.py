@@ -11,6 +11,7 @@ import numpy as np
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.quantization.assignment import Choice
 from octavo.quantization.bases import BASES
+from octavo.quantization.correlations import JointCorrelations
 from octavo.quantization.encoding import Gptq
 from octavo.quantization.fitting import InputFit, fit_group, is_sparse
 from octavo.quantization.observe import Observations
@@ -113,20 +114,18 @@ class LinearFiller:
 
     def _gptq(self, smoothing: Smoothing | None, inputs: Iterable[str]) -> Gptq:
         """What GPTQ needs for a weight that multiplies these inputs."""
-        seen = [sums for name in inputs if (sums := self.observed.channels[name].correlations) and sums.count]
+        seen = JointCorrelations(self.observed.channels[name].correlations for name in inputs)
         centre = smoothing.offset if smoothing else 0
 
-        def total(parts: Iterable[Array | None]) -> Array | None:
-            present = [part for part in parts if part is not None]
-            whole = functools.reduce(np.add, present) if present else None
-            return smoothing.correlation(whole) if smoothing and whole is not None else whole
+        def smoothed(sums: Array | None) -> Array | None:
+            return smoothing.correlation(sums) if smoothing and sums is not None else sums
 
-        hessian = total(sums.hessian_about(centre) for sums in seen)
+        hessian = smoothed(seen.hessian_about(centre))
         if hessian is None or not np.isfinite(hessian).all():
             return Gptq()
-        curvature = Curvature(hessian, sum(sums.count for sums in seen))
+        curvature = Curvature(hessian, seen.count)
         del hessian
-        return Gptq(curvature, total(sums.drift_about(centre) for sums in seen))
+        return Gptq(curvature, smoothed(seen.drift_about(centre)))
 
     def _may_read_unscaled_features(self, layer: Node) -> bool:
         """Whether it is a first layer with some far smaller weight columns, a sign of far larger raw features.

@@ -12,6 +12,7 @@ from octavo.graph.builder import Builder
 from octavo.graph.casts import value_in
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.quantization.assignment import Choice
+from octavo.quantization.correlations import JointCorrelations
 from octavo.quantization.encoding import Gptq, check_finite, encode
 from octavo.quantization.observe import Observations
 from octavo.quantization.sparsity import DENSE, Mask, corrected
@@ -50,16 +51,14 @@ class Parameters:
         return np.where(kept, values, np.float32(0)), kept
 
     def _hessian(self, weight: str) -> tuple[Array, int] | None:
-        """That of the layers that read a weight, and its count of tokens. A table has none, so its rows stay."""
+        """The Hessian of the layers that read a weight, and its count of tokens. A table has none, so its rows stay."""
         users = self._graph.users[weight]
         if not self._observed.had_data or any(user.op != "linear" for user in users):
             return None
-        inputs = dict.fromkeys(user.input for user in users)
-        seen = [self._observed.channels[name] for name in inputs if name in self._observed.channels]
-        sums = [channels.correlations for channels in seen if channels.correlations]
-        parts = [part for one in sums if (part := one.hessian_about(0)) is not None]
-        total = np.sum(parts, axis=0)
-        return (total, sum(one.count for one in sums)) if parts and np.isfinite(total).all() else None
+        inputs, channels = dict.fromkeys(user.input for user in users), self._observed.channels
+        seen = JointCorrelations(channels[name].correlations for name in inputs if name in channels)
+        hessian = seen.hessian_about(0)
+        return (hessian, seen.count) if hessian is not None and np.isfinite(hessian).all() else None
 
     def store(self, name: str, values: Array, format: Format | None, gptq: Gptq | None = None) -> Parameter:
         if format is not None:

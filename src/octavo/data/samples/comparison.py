@@ -48,7 +48,12 @@ class Comparison:
 
     def items(self, inputs: Values, outputs: Values) -> list[dict[str, Array]]:
         """The outputs that the task reads, without padding, for each row of a batch, or else for all as one item."""
-        real = self._find_masks.run(inputs) if self._find_masks else {}
+        return self._items(inputs, outputs, self._real_tokens(inputs))
+
+    def _real_tokens(self, inputs: Values) -> Values:
+        return self._find_masks.run(inputs) if self._find_masks else {}
+
+    def _items(self, inputs: Values, outputs: Values, real: Values) -> list[dict[str, Array]]:
         batch, kinds = self._plan.lowered.batch, self._plan.lowered.graph.types
         rows = next((len(x) for name, x in inputs.items() if batch and kinds[name].shape[:1] == (batch,)), 0)
         is_batch = rows and all(outputs[name].shape[:1] == (rows,) for name in self._masks)
@@ -71,7 +76,8 @@ class Comparison:
                     raise OctavoError(
                         f"the output {name!r} has shape {given[name].shape}, but {ours[name].shape} in Octavo's graph"
                     )
-            items = zip(self.items(inputs, theirs), self.items(inputs, ours), strict=True)
+            real = self._real_tokens(inputs)
+            items = zip(self._items(inputs, theirs, real), self._items(inputs, ours, real), strict=True)
             yield SideBySide(inputs, theirs, ours, [{name: (a[name], b[name]) for name in a} for a, b in items])
 
     def decibels_as_copy_of(self, original: Run) -> float:

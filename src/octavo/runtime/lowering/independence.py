@@ -24,7 +24,7 @@ def independent_batch(graph: Graph) -> Expression | Declined:
             )
 
     def keeps_rows_apart(node: Node) -> bool:
-        if name in sizes.symbols_in(tuple(value for key, value in node.attrs.items() if key != "shape")):
+        if name in node.sizes_used:
             return False
         if node.name not in batched:
             return batched.isdisjoint(node.operands)
