@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -28,15 +29,30 @@ _HEADER_BYTES = 256_000
 
 
 class _Protocol(HttpToolsProtocol):
-    """Refuses headers that go on and on, which httptools would keep gathering on the event loop."""
+    """Refuses headers that go on and on, which httptools would keep gathering on the event loop.
+
+    It also closes a connection that falls silent. uvicorn waits only from an answer to the next byte, so a client that
+    vanished before its headers ended, or in a body that was refused, would hold its socket for ever.
+    """
 
     _header_bytes = 0  # received since the last headers ended, or the last part of a body came
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._close_if_silent()
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
         super().data_received(data)
         if self._header_bytes > _HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too large.")
+        self._close_if_silent()
+
+    def _close_if_silent(self) -> None:
+        if self.timeout_keep_alive_task is None and (self.cycle is None or self.cycle.response_complete):
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
 
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
