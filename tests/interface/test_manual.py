@@ -5,18 +5,13 @@ import re
 import shlex
 import shutil
 
-import huggingface_hub
 import numpy as np
-import openai
 import pytest
 import tiny
 import torch
 import typer
 from building import ROOT
 from checks import as_lines, padded_tokens
-from langchain_core.vectorstores import InMemoryVectorStore
-from llama_index.core import VectorStoreIndex
-from llama_index.core.schema import TextNode
 from servers import serving
 
 import octavo
@@ -46,15 +41,17 @@ def test_links_and_make_targets_exist(page):
 
 
 @pytest.fixture(scope="module")
-def stand_ins(folders, generators, tmp_path_factory):
+def stand_ins(folders, searchers, generators, tmp_path_factory):
     root = tmp_path_factory.mktemp("manual")
     for name, kind in {
         "sentence-transformers/all-MiniLM-L6-v2": "embedder",
         "distilbert/distilbert-base-cased": "base",
         "distilbert/distilbert-base-uncased": "masked",
         "cross-encoder/ms-marco-MiniLM-L6-v2": "reranker",
+        "dslim/bert-base-NER": "tagger",
     }.items():
         shutil.copytree(folders.folder(kind), root / name)
+    shutil.copytree(searchers.folder("nli"), root / "cross-encoder/nli-MiniLM2-L6-H768")
     for name, head in {
         "MODEL": "ForSequenceClassification",
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "ForSequenceClassification",
@@ -63,21 +60,16 @@ def stand_ins(folders, generators, tmp_path_factory):
         tiny.save(tiny.model(head, "DistilBert"), root / name)
     vision = tiny.vision_model("ViT", "ForImageClassification")
     vision.save_pretrained(root / "microsoft/resnet-50"), tiny.processor().save_pretrained(root / "microsoft/resnet-50")
-    for name, kind in {
-        "minilm": "embedder",
-        "e5": "embedder",
-        "reranker": "reranker",
-        "sentiment": "classifier",
-        "squad": "answerer",
-    }.items():
-        shutil.copy(folders.compiled_file(kind), root / f"{name}.octavo")
+    shutil.copy(folders.compiled_file("embedder"), root / "minilm.octavo")
+    shutil.copy(generators.file("llama"), root / "smol.octavo")
     shutil.copytree(generators.folder("llama"), root / "HuggingFaceTB/SmolLM2-135M-Instruct")
     (root / "photos").mkdir()
-    for source, name in (("images.octavo", "resnet.octavo"), ("image.png", "cat.jpg"), ("image.png", "photos/a.png")):
-        shutil.copy(RELEASED / source, root / name)
+    for name in ("cat.jpg", "photos/a.png"):
+        shutil.copy(RELEASED / "image.png", root / name)
     (root / "reviews.csv").write_text("id,review\n" + "".join(f"{index},{text}\n" for index, text in enumerate(TEXTS)))
     for name in ("inputs", "reviews"):
         (root / f"{name}.jsonl").write_text(as_lines({"text": text} for text in TEXTS))
+    (root / "labelled.jsonl").write_text(as_lines({"text": text, "label": len(text) % 2} for text in TEXTS))
     pairs = [{"question": text[:9], "context": text} for text in TEXTS]
     (root / "squad.jsonl").write_text(as_lines(pairs))
     (root / "train.jsonl").write_text(as_lines(pair | {"answers": pair["context"].split()[:1]} for pair in pairs))
@@ -104,9 +96,7 @@ class Masked(torch.nn.Linear):
 def names_that_examples_assume():
     x, mask, tokens, model = torch.randn(2, 5, 8), torch.ones(2, 5), padded_tokens([5, 3]), octavo.load("model.octavo")
     rows = [{"text": text, "label": found["label"]} for text, found in zip(TEXTS, model.predict(TEXTS), strict=True)]
-    libraries = {
-        own.__name__: own for own in (octavo, torch, openai, huggingface_hub, InMemoryVectorStore, VectorStoreIndex)
-    }
+    libraries = {"octavo": octavo, "torch": torch}
     classes = {name: type(name, (torch.nn.Module,), {}) for name in ("MyActivation", "MyFastActivation", "MyLogger")}
     return (
         libraries
@@ -118,7 +108,6 @@ def names_that_examples_assume():
             "data": TEXTS,
             "texts": TEXTS,
             "rows": rows,
-            "query": "cat",
             "module": Masked(8, 8),
             "x": x,
             "mask": mask,
@@ -126,7 +115,6 @@ def names_that_examples_assume():
             "array": x.numpy(),
             "ids": np.tile(tokens["input_ids"][:1], (2, 1)),
             "batches": [(torch.randn(2, 5, 8), mask) for _ in range(8)],
-            "nodes": [TextNode(text=text) for text in TEXTS],
         }
     )
 
