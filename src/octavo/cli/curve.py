@@ -112,7 +112,11 @@ def draw_curve(found: Found, title: str, path: Path) -> None:
     for point in points:
         colour, at = _WITHIN if point.is_within_budget else _BEYOND, (x(point.speed_up), y(point.figure))
         add("circle", cx=at[0], cy=at[1], r=7 if point.is_chosen else 4, fill=colour)
-        label = f"{point.removed:.0%}" + ", fine-tuned" * point.is_fine_tuned + ", chosen" * point.is_chosen
+        label = f"{point.removed:.0%}"
+        if point.is_fine_tuned:
+            label += ", fine-tuned"
+        if point.is_chosen:
+            label += ", chosen"
         add("text", label, x=at[0], y=at[1] + (20 if point.is_fine_tuned else -11), text_anchor="middle", fill=colour)
     with replacing(path) as temporary:
         ElementTree.ElementTree(svg).write(temporary, encoding="utf-8")

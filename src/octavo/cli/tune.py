@@ -66,8 +66,10 @@ def command(
         prune and plot.suffix.lower() == ".svg" and plot.resolve() not in (output.resolve(), recipe_file.resolve())
     ):
         raise OctavoError("the plot is of pruning, so it needs --prune, and a name of its own that ends in .svg")
-    for file in (output, recipe_file, *[plot_file] * prune):
-        check_writable(file)
+    check_writable(output)
+    check_writable(recipe_file)
+    if prune:
+        check_writable(plot_file)
     is_long = prune or minutes is not None
     if is_long and threads is not None:
         limit_torch_threads(threads)

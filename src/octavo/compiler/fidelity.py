@@ -20,7 +20,10 @@ from octavo.tasks.task import Role
 
 @dataclass(frozen=True)
 class Fidelity:
-    """Signal-to-noise is in dB, for the worst of the outputs that the task reads. A task has only some of the rest."""
+    """A compiled model's closeness to the float one.
+
+    Signal-to-noise is in dB, for the worst of the outputs that the task reads. A task has only some of the rest.
+    """
 
     sqnr: float
     worst_item_sqnr: float  # that item's error, against the items' mean signal
@@ -60,7 +63,7 @@ class ItemNoise:
 
     @property
     def decibels(self) -> float:
-        """Of all the items together."""
+        """The signal-to-noise of all the items together, in their worst output."""
         return min(
             (
                 SignalAndNoise(sum(one.signal for one, _ in sums), sum(one.noise for one, _ in sums)).decibels
@@ -71,7 +74,7 @@ class ItemNoise:
 
     @property
     def by_item(self) -> list[float]:
-        """In dB, worst first."""
+        """Each item's signal-to-noise in dB, worst first."""
         found: dict[int, float] = {}
         for sums in self._sums.values():
             power = sum(one.signal for one, _ in sums) / sum(size for _, size in sums)

@@ -42,7 +42,10 @@ class Trials:
         self._expected: list[list[dict[str, tuple[Array | None, Array]]]] = []
 
     def score(self, graph: Graph, keeps_weights: bool = False) -> Score:
-        """With `keeps_weights`, later trials share this one's packed weights, and no earlier one's."""
+        """How close a graph's outputs are to the float one's.
+
+        With `keeps_weights`, later trials share this one's packed weights, and no earlier one's.
+        """
         if keeps_weights:
             self._store = WeightStore(self._store.isa)
         trim_heap()

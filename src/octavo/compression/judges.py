@@ -77,7 +77,7 @@ def judged_outputs(plain: Model) -> list[str]:
 
 
 def judge_for(source: Source, plain: Model, max_drop: float | None, min_sqnr: float | None) -> Judge:
-    """`plain` is the source, compiled in float."""
+    """The judge of a budget. `plain` is the source, compiled in float."""
     if min_sqnr is not None:
         return NoiseJudge(min_sqnr, plain, source.reference(plain.threads)[0], judged_outputs(plain))
     return MetricJudge(max_drop or 0.0, plain)

@@ -107,7 +107,10 @@ def export(
     on_stage: Callable[[str], None] = lambda stage: None,
     generation: GenerationSettings | None = None,
 ) -> ExportReport:
-    """With `generation`, the files beside it are those for generating."""
+    """Fits a model to a target, writes it, and measures what that changed.
+
+    With `generation`, the files beside it are those for generating.
+    """
     if len(contents.routed) > 1:
         routes = ", ".join(contents.main.settings.routes if contents.main.settings else ())
         raise OctavoError(

@@ -38,7 +38,7 @@ def export_generating(
     options: Mapping[str, Any],
     on_stage: Callable[[str], None],
 ) -> ExportReport:
-    """An encoder-decoder's encoder is a second file."""
+    """Exports a model's decoding step. An encoder-decoder's encoder is a second file."""
     target, settings = open_target(to, options), contents.main.settings
     if not isinstance(target, SteppingTarget):
         raise OctavoError(f"{target.runtime} cannot generate. Export to onnx or executorch.")

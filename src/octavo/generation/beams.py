@@ -22,7 +22,10 @@ class _Beam(NamedTuple):
 
 @functools.lru_cache(4096)
 def _penalty(length: int, exponent: float) -> np.float32:
-    """In decimal, since the last bit of the C library's pow depends on the system."""
+    """A length to the power of the penalty.
+
+    It is computed in decimal, since the last bit of the C library's pow depends on the system.
+    """
     return np.float32(decimal.Context(prec=20).power(length, decimal.Decimal(exponent)))
 
 

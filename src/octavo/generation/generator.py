@@ -39,7 +39,7 @@ _ITEMS_AT_ONCE = 256  # of a long list, so that memory does not grow with it
 
 
 class Generator:
-    """Nothing is derived or lowered until it is first used."""
+    """Turns a model's prompts into searches, and runs them. Nothing is derived or lowered until it is first used."""
 
     def __init__(self, contents: Contents, engines: Mapping[str, Engine]) -> None:
         self._contents, self._engines, text = contents, engines, contents.main.settings
@@ -119,7 +119,7 @@ class Generator:
         return options
 
     def search(self, item: Any, options: Options, usual_tokens: int | None = None) -> Search:
-        """One that is ready to submit. A caller that was given no length may give `usual_tokens`.
+        """The search for an item's answer, ready to submit. A caller that was given no length may give `usual_tokens`.
 
         It then gets that many, or fewer if the model's own settings, its positions or the cache say so.
         """
@@ -172,7 +172,7 @@ class Generator:
         return end
 
     def generate(self, items: Any, given: Mapping[str, Any], keep_errors: bool = False) -> list[Any]:
-        """With `keep_errors`, a bad item's result is its ItemError."""
+        """A result for each prompt. With `keep_errors`, a bad item's is its ItemError."""
         options, scheduler, results = self.options(given), self.scheduler, Results(items, keep_errors, verb="generate")
         if not keep_errors and any(isinstance(item, Mapping) and "role" in item for item in results.items):
             raise OctavoError("generate takes a list of prompts. Put one chat's messages in a list of their own.")
@@ -183,7 +183,10 @@ class Generator:
                 index, search = submitted[0]
                 scheduler.run_until(lambda: search.is_done)  # noqa: B023
                 submitted.popleft()
-                results.fail(index, str(search.error)) if search.error else results.fill([index], [search.result()])
+                if search.error:
+                    results.fail(index, str(search.error))
+                else:
+                    results.fill([index], [search.result()])
 
         try:
             for first in range(0, len(results.items), _ITEMS_AT_ONCE):

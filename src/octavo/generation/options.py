@@ -34,7 +34,7 @@ _HARMLESS = ("pad_token_id", "use_cache")  # which calls to transformers often h
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """docs/reference/generation.md describes each."""
+    """The checked options of one call. docs/reference/generation.md describes each."""
 
     max_new_tokens: Positive | None = None
     max_length: Positive | None = None
@@ -100,9 +100,9 @@ SETTINGS = frozenset((*_TYPES, *_LACKING, *_LACKING_FOR_SAMPLING, "stop_strings"
 
 
 def read_options(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> Options:
-    """A given value of None means the model's own."""
-    for name in given.keys() - SETTINGS - set(_HARMLESS):
-        raise unknown("option", name, _TYPES)
+    """Checks the given options, and fills in the rest. A given value of None means the model's own."""
+    if strays := given.keys() - SETTINGS - set(_HARMLESS):
+        raise unknown("option", min(strays), _TYPES)
     asked = {name: value for name, value in given.items() if value is not None}
     inherited = {
         name: value for name, value in defaults.items() if name != "max_new_tokens" or "max_length" not in asked

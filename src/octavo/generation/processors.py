@@ -19,7 +19,7 @@ _NEVER = -np.inf
 
 
 def processors_for(options: Options, first: int, end: int, source: Sequence[int], vocabulary: int) -> list[Processor]:
-    """Only those that do something. New tokens have the places from `first` to `end`."""
+    """The processors of logits that these options call for. New tokens have the places from `first` to `end`."""
 
     def known(tokens: Sequence[int]) -> list[int]:
         return [token for token in tokens if token < vocabulary]

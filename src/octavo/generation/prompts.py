@@ -121,7 +121,7 @@ def _plain_call(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _with_tools_as_text(messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that would drop tools and their calls without a word."""
+    """The messages with tools and their calls written out, for a template that would drop them without a word."""
     for message in messages:
         for call in message.pop("tool_calls", ()):
             message["content"] += f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>"

@@ -58,7 +58,7 @@ class Scheduler:
         self._waiting.append(search)
 
     def cancel(self, search: Search) -> None:
-        """Its pages are freed before the next step. It takes no lock, so a finalizer may call it."""
+        """Ends a search. Its pages are freed before the next step. It takes no lock, so a finalizer may call it."""
         if not search.is_done:
             search.is_cancelled = self._has_cancelled = True
 

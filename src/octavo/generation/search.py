@@ -38,7 +38,10 @@ class Request:
     isa: str
 
     def choice(self, token: int, logits: Array | None, normalizer: float) -> Choice:
-        """`logits` are the model's, before any processor. None if no log-probabilities are wanted."""
+        """A token with its log-probabilities.
+
+        `logits` are the model's, before any processor, or None if none are wanted.
+        """
         if logits is None:
             return Choice(token)
         count = self.options.top_logprobs
@@ -54,7 +57,10 @@ class Request:
 
 
 class Search:
-    """The scheduler's thread adds to `choices` and `pieces`, and then sets `is_done`. Any thread may read them."""
+    """The tokens of one request so far.
+
+    The scheduler's thread adds to `choices` and `pieces`, and then sets `is_done`. Any thread may read them.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request = request

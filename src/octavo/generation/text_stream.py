@@ -15,7 +15,10 @@ _MAY_BE_CLEANED = re.compile(r" [ 'nrv]*\Z")
 
 
 class TextStream:
-    """`context` is the prompt, if the text goes on from it. That decides whether the first token has a space."""
+    """The text of one answer, decoded as its tokens come.
+
+    `context` is the prompt, if the text goes on from it. That decides whether the first token has a space.
+    """
 
     def __init__(
         self, tokenizer: TextTokenizer, stops: Sequence[str], context: Sequence[int], cleans_spaces: bool = False

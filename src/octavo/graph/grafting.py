@@ -19,7 +19,10 @@ class Graft(NamedTuple):
 
 
 def grafted(graph: Graph, grafts: Mapping[str, Graft]) -> Graph:
-    """These nodes take their grafts' casts, constants and attributes, and keep the operands that are computed."""
+    """The graph with these nodes replaced.
+
+    They take their grafts' casts, constants and attributes, and keep the operands that are computed.
+    """
     builder, renamed = Builder.beside(graph), dict[tuple[int, str], str]()
 
     def stored(donor: Graph, name: Any) -> Any:

@@ -47,7 +47,7 @@ class Step:
 
 
 def derive_step(whole: Graph) -> Step:
-    """Raises with the reason if the proof fails."""
+    """The decoding step of a whole pass. It raises with the reason if the proof fails."""
     return _Derivation(whole.extract({LOGITS: next(iter(whole.outputs.values()))})).step()
 
 

@@ -17,7 +17,10 @@ _SIZES: dict[str, sizes.Size] = {str(ROWS): _TOKENS, str(SOURCE_ROWS): _SOURCE_T
 
 
 def with_cache_as_values(step: Step) -> Graph:
-    """It takes new tokens and the past ones' keys and values. It gives the last one's logits, and all of those."""
+    """The step as a graph for one sequence.
+
+    It takes new tokens and the past ones' keys and values. It gives the last one's logits, and all of those.
+    """
     graph, builder = step.graph, Builder.beside(step.graph)
     builder.inputs, builder.limits = {}, {str(_TOKENS): Limits(), str(_PAST_TOKENS): Limits(0)}
     for name in filter(None, (step.ids, step.source)):

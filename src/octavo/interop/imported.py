@@ -40,7 +40,7 @@ class HubAccess:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that differ from the library's defaults."""
+        """The settings that differ from the library's defaults."""
         return {name: value for name, value in vars(self).items() if value != getattr(HubAccess(), name)}
 
 
@@ -62,7 +62,7 @@ class SourceOptions:
         task_class(self.task)  # an unknown name is an error
 
     def refuse_both_preparations(self) -> None:
-        """For all but a model with two towers."""
+        """Raises if there is both a tokenizer and an image processor, which only a model with two towers takes."""
         if self.tokenizer is not None and self.image_processor is not None:
             raise OctavoError("give either a tokenizer or an image_processor")
 

@@ -97,9 +97,10 @@ class Coded:
         is_symmetric = not isinstance(grid, Integer)
         if isinstance(grid, Integer):
             centred = elements - self.spread(self.zero_point)
-            widths = (
-                [min(grid.bits, 4), grid.bits] if isinstance(per, int) else [4] * (grid.bits <= 4) + [max(grid.bits, 8)]
-            )
+            if isinstance(per, int):
+                widths = [min(grid.bits, 4), grid.bits]
+            else:
+                widths = [4, 8] if grid.bits <= 4 else [max(grid.bits, 8)]
             fitting = (
                 each for each in map(Integer, widths) if each.lowest <= centred.min() and centred.max() <= each.highest
             )

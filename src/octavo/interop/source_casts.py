@@ -24,7 +24,7 @@ CastInput: TypeAlias = Callable[[Builder, str], str]  # emits the cast of a laye
 
 
 def casting_to(format: Format) -> CastInput:
-    """For a format that finds its own scales."""
+    """The cast of an input to a format that finds its own scales."""
     return lambda builder, x: builder.emit("identity", x, casts={"input": Cast(format)})
 
 

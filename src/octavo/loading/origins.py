@@ -29,7 +29,10 @@ class Origin(NamedTuple):
 
 
 def in_folder(folder: Path, choose: Choose) -> Origin:
-    """A folder's revision is the size and time of each of its files, but for hidden and compiled ones."""
+    """The origin that a folder is.
+
+    Its revision is the size and time of each of its files, but for hidden and compiled ones.
+    """
     names = os.listdir(folder)
     file, has_source = choose(str(folder), names), not _SOURCE_FILES.isdisjoint(names)
     if file is None and not has_source:

@@ -36,7 +36,10 @@ class Smoothing:
         return cls(constants[cast.offset], constants[cast.multiplier], cast.rotated)
 
     def with_rotation(self) -> Smoothing:
-        """The signs are mixed first, or what a token's channels have in common would gather in one of each run."""
+        """The same smoothing, followed by a rotation.
+
+        The signs are mixed first, or what a token's channels have in common would gather in one of each run.
+        """
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(self.multiplier))
         return Smoothing(self.offset, self.multiplier * signs, True)
 

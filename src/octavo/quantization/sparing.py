@@ -18,7 +18,7 @@ from octavo.support.lazy_array import loaded
 
 
 def spared(exact: Graph, quantized: Quantized, names: Collection[str]) -> Quantized:
-    """These nodes' weights of under 8 bits become int8, and the others of them go back to float."""
+    """The graph with more bits for these nodes: weights of under 8 bits become int8, and other nodes float."""
     graph, builder = quantized.graph, Builder.beside(quantized.graph)
     floats = set(names)
 

@@ -112,7 +112,7 @@ class Channels:
 
     @property
     def mean(self) -> Array:
-        """Of the representative rows, or if there were none, of the others."""
+        """Each channel's mean over the representative rows, or if there were none, over the others."""
         return self.sums / self.count if self.count else np.mean(self._stand_in_means, axis=0)
 
     def forget_rows(self) -> None:

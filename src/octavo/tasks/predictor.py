@@ -80,7 +80,10 @@ class ImagePredictor(Predictor[ImageTask]):
 
     @property
     def _batch_size(self) -> int:
-        """Unless the graph proves otherwise, batch mates could change an image's result."""
+        """The most images in one call.
+
+        Unless the graph proves otherwise, batch mates could change an image's result.
+        """
         return 1 if self.plan.lowered.batch is None else _IMAGES_PER_BATCH
 
     def start(self, given: Any, request: Mapping[str, Any]) -> ImageItem:

@@ -52,7 +52,7 @@ class Router:
         return self.usual_entry(options)
 
     def options_for(self, name: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        """An image tower is not given the options that describe text."""
+        """The options that an entry takes. An image tower is not given those that describe text."""
         if name != self._routes.get(IMAGE):
             return options
         return {key: value for key, value in options.items() if key not in TextEncoder.shared_options}
@@ -77,7 +77,10 @@ class Router:
             given = [results.items[index] for index in indices]
             found = self.entries[name].predictor.predict(given, self.options_for(name, options), True, on_done)
             for index, result in zip(indices, found, strict=True):
-                results.fail(index, result.reason) if isinstance(result, ItemError) else results.fill([index], [result])
+                if isinstance(result, ItemError):
+                    results.fail(index, result.reason)
+                else:
+                    results.fill([index], [result])
         return results.found
 
 

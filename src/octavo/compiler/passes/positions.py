@@ -36,7 +36,10 @@ def with_positions(builder: Builder, attention: Node, terms: list[PositionTerm])
 
 
 class PositionReader:
-    """`by_distance` tabulates a [1, 1, tokens, tokens] value, if it can."""
+    """Reads the terms of an attention's bias that come from tables of relative positions.
+
+    `by_distance` tabulates a [1, 1, tokens, tokens] value, if it can.
+    """
 
     def __init__(self, builder: Builder, attention: Node, by_distance: Callable[[str], Array | None]) -> None:
         self.builder, self.attention, self.by_distance = builder, attention, by_distance

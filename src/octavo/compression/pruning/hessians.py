@@ -24,7 +24,10 @@ _WIDEST_IN_FULL = 2048
 
 
 class Hessian(NamedTuple):
-    """`sensitivity` is a matrix, or only its diagonal for a layer that widens, whose activation leaves little else."""
+    """The two factors of a layer's Hessian.
+
+    `sensitivity` is a matrix, or only its diagonal for a layer that widens, whose activation leaves little else.
+    """
 
     inputs: Moments
     sensitivity: torch.Tensor

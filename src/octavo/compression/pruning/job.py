@@ -32,7 +32,10 @@ from octavo.quantization.recipe import Recipe
 
 @dataclass(frozen=True)
 class Pruned:
-    """`removed` has each layer's share by its path, and that of them all under "". A budget's search `found` more."""
+    """The result of pruning.
+
+    `removed` has each layer's share by its path, and that of them all under "". A budget's search `found` more.
+    """
 
     module: Any
     student: Student

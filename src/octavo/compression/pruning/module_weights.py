@@ -26,7 +26,10 @@ class _Home(NamedTuple):
 
 
 class ModuleWeights:
-    """`layers` are those that a module holds as plain parameters. Computed weights, as under `weight_norm`, are not."""
+    """The link between a graph's layers and the parameters of the module that it was traced from.
+
+    `layers` are those that a module holds as plain parameters. Computed weights, as under `weight_norm`, are not.
+    """
 
     def __init__(self, module: Any, graph: Graph) -> None:
         self._module, self._graph, self._parameters = module, graph, dict(module.named_parameters())

@@ -64,7 +64,10 @@ def _solving_work(graph: Graph, layer: Layer, patterns: Mapping[Layer, Pattern])
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """`patterns` are for the layers that get zeros, and `sensitivities` say which of their outputs matter."""
+    """Fits a pruned model's layers in turn to the original's results.
+
+    `patterns` are for the layers that get zeros, and `sensitivities` say which of their outputs matter.
+    """
 
     batches: Sequence[Mapping[str, Array]]
     tokens: int

@@ -154,7 +154,7 @@ class Search:
         return Found(curve, winner, *searched, self._index_items, self._recipe.changes_nothing)
 
     def _digest(self) -> str:
-        """Of the held-out rows, their labels and the calibration, which a resumed search may have been given anew."""
+        """A digest of the held-out rows, their labels and the calibration, which a resumed search may change."""
         inputs = (array for case in self._cases for arrays in case.inputs for array in arrays.values())
         labels = repr([case.row.fields for case in self._cases])
         return digest(itertools.chain(inputs, self._dense.graph.constants.values()), labels)

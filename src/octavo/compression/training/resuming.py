@@ -64,7 +64,10 @@ class SavedWork:
             self.save(stage, state())
 
     def check(self, identity: State) -> None:
-        """`identity` holds all that must be the same for a job to go on."""
+        """Starts the checkpoint, or refuses one that is another job's.
+
+        `identity` holds all that must be the same for a job to go on.
+        """
         known = self.load(_IDENTITY)
         changed = [name for name, value in identity.items() if known and known.get(name) != value]
         if changed and {file.name for file in self._folder.iterdir()} <= {_IDENTITY, SURVEY}:
@@ -89,7 +92,7 @@ class SavedWork:
 
 @contextlib.contextmanager
 def saved_work(folder: Path | None, identity: State, device: torch.device) -> Iterator[SavedWork]:
-    """With no folder, the work lasts only as long as this context."""
+    """Opens a job's checkpoint. With no folder, the work lasts only as long as this context."""
     with contextlib.ExitStack() as stack:
         place = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="octavo-")))
         saved = SavedWork(place, device, lasts=folder is not None)

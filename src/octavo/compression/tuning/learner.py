@@ -41,21 +41,17 @@ def _for_training(graph: Graph) -> Graph:
 
 
 def _step_sizes(graph: Graph, simulated: TrainableWeights) -> Iterator[tuple[str, float]]:
-    """For each constant that is trained. A table is not: most of its rows are never seen, and it is slow to round."""
+    """The step size of each constant that is trained.
+
+    A table is not trained: most of its rows are never seen, and it is slow to round.
+    """
     for node in graph.nodes:
         if (node.has(Trait.GEMM) or node.op == "norm") and (weight := simulated.by_constant.get(node.weight or "")):
             values = simulated.get_parameter(weight.key()).detach().cpu().numpy()
             size = float(np.abs(values).mean()) if node.op == "norm" else step_size(values)
             for name in filter(simulated.by_constant.__contains__, node.parameters):
-                yield (
-                    name,
-                    size
-                    * (
-                        _FOR_CODES
-                        if name in graph.codes or (name == node.weight and node.op != "norm")
-                        else _FOR_FLOATS
-                    ),
-                )
+                is_rounded = name in graph.codes or (name == node.weight and node.op != "norm")
+                yield name, size * (_FOR_CODES if is_rounded else _FOR_FLOATS)
 
 
 class _OnKernels:

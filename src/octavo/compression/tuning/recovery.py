@@ -41,7 +41,10 @@ _TIME_FOR_CHEAPER = 0.75  # the rest is for the mix that meets the budget untrai
 
 @dataclass(frozen=True)
 class Recovery:
-    """The `cases` are rows that neither calibration nor training sees, if `is_apart`."""
+    """One run of training through a model's casts.
+
+    The `cases` are rows that neither calibration nor training sees, if `is_apart`.
+    """
 
     source: Source
     plain: Model

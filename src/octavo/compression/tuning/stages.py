@@ -25,11 +25,7 @@ from octavo.compression.pruning.request import Request
 from octavo.compression.training.progress import OnStatus, Progress, check_minutes
 from octavo.compression.tuning.outcome import Tuned, speed_over
 from octavo.compression.tuning.tuner import MARGIN, Tuner
-from octavo.compression.tuning.units import (
-    AS_BASE,
-    FLOAT,
-    find_units,
-)
+from octavo.compression.tuning.units import AS_BASE, FLOAT, find_units
 from octavo.errors import OctavoError, unknown
 from octavo.interop.imported import checked_source_options
 from octavo.interop.sources import import_source
@@ -59,7 +55,10 @@ def tune_source(
     checkpoint: Path | None = None,
     **source_options: Any,
 ) -> Tuned:
-    """`minutes` are for pruning, or without `prune` for training. `on_status` and `checkpoint` serve such work."""
+    """Does the work of `tune`, for both the function and the command.
+
+    `minutes` are for pruning, or without `prune` for training. `on_status` and `checkpoint` serve such work.
+    """
     check_minutes(minutes)
     trains, has_budget = minutes is not None and not prune, (max_drop, min_sqnr) != (None, None)
     if has_budget or not trains:

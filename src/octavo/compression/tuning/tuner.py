@@ -6,16 +6,11 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from octavo.compiler.pipeline import Source, quantize_and_check
-from octavo.compression.judges import (
-    Case,
-    Judge,
-    search_and_confirmations,
-    timed_inputs,
-)
+from octavo.compression.judges import Case, Judge, search_and_confirmations, timed_inputs
 from octavo.compression.tuning.outcome import Tuned, speed_over
 from octavo.compression.tuning.search import Offer, Search
 from octavo.compression.tuning.units import (
@@ -44,7 +39,13 @@ class Tuner:
     """Searches on half of the data. Each quarter that is left confirms the result, or else joins the search."""
 
     def __init__(
-        self, source: Source, plain: Model, judge: Judge, cases: list[Case], calibration: Any, on_stage: Any
+        self,
+        source: Source,
+        plain: Model,
+        judge: Judge,
+        cases: list[Case],
+        calibration: Any,
+        on_stage: Callable[[str], None],
     ) -> None:
         self._source, self._plain, self._judge, self._cases = source, plain, judge, cases
         self._calibration, self._on_stage = calibration, on_stage

@@ -95,7 +95,11 @@ class Variants:
         return options
 
     def _noise(
-        self, tried: Sequence[tuple[Unit, str]], inputs: Sequence[Arrays], outputs: Sequence[str], on_step: Any
+        self,
+        tried: Sequence[tuple[Unit, str]],
+        inputs: Sequence[Arrays],
+        outputs: Sequence[str],
+        on_step: Callable[[], None],
     ) -> dict[tuple[Unit, str], float]:
         """The output noise of each choice: its unit runs on float inputs, and the float model runs on from there."""
         plain, graph = self._float, self._float.graph

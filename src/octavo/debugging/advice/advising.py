@@ -44,7 +44,10 @@ class _Tried(NamedTuple):
 
 
 def with_advice(report: Report, sides: Sides, pairs: Sequence[Pair], kept: Kept) -> Report:
-    """The report as it is if the models agree, or if the reference is not a float model that Octavo can compile."""
+    """The report with the changes that are most worth making.
+
+    It gets none if the models agree, or if the reference is not a float model that Octavo can compile.
+    """
     source = sides.source() if report.sqnr < EXACT else None
     if source is None or source.graph.has_casts:
         return report
@@ -88,7 +91,10 @@ class _Advisor:
         return Recipe(self._recipe.base, [*self._recipe.rules, *rules], ranges=self._recipe.ranges)
 
     def _mended(self, pairs: Sequence[Pair]) -> Iterator[_Tried]:
-        """A foreign model's casts are no recipe's, so no rule can change some and keep the rest."""
+        """Tries the changes to some layers, each by grafting.
+
+        A foreign model's casts are no recipe's, so no rule can change some and keep the rest.
+        """
         ours, theirs = self._sides.reference, self._sides.model
         if (
             not (isinstance(ours, GraphSubject) and isinstance(theirs, GraphSubject))
@@ -119,17 +125,19 @@ class _Advisor:
         if recipe.base == KEEP_SOURCE:
             yield self._whole('Compile the reference with "int8", in place of this model.', _INT8, self._in_int8)
         elif recipe != _INT8:
+            and_rules = " and its rules" if recipe.rules else ""
             text = (
                 "Drop the recipe's rules."
                 if recipe.base == _INT8.base
-                else f'Use plain "int8", in place of "{recipe.base}"{" and its rules" * bool(recipe.rules)}.'
+                else f'Use plain "int8", in place of "{recipe.base}"{and_rules}.'
             )
             yield self._whole(text, _INT8, self._in_int8)
         elif not is_close:
             again = self._whole(
                 "Compile it again: its recipe gives a better model than this one.", _INT8, self._in_int8
             )
-            yield from [again] if again.figures.sqnr > self._sqnr + _LARGE_GAIN else []
+            if again.figures.sqnr > self._sqnr + _LARGE_GAIN:
+                yield again
         has_data = self._source.samples(self._calibration).has_text_or_data
         has_weights = (
             any("weight" in node.casts for node in self._model.graph.nodes_of("linear")) if self._model else False
@@ -170,17 +178,19 @@ class _Advisor:
         chosen = list(map(self._confirmed, [*best, *beaten][: max(_FEWEST, min(len(best), _MOST))]))
         if len(chosen) < _FEWEST:
             chosen.append(self._whole('Use "float", which rounds nothing.', _FLOAT, self._source.graph))
-        note = " Give calibration data like this data." if self._calibration else ""
-        advice = [
-            Advice(
-                one.text + note * (one.recipe != _FLOAT), one.recipe, self._forecast(one.figures.sqnr), *one.figures[1:]
-            )
-            for one in chosen
-        ]
+        advice = list(map(self._as_advice, chosen))
         return replace(self._report, advice=advice, size=self._now and self._now.size, ms=self._now and self._now.ms)
 
+    def _as_advice(self, tried: _Tried) -> Advice:
+        note = " Give calibration data like this data." if self._calibration and tried.recipe != _FLOAT else ""
+        sqnr, size, ms = tried.figures
+        return Advice(tried.text + note, tried.recipe, self._forecast(sqnr), size, ms)
+
     def _forecast(self, sqnr: float) -> float:
-        """From the sample to all the data. What is left of the model's error differs between them as all of it does."""
+        """The signal-to-noise to expect on all the data, from that on the sample.
+
+        What is left of the model's error differs between them as all of it does.
+        """
         return sqnr + (self._report.sqnr - self._sqnr) * 10 ** (min(0.0, self._sqnr - sqnr) / 10)
 
 

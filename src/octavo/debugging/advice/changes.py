@@ -30,7 +30,10 @@ class Change(NamedTuple):
 def changes_for(
     graph: Graph, layers: Sequence[LayerRecord], nodes_of: Mapping[str, Node], has_masks: bool
 ) -> Iterator[Change]:
-    """For the worst layers, and for the worst kinds of layer. `nodes_of` has the model's node for a record's name."""
+    """The changes to try for the worst layers, and for the worst kinds of layer.
+
+    `nodes_of` has the model's node for a record's name.
+    """
     mendable = [layer for layer in layers if layer.cause and layer.name in nodes_of]
     worst = sorted((layer for layer in mendable if layer.share >= _LEAST_SHARE), key=lambda layer: -layer.share)
     targets = [
@@ -75,7 +78,10 @@ def _reaches(rule: Rule, node: Node) -> bool:
 
 
 def _rules(nodes: Sequence[Node], to_int8: bool, is_kind: bool, has_masks: bool) -> tuple[Rule, ...]:
-    """One for each family. A kind's have a `?` for each digit, since a `*` would reach into other modules."""
+    """The rules that change these nodes, one for each family.
+
+    A kind's have a `?` for each digit, since a `*` would reach into other modules.
+    """
     families = list(dict.fromkeys(node.kind for node in nodes))
     if not set(families) <= ({"linear", "embedding"} if to_int8 else set(FAMILIES)):
         return ()

@@ -30,7 +30,7 @@ class Results:
         return self.torch.from_numpy(np.asarray(array)) if self.torch else array
 
     def sparse(self, places: Array, values: Array, shape: tuple[int, ...]) -> Any:
-        """`places` has a row for each axis, and is in order."""
+        """A sparse tensor or array. `places` has a row for each axis, and is in order."""
         if self.torch:
             parts = map(self.torch.from_numpy, (places, values))
             return self.torch.sparse_coo_tensor(*parts, shape, is_coalesced=True, check_invariants=False)

@@ -13,7 +13,7 @@ _VALUES_AT_ONCE = 1 << 21
 
 
 def similarities(function: str, first: Any, second: Any) -> Array:
-    """Of each of the first vectors with each of the second."""
+    """The similarity of each of the first vectors with each of the second."""
     first, second = _rows(first, second)
     if function in ("dot", "cosine"):
         products = _products(first, second)
@@ -29,7 +29,7 @@ def similarities(function: str, first: Any, second: Any) -> Array:
 
 
 def paired_similarities(function: str, first: Any, second: Any) -> Array:
-    """Of each of the first vectors with the second one at its place."""
+    """The similarity of each of the first vectors with the second one at its place."""
     are_single = all(len(getattr(side, "shape", ())) == 1 for side in (first, second))
     first, second = _rows(first, second)
     count = max(first.shape[0], second.shape[0])

@@ -55,6 +55,7 @@ def refuse_others(arguments: Mapping[str, Any]) -> None:
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuses what is not a whole number. Unlike `positive_integer`'s, the error is also a ValueError."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r:.40}")
 
@@ -174,10 +175,11 @@ class StandIn:
         special = {"pad_token": settings.pad_id, "mask_token": settings.mask_id}
         special |= zip(("cls_token", "sep_token") if len(frame) == 2 else ("eos_token",), frame, strict=False)
         named = {name: backend.id_to_token(token) for name, token in special.items() if token is not None}
+        segments = ["token_type_ids"] if settings.uses_token_types else []
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
             model_max_length=self.max_seq_length,
-            model_input_names=["input_ids", *["token_type_ids"] * settings.uses_token_types, "attention_mask"],
+            model_input_names=["input_ids", *segments, "attention_mask"],
             unk_token=getattr(backend.model, "unk_token", None),
             **named,
         )
@@ -225,7 +227,10 @@ class StandIn:
         return (self.prompts[name] or "" if name is not None else "") if prompt is None else prompt
 
     def _predict(self, items: list[Any], batch_size: int, show_progress_bar: bool | None, **options: Any) -> list[Any]:
-        """`batch_size` is only checked. Octavo cuts batches by tokens, and no result depends on them."""
+        """The model's results.
+
+        `batch_size` is only checked. Octavo cuts batches by tokens, and no result depends on them.
+        """
         check_count("batch_size", batch_size)
         if show_progress_bar is None:
             show_progress_bar = logging.getLogger("sentence_transformers").isEnabledFor(logging.INFO)

@@ -35,7 +35,10 @@ def generation_settings(model: Any, tokenizer: Any, encoder_output: str | None =
 
 
 def _cleans_spaces(tokenizer: Any) -> bool:
-    """By trying, since transformers passes over that setting for some kinds of tokenizer."""
+    """Whether decoding takes out the spaces before punctuation.
+
+    That is found by trying, since transformers passes over the setting for some kinds of tokenizer.
+    """
     if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
         return False
     ids = tokenizer.encode("a . b")

@@ -15,7 +15,7 @@ _registered: dict[str, Decomposition] = {}
 
 
 def _name_of(op: Any) -> str:
-    """As `namespace::name`, and `.overload` after that if it is one overload."""
+    """An operator's `namespace::name`, and `.overload` after that if it is one overload."""
     name = op if isinstance(op, str) else getattr(op, "_qualname", None) or getattr(op, "_qualified_op_name", None)
     if name is None and hasattr(op, "_overloadname"):
         name = f"{op._schema.name}.{op._overloadname}"

@@ -53,7 +53,7 @@ class Lowered:
 
 
 def lower(source: Graph, weights: Weights, reads_masked: bool = False, cache: CacheLayout | None = None) -> Lowered:
-    """With a `cache`, the graph is a decoding step with its page tables."""
+    """The program that runs a graph. With a `cache`, the graph is a decoding step with its page tables."""
     rescaled = scale_by_real_tokens(source)
     graph = compute_only_used_tokens(rescaled)
     if reads_masked:

@@ -146,7 +146,10 @@ class Assembler:
             self.program.add_chain(chain)
 
     def _chain(self, chain: Chain) -> object:
-        """Its tiles are at different steps at one time, so what it shares with other steps must last to its end."""
+        """The one step that runs a chain.
+
+        Its tiles are at different steps at one time, so what it shares with other steps must last to its end.
+        """
         inner, outer = list[int](), list[int]()
         for buffer, has_rows in chain.has_rows.items():
             is_own = self._places[buffer] is None and self._written[buffer][0] >= chain.first

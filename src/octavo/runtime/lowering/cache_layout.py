@@ -34,7 +34,10 @@ class CacheLayout:
 
     @property
     def shape(self) -> sizes.Shape:
-        """Of the cache's memory, in bytes. It is the program's last output, which each call changes in place."""
+        """The shape of the cache's memory, in bytes.
+
+        That is the program's last output, which each call changes in place.
+        """
         return sizes.symbol(_CACHE_PAGES), self.page_bytes
 
 

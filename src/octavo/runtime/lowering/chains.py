@@ -12,7 +12,10 @@ Shapes = list[tuple[int, Shape]]  # the buffers that a step touches, each with t
 
 @dataclass
 class Chain:
-    """In its steps, a vector or a scalar serves every row, and any other tensor has exactly the chain's rows."""
+    """A run of steps that work row by row.
+
+    In its steps, a vector or a scalar serves every row, and any other tensor has exactly the chain's rows.
+    """
 
     rows: Size
     first: int
@@ -27,7 +30,7 @@ class ChainFinder:
 
     @property
     def chains(self) -> list[Chain]:
-        """Those that are worth running in tiles."""
+        """The chains that are worth running in tiles."""
         return [run for run in self._runs if run.end - run.first > 1 and run.has_product]
 
     def add(self, step: int, touched: Shapes, is_product: bool) -> None:

@@ -50,7 +50,7 @@ class Heads:
 
 
 def heads_of(graph: Graph, flow: FeatureFlow, attention: Node) -> dict[str, Heads | Declined]:
-    """By operand, for those that can be followed back to a layer."""
+    """The heads of each of an attention's operands that can be followed back to a layer."""
     values = {operand: attention.operand(operand) for operand in QUERY_KEY_VALUE}
     by_layer: dict[str, dict[str, Heads | Declined]] = defaultdict(dict)
     for operand, value in values.items():

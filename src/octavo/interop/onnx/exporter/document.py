@@ -121,7 +121,7 @@ class Document:
         }
 
     def _size(self, size: sizes.Size) -> Any:
-        """As a vector of one int64."""
+        """A size as a vector of one int64."""
         if isinstance(size, int):
             return self.constant(np.array([size], np.int64))
         return sizes.fold(size, self.size, self._symbol, self._join_sizes, self._scaled_size)

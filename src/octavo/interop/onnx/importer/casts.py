@@ -82,7 +82,10 @@ def _magnitude(b: Builder, x: str, depth: int = _DEEPEST) -> float:
 
 
 def _to_integer(b: Builder, x: str, source: ir.DataType, target: ir.DataType) -> str:
-    """From a float, a result out of range is undefined. From an integer, it wraps around."""
+    """A value converted to an integer type.
+
+    From a float, a result out of range is undefined. From an integer, it wraps around.
+    """
     whole, (lowest, highest) = b.convert(x, "int64"), integer_range(target)
     if source.is_floating_point():
         return _wrapped(b, whole, target) if target.bitwidth < 32 else whole

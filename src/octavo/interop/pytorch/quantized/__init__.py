@@ -20,7 +20,7 @@ class Twin(NamedTuple):
 
 
 def float_twin(module: Any) -> Twin | None:
-    """None for a module that is not quantized. The module is left as it was."""
+    """A float copy of a quantized module, or None for one that is not quantized. The module is left as it was."""
     is_pt2e, by_torchao, by_torch_ao = (
         torchao.is_prepared_pt2e(module),
         torchao.is_used_in(module),

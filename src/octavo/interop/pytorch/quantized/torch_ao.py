@@ -94,7 +94,7 @@ class _Functional(nn.Module):  # type: ignore[misc]
 
 
 def _coded(weight: Any) -> Coded:
-    """From a quantized tensor."""
+    """The codes and scales of a quantized tensor."""
     grid = _GRIDS[weight.dtype]
     if weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         return Coded.along(weight.int_repr().numpy(), grid, weight.q_scale(), weight.q_zero_point(), None)
@@ -206,7 +206,7 @@ class _Dequantizer:
         return twin
 
     def _recurrent(self, part: Any, float_class: Any) -> Any:
-        """Its weights keep their rounded values, in float."""
+        """The twin of a recurrent layer. Its weights keep their rounded values, in float."""
         settings = {name: getattr(part, name) for name in ("num_layers", "bias", "batch_first", "bidirectional")}
         twin = float_class(part.input_size, part.hidden_size, **settings)
         stored = {**part.get_weight(), **(part.get_bias() if part.bias else {})}
