@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib.util
 import os
 import signal
 import socket
@@ -26,6 +27,7 @@ _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close first
 _UNREAD_SECONDS = 30  # an answer that nobody reads must not stay in memory for ever
 _HEADER_BYTES = 256_000
+_ACCEPTS_A_TURN = 64
 
 
 class _Protocol(HttpToolsProtocol):
@@ -109,8 +111,17 @@ def serve(
             signal.signal(number, server.handle_exit)
         address, port = listener.getsockname()[:2]
         on_ready(f"http://{f'[{address}]' if ':' in address else address}:{port}")
-        server.run([listener])
+        server.run(_copies(listener))
     server.deadline.cancel()
+
+
+def _copies(listener: socket.socket) -> list[socket.socket]:
+    """The listener under many descriptors, since uvloop accepts one connection from each in a turn of its loop.
+
+    A busy server has few turns a second. With one descriptor, new clients would time out, and never get their 429.
+    """
+    has_uvloop = importlib.util.find_spec("uvloop") is not None
+    return [listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1 if has_uvloop else 0))]
 
 
 def _listen(host: str, port: int) -> socket.socket:
