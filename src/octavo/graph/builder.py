@@ -155,6 +155,10 @@ class Builder:
         values = [operand if isinstance(operand, str) else self.scalar(operand, dtype) for operand in operands]
         return self.emit("elementwise", *values, function=function)
 
+    def cast(self, x: str, cast: Cast) -> str:
+        """Casts a value in an identity node of its own."""
+        return self.emit("identity", x, casts={"input": cast})
+
     def convert(self, x: str, dtype: str) -> str:
         return x if self.dtype(x) == dtype else self.emit("convert", x, dtype=dtype)
 

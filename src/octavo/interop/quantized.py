@@ -68,6 +68,12 @@ class Coded:
     def values(self) -> Array:
         return np.asarray((self.elements.astype(np.float32) - self.spread(self.zero_point)) * self.spread(self.scale))
 
+    def rounded(self) -> Coded:
+        """The tensor with codes for elements, from one that was given the values that they stand for."""
+        return replace(
+            self, elements=self.grid.round(self.elements / self.spread(self.scale) + self.spread(self.zero_point))
+        )
+
     def transposed(self) -> Coded:
         return Coded(self.elements.T, self.grid, self.scale.T, self.zero_point.T, self.block[::-1], self.scale_grid)
 
@@ -168,7 +174,7 @@ def cast_statically(
     )
     named = builder.shared_constant(zero_point, f"{x}:zero_point") if format.has_zero_point else None
     cast = Cast(format, builder.shared_constant(scale, f"{x}:scale"), named)
-    return builder.swap_axes(builder.emit("identity", x, casts={"input": cast}), axis, -1)
+    return builder.swap_axes(builder.cast(x, cast), axis, -1)
 
 
 def cast_dynamically(builder: Builder, x: str, per: str | int, symmetric: bool, levels: int = 256) -> str:
@@ -177,4 +183,4 @@ def cast_dynamically(builder: Builder, x: str, per: str | int, symmetric: bool, 
     if levels < (1 << bits) - symmetric:
         raise OctavoError(f"a dynamic range of {levels} codes is not that of a whole number of bits")
     format = replace(UINT8_TOKEN, elements=Integer(bits, signed=symmetric), per=per, symmetric=symmetric)
-    return builder.emit("identity", x, casts={"input": Cast(format)})
+    return builder.cast(x, Cast(format))

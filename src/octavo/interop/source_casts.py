@@ -25,7 +25,7 @@ CastInput: TypeAlias = Callable[[Builder, str], str]  # emits the cast of a laye
 
 def casting_to(format: Format) -> CastInput:
     """The cast of an input to a format that finds its own scales."""
-    return lambda builder, x: builder.emit("identity", x, casts={"input": Cast(format)})
+    return lambda builder, x: builder.cast(x, Cast(format))
 
 
 @dataclass(frozen=True)

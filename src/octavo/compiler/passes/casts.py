@@ -18,7 +18,7 @@ def lift_casts(graph: Graph) -> Graph:
         if maker is not None and maker.carried_cast == cast:
             return x
         if maker is None or not maker.has(Trait.REARRANGES) or not builder.types[maker.input].rank:
-            return builder.emit("identity", x, casts={"input": cast})
+            return builder.cast(x, cast)
         return builder.emit_like(maker.with_operands(input=lifted(builder, maker.input, cast)))
 
     def rule(builder: Builder, node: Node) -> str | None:

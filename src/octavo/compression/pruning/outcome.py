@@ -56,12 +56,13 @@ class Found:
     def warnings(self) -> list[str]:
         if self.best is None:
             return []
-        rows = self.best.held_out_rows
-        holding = {
-            UNCONFIRMED: not rows,
-            f"only {rows} rows confirmed the budget, and one of them can move the metric by more. Give more data": (
-                not self.is_in_decibels and 0 < rows * self.budget < 100
-            ),
-            'int8 misses the budget even unpruned, so it holds only with the recipe "float"': self.is_in_float,
-        }
-        return [warning for warning, holds in holding.items() if holds]
+        rows, found = self.best.held_out_rows, []
+        if not rows:
+            found.append(UNCONFIRMED)
+        if not self.is_in_decibels and 0 < rows * self.budget < 100:
+            found.append(
+                f"only {rows} rows confirmed the budget, and one of them can move the metric by more. Give more data"
+            )
+        if self.is_in_float:
+            found.append('int8 misses the budget even unpruned, so it holds only with the recipe "float"')
+        return found

@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from octavo.compression.judges import (
-    UNCONFIRMED,
-)
+from octavo.compression.judges import UNCONFIRMED
 from octavo.compression.pruning.outcome import Found
 from octavo.debugging.subjects.subject import Arrays
 from octavo.model import Model

@@ -47,9 +47,7 @@ def spell_out_casts(graph: Graph) -> Graph:
         source = graph.producers.get(value)
         if source and source.casts.get(OUTPUT) == cast and cast.format.scale_grid is None and not cast.offset:
             return value  # it is on that grid already
-        return builder.swap_axes(
-            builder.emit("identity", builder.swap_axes(value, axis, -1), casts={"input": cast}), axis, -1
-        )
+        return builder.swap_axes(builder.cast(builder.swap_axes(value, axis, -1), cast), axis, -1)
 
     for node in graph.nodes:
         inputs, casts = list(node.inputs), dict(node.casts)

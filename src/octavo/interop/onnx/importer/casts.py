@@ -122,7 +122,7 @@ def _to_half(v: Values, x: str, target: ir.DataType) -> str:
     if v.halves is Halves.WORKING_PRECISION:
         return x
     if v.halves is Halves.OUR_CASTS and v.rank(x):
-        return b.emit("identity", x, casts={"input": Cast(parse_format(name))})
+        return b.cast(x, Cast(parse_format(name)))
     return b.apply(f"round_{name}", x)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -99,16 +98,13 @@ def _coded(weight: Any) -> Coded:
     if weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         return Coded.along(weight.int_repr().numpy(), grid, weight.q_scale(), weight.q_zero_point(), None)
     parts = weight.q_per_channel_scales().numpy(), weight.q_per_channel_zero_points().numpy()
-    coded = Coded.along(weight.dequantize().numpy(), grid, *parts, weight.q_per_channel_axis())
-    return replace(
-        coded, elements=grid.round(coded.elements / coded.spread(coded.scale) + coded.spread(coded.zero_point))
-    )
+    return Coded.along(weight.dequantize().numpy(), grid, *parts, weight.q_per_channel_axis()).rounded()
 
 
 def _fake_quantized(quantizer: Any, weight: Any) -> Coded:
     values, grid = quantizer(weight).numpy(), _GRIDS[quantizer.dtype]
     coded = Coded.along(values, grid, quantizer.scale.numpy(), quantizer.zero_point.numpy(), max(quantizer.ch_axis, 0))
-    return replace(coded, elements=grid.round(values / coded.spread(coded.scale) + coded.spread(coded.zero_point)))
+    return coded.rounded()
 
 
 class _Dequantizer:

@@ -6,7 +6,6 @@ torchao is not imported: a module that uses it has done so, and its classes are 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -134,9 +133,7 @@ def _fake_quantized(quantizer: Any, weight: Any) -> Coded:
     else:
         scale, zero_point = _array(quantizer.scale), _array(quantizer.zero_point)
         coded = Coded.of(values, _grid(config.dtype), scale, np.rint(zero_point), (1, values.size // scale.size))
-    coded = replace(
-        coded, elements=coded.grid.round(values / coded.spread(coded.scale) + coded.spread(coded.zero_point))
-    )
+    coded = coded.rounded()
     is_exact = np.allclose(coded.values(), values, 0, 2 * torch.finfo(weight.dtype).eps * 4 * np.abs(values).max())
     expect(is_exact, f"Octavo has no format for its weights' {config}")
     return coded
