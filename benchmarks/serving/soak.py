@@ -29,8 +29,8 @@ from benchmarks.serving.soak_server import Sample, Server, serving
 _OVERLOAD = 10  # of the clients that stay. Those that vanish come on top
 _VANISHING_SHARE = 0.2
 _LEAST_OFFERED = 0.98  # of the rate that was meant, or the clients could not keep up
-_ROUNDS = 24  # of different requests of each kind
-_STEADY_CLIENTS, _STEADY_SECONDS = 32, 30
+_ROUNDS = 12  # of different requests of each kind
+_STEADY_CLIENTS, _STEADY_SECONDS = 32, 60
 _MOST_GROWTH = 0.03  # of private memory, from the run's second quarter to its last
 _SETTLING_SECONDS = 10
 _OPEN_FILES = 16_384
@@ -82,7 +82,10 @@ async def _flood(server: Server, clients: Clients, rate: float, seconds: float) 
         if time.monotonic() - began > len(samples):
             samples.append(server.sample())
             if len(samples) % 60 == 0:
-                print(f"{len(samples) // 60} min: {samples[-1]}, {clients.failures.total()} failures", file=sys.stderr)
+                print(
+                    f"{len(samples) // 60} min: {samples[-1]}, {dict(clients.outcomes + clients.failures)}",
+                    file=sys.stderr,
+                )
     slowness = (time.monotonic() - began) / due
     await asyncio.gather(*running)
     clients.close()
@@ -118,6 +121,7 @@ async def _soak(server: Server, cases: Sequence[Case], seconds: float) -> list[s
     steady, clients, warm = Clients(server.port, cases), Clients(server.port, cases), server.sample()
     began, held = time.monotonic(), await _held_rate(steady)
     busy = (server.sample().cpu_seconds - warm.cpu_seconds) / (time.monotonic() - began)
+    print(f"it holds {held:.1f} requests a second, on {busy:.2f} CPUs", file=sys.stderr)
     before = await _at_rest(server)
     staying, vanishing, during = await _flood(server, clients, _OVERLOAD * held, seconds)
     after, kinds = await _at_rest(server), {case.kind for case in cases}
@@ -142,7 +146,10 @@ async def _soak(server: Server, cases: Sequence[Case], seconds: float) -> list[s
             ["offered by clients that stay", f"{staying:.1f}, or {staying / held:.1f} times"],
             ["and by clients that mean to vanish", f"{vanishing:.1f}"],
             ["CPUs that the server had: holding, overloaded", f"{busy:.2f}, {flooded:.2f}"],
-            *([outcome, f"{count:,}"] for outcome, count in clients.outcomes.most_common()),
+            *(
+                [outcome, f"{count:,}, or {count / seconds:.1f} a second"]
+                for outcome, count in clients.outcomes.most_common()
+            ),
             ["wrong, or failed in any other way", f"{clients.failures.total():,}"],
             *([f"vanished {way}", f"{clients.vanished[way]:,}"] for way in clients.ways),
             ["resident MB: before; in each quarter; after", course("resident")],
@@ -159,14 +166,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20, help="of overload; memory needs a few to settle")
     parser.add_argument("--threads", type=int, default=1, help="the server's")
-    parser.add_argument("--small", action="store_true", help="take no model from the hub")
     arguments = parser.parse_args()
     if arguments.minutes < 0.1:
         parser.error("--minutes must be at least 0.1")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, most), most))
     with tempfile.TemporaryDirectory() as folder:
-        files = write_models(Path(folder), arguments.small)
+        files = write_models(Path(folder))
         cases = make_cases({name: octavo.load(file, arguments.threads) for name, file in files.items()}, _ROUNDS)
         gc.freeze()  # or each collection would go through all the expected answers, and hold up the clients
         with serving(files.values(), arguments.threads) as server:

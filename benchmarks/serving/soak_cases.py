@@ -16,11 +16,15 @@ import numpy as np
 import PIL.Image
 
 import octavo
+from benchmarks.serving.soak_models import REAL
 from octavo.data.samples.sample_images import made_up_image
 from octavo.data.samples.sample_text import FOR_STATISTICS
 from octavo.server.limits import Limits
 
 _SENTENCES = [sentence for passage in FOR_STATISTICS for sentence in passage.sentences]
+# A small model answers in little more time than a refusal takes. So the real ones get most requests, or ten times the
+# rate would be more than one event loop can refuse, or one process can send.
+_REAL_WEIGHT = 4
 _LABELS = ("sport", "a river", "money", "a film", "a cat")
 # Longer than a page of the KV cache, so that chats share a prefix.
 _SYSTEM = {"role": "system", "content": "You answer questions about history, science and money in a few plain words."}
@@ -38,6 +42,7 @@ class Case:
     read: Callable[[bytes], object]
     status: int = 200  # or the refusal that a bad request must get
     streams: bool = False
+    weight: int = 1  # how often it is drawn
 
 
 def _case(
@@ -53,7 +58,9 @@ def _case(
     )
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {media}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
     plain = json.loads(json.dumps(expected, default=lambda array: array.tolist()))
-    return Case(kind, path, head, body, plain, read, status, not isinstance(fields, bytes) and "stream" in fields)
+    named = {} if isinstance(fields, bytes) else fields
+    weight = _REAL_WEIGHT if named.get("model") in REAL and status == 200 else 1
+    return Case(kind, path, head, body, plain, read, status, "stream" in named, weight)
 
 
 def _openai_vectors(body: bytes) -> list[object]:
@@ -94,8 +101,8 @@ class _Maker:
     def _text(self, most_sentences: int = 1) -> str:
         return " ".join(self._chance.choices(_SENTENCES, k=self._chance.randint(1, most_sentences)))
 
-    def _texts(self, most: int = 4) -> list[str]:
-        return [self._text(2) for _ in range(self._chance.randint(1, most))]
+    def _texts(self, most: int = 4, most_sentences: int = 2) -> list[str]:
+        return [self._text(most_sentences) for _ in range(self._chance.randint(1, most))]
 
     def _image(self) -> bytes:
         file, sides = io.BytesIO(), [self._chance.randint(30, 200) for _ in range(2)]
@@ -113,10 +120,10 @@ class _Maker:
 
     def embeddings(self) -> Iterator[Case]:
         for encoding in ("float", "base64"):
-            fields: dict[str, Any] = {"model": "embedder", "input": self._texts(8), "encoding_format": encoding}
+            fields: dict[str, Any] = {"model": "embedder", "input": self._texts(32, 12), "encoding_format": encoding}
             vectors = self._predicted("embedder", fields["input"], normalize=True)
             yield _case(f"embeddings in {encoding}", "/v1/embeddings", fields, vectors, _openai_vectors)
-        for kind, texts in (("queries", self._texts(16)), ("a long document", [self._text(150)])):
+        for kind, texts in (("queries", self._texts(64)), ("long documents", [self._text(150) for _ in range(8)])):
             vectors = self._predicted("embedder", texts, normalize=True)
             yield _case(kind, "/embed", {"model": "embedder", "inputs": texts}, vectors)
         texts = self._texts()
@@ -141,12 +148,13 @@ class _Maker:
             fields = {"model": "colbert", "inputs": texts, "input_type": route}
             matrices = self._predicted("colbert", texts, route=route, prompt_name=route)
             yield _case(f"a multi-vector {route}", "/embed_all", fields, matrices)
-        query, texts = self._text(), self._texts(8)
+        query, texts = self._text(), self._texts(50, 8)
         scores = self._predicted("reranker", [(query, text) for text in texts], activation="sigmoid")
         ranks = sorted(({"index": index, **one} for index, one in enumerate(scores)), key=lambda one: -one["score"])
-        yield _case("reranking", "/rerank", {"query": query, "texts": texts}, ranks)
+        yield _case("reranking", "/rerank", {"model": "reranker", "query": query, "texts": texts}, ranks)
         path = self._chance.choice(("/v1/rerank", "/v2/rerank"))
-        yield _case("reranking for Cohere", path, {"query": query, "documents": texts}, ranks, _cohere_ranks)
+        fields = {"model": "reranker", "query": query, "documents": texts}
+        yield _case("reranking for Cohere", path, fields, ranks, _cohere_ranks)
 
     def text_tasks(self) -> Iterator[Case]:
         texts = self._texts()
@@ -170,7 +178,7 @@ class _Maker:
 
     def _generated(self, kind: str, name: str, prompt: Any, stream: bool, n: int = 1, **options: Any) -> Case:
         is_chat, seed = isinstance(prompt, list), self._chance.randrange(1000)
-        tokens = self._chance.randint(4, 16 if name in ("decoder", "seq2seq") else 100)
+        tokens = self._chance.randint(8, 32 if name in ("decoder", "seq2seq") else 100)
         fields = {"model": name, "max_tokens": tokens, "n": n, "seed": seed, **options}
         fields |= {"messages": prompt, "logprobs": True} if is_chat else {"prompt": prompt, "logprobs": 0}
         results = [

@@ -75,8 +75,9 @@ class Clients:
     """Counts what comes of each request: `outcomes` and `vanished` if that is allowed, and else `failures`."""
 
     def __init__(self, port: int, cases: Sequence[Case]) -> None:
-        self._port, self._cases, self._chance = port, cases, random.Random(0)
-        self._streams = [case for case in cases if case.streams]
+        self._port, self._chance = port, random.Random(0)
+        self._cases = [case for case in cases for _ in range(case.weight)]
+        self._streams = [case for case in self._cases if case.streams]
         self._idle: list[tuple[float, Connection]] = []
         self.outcomes, self.vanished, self.failures = Counter[str](), Counter[str](), Counter[str]()
         self.answered_kinds = set[str]()

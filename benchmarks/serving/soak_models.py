@@ -21,7 +21,7 @@ _SMALL = {
     **{name: f"v2/{name}" for name in ("bart", "colbert", "llama", "siglip", "splade")},
 }
 # Each name on the hub, and the small file that can take its place.
-_REAL = {
+REAL = {
     "embedder": ("sentence-transformers/all-MiniLM-L6-v2", "v1/embedder"),
     "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "v1/reranker"),
     "decoder": ("HuggingFaceTB/SmolLM2-135M-Instruct", "v2/llama"),
@@ -47,10 +47,10 @@ def _zero_shot_images(towers: octavo.Model) -> octavo.Model:
     return octavo.Model(replace(contents, entries=entries))
 
 
-def write_models(folder: Path, small: bool) -> dict[str, Path]:
+def write_models(folder: Path, small: bool = False) -> dict[str, Path]:
     """The file of each model, by the name that it is served under. With `small`, none comes from the hub."""
     models = {name: _released(file) for name, file in _SMALL.items()}
-    models |= {name: _released(file) if small else octavo.load(source) for name, (source, file) in _REAL.items()}
+    models |= {name: _released(file) if small else octavo.load(source) for name, (source, file) in REAL.items()}
     labels = ("contradiction", "neutral", "entailment")
     models["zero_shot"] = with_settings(models["classifier"], task=ZeroShotText.name, labels=labels)
     models["zero_shot_images"] = _zero_shot_images(models["siglip"])
