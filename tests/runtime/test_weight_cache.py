@@ -20,6 +20,7 @@ from releases.fixtures import V1, assert_recorded_outputs
 import octavo
 from octavo.runtime.lowering import packed_cache
 from octavo.runtime.lowering.weight_store import WeightStore
+from octavo.support import cache
 
 X = (np.random.default_rng(0).standard_normal((3, 1100)).astype(np.float32),)
 RUN = """
@@ -242,3 +243,13 @@ def test_the_command_shows_and_clears_under_a_running_model(twins, folder, cli):
     assert "holds 0.0 MB" in cli("cache", "clear").out
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
     assert_same_bits(model.run(X), twins[0][1])
+
+
+@pytest.mark.parametrize("suffix", [".octavo", ".packed"])
+def test_a_mapped_file_that_is_cut_between_two_prompts_gives_an_error(folder, monkeypatch, suffix):
+    monkeypatch.setattr(cache, "_LEAST_MAPPED_BYTES", 1)
+    model = octavo.load(V1.with_name("v2") / "llama.octavo")
+    assert model.generate(["Once"], max_new_tokens=2)
+    cached(folder, suffix).write_bytes(b"")
+    with pytest.raises(octavo.OctavoError, match="overwritten while in use"):
+        model.generate(["Once"], max_new_tokens=2)

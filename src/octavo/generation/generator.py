@@ -123,6 +123,7 @@ class Generator:
 
         It then gets that many, or fewer if the model's own settings, its positions or the cache say so.
         """
+        self.plan.check_weights()  # the steps ask only now and then, and reading a file that was cut short would crash
         encoder, positions, longest = self._encoder, self.settings.positions, self.longest
         if encoder:
             source = self.prompts.read(item, options, min(filter(None, (encoder.longest, positions, _LONGEST)))).ids
