@@ -32,11 +32,11 @@ class QuantizedCheckpoint:
     """The `layers` of some safetensors files, by their weights' names, and the tensors that are `parts` of those."""
 
     def __init__(self, name: str, config: Mapping[str, Any], files: Sequence[Path]) -> None:
-        settings, self.files, shards = config["quantization_config"], files, Shards(files)
+        settings, self.files = config["quantization_config"], files
         method = str(settings["quant_method"]).lower()
         self._explaining = functools.partial(blaming, f"cannot read the {method} checkpoint {name}", Exception)
         with self._explaining():
-            layers = list(_READERS[method](shards, settings))
+            layers = list(_READERS[method](shards := Shards(files), settings))
         if not layers:
             raise OctavoError(f"config.json says that {name} is quantized by {method}, and none of its layers is")
         self._latest = functools.lru_cache(1)(lambda read: read())  # a large weight is read a slab at a time

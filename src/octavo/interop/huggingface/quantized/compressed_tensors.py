@@ -86,6 +86,18 @@ def _scale(shards: Shards, module: str) -> tuple[Array, Grid]:
     return (E8M0.from_bits(scale), BFLOAT16) if scale.dtype == np.uint8 else (scale, shards.grid_of(name))
 
 
+def _check_parts(shards: Shards, module: str, fields: Fields, grid: Grid) -> None:
+    """Refuses a layer that lacks a tensor which its scheme needs, since a default would give other weights."""
+    needs = {"zero_point": fields.get("symmetric") is False, "g_idx": fields.get("actorder") in ("group", True)}
+    for part, is_needed in needs.items():
+        expect(
+            not is_needed or f"{module}.weight_{part}" in shards.shapes, f"it lacks the tensor {module}.weight_{part}"
+        )
+    may_be_exponents = not isinstance(grid, Integer) or "uint8" in str(fields.get("scale_dtype"))
+    if not (may_be_exponents and shards.dtypes[f"{module}.weight_scale"] == "U8"):
+        shards.expect_floats(f"{module}.weight_scale")
+
+
 def _read(shards: Shards, module: str, grid: Grid, block: tuple[int, ...], order: Array | None) -> Coded:
     (rows, columns), (scale, scale_grid) = _shape(shards, module, grid), _scale(shards, module)
     is_packed, name = f"{module}.weight_packed" in shards.shapes, f"{module}.weight_zero_point"
@@ -101,8 +113,15 @@ def _read(shards: Shards, module: str, grid: Grid, block: tuple[int, ...], order
         elements = signed(bits) if isinstance(grid, Integer) else grid.from_bits(bits)
     else:
         elements = shards.read(f"{module}.weight")
+    counts = [-(-size // step) for size, step in zip(elements.shape, block, strict=True)]
+    for part in (scale, scale if zero_point is None else zero_point):
+        fits = part.squeeze().shape == tuple(count for count in counts if count > 1)
+        expect(fits, f"its scales or zero points are {list(part.shape)}, and its config makes them {counts}")
+    for codes in (elements, zero_point):
+        if codes is not None and codes.dtype.kind != "f" and isinstance(grid, Integer):
+            expect(grid.lowest <= codes.min() and codes.max() <= grid.highest, f"its codes do not fit {grid.bits} bits")
     coded = Coded.of(elements if order is None else elements[:, order], grid, scale, zero_point, block, scale_grid)
-    if is_packed or shards.dtypes[f"{module}.weight"] not in ("F16", "BF16", "F32"):
+    if is_packed or shards.dtypes[f"{module}.weight"] not in ("F16", "BF16", "F32", "F64"):
         return coded
     scaling = Scaling(coded.scale, coded.zero_point).map(coded.spread)  # it was saved before it was compressed
     return replace(coded, elements=grid.quantize_scaled(coded.elements, scaling, 0))
@@ -150,7 +169,7 @@ def read_layers(shards: Shards, settings: Fields) -> Iterator[QuantizedLayer]:
     for module in shards.modules_with("weight_scale"):
         shards.claim(module, *_PARTS)
         scheme = _scheme_of(module, [scheme for scheme in schemes if scheme.get("weights")])
-        grid = _grid(scheme["weights"])
+        _check_parts(shards, module, scheme["weights"], grid := _grid(scheme["weights"]))
         expect(len(shape := _shape(shards, module, grid)) == 2, f"the weight of {module} is no matrix")
         block, order = _block(scheme["weights"], shape), None
         if f"{module}.weight_g_idx" in shards.shapes and (groups := shards.read(f"{module}.weight_g_idx")).min() >= 0:

@@ -25,14 +25,22 @@ _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of each of eight outputs among its word's nibbles
 
 
-def _group_length(inputs: int, groups: int, settings: Mapping[str, Any]) -> int:
-    stated = settings.get("group_size") or -1
-    return stated if stated > 0 and -(-inputs // stated) == groups else -(-inputs // groups)
+def _group_length(inputs: int, groups: int, settings: Mapping[str, Any], has_places: bool = False) -> int:
+    """The stated one, or for a layer that has its own, what its scales imply.
+
+    That is a guess if the last group may be short. So it must be a usual length, unless a `g_idx` will check it.
+    """
+    stated, implied = settings.get("group_size") or -1, -(-inputs // groups)
+    if stated > 0 and -(-inputs // stated) == groups:
+        return stated
+    is_sure = has_places or groups == 1 or implied.bit_count() == 1
+    expect(is_sure, f"its group_size of {stated} does not make {groups} groups of {inputs} inputs")
+    return implied
 
 
 def _coded(shards: Shards, module: str, codes: Array, zero_points: Array, bits: int, group: int) -> Coded:
     """From codes by output, and zero points by group."""
-    scales = f"{module}.scales"
+    shards.expect_floats(scales := f"{module}.scales")
     return Coded.of(
         codes, Integer(bits, False), shards.read(scales).T, zero_points.T, (1, group), shards.grid_of(scales)
     )
@@ -56,7 +64,9 @@ def read_gptq_layers(shards: Shards, settings: Mapping[str, Any]) -> Iterator[Qu
         expect(bits in range(2, 9), f"{module} has {bits} bits")
         places = shards.read(f"{module}.g_idx") if f"{module}.g_idx" in shards.shapes else None
         inputs = shards.shapes[f"{module}.qweight"][0] * 32 // bits if places is None else len(places)
-        group = _group_length(inputs, groups, settings)
+        is_shuffled = settings.get("desc_act") and not settings.get("static_groups") and groups > 1
+        expect(places is not None or not is_shuffled, f"it has desc_act, and lacks the tensor {module}.g_idx")
+        group = _group_length(inputs, groups, settings, places is not None)
         order = None if places is None else group_order(places, group)
         reader = functools.partial(read, module, (outputs, inputs), bits, group, order)
         yield QuantizedLayer(f"{module}.weight", (outputs, inputs), reader, casting_to(INT8_GROUPS), order)

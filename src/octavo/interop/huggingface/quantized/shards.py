@@ -43,6 +43,10 @@ class Shards:
             tensor = file.get_tensor(name)
         return (tensor.to(torch.float32) if tensor.is_floating_point() else tensor).numpy()
 
+    def expect_floats(self, name: str) -> None:
+        if not self.dtypes[name].startswith(("F", "BF")):
+            raise OctavoError(f"{name} holds {self.dtypes[name]}, and not floats")
+
     def grid_of(self, name: str) -> Grid:
         """The grid that holds a tensor of scales as it is stored."""
         return {"F16": FLOAT16, "BF16": BFLOAT16}.get(self.dtypes[name], SAME)
