@@ -10,11 +10,12 @@ from octavo.runtime.cpu import usable_isas
 
 pytestmark = [pytest.mark.slow, on_x86_linux]
 CASES, FIRST = int(os.environ.get("SANITIZED_CASES", 60)), os.environ.get("FIRST_SEED", 0)
+FEWER_CASES = CASES // 3  # of the targets that load whole models, or take many steps
 
 
-def fuzz(folder, *targets, **environment):
-    printed = run_on_core(folder, "fuzz", *targets, "--first", FIRST, "--cases", CASES, **environment)
-    assert min(map(int, re.findall(r"(\d+) results", printed))) > CASES // 10
+def fuzz(folder, *targets, cases=CASES, **environment):
+    printed = run_on_core(folder, "fuzz", *targets, "--first", FIRST, "--cases", cases, **environment)
+    assert min(map(int, re.findall(r"(\d+) results", printed))) > cases // 10
 
 
 def test_addresses_and_undefined_behaviour():
@@ -28,13 +29,10 @@ def test_addresses_and_undefined_behaviour():
     runtime = [
         run("clang++", f"-print-file-name={name}").strip() for name in ("libclang_rt.asan-x86_64.so", "libstdc++.so")
     ]
-    fuzz(
-        folder,
-        "graphs",
-        "model_files",
-        LD_PRELOAD=" ".join(runtime),
-        ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1",
-    )
+    settings = {"LD_PRELOAD": " ".join(runtime), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    fuzz(folder, "graphs", "model_files", **settings)
+    targets = "version_2_files", "cache_files", "kv_pages", "kv_schedules", "quantized_layers"
+    fuzz(folder, *targets, cases=FEWER_CASES, **settings)
 
 
 def test_threads():
@@ -43,4 +41,6 @@ def test_threads():
     run(folder / "teams", TSAN_OPTIONS="halt_on_error=1")
     runtime = run("g++", "-print-file-name=libtsan.so").strip()
     # NumPy's BLAS has threads of its own, which are not instrumented.
-    fuzz(folder, "graphs", LD_PRELOAD=runtime, TSAN_OPTIONS="halt_on_error=1", OPENBLAS_NUM_THREADS=1)
+    settings = {"LD_PRELOAD": runtime, "TSAN_OPTIONS": "halt_on_error=1", "OPENBLAS_NUM_THREADS": 1}
+    fuzz(folder, "graphs", **settings)
+    fuzz(folder, "kv_pages", cases=FEWER_CASES, **settings)

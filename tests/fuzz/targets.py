@@ -9,46 +9,20 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import yaml
 from graphs import noise
 
 import octavo
 from fuzz import damage, oracle
+from fuzz.cache_files import cache_files
+from fuzz.chat_templates import chat_templates
+from fuzz.checkpoints import quantized_checkpoints, quantized_layers
 from fuzz.generated import FORMATS, Generator, any_inputs, any_recipe
-from octavo.compiler.pipeline import Source
-from octavo.data.samples.sample_images import made_up_image
+from fuzz.kv_cache import kv_pages, kv_schedules
+from fuzz.models import V1, any_model, compiled, load_parts, parts_of, use
+from fuzz.version_2_files import version_2_files
 from octavo.graph.interpreter import interpret
-from octavo.interop.imported import Imported
-from octavo.model import contents_of, entry_of
-from octavo.storage import model_file
-from octavo.storage.document import serialize
-
-RELEASED = Path(__file__).parents[1] / "releases/v1"
-
-
-def compiled(chance, graph, recipe):
-    source = Source.of(Imported("generated", graph, None))
-    samples = source.samples([any_inputs(chance, graph, ragged=True) for _ in range(2)])
-    return source.model(source.quantized(recipe, samples, 1).graph, recipe, 2)
-
-
-def any_model(chance):
-    while True:
-        with contextlib.suppress(octavo.OctavoError):
-            return compiled(chance, Generator(chance).graph(), any_recipe(chance))
-
-
-def use(chance, model):
-    """Whatever was accepted must then work."""
-    inputs = any_inputs(chance, model.graph.extract(model.graph.outputs))
-    model.run(inputs)
-    oracle.check_every_instruction_set(chance, model.graph, inputs)
-    oracle.check_each_step(model.graph, inputs)
-    if model.task:
-        is_vision = model.task.startswith("image")
-        assert len(model.predict([made_up_image(0, 30, 41)] * 2 if is_vision else ["the cat sat", "a dog? " * 50])) == 2
-    return inputs
+from octavo.model import entry_of
 
 
 def graphs(chance, folder):
@@ -68,15 +42,12 @@ def graphs(chance, folder):
 
 def model_files(chance, folder):
     path = folder / "model.octavo"
-    model = (
-        octavo.load(chance.choice(sorted(RELEASED.glob("*.octavo")))) if chance.random() < 0.4 else any_model(chance)
-    )
+    model = octavo.load(chance.choice(sorted(V1.glob("*.octavo")))) if chance.random() < 0.4 else any_model(chance)
     if chance.random() < 0.05:
         model.save(path)
         path.write_bytes(damage.damaged_bytes(chance, path.read_bytes()))
         return use(chance, octavo.load(path))
-    document, tensors = serialize(contents_of(model))
-    document, tensors = json.loads(json.dumps(document)), copy.deepcopy(tensors)
+    document, tensors = parts_of(model)
     name, roll = chance.choice(sorted(tensors) or [None]), chance.random()
     if roll < 0.25 and name:
         tensors[name] = damage.damaged_array(chance, tensors[name])
@@ -89,13 +60,11 @@ def model_files(chance, folder):
         for node in entry["graph"]["nodes"][1:]:
             node.pop("origin", None)  # or most changes would fall on these
         damage.damage_document(chance, entry.get("settings", document) if roll < 0.5 else document)
-    envelope = {"version": 2, "checksum": model_file.checksum(document, tensors), "model": document}
-    safetensors.numpy.save_file(tensors, path, {"octavo": json.dumps(envelope)})
-    return use(chance, octavo.load(path))
+    return use(chance, load_parts(document, tensors, path))
 
 
 def recipes(chance, folder):
-    text = (RELEASED / "recipe.yaml").read_text()
+    text = (V1 / "recipe.yaml").read_text()
     if chance.random() < 0.6:
         document = yaml.safe_load(text)
         damage.damage_document(chance, document)
@@ -123,7 +92,7 @@ def recipes(chance, folder):
     recipe = octavo.Recipe.load(folder / "recipe.yaml")
     recipe.save(folder / "again.yaml")
     assert octavo.Recipe.load(folder / "again.yaml") == recipe
-    use(chance, compiled(chance, octavo.load(RELEASED / "classifier.octavo").graph, recipe))
+    use(chance, compiled(chance, octavo.load(V1 / "classifier.octavo").graph, recipe))
 
 
 def format_names(chance, _folder):
@@ -245,5 +214,19 @@ def onnx_files(chance, folder):
 
 TARGETS = {
     target.__name__: target
-    for target in (graphs, model_files, recipes, format_names, neural_engine_folders, onnx_files)
+    for target in (
+        graphs,
+        model_files,
+        version_2_files,
+        cache_files,
+        recipes,
+        format_names,
+        chat_templates,
+        kv_pages,
+        kv_schedules,
+        neural_engine_folders,
+        onnx_files,
+        quantized_layers,
+        quantized_checkpoints,
+    )
 }
