@@ -16,8 +16,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Coroutine, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import octavo
 from benchmarks.models import cpu_description, print_markdown
@@ -28,7 +30,8 @@ from benchmarks.serving.soak_server import Sample, Server, serving
 
 _OVERLOAD = 10  # of the clients that stay. Those that vanish come on top
 _VANISHING_SHARE = 0.2
-_LEAST_OFFERED = 0.98  # of the rate that was meant, or the clients could not keep up
+_RECENT_SECONDS = 10  # over which the rate of answers is followed
+_LEAST_OFFERED = 0.95  # of the rate that was meant, or the clients could not keep up
 _ROUNDS = 12  # of different requests of each kind
 _STEADY_CLIENTS, _STEADY_SECONDS = 32, 60
 _MOST_GROWTH = 0.03  # of private memory, from the run's second quarter to its last
@@ -62,34 +65,48 @@ async def _held_rate(clients: Clients) -> float:
     return clients.outcomes.total() / (time.monotonic() - began)
 
 
-async def _flood(server: Server, clients: Clients, rate: float, seconds: float) -> tuple[float, float, list[Sample]]:
-    """Starts clients at random times, whatever comes back. Gives both kinds' true rates, and a sample each second."""
+class _Flood(NamedTuple):
+    """What an overload came to. The first three are a second."""
+
+    staying: float
+    vanishing: float
+    answered: float  # and not refused for want of room
+    samples: list[Sample]  # one for each second
+
+
+async def _flood(server: Server, clients: Clients, held: float, seconds: float) -> _Flood:
+    """Starts clients at random times, and waits for none.
+
+    Their rate never falls below ten times `held`. It rises if the server answers faster than that, as it does when a
+    shared machine frees a CPU, so that the overload stays tenfold.
+    """
     chance, running, samples = random.Random(0), set[asyncio.Task[None]](), list[Sample]()
-    began, due, staying, vanishing = time.monotonic(), 0.0, 0, 0
+    began, due, rate, staying, vanishing = time.monotonic(), 0.0, held, 0, 0
+    answered = deque([0], _RECENT_SECONDS + 1)
 
     def start(client: Coroutine[None, None, None]) -> None:
         running.add(task := asyncio.create_task(client))
         task.add_done_callback(running.discard)
 
-    while staying < rate * seconds:
-        due += chance.expovariate(rate)
-        await asyncio.sleep(began + due - time.monotonic())
+    while (now := time.monotonic() - began) < seconds:
+        due += chance.expovariate(_OVERLOAD * rate)
+        if due > now:
+            await asyncio.sleep(due - now)
         start(clients.stay(clients.any_case()))
         staying += 1
         if chance.random() < _VANISHING_SHARE:
             start(clients.vanish())
             vanishing += 1
-        if time.monotonic() - began > len(samples):
+        if now > len(samples):
             samples.append(server.sample())
+            answered.append(clients.outcomes.total() - clients.outcomes[BUSY])
+            rate = max(held, (answered[-1] - answered[0]) / _RECENT_SECONDS)
             if len(samples) % 60 == 0:
-                print(
-                    f"{len(samples) // 60} min: {samples[-1]}, {dict(clients.outcomes + clients.failures)}",
-                    file=sys.stderr,
-                )
-    slowness = (time.monotonic() - began) / due
+                so_far = dict(clients.outcomes + clients.failures)
+                print(f"{len(samples) // 60} min: {samples[-1]}, {so_far}", file=sys.stderr)
     await asyncio.gather(*running)
     clients.close()
-    return staying / seconds / slowness, vanishing / seconds / slowness, samples
+    return _Flood(staying / seconds, vanishing / seconds, answered[-1] / seconds, samples)
 
 
 def _quarters(values: Sequence[float]) -> list[float]:
@@ -123,7 +140,8 @@ async def _soak(server: Server, cases: Sequence[Case], seconds: float) -> list[s
     busy = (server.sample().cpu_seconds - warm.cpu_seconds) / (time.monotonic() - began)
     print(f"it holds {held:.1f} requests a second, on {busy:.2f} CPUs", file=sys.stderr)
     before = await _at_rest(server)
-    staying, vanishing, during = await _flood(server, clients, _OVERLOAD * held, seconds)
+    staying, vanishing, answered, during = await _flood(server, clients, held, seconds)
+    overload = staying / max(held, answered)
     after, kinds = await _at_rest(server), {case.kind for case in cases}
 
     failures += [f"{count:,} of {failure}" for failure, count in (steady.failures + clients.failures).items()]
@@ -131,8 +149,8 @@ async def _soak(server: Server, cases: Sequence[Case], seconds: float) -> list[s
     failures += [f"afterwards, {failure}" for failure in await one_pass(server.port, cases)]
     failures += [f"never answered under load: {kind}" for kind in sorted(kinds - clients.answered_kinds)]
     failures += [f"no client vanished {way}" for way in clients.ways if not clients.vanished[way]]
-    if staying < _LEAST_OFFERED * _OVERLOAD * held:
-        failures.append(f"the clients offered only {staying / held:.1f} times the load")
+    if overload < _LEAST_OFFERED * _OVERLOAD:
+        failures.append(f"the clients offered only {overload:.1f} times the load")
 
     def course(field: str) -> str:
         quarters = ", ".join(f"{value:.0f}" for value in _quarters([getattr(sample, field) for sample in during]))
@@ -142,14 +160,11 @@ async def _soak(server: Server, cases: Sequence[Case], seconds: float) -> list[s
     print_markdown(
         [f"{seconds / 60:g} minutes of {len(kinds)} kinds of request", cpu_description()],
         [
-            ["requests a second that it holds", f"{held:.1f}"],
-            ["offered by clients that stay", f"{staying:.1f}, or {staying / held:.1f} times"],
+            ["requests a second that it holds: before, overloaded", f"{held:.1f}, {answered:.1f}"],
+            ["offered by clients that stay", f"{staying:.1f}, or {overload:.1f} times the greater"],
             ["and by clients that mean to vanish", f"{vanishing:.1f}"],
             ["CPUs that the server had: holding, overloaded", f"{busy:.2f}, {flooded:.2f}"],
-            *(
-                [outcome, f"{count:,}, or {count / seconds:.1f} a second"]
-                for outcome, count in clients.outcomes.most_common()
-            ),
+            *([outcome, f"{count:,}"] for outcome, count in clients.outcomes.most_common()),
             ["wrong, or failed in any other way", f"{clients.failures.total():,}"],
             *([f"vanished {way}", f"{clients.vanished[way]:,}"] for way in clients.ways),
             ["resident MB: before; in each quarter; after", course("resident")],
