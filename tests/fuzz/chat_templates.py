@@ -89,7 +89,7 @@ SYNTAX = (
     *("{{", "}}", "{%", "%}", "-", "(", ")", "'", "|", ".", "", " not ", " * 99999", " ** 9", " % ", "[0]", ".pop()"),
     *(" | list", " | first", " | center(9)", ".__class__", ".items()", "{% break %}", "{% endfor %}", "\ud800", "\0"),
 )
-CONTENTS = ("", "Hi", " a cat and a dog \n", "<b>é 世界</b>\n\n'x' \"y\"", "{{ 7 * 7 }} {0}", "12")
+CONTENTS = ("", "Hé", " a cat and a dög \n", "<b>é 世界</b>\n\n'x' \"y\"", "{{ 7 * 7 }} {0}", "12")
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Lyon", "days": 2}}}
 # Python's names for objects, which no template means to print, and which differ between any two renderings.
 ACCIDENTS = ("at 0x", "<namespace", "dict_items", "dict_keys", "dict_values", "<class", "<function")

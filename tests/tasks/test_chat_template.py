@@ -40,6 +40,7 @@ TEMPLATES = [
     {% if roles is defined %}{{ roles | first }}{{ roles | list }}{% endif %}
     {% for m in messages %}{{ comma() }}{{ loop is defined }}{{ m.content | e }}{% endfor %}
     {% generation %}{% set seen = 1 %}{% endgeneration %}{{ seen }}""",
+    "{{ ('<br>' | safe).join(messages | map(attribute='content')) + '<' }}",
 ]
 MESSAGES = st.lists(
     st.fixed_dictionaries({"role": st.sampled_from(["system", "user"]), "content": st.text("ab é\n{}<'\"")}), min_size=1

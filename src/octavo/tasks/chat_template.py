@@ -194,7 +194,8 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
         text, name = getattr(method, "__self__", None), getattr(method, "__name__", "")
         if isinstance(text, str) and name == "join":
-            return self.call_filter("join", arguments[0], [text], context=context)
+            joined = self.call_filter("join", items := list(arguments[0]), [text], context=context)  # which is metered
+            return joined if type(text) is str else function(items)  # text that is marked safe escapes the items
         given = [*arguments, *(value for key, value in options.items() if key not in ("_loop_vars", "_block_vars"))]
         _meter.get().charge(given)  # a macro gets them as a value
         _meter.get().allow(_expected_size(name, text, given) if isinstance(text, str) else 0)
