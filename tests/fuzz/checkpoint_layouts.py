@@ -44,7 +44,7 @@ def any_settings(chance):
 def _sizes(settings, inputs):
     """The bits of a code, and the inputs in a group."""
     fields = next(iter(settings["config_groups"].values()))["weights"] if "config_groups" in settings else settings
-    group = fields["group_size"] if fields.get("strategy", "group") == "group" else -1
+    group = fields.get("group_size", -1) if fields.get("strategy", "group") == "group" else -1
     return fields["num_bits" if "config_groups" in settings else "bits"], inputs if group == -1 else group, fields
 
 

@@ -1,6 +1,7 @@
 """Damaged checkpoints of GPTQ, AWQ and compressed-tensors. What is accepted must mean what its layout says."""
 
 import json
+import warnings
 
 import numpy as np
 import safetensors.numpy
@@ -85,7 +86,11 @@ def quantized_checkpoints(chance, folder):
     config = {**truth.config.to_dict(), "architectures": [type(truth).__name__], "quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config))
     recipe = chance.choice(("source", "float"))
-    use(chance, model := octavo.compile(folder, recipe=recipe))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", octavo.SourceWarning)
+        use(chance, model := octavo.compile(folder, recipe=recipe))
+    if any("does not use" in str(warning.message) for warning in said):
+        return  # as when the method has an unknown name, and transformers passes over the scales
     inputs = padded_tokens([9, 9])
     expected = run_torch(truth, inputs).logits.numpy()
     # Damage may ask for activations of a few bits, and then only the steps above can be checked.
