@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 import safetensors
 import typer
-from releases.fixtures import GRAPHS, PREDICTIONS, V1, assert_recorded_outputs, assert_recorded_predictions
+from releases.fixtures import CHECKS, GRAPHS, PREDICTIONS, V1
 
 import octavo
 from octavo.cli import app
@@ -47,12 +47,11 @@ VERSION_1 = {
 def test_a_model_of_version_1_opens_whole_and_gives_its_bits(name, isa, monkeypatch, tmp_path):
     monkeypatch.setenv("OCTAVO_ISA", isa)
     monkeypatch.chdir(V1)
-    check = assert_recorded_outputs if name in GRAPHS else assert_recorded_predictions
     model = octavo.load(f"{name}.octavo")
     model.save(tmp_path / "again.octavo")
     for same in (model, octavo.load(tmp_path / "again.octavo"), pickle.loads(pickle.dumps(model))):
         assert same.isa == isa
-        check(same, name)
+        CHECKS[name](same, name)
 
 
 def read_header(name):
