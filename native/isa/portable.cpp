@@ -102,8 +102,22 @@ Floats operator*(const Floats& a, const Floats& b) {
 Floats operator/(const Floats& a, const Floats& b) {
   return make<float>([&](int i) { return a.lane[i] / b.lane[i]; });
 }
+#if defined(_WIN32) && defined(OCTAVO_X86)
+// MinGW's fmaf rounds twice. Here the product is exact in double, and the sum is rounded to odd, after which
+// rounding to float is as good as rounding once (Boldo and Melquiond, 2008).
+float fused_multiply_add(float a, float b, float c) {
+  const double product = static_cast<double>(a) * b, sum = product + c, of_c = sum - product;
+  const double error =
+      (product - (sum - of_c)) + (c - of_c);  // Knuth's two-sum. NaN if the sum is not finite
+  if (!(error < 0 || error > 0)) return static_cast<float>(sum);
+  const uint64_t towards_zero = same_bits<uint64_t>(sum) - ((error < 0) != (sum < 0));
+  return static_cast<float>(same_bits<double>(towards_zero | 1));
+}
+#else
+float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#endif
 Floats fma(const Floats& a, const Floats& b, const Floats& c) {
-  return make<float>([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+  return make<float>([&](int i) { return fused_multiply_add(a.lane[i], b.lane[i], c.lane[i]); });
 }
 Floats min(const Floats& a, const Floats& b) {
   return make<float>([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });

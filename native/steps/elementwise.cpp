@@ -106,7 +106,7 @@ std::optional<Step> float_function(const std::string& name, const Inputs& in, Te
   if (name == "div") return map<float, float>(in, out, [](float a, float b) { return a / b; });
   if (name == "sqrt") return map<float>(in, out, [](float a) { return std::sqrt(a); });
   if (name == "floor") return map<float>(in, out, [](float a) { return std::floor(a); });
-  if (name == "round") return map<float>(in, out, [](float a) { return std::nearbyint(a); });
+  if (name == "round") return map<float>(in, out, [](float a) { return nearest_integer(a); });
   if (name == "round_float16") return round_step({10, 0x1p-14f, 65504, false}, in.at(0), out);
   if (name == "round_bfloat16") return round_step({7, 0x1p-126f, 0x1.FEp127f, false}, in.at(0), out);
   if (name == "log") return map<float>(in, out, [](float a) { return logarithm(a); });

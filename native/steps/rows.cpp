@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "steps/scalar_math.h"
 #include "steps/steps.h"
 
 namespace octavo {
@@ -107,7 +108,7 @@ RowScale scale_that_holds(Extremes extremes, int highest_code) {
   std::memcpy(&below, &extremes.below, sizeof below), std::memcpy(&above, &extremes.above, sizeof above);
   const float scale = std::max((below + above) / static_cast<float>(highest_code), FLT_MIN);
   if (!(scale < INFINITY)) return {NAN, 0};
-  return {scale, static_cast<int32_t>(std::nearbyint(below * (1 / scale)))};
+  return {scale, static_cast<int32_t>(nearest_integer(below * (1 / scale)))};
 }
 
 Step quantize_together_step(TensorId input_id, TensorId codes_id, int highest_code) {

@@ -10,6 +10,13 @@ namespace octavo {
 
 constexpr double kLn2 = 0.6931471805599453;
 
+// Halves go to the even neighbour. MinGW's nearbyint follows the x87's rounding mode, which a call does not
+// reset.
+inline float nearest_integer(float x) {
+  constexpr float kRounder = 0x1p23f;  // from here on, every float is whole
+  return std::fabs(x) < kRounder ? std::copysign(std::fabs(x) + kRounder - kRounder, x) : x;
+}
+
 // For a finite x above zero: log(m) = 2 atanh((m - 1) / (m + 1)).
 inline double wide_logarithm(double x) {
   int exponent;
