@@ -7,7 +7,7 @@ import difflib
 import json
 import os
 from collections.abc import Iterable, Iterator
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 
 class OctavoError(Exception):
@@ -57,21 +57,22 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> OctavoError:
 
 def _how_to_install(extra: str) -> str:
     """The command that installs an extra from wherever this copy came, which pip records."""
-    from importlib import metadata  # imported late, since it is slow to import
+    from importlib import metadata  # these are slow to import
+    from urllib.request import url2pathname
 
     try:
         origin = json.loads(metadata.distribution("octavo").read_text("direct_url.json") or "{}")
     except (metadata.PackageNotFoundError, ValueError):
         origin = {}
     if "url" not in origin:
-        return f"In Octavo's source folder, run: pip install '.[{extra}]'"
+        return f'In Octavo\'s source folder, run: pip install ".[{extra}]"'
     source, checkout = origin["url"], origin.get("vcs_info")
     if checkout:
         # Older versions of pip want a host there.
         source = f"{checkout['vcs']}+{source.replace('file:///', 'file://localhost/')}@{checkout['commit_id']}"
     elif origin.get("dir_info", {}).get("editable"):
-        return f"In {unquote(urlsplit(source).path)}, run: pip install -e '.[{extra}]'"
-    return f"Run: pip install 'octavo[{extra}] @ {source}'"
+        return f'In {url2pathname(urlsplit(source).path)}, run: pip install -e ".[{extra}]"'
+    return f'Run: pip install "octavo[{extra}] @ {source}"'  # Windows' cmd knows no other quotes
 
 
 def missing_extra(purpose: str, extra: str, cause: ImportError) -> OctavoError:

@@ -162,5 +162,5 @@ def test_loading_and_predicting_parse_the_tokenizer_once(embedder_file):
 
 def test_tokenizers_1_is_refused_with_the_way_out(embedder_file, monkeypatch):
     monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
-    with pytest.raises(octavo.OctavoError, match="pip install 'tokenizers<1'"):
+    with pytest.raises(octavo.OctavoError, match='pip install "tokenizers<1"'):
         octavo.load(embedder_file).predict(["a"])

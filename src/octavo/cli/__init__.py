@@ -66,7 +66,7 @@ def _show_warning(message: Any, *_: Any, **__: Any) -> None:
 
 def _run_command() -> None:
     try:
-        app()
+        app(windows_expand_args=False)  # or a text such as "*" would become the names of files
     finally:
         with contextlib.suppress(BrokenPipeError):  # which must not change the exit status
             sys.stdout.flush()

@@ -120,10 +120,9 @@ def _identity(file: Path | IO[str]) -> tuple[int, ...]:
 def _to_file(job: Job, data: Data | None, typed: list[Row], output: Path) -> None:
     if data is not None:
         return job.to_file(data, output)
-    with tempfile.NamedTemporaryFile() as lines:
-        lines.writelines(to_json(row.fields) + b"\n" for row in typed)
-        lines.flush()
-        job.to_file(Data([File(Path(lines.name), typed[0].where)]), output)
+    with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
+        (lines := Path(folder, "typed")).write_bytes(b"".join(to_json(row.fields) + b"\n" for row in typed))
+        job.to_file(Data([File(lines, typed[0].where)]), output)
 
 
 def _count(data: Data, job: Job) -> int | None:

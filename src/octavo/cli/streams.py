@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -47,6 +49,8 @@ class _Guarded:
 def _report_lost_output(error: OSError) -> None:
     if isinstance(error, BrokenPipeError):
         raise error
+    if sys.platform == "win32" and error.errno == errno.EINVAL:  # its word for the same
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
     raise OctavoError(f"cannot write to standard output: {error.strerror or error}") from error
 
 
@@ -60,10 +64,21 @@ def _stand_in_for_closed_streams() -> None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode, errors="backslashreplace"))
 
 
+def _carry_any_text() -> None:
+    """Gives Windows' pipes UTF-8 in place of the old code page. Any other encoding escapes what it lacks."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+            if stream is sys.stdout:
+                stream.reconfigure(errors="backslashreplace")
+
+
 @contextlib.contextmanager
 def guarded_streams() -> Iterator[None]:
     """Makes a failure of standard output an OctavoError. One of standard error loses only messages, and no work."""
     _stand_in_for_closed_streams()
+    _carry_any_text()
     with (
         contextlib.redirect_stdout(cast(TextIO, _Guarded(sys.stdout, _report_lost_output))),
         contextlib.redirect_stderr(cast(TextIO, _Guarded(sys.stderr, lambda _: None))),

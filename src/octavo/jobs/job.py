@@ -102,7 +102,7 @@ class Job:
                     raise
                 finally:
                     if stamps_of(paths) != stamps:
-                        journal_path.unlink()
+                        journal.truncate(0)  # so the workspace does not keep it
                         raise OctavoError("the data changed while the job ran. Run it again.")
 
     @cached_property

@@ -80,6 +80,8 @@ def workspace_for(output: Path) -> Iterator[Workspace]:
             workspace.lock_file.unlink()
         lock.release()
         with contextlib.suppress(OSError):
+            if sys.platform == "win32":  # which removes a lock's file only when nobody holds it
+                workspace.lock_file.unlink(missing_ok=True)
             workspace.folder.rmdir()
 
 

@@ -107,7 +107,7 @@ def serve(
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         server = _Server(config, limits.shutdown_seconds)
-        for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn sets these only while it runs
+        for number in system.STOP_SIGNALS:  # uvicorn sets these only while it runs
             signal.signal(number, server.handle_exit)
         address, port = listener.getsockname()[:2]
         on_ready(f"http://{f'[{address}]' if ':' in address else address}:{port}")
@@ -130,7 +130,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if it is given the protocol
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        system.claim_port(listener)
         system.limit_unread_time(listener, _UNREAD_SECONDS)
         listener.bind(address)
         listener.listen(_BACKLOG)

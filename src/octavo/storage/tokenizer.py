@@ -20,7 +20,7 @@ def parse_tokenizer(settings: TaskSettings) -> Any:
     if not tokenizers.__version__.startswith("0."):  # pip only warns when another package upgrades it past our range
         raise OctavoError(
             f"tokenizers {tokenizers.__version__} is installed, and Octavo needs the offsets that only 0.x gives. "
-            "Run: pip install 'tokenizers<1'"
+            'Run: pip install "tokenizers<1"'
         )
     tokenizer = in_tokenizer("the model's tokenizer cannot be read", tokenizers.Tokenizer.from_str, settings.tokenizer)
     tokenizer.no_padding()

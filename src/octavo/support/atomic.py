@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from octavo.errors import OctavoError
+from octavo.support import system
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -33,12 +34,12 @@ def replacing(path: str | os.PathLike[str], temporary: Path | None = None) -> It
         with temporary.open("r+b") as written:
             os.fsync(written.fileno())
         temporary.chmod(mode)
-        temporary.replace(target)
+        system.move_over(temporary, target)
     except OSError as error:
         raise OctavoError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
     finally:
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            system.remove(temporary)
 
 
 def check_new_folder(path: Path) -> None:
@@ -57,7 +58,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         check_new_folder(path)
         temporary.mkdir()
         yield temporary
-        temporary.replace(target)
+        system.move_over(temporary, target)
     except OSError as error:
         raise OctavoError(f"cannot write {path}: {error.strerror or error}") from error
     finally:

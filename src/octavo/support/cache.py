@@ -24,6 +24,7 @@ import platformdirs
 from numpy.typing import NDArray
 
 from octavo.errors import OctavoError
+from octavo.support import system
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -32,6 +33,7 @@ TUNING = ".tuning"  # ends the name of a file that is for this CPU, and for no o
 _DEFAULT_GIGABYTES = "20"
 _LEAST_MAPPED_BYTES = 1 << 20  # a smaller file is read instead, since watching it would slow its model's short calls
 _ABANDONED_SECONDS = 3600  # a partial file that has not grown for this long has lost its writer
+_PARTIAL = ".partial"
 _HUGE_PAGE = 2 << 20
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}\.[\w.]+")  # each starts with a checksum, usually its model's
 
@@ -58,7 +60,7 @@ class MappedFile:
 
     def __init__(self, path: Path, is_sound: Callable[[Bytes], bool]) -> None:
         self.path, self._is_sound = path, is_sound
-        self._descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0))
+        self._descriptor = system.open_to_map(path)
         close = weakref.finalize(self, os.close, self._descriptor)
         self._seen = os.fstat(self._descriptor)
         self._pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
@@ -138,7 +140,7 @@ def find(name: str, is_sound: Callable[[Bytes], bool]) -> MappedFile | None:
 def add(name: str, size: int, parts: Iterable[bytes | memoryview]) -> None:
     """Writes a file of about `size` bytes, if there is room. Of several writers, the first to finish is kept."""
     target = folder() / name
-    partial = target.with_name(f"{name}.{secrets.token_hex(4)}.partial")
+    partial = _partial_for(target)
     try:
         with contextlib.suppress(OSError):
             if not _make_room(size):
@@ -157,11 +159,13 @@ def add(name: str, size: int, parts: Iterable[bytes | memoryview]) -> None:
 
 
 def discard(path: Path) -> bool:
-    """Removes a file if it can, and says whether it is gone."""
+    """Removes a file if it can, and says whether its name is free.
+
+    Windows keeps a mapped file's name in use, so there it is renamed first. If it stays, it goes as an abandoned one.
+    """
     with contextlib.suppress(OSError):
-        if os.name == "nt":
-            path.chmod(0o644)
-        path.unlink()
+        is_renamed = os.name == "nt" and path.parent == folder() and path.suffix != _PARTIAL
+        system.remove(path.rename(_partial_for(path)) if is_renamed else path)
     return not os.path.lexists(path)
 
 
@@ -178,8 +182,12 @@ def _make_room(size: int) -> bool:
     return excess <= 0
 
 
+def _partial_for(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{secrets.token_hex(4)}{_PARTIAL}")
+
+
 def _is_abandoned(file: Listed) -> bool:
-    return file.path.suffix == ".partial" and time.time() - file.used > _ABANDONED_SECONDS
+    return file.path.suffix == _PARTIAL and time.time() - file.used > _ABANDONED_SECONDS
 
 
 def _in_blocks(parts: Iterable[bytes | memoryview], size: int) -> Iterable[bytes | bytearray | memoryview]:

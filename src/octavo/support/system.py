@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import errno
 import functools
 import os
 import platform
 import re
+import signal
 import socket
 import struct
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path("/")
+# On Windows, Ctrl-Break is the one signal that another program can send to just one process.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 class Cpu(NamedTuple):
@@ -42,10 +48,12 @@ def topology() -> tuple[Cpu, ...]:
 @functools.cache
 def cpu_name() -> str:
     """Enough to tell one model of CPU from another."""
+    if sys.platform == "win32":
+        return os.environ.get("PROCESSOR_IDENTIFIER", "")  # `platform` would start WMI, which is slow
     first_cpu = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
     return (
         " ".join(re.findall(r"^(?:cpu family|model|model name|CPU part)\s*: (.*)", first_cpu, re.M))
-        or platform.processor()
+        or platform.machine()
     )
 
 
@@ -60,6 +68,51 @@ def trim_heap() -> None:
     """Gives freed memory back to the system. glibc would keep hundreds of megabytes of it, between arrays that stay."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def open_to_map(path: Path) -> int:
+    """A descriptor to read a file by, which lets others rename it. A pipe in its place does not block."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        share_all = 7  # FILE_SHARE_READ, _WRITE and _DELETE. os.open leaves out the last
+        handle = _winapi.CreateFile(str(path), _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, 0, 0)
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
+
+def move_over(source: Path, target: Path) -> None:
+    """Renames a file or a folder over a file or an empty folder, as POSIX does.
+
+    Windows refuses if the target is a folder or read-only, or while either is open, as it is to a virus scanner.
+    """
+    if sys.platform == "win32":
+        if target.is_dir():
+            target.rmdir()
+        elif target.exists():
+            target.chmod(0o666)
+        for _ in range(20):
+            with contextlib.suppress(PermissionError):
+                return os.replace(source, target)
+            time.sleep(0.1)
+        raise PermissionError(errno.EACCES, "another program has it open, or it is protected")
+    os.replace(source, target)
+
+
+def remove(path: Path) -> None:
+    """Removes a file, which on Windows must not be read-only."""
+    if sys.platform == "win32":
+        path.chmod(0o666)
+    path.unlink()
+
+
+def claim_port(listener: socket.socket) -> None:
+    """Lets a server start again on its port at once, but never beside another, as SO_REUSEADDR would on Windows."""
+    if sys.platform == "win32":
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+    else:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def limit_unread_time(listener: socket.socket, seconds: int) -> None:
