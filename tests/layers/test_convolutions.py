@@ -13,6 +13,7 @@ from torch.export import Dim
 
 import octavo
 from octavo.graph.interpreter import interpret
+from octavo.inspection.describe import emulated_layers
 from octavo.model import entry_of
 from octavo.runtime import Engine
 from octavo.runtime.cpu import usable_isas
@@ -155,6 +156,7 @@ def test_a_calibrated_net_stays_in_int8_between_its_convolutions(net):
     convolutions = [kind for kind in kinds if " conv " in kind]
     assert len(convolutions) == sum(isinstance(layer, nn.Conv2d) for layer in module.modules())
     assert all(kind.startswith("int8") for kind in convolutions) and any("residual" in kind for kind in kinds)
+    assert not emulated_layers(model)
     assert net is MobileNet or kinds[: kinds.index("sum")] == [
         "quantize image",
         convolutions[0],

@@ -15,6 +15,7 @@ from octavo.interop.pytorch.fx.graph import to_fx_table
 from octavo.model import Model, contents_of, entry_of
 from octavo.runtime import Plan
 from octavo.runtime.lowering.emulation import emulated_slots, missed_casts
+from octavo.runtime.lowering.image_fusion import find_convolutions
 from octavo.runtime.lowering.support import native_casts
 from octavo.runtime.lowering.weight_formats import weight_format
 from octavo.storage.task_settings import TaskSettings
@@ -28,8 +29,10 @@ def _main_plan(model: Model) -> Plan:
     return entry_of(model).predictor.plan if model.task else entry_of(model).plan
 
 
-def _runs_as(graph: Graph, node: Node) -> str:
+def _runs_as(graph: Graph, node: Node, fused: set[str]) -> str:
     """The kernel of the node itself. Emulating only its output's cast does not change that."""
+    if node.name in fused:
+        return "int8"
     native = native_casts(graph, node)
     if not native:
         return "emulated" if node.casts else "float"
@@ -44,13 +47,23 @@ def _sparsity(graph: Graph, layers: list[Node]) -> float | None:
     return share if share >= 0.01 else None
 
 
+def _fused_shortcuts(model: Model) -> set[str]:
+    """The adds whose one cast has no kernel of its own, but is applied by the convolution that they are fused with."""
+    groups = find_convolutions(_main_plan(model).lowered.graph, ()) if any(model.graph.nodes_of("conv")) else []
+    fused = {node.name for group in groups if group.residual_cast for node in group.chain if node.kind == "add"}
+    return {node.name for node in model.graph.nodes if node.name in fused and len(node.casts) == 1}
+
+
 def emulated_layers(model: Model) -> list[str]:
     """The layers with a cast that no integer kernel applies."""
-    return [node.origin.module or node.name for node in model.graph.nodes if emulated_slots(model.graph, node)]
+    graph, fused = model.graph, _fused_shortcuts(model)
+    nodes = (node for node in graph.nodes if node.name not in fused and emulated_slots(graph, node))
+    return [node.origin.module or node.name for node in nodes]
 
 
 def summarize(model: Model) -> dict[str, Any]:
     graph, contents, lowered = model.graph, contents_of(model), _main_plan(model).lowered
+    fused = _fused_shortcuts(model)
     layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
     settings, is_embedder = contents.main.settings, entry_of(model).kind.role is Role.EMBEDDER
     return {
@@ -71,7 +84,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "prompts": dict(settings.prompts) if settings and settings.prompts else None,
         "default_prompt": settings.default_prompt if settings else None,
         **(_search_settings(settings) if settings else {}),
-        "layers": dict(Counter(f"{_runs_as(graph, node)} {family_of(node)}" for node in layers)),
+        "layers": dict(Counter(f"{_runs_as(graph, node, fused)} {family_of(node)}" for node in layers)),
         "coarse": dict(Counter(filter(None, map(approximated, graph.nodes)))),
         "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
         "emulated": emulated_layers(model),
@@ -112,17 +125,17 @@ def spell_cast(cast: Cast) -> str:
 
 
 def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
-    graph = model.graph
+    graph, fused = model.graph, _fused_shortcuts(model)
     rows = [
         {
             "name": node.name,
             "module": node.origin.module,
             "family": family_of(node),
-            "runs_as": _runs_as(graph, node),
+            "runs_as": _runs_as(graph, node, fused),
             "coarse": approximated(node),
             "casts": {slot: spell_cast(cast) for slot, cast in node.casts.items()},
             "sparsity": _sparsity(graph, [node] if node.op == "linear" else []),
-            "emulated": emulated_slots(graph, node),
+            "emulated": [] if node.name in fused else emulated_slots(graph, node),
             "clipped": contents_of(model).main.clipped.get(node.name),
             "range": graph.ranges.get(node.name),
             "type": str(graph.types[node.name]),
@@ -144,7 +157,9 @@ def _declined(model: Model, module: str) -> list[dict[str, Any]]:
     """The optimizations that nearly applied: one row for each reason, with the modules that it holds for."""
     lowered = _main_plan(model).lowered
     groups: dict[tuple[str, str], dict[str, None]] = {}
-    for node, what, why in (*missed_rewrites(model.graph), *missed_casts(model.graph), *lowered.missed()):
+    fused = _fused_shortcuts(model)
+    casts = (missed for missed in missed_casts(model.graph) if missed.node and missed.node.name not in fused)
+    for node, what, why in (*missed_rewrites(model.graph), *casts, *lowered.missed()):
         if node is None:
             groups[what, why] = {}
         elif _is_within(node.origin.module, module):
