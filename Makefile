@@ -2,17 +2,17 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 DEMO_MODEL := distilbert/distilbert-base-cased-distilled-squad
 NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
-.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger compressing accuracy closeness compiling formats throughput search schedule sweep clean
+.PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger compressing accuracy closeness compiling formats throughput soak search schedule sweep clean
 
 setup: $(VENV)/.octavo
 
-demo: setup
+demo: $(VENV)/.demo
 	@mkdir -p build
 	$(BIN)/octavo compile $(DEMO_MODEL) -o build/squad.octavo
 	$(BIN)/octavo run build/squad.octavo --question "Which rivers meet in Lyon?" \
@@ -90,6 +90,9 @@ formats: setup
 throughput: $(VENV)/.extras $(VENV)/.group-test
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
 
+soak: $(VENV)/.extras $(VENV)/.group-test
+	$(BIN)/python -m benchmarks.serving.soak
+
 search: $(VENV)/.extras $(VENV)/.group-bench build/backends/onnx build/backends/openvino
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.search $(DATA) $(ONLY)
 
@@ -121,22 +124,32 @@ clean:
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) "pip>=25.1"
+	$(PIP) --compile "pip>=25.1"
 	@touch $@
 
 .PRECIOUS: $(VENV)/.group-%
 $(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
-	$(PIP) --group $*
+	$(PIP) --compile --group $*
 	@touch $@
 
 INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
 	--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) --editable
 
-$(VENV)/.extras: $(VENV)/.octavo
-	$(INSTALL) ".[onnx,executorch,serve,sparse,parquet,ray,langchain,llama-index]"
+# Byte code is written on all cores at the end, which is quicker than pip's one. Some packages have files that fail.
+BYTE_CODE = $(BIN)/python -W ignore -m compileall -qq -j0 src $(VENV)/lib || true
+
+$(VENV)/.extras: $(VENV)/.demo
+	$(INSTALL) ".[all]"
+	$(BYTE_CODE)
 	@touch $@
 
-$(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
+$(VENV)/.octavo: $(VENV)/.demo
 	$(INSTALL) ".[torch]"
-	$(BIN)/python -m compileall -q src
+	$(BYTE_CODE)
+	@touch $@
+
+# The least that compiles a model of transformers. PyTorch downloads while the native core builds.
+$(VENV)/.demo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
+	$(BIN)/python scripts/install_torch.py --quiet --no-compile & $(INSTALL) . ; built=$$?; wait; exit $$built
+	$(PIP) --group demo
 	@touch $@

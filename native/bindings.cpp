@@ -96,7 +96,8 @@ Step python_step(nb::callable function, std::vector<TensorId> tensors) {
           nb::make_tuple(nb::steal(memory), std::vector<int64_t>(tensor.shape, tensor.shape + tensor.rank)));
     }
     // Python may hand the GIL over, and ask for it again, anywhere in there.
-    PyObject* result = acquire_or_wait([&] { return PyObject_CallOneArg(function.ptr(), views.ptr()); });
+    PyObject* result =
+        acquire_or_wait([&] { return PyObject_CallFunctionObjArgs(function.ptr(), views.ptr(), nullptr); });
     if (!nb::steal(result).is_valid()) throw nb::python_error();
   }};
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+CROSS = ROOT / "tests/builds/cross"  # toolchains for other systems
 _ON_CORE = """
 import importlib.util, runpy, sys
 spec = importlib.util.spec_from_file_location("octavo._core", sys.argv[1])
@@ -31,15 +32,16 @@ def need(*programs):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
 
 
-def run(*command, cwd=ROOT, **environment):
+def run(*command, cwd=ROOT, seconds=None, **environment):
     tools = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     settings = os.environ | tools | {name: str(value) for name, value in environment.items()}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=settings, capture_output=True, text=True)
+    streams = {"input": "", "capture_output": True, "text": True, "errors": "replace"}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=settings, timeout=seconds, **streams)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return done.stdout
 
 
-def build(name, **settings):
+def build(name, *targets, **settings):
     """Unoptimized unless told otherwise, which is several times quicker to compile."""
     folder, nanobind = ROOT / "build" / name, run(sys.executable, "-m", "nanobind", "--cmake_dir").strip()
     usual = {
@@ -50,13 +52,25 @@ def build(name, **settings):
     }
     usual |= {"Python_EXECUTABLE": sys.executable, "nanobind_DIR": nanobind}
     run("cmake", "-B", folder, "-GNinja", *(f"-D{key}={value}" for key, value in (usual | settings).items()))
-    run("cmake", "--build", folder, "--parallel", len(os.sched_getaffinity(0)))
+    run("cmake", "--build", folder, "--parallel", len(os.sched_getaffinity(0)), "--", *targets)
     return folder
 
 
-def with_same_bits(*command):
+def from_conda_forge(subdir, *packages):
+    """A folder with these packages, built for some system. Debian has no micromamba, so .ci/run cannot install it."""
+    folder = ROOT / "build" / "-".join([subdir, *packages]).replace("=", "")
+    if not any(folder.glob("conda-meta/*.json")):
+        if not shutil.which("micromamba"):
+            pytest.skip("needs micromamba")
+        options = "--yes", "--prefix", folder, "--platform", subdir, "--override-channels", "--channel", "conda-forge"
+        run("micromamba", "create", *options, *packages)
+    return folder
+
+
+def with_same_bits(*command, **environment):
     """The instruction sets on which native/tests ran. It fails if any of them differs."""
-    return [line.partition(":")[0] for line in run(*command).splitlines() if line.endswith(": same bits")]
+    lines = run(*command, **environment).splitlines()
+    return [line.partition(":")[0] for line in lines if line.endswith(": same bits")]
 
 
 def run_on_core(folder, module, *arguments, **environment):

@@ -3,6 +3,7 @@
 import tomllib
 from building import ROOT
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
@@ -21,6 +22,11 @@ REQUIREMENTS = {
 def bounds(requirement):
     """Its versions by operator, as in {">=": 1.26, "<": 3}."""
     return {clause.operator: Version(clause.version) for clause in requirement.specifier}
+
+
+_LINES = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
+_PINS = [Requirement(line) for line in _LINES if line and not line.startswith("#")]
+TESTED = {canonicalize_name(pin.name): bounds(pin)["=="] for pin in _PINS}
 
 
 def lowest(*groups):

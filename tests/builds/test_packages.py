@@ -35,10 +35,8 @@ print(json.dumps([octavo.__file__, model.isa, [vector.tolist() for vector in mod
 EVERY_RELEASED_FILE = """
 import octavo
 from releases import fixtures
-for name in fixtures.PREDICTIONS:
-    fixtures.assert_recorded_predictions(octavo.load(f"{name}.octavo"), name)
-for name in fixtures.GRAPHS:
-    fixtures.assert_recorded_outputs(octavo.load(f"{name}.octavo"), name)
+for name, check in fixtures.CHECKS.items():
+    check(octavo.load(fixtures.path_of(name)), name)
 octavo.Recipe.load("recipe.yaml")
 """
 STAND_INS = """
@@ -98,7 +96,7 @@ class Environment:
 
     def compiles_after_its_own_advice(self, source, *pins, **settings):
         command = self.folder / "bin/octavo", "compile", source, "-o", "model.octavo"
-        advice = self.refusal(*command).partition("pip install ")[2].strip("'")
+        advice = self.refusal(*command).partition("pip install ")[2].strip('"')
         assert advice.startswith("octavo[torch] @ ")
         self.install(advice, *pins, **settings)
         run(*command, cwd=self.folder)

@@ -1,15 +1,9 @@
 """pyproject.toml's ranges against constraints.txt. test_packages.py installs and runs their ends."""
 
 import pytest
-from building import ROOT
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from ranges import PYPROJECT, REQUIREMENTS, bounds
-
-LINES = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
-PINS = [Requirement(line) for line in LINES if line and not line.startswith("#")]
-TESTED = {canonicalize_name(pin.name): bounds(pin)["=="] for pin in PINS}
+from ranges import PYPROJECT, REQUIREMENTS, TESTED, bounds
 
 
 @pytest.mark.parametrize("requirement", [each for group in REQUIREMENTS.values() for each in group], ids=str)

@@ -1,5 +1,5 @@
 import pytest
-from building import ROOT, build, need, on_x86_linux, run, with_same_bits
+from building import build, need, on_x86_linux, with_same_bits
 
 pytestmark = [pytest.mark.slow, on_x86_linux]
 
@@ -24,19 +24,3 @@ def arm_tests():
 )
 def test_arm_gives_the_bits_of_x86(arm_tests, cpu, expected):
     assert with_same_bits("qemu-aarch64", "-cpu", cpu, arm_tests) == expected
-
-
-def test_the_engine_compiles_for_windows():
-    need("x86_64-w64-mingw32-g++-posix")
-    flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-DOCTAVO_X86", "-Inative", "-fsyntax-only"]
-    assert (
-        run("x86_64-w64-mingw32-g++-posix", *flags, *ROOT.glob("native/engine/*.cpp"), *ROOT.glob("native/steps/*.cpp"))
-        == ""
-    )
-
-
-def test_the_amx_unit_assembles_for_windows(tmp_path):
-    """It is never started there, but is linked."""
-    need("x86_64-w64-mingw32-g++-posix")
-    flags = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-DOCTAVO_X86", f"-I{ROOT / 'native'}", "-c"]
-    run("x86_64-w64-mingw32-g++-posix", *flags, *ROOT.glob("native/isa/amx*.cpp"), cwd=tmp_path)
