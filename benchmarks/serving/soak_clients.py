@@ -115,7 +115,9 @@ class Clients:
     async def _noting_failure(self, what: str) -> AsyncIterator[None]:
         try:
             yield
-        except (WrongError, OSError, EOFError, ValueError, asyncio.TimeoutError) as error:
+        except asyncio.TimeoutError:
+            self.failures[f"{what}: no answer in {_ANSWER_SECONDS} s, or no connection"] += 1
+        except (WrongError, OSError, EOFError, ValueError) as error:
             self.failures[f"{what}: {error!r}"] += 1
 
     async def _exchange(self, case: Case) -> tuple[bytes, bytes]:
