@@ -20,6 +20,7 @@ Inputs = Sequence[Mapping[str, Array]]
 POOR_SQNR = 20.0  # dB; a cosine of 0.995
 _POOR_ITEM_SQNR, _POOR_COSINE, _POOR_KL = 10.0, 0.95, 0.2
 _LEAST_FLOAT_SQNR = 60.0
+_LIKELY_SPEED_UP = 10
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,19 @@ class Check:
         return f"{complaint}{terms}, so answers may change. {self.advice}"
 
     def speed_up(self, reference: Reference) -> float:
-        """The speed-up over the source in float, on as many threads and the same inputs."""
+        """The speed-up over the source in float, on the same inputs, and as many threads unless one is faster."""
         timed = self.inputs[:: max(1, len(self.inputs) // 4)]
-        with contextlib.ExitStack() as restoring:
-            if torch := sys.modules.get("torch"):
-                restoring.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(self.model.threads)
-            return speed_up(reference, self.model.run, timed, rounds=2, turn_seconds=0.1)
+
+        def measured(threads: int) -> float:
+            with contextlib.ExitStack() as restoring:
+                if torch := sys.modules.get("torch"):
+                    restoring.callback(torch.set_num_threads, torch.get_num_threads())
+                    torch.set_num_threads(threads)
+                return speed_up(reference, self.model.run, timed, rounds=2, turn_seconds=0.1)
+
+        found = measured(self.model.threads)
+        # On a busy machine PyTorch's threads spin for one another, and one thread can be a hundred times as fast.
+        return min(found, measured(1)) if found > _LIKELY_SPEED_UP and self.model.threads > 1 else found
 
 
 def check_against_source(
