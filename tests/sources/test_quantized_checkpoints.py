@@ -130,6 +130,17 @@ def test_a_layout_for_gpus_is_refused_by_name(tmp_path):
         octavo.compile(tmp_path)
 
 
+def test_an_unknown_method_is_refused_unless_the_weights_are_plain(tmp_path):
+    llama().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "quantization_config": {"quant_method": "ours"}}))
+    octavo.compile(tmp_path, recipe="float")
+    tensors = load_file(tmp_path / "model.safetensors") | {"model.layers.0.mlp.up_proj.scales": torch.ones(1)}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(octavo.OctavoError, match=r"quantized by 'ours'.*up_proj\.scales"):
+        octavo.compile(tmp_path)
+
+
 def test_a_checkpoint_exports_and_compares(tmp_path):
     write(tmp_path / "awq", {"quant_method": "awq", "bits": 4, "group_size": 64})
     tiny_generators.tokenizer().save_pretrained(tmp_path / "awq")

@@ -289,8 +289,22 @@ def _load_model(
         loader, "weights", config=config, subfolder=folder, dtype=torch.float32, output_loading_info=True
     )
     of_modules = {weight for module in pipeline.head for weight in module.only_weights}
+    _refuse_unread_quantization(name, model, report["unexpected_keys"])
     unread.report_checkpoint_weights(name, model, set(report["unexpected_keys"]) - of_modules)
     return model, set(report["missing_keys"])
+
+
+def _refuse_unread_quantization(name: str, model: Any, unexpected: Collection[str]) -> None:
+    """transformers passes over a `quant_method` that it does not know, and takes the codes for weights."""
+    settings = getattr(model.config, "quantization_config", None)
+    layers = {path for path, module in model.named_modules() if hasattr(module, "weight")}
+    owners = {key: key.rpartition(".")[0] for key in unexpected}
+    parts = [key for key, path in owners.items() if {path, path.removeprefix(f"{model.base_model_prefix}.")} & layers]
+    if isinstance(settings, dict) and parts:
+        raise OctavoError(
+            f"{name} is quantized by {settings.get('quant_method')!r}, which neither Octavo nor transformers reads, "
+            f"so {min(parts)} would be left out. Compile the model in float instead."
+        )
 
 
 def _load_text_to_text(
