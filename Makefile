@@ -150,6 +150,7 @@ $(VENV)/.octavo: $(VENV)/.demo
 
 # The least that compiles a model of transformers. PyTorch downloads while the native core builds.
 $(VENV)/.demo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
-	$(BIN)/python scripts/install_torch.py --quiet --no-compile & $(INSTALL) . ; built=$$?; wait; exit $$built
+	($(BIN)/python scripts/install_torch.py --quiet --no-compile; $(PIP) --no-deps torch) & \
+		$(INSTALL) . ; built=$$?; wait; exit $$built
 	$(PIP) --group demo
 	@touch $@
