@@ -9,9 +9,8 @@ import sys
 import threading
 import venv
 import zipfile
-from pathlib import Path
+from importlib import metadata
 
-import pip
 import pytest
 from building import ROOT
 from ranges import TESTED
@@ -24,7 +23,8 @@ VERSION = f"{TESTED['torch']}+cpu"
 def install(tmp_path):
     """Runs the script, and returns what it said and the torch that it left."""
     venv.create(tmp_path / "venv")
-    (tmp_path / "pip").symlink_to(Path(pip.__file__).parent)
+    pip = metadata.distribution("pip").locate_file("pip")  # importing it would break setuptools for later tests
+    (tmp_path / "pip").symlink_to(pip)
     bare = {"PYTHONPATH": str(tmp_path), "PIP_CONFIG_FILE": os.devnull, "PIP_NO_CACHE_DIR": "1"}
 
     def run(port):

@@ -164,7 +164,7 @@ def test_compiling_without_torch_says_what_to_install(embedder_file):
         except octavo.OctavoError as error:
             print(error)
     """
-    assert "'.[torch]'" in in_new_process(embedder_file, script)
+    assert '".[torch]"' in in_new_process(embedder_file, script)
 
 
 def test_an_instruction_set_that_is_absent_or_unknown_is_an_error(embedder_file, monkeypatch):
