@@ -12,7 +12,7 @@ NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
 setup: $(VENV)/.octavo
 
-demo: $(VENV)/.demo
+demo: $(firstword $(wildcard $(VENV)/.octavo) $(VENV)/.demo)
 	@mkdir -p build
 	$(BIN)/octavo compile $(DEMO_MODEL) -o build/squad.octavo
 	$(BIN)/octavo run build/squad.octavo --question "Which rivers meet in Lyon?" \
@@ -132,25 +132,27 @@ $(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
 	$(PIP) --compile --group $*
 	@touch $@
 
-INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation \
-	--config-settings cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) --editable
-
+INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation -C cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) \
+	-C cmake.define.OCTAVO_QUICK=$(if $(filter %.demo,$@),ON,OFF) --editable
+# PyTorch downloads while the native core builds.
+CORE_AND_TORCH = ($(BIN)/python scripts/install_torch.py --quiet --no-compile; $(PIP) --no-deps torch) & \
+	$(INSTALL) . ; built=$$?; wait; exit $$built
 # Byte code is written on all cores at the end, which is quicker than pip's one. Some packages have files that fail.
 BYTE_CODE = $(BIN)/python -W ignore -m compileall -qq -j0 src $(VENV)/lib || true
 
-$(VENV)/.extras: $(VENV)/.demo
+$(VENV)/.extras: $(VENV)/.octavo
 	$(INSTALL) ".[all]"
 	$(BYTE_CODE)
 	@touch $@
 
-$(VENV)/.octavo: $(VENV)/.demo
+$(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
+	$(CORE_AND_TORCH)
 	$(INSTALL) ".[torch]"
 	$(BYTE_CODE)
 	@touch $@
 
-# The least that compiles a model of transformers. PyTorch downloads while the native core builds.
+# The least that compiles a model of transformers, and runs it fast on this CPU.
 $(VENV)/.demo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
-	($(BIN)/python scripts/install_torch.py --quiet --no-compile; $(PIP) --no-deps torch) & \
-		$(INSTALL) . ; built=$$?; wait; exit $$built
+	$(CORE_AND_TORCH)
 	$(PIP) --group demo
 	@touch $@
