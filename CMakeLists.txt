@@ -85,6 +85,8 @@ elseif(architecture MATCHES "aarch64|arm64|ARM64")
   # GCC's scheduling before register allocation spills a tile's sums.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     set(keep_registers -fno-schedule-insns)
+    # At -O2, GCC 12 vectorizes this unit's loops over lanes into wrong sums for int4 layers.
+    set_source_files_properties(native/isa/portable.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
   endif()
   add_instruction_set(neondot -march=armv8.2-a+dotprod ${keep_registers})
   add_instruction_set(neoni8mm -march=armv8.2-a+dotprod+i8mm ${keep_registers})

@@ -197,8 +197,9 @@ def test_the_wheel_is_portable_typed_and_small(wheel, from_wheel):
 
 
 @pytest.mark.parametrize(("cpu", "isa"), [("Haswell", "avx2"), ("Nehalem", "portable")])
-def test_the_wheel_runs_on_an_older_cpu(from_wheel, cpu, isa):
+def test_the_wheel_runs_on_an_older_cpu(from_wheel, cpu, isa, monkeypatch):
     need("qemu-x86_64")
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # which would make NumPy take it for another
     assert from_wheel.instruction_set("qemu-x86_64", "-cpu", cpu) == isa
     forced = "env", "OCTAVO_ISA=avx512vnni", "qemu-x86_64", "-cpu", cpu, from_wheel.python, "-m", "octavo"
     assert "this CPU lacks" in from_wheel.refusal(*forced, "run", RELEASED / "embedder.octavo", "--text", "a")

@@ -21,10 +21,8 @@ def test_a_wrong_scale_and_a_clipped_range_are_ranked_first():
     recipe = octavo.Recipe("int8", [{"module": LAYER, "input": "uint8:tensor:static"}])
     model = octavo.compile(SST2, recipe=recipe, calibration=TEXTS)
     for slot, factor in (("weight", 1.2), ("input", 0.2)):
-        assert (
-            octavo.compare(exact, with_scaled_constant(model, LAYER, slot, factor), TEXTS[:4]).culprits[0].module
-            == LAYER
-        )
+        report = octavo.compare(exact, with_scaled_constant(model, LAYER, slot, factor), TEXTS[:4], advice=False)
+        assert report.culprits[0].module == LAYER
 
 
 @pytest.mark.slow
@@ -36,9 +34,9 @@ def test_outlier_weights_are_ranked_first_and_repaired():
         block.ffn.lin2.weight[:, :2] += torch.tensor([400.0, -400.0])
     faulty, texts = LAYER.replace("lin1", "lin2"), [text for own in FOR_CHECKING for text in own.sentences]
     forced = octavo.Recipe("int8", [{"module": faulty, "weight": "int8"}])  # or compiling would spare it
-    report = octavo.compare(source, octavo.compile(source, recipe=forced, tokenizer=SST2), texts[:8])
+    report = octavo.compare(source, octavo.compile(source, recipe=forced, tokenizer=SST2), texts[:8], advice=False)
     assert report.culprits[0].module == faulty and report.sqnr < 30
     tuned = octavo.tune(source, data=texts, min_sqnr=32, tokenizer=SST2)
     # Choices are priced by timing them, so a few of the 36 sound layers may be left in float too.
     assert len(set(float_layers(tuned)) - {"classifier", faulty}) <= 6
-    assert octavo.compare(source, tuned, texts).sqnr >= 32
+    assert octavo.compare(source, tuned, texts, advice=False).sqnr >= 32
