@@ -66,7 +66,7 @@ class Image:
                 shutil.copy(path, self.workdir / target)
 
     def _run(self, value):
-        run("sh", "-c", value, cwd=self.workdir, **self.environment)
+        run("sh", "-c", value, cwd=self.workdir, SKBUILD_CMAKE_DEFINE="OCTAVO_QUICK=ON", **self.environment)
 
     def _user(self, value):
         self.user = value

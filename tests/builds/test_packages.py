@@ -222,7 +222,7 @@ def test_a_git_url_builds_with_clang_answers_and_compiles(folders, squad, tmp_pa
         ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Copy"],
     ):
         run("git", *command, cwd=tmp_path / "source")
-    settings = {"CXX": "clang++", "SKBUILD_CMAKE_DEFINE": "OCTAVO_WERROR=ON"}
+    settings = {"CXX": "clang++", "SKBUILD_CMAKE_DEFINE": "OCTAVO_WERROR=ON;OCTAVO_QUICK=ON"}
     installed = Environment(tmp_path / "venv", f"git+{(tmp_path / 'source').as_uri()}", **settings)
     assert installed.instruction_set()
     path, result = squad
