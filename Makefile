@@ -6,31 +6,32 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 DEMO_MODEL := distilbert/distilbert-base-cased-distilled-squad
 NEURAL_ENGINE := build/neural-engine/bin/python
 WITH_ENGINE := NEURAL_ENGINE_PYTHON=$(CURDIR)/$(NEURAL_ENGINE)
+EXTRAS := $(VENV)/.core $(VENV)/.extra-all
 NATIVE := $(shell find native -name '*.h' -o -name '*.cpp')
 
 .PHONY: setup demo test test-slow conformance fuzz dist lint format bench sparse pruning interchange debugger compressing accuracy closeness compiling formats throughput soak search schedule sweep clean
 
-setup: $(VENV)/.octavo
+setup: $(VENV)/.core $(VENV)/.extra-torch
 
-demo: $(firstword $(wildcard $(VENV)/.octavo) $(VENV)/.demo)
+demo: $(if $(wildcard $(VENV)/.extra-*),$(VENV)/.core,$(VENV)/.demo)
 	@mkdir -p build
 	$(BIN)/octavo compile $(DEMO_MODEL) -o build/squad.octavo
 	$(BIN)/octavo run build/squad.octavo --question "Which rivers meet in Lyon?" \
 		--context "Lyon is a city in France. It grew up where the Rhône and the Saône meet."
 
-test: $(VENV)/.extras $(VENV)/.group-test $(NEURAL_ENGINE)
+test: $(EXTRAS) $(VENV)/.group-test $(NEURAL_ENGINE)
 	OMP_NUM_THREADS=1 $(WITH_ENGINE) $(BIN)/pytest -m "not slow and not conformance" --numprocesses 2 --dist loadfile
 
-test-slow: $(VENV)/.extras $(VENV)/.group-test $(VENV)/.group-dist
+test-slow: $(EXTRAS) $(VENV)/.group-test $(VENV)/.group-dist
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "slow and not conformance" --numprocesses 2 --dist loadfile
 
-conformance: $(VENV)/.extras $(VENV)/.group-test
+conformance: $(EXTRAS) $(VENV)/.group-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m conformance tests/conformance --numprocesses 2 --dist loadfile
 
 # Fresh seeds each time, unless SEED repeats a run.
 CASES ?= 5000
 SEED ?= $(shell date +%s)
-fuzz: $(VENV)/.extras $(VENV)/.group-test
+fuzz: $(EXTRAS) $(VENV)/.group-test
 	cd tests && ../$(BIN)/python -m fuzz --first $(SEED) --cases $(CASES)
 	FIRST_SEED=$(SEED) SANITIZED_CASES=$$(($(CASES) / 5)) $(BIN)/pytest tests/builds/test_sanitizers.py
 
@@ -43,7 +44,7 @@ ifeq ($(shell uname),Linux)
 	rm dist/*-linux_*.whl
 endif
 
-lint: $(VENV)/.extras $(VENV)/.group-lint
+lint: $(EXTRAS) $(VENV)/.group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -66,7 +67,7 @@ sparse: setup $(VENV)/.group-bench $(NEURAL_ENGINE)
 pruning: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.pruning $(DATA) $(ONLY)
 
-interchange: $(VENV)/.extras
+interchange: $(EXTRAS)
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.interchange $(DATA) $(ONLY)
 
 debugger: setup $(VENV)/.group-bench
@@ -87,13 +88,13 @@ compiling: setup
 formats: setup
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.formats $(DATA) $(ONLY)
 
-throughput: $(VENV)/.extras $(VENV)/.group-test
+throughput: $(EXTRAS) $(VENV)/.group-test
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.throughput $(DATA) $(ONLY)
 
-soak: $(VENV)/.extras $(VENV)/.group-test
+soak: $(EXTRAS) $(VENV)/.group-test
 	$(BIN)/python -m benchmarks.serving.soak
 
-search: $(VENV)/.extras $(VENV)/.group-bench build/backends/onnx build/backends/openvino
+search: $(EXTRAS) $(VENV)/.group-bench build/backends/onnx build/backends/openvino
 	$(NEEDS_DATA)$(BIN)/python -m benchmarks.search $(DATA) $(ONLY)
 
 schedule: setup
@@ -127,7 +128,7 @@ $(VENV)/.created:
 	$(PIP) --compile "pip>=25.1"
 	@touch $@
 
-.PRECIOUS: $(VENV)/.group-%
+.PRECIOUS: $(VENV)/.group-% $(VENV)/.extra-%
 $(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
 	$(PIP) --compile --group $*
 	@touch $@
@@ -137,18 +138,15 @@ INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation -C cmake.de
 # PyTorch downloads while the native core builds.
 CORE_AND_TORCH = ($(BIN)/python scripts/install_torch.py --quiet --no-compile; $(PIP) --no-deps torch) & \
 	$(INSTALL) . ; built=$$?; wait; exit $$built
-# Byte code is written on all cores at the end, which is quicker than pip's one. Some packages have files that fail.
-BYTE_CODE = $(BIN)/python -W ignore -m compileall -qq -j0 src $(VENV)/lib || true
 
-$(VENV)/.extras: $(VENV)/.octavo
-	$(INSTALL) ".[all]"
-	$(BYTE_CODE)
+$(VENV)/.core: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
+	$(CORE_AND_TORCH)
 	@touch $@
 
-$(VENV)/.octavo: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
-	$(CORE_AND_TORCH)
-	$(INSTALL) ".[torch]"
-	$(BYTE_CODE)
+# Byte code is written on all cores at the end, which is quicker than pip's one. Some packages have files that fail.
+$(VENV)/.extra-%: pyproject.toml constraints.txt | $(VENV)/.core
+	$(INSTALL) ".[$*]"
+	$(BIN)/python -W ignore -m compileall -qq -j0 src $(VENV)/lib || true
 	@touch $@
 
 # The least that compiles a model of transformers, and runs it fast on this CPU.
