@@ -3,7 +3,7 @@ project(octavo LANGUAGES CXX)
 
 option(OCTAVO_WERROR "Treat compiler warnings as errors" OFF)
 option(OCTAVO_MODULE "Build the Python module" ON)
-option(OCTAVO_QUICK "Optimize only the kernels that this CPU picks, which halves the time to build" OFF)
+option(OCTAVO_QUICK "Optimize only the kernels that this CPU picks, which is quicker to build" OFF)
 option(OCTAVO_NATIVE_TESTS "Build native/tests, which need no Python" OFF)
 option(OCTAVO_EMULATE_AVX512 "Build the AVX-512 kernels on SIMDe, and AMX on a model of it, to test them on any AVX2 CPU" OFF)
 option(OCTAVO_EMULATE_AVXVNNI "Build the AVX-VNNI kernels on AVX2 alone, likewise" OFF)

@@ -8,7 +8,7 @@ from rewriting import BATCH, TOKENS, conv, graph_of, linear, numbers, rounded
 from octavo.formats import Format
 from octavo.graph.ir import Cast
 from octavo.runtime import Engine
-from octavo.runtime.lowering.emulation import missed_casts
+from octavo.runtime.lowering.emulation import emulated_casts, missed_casts
 
 
 def rotated(b, x, miss):
@@ -99,5 +99,6 @@ def test_an_emulated_cast_names_its_slot_and_its_format():
     def build(b, x):
         return b.emit("linear", x, numbers(b, 4, 4), None, casts={"input": Cast(Format.parse("mxfp4"))})
 
-    (missed,) = missed_casts(graph_of(build, x=(BATCH, 4)))
+    graph = graph_of(build, x=(BATCH, 4))
+    (missed,) = missed_casts(graph, emulated_casts(graph))
     assert missed.why == "no kernel runs linear with its input in mxfp4_e2m1"

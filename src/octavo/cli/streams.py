@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
 
 from octavo.errors import OctavoError
+from octavo.support import system
 
 
 class _Guarded:
@@ -47,9 +48,7 @@ class _Guarded:
 
 
 def _report_lost_output(error: OSError) -> None:
-    if isinstance(error, BrokenPipeError):
-        raise error
-    if sys.platform == "win32" and error.errno == errno.EINVAL:  # its word for the same
+    if system.is_broken_pipe(error):
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
     raise OctavoError(f"cannot write to standard output: {error.strerror or error}") from error
 
@@ -65,11 +64,10 @@ def _stand_in_for_closed_streams() -> None:
 
 
 def _carry_any_text() -> None:
-    """Gives Windows' pipes UTF-8 in place of the old code page. Any other encoding escapes what it lacks."""
+    """Makes standard output escape what its encoding lacks."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
-                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+            system.use_usual_encoding(stream)
             if stream is sys.stdout:
                 stream.reconfigure(errors="backslashreplace")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Container, Iterable
 from typing import Any
 
 from octavo.compiler.passes.declines import missed_rewrites
@@ -14,8 +15,7 @@ from octavo.graph.ir import Cast, Graph, Node, Trait
 from octavo.interop.pytorch.fx.graph import to_fx_table
 from octavo.model import Model, contents_of, entry_of
 from octavo.runtime import Plan
-from octavo.runtime.lowering.emulation import emulated_slots, missed_casts
-from octavo.runtime.lowering.image_fusion import find_convolutions
+from octavo.runtime.lowering.emulation import missed_casts
 from octavo.runtime.lowering.support import native_casts
 from octavo.runtime.lowering.weight_formats import weight_format
 from octavo.storage.task_settings import TaskSettings
@@ -29,13 +29,11 @@ def _main_plan(model: Model) -> Plan:
     return entry_of(model).predictor.plan if model.task else entry_of(model).plan
 
 
-def _runs_as(graph: Graph, node: Node, fused: set[str]) -> str:
+def _runs_as(graph: Graph, node: Node, emulated: Container[str]) -> str:
     """The kernel of the node itself. Emulating only its output's cast does not change that."""
-    if node.name in fused:
-        return "int8"
     native = native_casts(graph, node)
     if not native:
-        return "emulated" if node.casts else "float"
+        return "emulated" if node.name in emulated else "int8" if node.casts else "float"
     format = weight_format(graph, node) if node.has(Trait.GEMM) else None
     return format.name.split()[0] if format else str(native["weight"].format.grid) if "weight" in native else "int8"
 
@@ -47,23 +45,22 @@ def _sparsity(graph: Graph, layers: list[Node]) -> float | None:
     return share if share >= 0.01 else None
 
 
-def _fused_shortcuts(model: Model) -> set[str]:
-    """The adds whose one cast has no kernel of its own, but is applied by the convolution that they are fused with."""
-    groups = find_convolutions(_main_plan(model).lowered.graph, ()) if any(model.graph.nodes_of("conv")) else []
-    fused = {node.name for group in groups if group.residual_cast for node in group.chain if node.kind == "add"}
-    return {node.name for node in model.graph.nodes if node.name in fused and len(node.casts) == 1}
+def _emulated(model: Model) -> dict[str, list[str]]:
+    return _main_plan(model).lowered.emulated(model.graph)
+
+
+def _module_paths(graph: Graph, names: Iterable[str]) -> list[str]:
+    return [graph.producers[name].origin.module or name for name in names]
 
 
 def emulated_layers(model: Model) -> list[str]:
     """The layers with a cast that no integer kernel applies."""
-    graph, fused = model.graph, _fused_shortcuts(model)
-    nodes = (node for node in graph.nodes if node.name not in fused and emulated_slots(graph, node))
-    return [node.origin.module or node.name for node in nodes]
+    return _module_paths(model.graph, _emulated(model))
 
 
 def summarize(model: Model) -> dict[str, Any]:
     graph, contents, lowered = model.graph, contents_of(model), _main_plan(model).lowered
-    fused = _fused_shortcuts(model)
+    emulated = _emulated(model)
     layers = [node for node in graph.nodes if node.op in _ALWAYS_LISTED or node.casts]
     settings, is_embedder = contents.main.settings, entry_of(model).kind.role is Role.EMBEDDER
     return {
@@ -84,10 +81,10 @@ def summarize(model: Model) -> dict[str, Any]:
         "prompts": dict(settings.prompts) if settings and settings.prompts else None,
         "default_prompt": settings.default_prompt if settings else None,
         **(_search_settings(settings) if settings else {}),
-        "layers": dict(Counter(f"{_runs_as(graph, node, fused)} {family_of(node)}" for node in layers)),
+        "layers": dict(Counter(f"{_runs_as(graph, node, emulated)} {family_of(node)}" for node in layers)),
         "coarse": dict(Counter(filter(None, map(approximated, graph.nodes)))),
         "sparsity": _sparsity(graph, list(graph.nodes_of("linear"))),
-        "emulated": emulated_layers(model),
+        "emulated": _module_paths(graph, emulated),
         "clipped": max(contents.main.clipped.values(), default=None),
         "depends_on_batch": any(cast.mixes_vectors for node in lowered.graph.nodes for cast in node.casts.values()),
         "skips_padding": lowered.packing.skips_padding,
@@ -125,17 +122,17 @@ def spell_cast(cast: Cast) -> str:
 
 
 def layer_rows(model: Model, module: str = "") -> list[dict[str, Any]]:
-    graph, fused = model.graph, _fused_shortcuts(model)
+    graph, emulated = model.graph, _emulated(model)
     rows = [
         {
             "name": node.name,
             "module": node.origin.module,
             "family": family_of(node),
-            "runs_as": _runs_as(graph, node, fused),
+            "runs_as": _runs_as(graph, node, emulated),
             "coarse": approximated(node),
             "casts": {slot: spell_cast(cast) for slot, cast in node.casts.items()},
             "sparsity": _sparsity(graph, [node] if node.op == "linear" else []),
-            "emulated": [] if node.name in fused else emulated_slots(graph, node),
+            "emulated": emulated.get(node.name, []),
             "clipped": contents_of(model).main.clipped.get(node.name),
             "range": graph.ranges.get(node.name),
             "type": str(graph.types[node.name]),
@@ -157,8 +154,7 @@ def _declined(model: Model, module: str) -> list[dict[str, Any]]:
     """The optimizations that nearly applied: one row for each reason, with the modules that it holds for."""
     lowered = _main_plan(model).lowered
     groups: dict[tuple[str, str], dict[str, None]] = {}
-    fused = _fused_shortcuts(model)
-    casts = (missed for missed in missed_casts(model.graph) if missed.node and missed.node.name not in fused)
+    casts = missed_casts(model.graph, _emulated(model))
     for node, what, why in (*missed_rewrites(model.graph), *casts, *lowered.missed()):
         if node is None:
             groups[what, why] = {}

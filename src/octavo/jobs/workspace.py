@@ -15,6 +15,7 @@ import filelock
 
 from octavo.data.files import Data, File
 from octavo.errors import OctavoError
+from octavo.support import system
 from octavo.support.atomic import check_writable
 
 _JOURNALS = "*.journal"
@@ -80,7 +81,7 @@ def workspace_for(output: Path) -> Iterator[Workspace]:
             workspace.lock_file.unlink()
         lock.release()
         with contextlib.suppress(OSError):
-            if sys.platform == "win32":  # which removes a lock's file only when nobody holds it
+            if system.OPEN_FILES_KEEP_NAMES:  # so the lock's file goes only now that nobody holds it
                 workspace.lock_file.unlink(missing_ok=True)
             workspace.folder.rmdir()
 

@@ -161,10 +161,10 @@ def add(name: str, size: int, parts: Iterable[bytes | memoryview]) -> None:
 def discard(path: Path) -> bool:
     """Removes a file if it can, and says whether its name is free.
 
-    Windows keeps a mapped file's name in use, so there it is renamed first. If it stays, it goes as an abandoned one.
+    Where a mapped file keeps its name, it is renamed first. If it stays, it goes as an abandoned one.
     """
     with contextlib.suppress(OSError):
-        is_renamed = os.name == "nt" and path.parent == folder() and path.suffix != _PARTIAL
+        is_renamed = system.OPEN_FILES_KEEP_NAMES and path.parent == folder() and path.suffix != _PARTIAL
         system.remove(path.rename(_partial_for(path)) if is_renamed else path)
     return not os.path.lexists(path)
 

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import io
 import os
 import platform
 import re
@@ -20,6 +21,9 @@ from typing import NamedTuple
 ROOT = Path("/")
 # On Windows, Ctrl-Break is the one signal that another program can send to just one process.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+# Windows keeps the name of a file that is removed while it is open or mapped, or refuses to remove it.
+OPEN_FILES_KEEP_NAMES = sys.platform == "win32"
 
 
 class Cpu(NamedTuple):
@@ -105,6 +109,16 @@ def remove(path: Path) -> None:
     if sys.platform == "win32":
         path.chmod(0o666)
     path.unlink()
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)
+
+
+def use_usual_encoding(stream: io.TextIOWrapper) -> None:
+    """Gives a standard stream on Windows UTF-8 in place of the old code page, unless the user has chosen."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def claim_port(listener: socket.socket) -> None:

@@ -12,6 +12,7 @@ from octavo.graph.ir import Graph
 from octavo.graph.sizes import Expression
 from octavo.runtime.lowering.assembler import StepInfo
 from octavo.runtime.lowering.cache_layout import CacheLayout
+from octavo.runtime.lowering.emulation import emulated_casts
 from octavo.runtime.lowering.fusion import find_products, missed_products
 from octavo.runtime.lowering.generic_steps import why_numpy
 from octavo.runtime.lowering.image_fusion import find_convolutions, missed_convolutions
@@ -33,6 +34,13 @@ class Lowered:
     steps: list[StepInfo]
     packing: Packing
     batch: Expression | None  # the size of the first axis, if the rows along it can be run apart
+
+    def emulated(self, stored: Graph) -> dict[str, list[str]]:
+        """The slots of the stored graph's nodes that no kernel applies. A convolution applies its shortcut's."""
+        groups = (group for group in find_convolutions(self.graph, ()) if group.residual_cast)
+        adds = {node.name for group in groups for node in group.chain if node.kind == "add"}
+        found = emulated_casts(stored).items()
+        return {name: slots for name, slots in found if name not in adds or len(stored.producers[name].casts) > 1}
 
     def missed(self) -> Iterator[Missed]:
         """Asks each stage again, for what it nearly did and why not. Packing has its own `reasons`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from octavo.graph.builder import Builder, Missed
@@ -17,10 +17,14 @@ def emulated_slots(graph: Graph, node: Node) -> list[str]:
     return [slot for slot in node.casts if slot not in native]
 
 
-def missed_casts(graph: Graph) -> Iterator[Missed]:
-    """The nodes with casts that `spell_out_casts` takes off."""
-    for node in graph.nodes:
-        if node.op != "identity" and (slots := emulated_slots(graph, node)):
+def emulated_casts(graph: Graph) -> dict[str, list[str]]:
+    """The slots with no kernel, for each node that has any."""
+    return {node.name: slots for node in graph.nodes if (slots := emulated_slots(graph, node))}
+
+
+def missed_casts(graph: Graph, emulated: Mapping[str, list[str]]) -> Iterator[Missed]:
+    for name, slots in emulated.items():
+        if (node := graph.producers[name]).op != "identity":
             casts = " and ".join(f"its {slot} in {node.casts[slot].format}" for slot in slots)
             yield Missed(node, "A cast is emulated", f"no kernel runs {node.kind} with {casts}")
 
@@ -30,9 +34,7 @@ def spell_out_casts(graph: Graph) -> Graph:
 
     Casts inside attention stay there, and it then runs through NumPy.
     """
-    emulated = {
-        node.name: slots for node in graph.nodes if node.op != "identity" and (slots := emulated_slots(graph, node))
-    }
+    emulated = {name: slots for name, slots in emulated_casts(graph).items() if graph.producers[name].op != "identity"}
     if not emulated:
         return graph
     builder = Builder.beside(graph)
