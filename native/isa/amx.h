@@ -14,6 +14,7 @@ struct PanelProduct {
   static constexpr int64_t kWidth = 64;
 
   ProductKernel kernel;
+  decltype(WeightFormat::pack) pack;
   int64_t (*panel_bytes)(int64_t depth);
   void (*finish)(const Product&, int64_t panel, int64_t first_row, int64_t row_count, const int32_t* sums);
 };

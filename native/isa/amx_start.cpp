@@ -80,8 +80,7 @@ struct AmxTable {
     require(trial_sums(kTileKernels.int8_product) == trial_sums(kAvx512Panels.kernel),
             "the AMX kernels failed their check, with sums that differ from those of avx512vnni");
     for (WeightFormat& format : formats) {
-      if (format.product.multiply == kAvx512Panels.kernel.multiply)
-        format.product = kTileKernels.int8_product;
+      if (format.pack == kAvx512Panels.pack) format.product = kTileKernels.int8_product;
     }
     kernels.name = kAmxName;
     kernels.weight_formats = formats.data();

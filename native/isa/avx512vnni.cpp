@@ -55,12 +55,31 @@ OCTAVO_INLINE void store_bytes(uint8_t* to, Ints a) {
                    _mm512_cvtusepi32_epi8(_mm512_max_epi32(a.lanes, _mm512_setzero_si512())));
 }
 
-OCTAVO_INLINE void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) {
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32(a[0].lanes, a[1].lanes),
-                                            _mm512_packs_epi32(a[2].lanes, a[3].lanes));
-  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(order, bytes));
+// Transposes the register's 4 by 4 words. Packing and unpacking keep to each quarter, which this undoes.
+OCTAVO_INLINE __m512i across_quarters(__m512i a) {
+  return _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), a);
 }
+
+template <int Vectors>
+OCTAVO_INLINE __m512i packed_bytes(const Ints (&a)[Vectors]) {
+  const __m512i low = _mm512_packs_epi32(a[0].lanes, a[1 % Vectors].lanes);
+  const __m512i high = Vectors > 2 ? _mm512_packs_epi32(a[2 % Vectors].lanes, a[Vectors - 1].lanes) : low;
+  return across_quarters(_mm512_packus_epi16(low, high));
+}
+
+OCTAVO_INLINE void store_bytes(uint8_t* to, const Ints (&a)[kPanelVectors]) {
+  _mm512_storeu_si512(to, packed_bytes(a));
+}
+
+#define OCTAVO_MASKS_BYTES
+OCTAVO_INLINE Ints load_first_bytes(const uint8_t* from, int64_t count) {
+  return {_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(count), from))};
+}
+template <int Vectors>
+OCTAVO_INLINE void store_first_bytes(uint8_t* to, const Ints (&a)[Vectors], int64_t count) {
+  _mm512_mask_storeu_epi8(to, ~uint64_t{0} >> (64 - count), packed_bytes(a));
+}
+
 OCTAVO_INLINE Floats load_halves(const uint16_t* from) {
   return {_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)))};
 }
@@ -179,10 +198,21 @@ OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[1]
   all = _mm512_inserti32x4(_mm512_inserti32x4(all, line(2), 2), line(3), 3);
   // Two transposes of 4 by 4: of words, so that each quarter has four tokens of every line, and then of its
   // bytes.
-  const __m512i by_word = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const __m512i by_byte =
       _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
-  words[0] = {_mm512_shuffle_epi8(_mm512_permutexvar_epi32(by_word, all), by_byte)};
+  words[0] = {_mm512_shuffle_epi8(across_quarters(all), by_byte)};
+}
+
+OCTAVO_INLINE void stack_lines(const uint8_t* const (&lines)[3], Ints (&words)[kPanelVectors]) {
+  __m512i line[3];
+  OCTAVO_UNROLL for (int i = 0; i < 3; ++i) line[i] = across_quarters(_mm512_loadu_si512(lines[i]));
+  const __m512i low01 = _mm512_unpacklo_epi8(line[0], line[1]), low2 = _mm512_unpacklo_epi8(line[2], line[2]);
+  const __m512i high01 = _mm512_unpackhi_epi8(line[0], line[1]),
+                high2 = _mm512_unpackhi_epi8(line[2], line[2]);
+  words[0] = {_mm512_unpacklo_epi16(low01, low2)};
+  words[1] = {_mm512_unpackhi_epi16(low01, low2)};
+  words[2] = {_mm512_unpacklo_epi16(high01, high2)};
+  words[3] = {_mm512_unpackhi_epi16(high01, high2)};
 }
 
 OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const Ints& signed_words) {
@@ -191,16 +221,21 @@ OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const
 
 OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(sums, operand, operand); }
 
+// clang-format off
 #include "kernels/common.h"
 #include "kernels/int8_dot_product.h"
+#include "kernels/int8_dot_filters.h"
 #include "kernels/runs_dot_product.h"
+#include "kernels/stacked_depthwise.h"
 #include "kernels/table.h"
+// clang-format on
 
 }  // namespace
 
 const Kernels kAvx512VnniKernels = kernel_table("avx512vnni");
 
 static_assert(kPanelWidth == PanelProduct::kWidth);
-const PanelProduct kAvx512Panels = {kInt8Product, int8_panel_bytes, finish<true, int32_t>};
+const PanelProduct kAvx512Panels = {kFilterProduct, kFilterFormat.pack, int8_panel_bytes,
+                                    finish<true, int32_t>};
 
 }  // namespace octavo

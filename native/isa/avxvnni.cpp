@@ -35,6 +35,13 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints unsigned_words, Ints signed_words) {
           dot_register(sums.high, unsigned_words.high, signed_words.high)};
 }
 
+OCTAVO_INLINE void stack_lines(const uint8_t* const (&lines)[3], Ints (&words)[1]) {
+  interleave({lines[0], lines[1], lines[2], lines[2]}, words);
+  const Ints mixed = words[0];  // with its middle quarters swapped
+  words[0] = {_mm256_permute2x128_si256(mixed.low, mixed.high, 0x20),
+              _mm256_permute2x128_si256(mixed.low, mixed.high, 0x31)};
+}
+
 OCTAVO_INLINE Ints dot_bytes(Ints sums, Ints unsigned_words, Ints signed_words) {
   return dot(sums, unsigned_words, signed_words);
 }
@@ -44,6 +51,7 @@ OCTAVO_INLINE Ints limiting_instruction(Ints sums, Ints operand) { return dot(su
 #include "kernels/common.h"
 #include "kernels/int8_dot_product.h"
 #include "kernels/runs_dot_product.h"
+#include "kernels/stacked_depthwise.h"
 #include "kernels/table.h"
 
 }  // namespace

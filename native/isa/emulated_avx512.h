@@ -55,6 +55,14 @@ static void mask_storeu_ps(float* to, simde__mmask16 mask, simde__m512 a) {
     if (mask >> i & 1) to[i] = lane<float>(a, i);
   }
 }
+static __m128i maskz_loadu_epi8(simde__mmask16 mask, const uint8_t* from) {
+  return make<__m128i, uint8_t>([&](int i) { return mask >> i & 1 ? from[i] : 0; });
+}
+static void mask_storeu_epi8(uint8_t* to, uint64_t mask, simde__m512i a) {
+  for (int i = 0; i < 64; ++i) {
+    if (mask >> i & 1) to[i] = lane<uint8_t>(a, i);
+  }
+}
 static simde__m512 permute_ps(simde__m512 a, int order) {
   return make<simde__m512, float>(
       [&](int i) { return lane<float>(a, i / 4 * 4 + (order >> i % 4 * 2 & 3)); });
@@ -76,3 +84,7 @@ static simde__m512 permute_ps(simde__m512 a, int order) {
 #undef _mm512_shuffle_f32x4
 #define _mm512_shuffle_f32x4 simde_mm512_shuffle_f32x4
 #define _mm512_mask_storeu_ps emulated::mask_storeu_ps
+#undef _mm_maskz_loadu_epi8
+#define _mm_maskz_loadu_epi8 emulated::maskz_loadu_epi8
+#undef _mm512_mask_storeu_epi8
+#define _mm512_mask_storeu_epi8 emulated::mask_storeu_epi8

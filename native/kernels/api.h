@@ -149,6 +149,7 @@ struct ProductKernel {
   void (*multiply)(const Product&, int64_t panel);
   // Of the prepared rows, for a kernel that skips zeros. Only `bench` asks.
   int64_t (*count_skipped_codes)(const Product&) = nullptr;
+  int64_t code_step = kLanes;  // a row of codes is read up to a multiple of this
 };
 
 // How a window slides along one axis of an image.
@@ -314,7 +315,7 @@ struct Kernels {
   // A row of these is a pointer to each tap's pixel, or null for padding. The weights are [taps, columns], as
   // int32 or float, with the columns filled up to kDepthwiseStep.
   ProductKernel int8_depthwise, float_depthwise;
-  ImageKernel sliding_depthwise;  // on the same int8 weights
+  ImageKernel stacked_depthwise, sliding_depthwise;  // on the same int8 weights, and tried in this order
   AttentionKernel int8_attention, float_attention;
   CachedAttentionKernel cached_attention;
 

@@ -27,12 +27,28 @@ size_t pack_int8(const int8_t* weights, int64_t columns, int64_t depth, Buffer& 
 
 constexpr int kFetchesPerStep = 2;
 
+// Adds a tile's products with the first vectors of a panel. `weights` starts at the panel's sums.
+template <int Height, int Vectors>
+OCTAVO_INLINE void add_products(Ints (&sums)[Height][Vectors], const uint8_t* codes, int64_t stride,
+                                int64_t depth, const int32_t* weights, Lookahead& lookahead) {
+  const uint8_t* end = codes + depth;
+  do {
+    weights += kPanelWidth;
+    OCTAVO_UNROLL for (int fetch = 0; fetch < kFetchesPerStep; ++fetch) lookahead.step();
+    Ints panel[Vectors];
+    OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) panel[v] = load(weights + v * kLanes);
+    OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
+      const Ints word = splat(read<int32_t>(codes + r * stride));
+      OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = dot(sums[r][v], word, panel[v]);
+    }
+    codes += 4;
+  } while (codes < end);
+}
+
 template <int Height>
 OCTAVO_NOINLINE void int8_tile(const Product& product, int64_t first_row, const int32_t* weights,
                                Lookahead& shared, int32_t* tile) {
   Lookahead lookahead = shared;
-  const uint8_t* codes = row_codes(product, first_row);
-  const int64_t stride = product.rows.stride;
   Ints sums[Height][kPanelVectors];
   OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = splat(0);
@@ -42,18 +58,7 @@ OCTAVO_NOINLINE void int8_tile(const Product& product, int64_t first_row, const 
           splat(-zero_point) * load(weights + v * kLanes);
     }
   }
-  const uint8_t* end = codes + product.depth;
-  do {
-    weights += kPanelWidth;
-    OCTAVO_UNROLL for (int fetch = 0; fetch < kFetchesPerStep; ++fetch) lookahead.step();
-    Ints panel[kPanelVectors];
-    OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) panel[v] = load(weights + v * kLanes);
-    OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
-      const Ints word = splat(read<int32_t>(codes + r * stride));
-      OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = dot(sums[r][v], word, panel[v]);
-    }
-    codes += 4;
-  } while (codes < end);
+  add_products(sums, row_codes(product, first_row), product.rows.stride, product.depth, weights, lookahead);
   OCTAVO_UNROLL for (int r = 0; r < Height; ++r) {
     OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v)
         store(tile + r * kPanelWidth + v * kLanes, sums[r][v]);

@@ -72,21 +72,32 @@ struct AllLanes {
   OCTAVO_INLINE Floats keep(Floats value, float) const { return value; }
 };
 
+#ifndef OCTAVO_MASKS_BYTES
+OCTAVO_INLINE Ints load_first_bytes(const uint8_t* from, int64_t count) {
+  if (count == kLanes) return load_bytes(from);
+  uint8_t whole[kLanes] = {};
+  std::memcpy(whole, from, count);
+  return load_bytes(whole);
+}
+
+OCTAVO_INLINE void store_first_bytes(uint8_t* to, const Ints (&codes)[1], int64_t count) {
+  if (count == kLanes) return store_bytes(to, codes[0]);
+  uint8_t whole[kLanes];
+  store_bytes(whole, codes[0]);
+  std::memcpy(to, whole, count);
+}
+#endif
+
 // The end of a row. Lanes past it read as zero, and `keep` sets them to what a reduction ignores.
 struct FirstLanes {
   int64_t count;
 
   OCTAVO_INLINE Floats get(const float* from) const { return load_first(from, count); }
   OCTAVO_INLINE void put(float* to, Floats value) const { store_first(to, value, count); }
-  OCTAVO_INLINE Ints get(const uint8_t* from) const {
-    uint8_t whole[kLanes] = {};
-    std::memcpy(whole, from, count);
-    return load_bytes(whole);
-  }
+  OCTAVO_INLINE Ints get(const uint8_t* from) const { return load_first_bytes(from, count); }
   OCTAVO_INLINE void put(uint8_t* to, Ints codes) const {
-    uint8_t whole[kLanes];
-    store_bytes(whole, codes);
-    std::memcpy(to, whole, count);
+    const Ints one[] = {codes};
+    store_first_bytes(to, one, count);
   }
   OCTAVO_INLINE Floats keep(Floats value, float otherwise) const {
     return select(lane_numbers() < splat(static_cast<float>(count)), value, splat(otherwise));

@@ -88,21 +88,47 @@ OCTAVO_INLINE void store_rows(uint8_t* to, int64_t stride, const Ints (&codes)[H
   OCTAVO_UNROLL for (int row = 0; row < Height; ++row) store_bytes(to + row * stride, codes[row]);
 }
 
-// The same for the usual case, `only_rounds`, with half the operations. Zero points are often 0, after a
-// ReLU.
+// The epilogue of one panel in the usual case, `only_rounds`, which has half the operations.
+struct PixelRounding {
+  PixelWork work;
+  int64_t count;  // of real columns
+  Floats biases[kPanelVectors], scales[kPanelVectors], residual_scale, inverse;
+  Ints residual_zero, zero_point;
+
+  OCTAVO_INLINE PixelRounding(const Product& product, int64_t first_column)
+      : work(product.epilogue.pixels), count(least(product.columns - first_column, kPanelWidth)) {
+    OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      biases[v] = load(product.epilogue.bias + first_column + v * kLanes);
+      scales[v] = load(product.epilogue.column_scale + first_column + v * kLanes) *
+                  splat(read<float>(product.rows.scales));
+    }
+    residual_scale = splat(work.residual_scale.scale), inverse = splat(1.0f / work.scale.scale);
+    residual_zero = splat(work.residual_scale.zero_point), zero_point = splat(work.scale.zero_point);
+  }
+
+  // Writes one pixel's codes from sums in registers. Only the last vector may be partly real.
+  template <bool kResidual, int Vectors>
+  OCTAVO_INLINE void put(int64_t place, const Ints (&sums)[Vectors]) const {
+    Ints codes[Vectors];
+    OCTAVO_UNROLL for (int v = 0; v < Vectors; ++v) {
+      Floats value = fma(to_floats(sums[v]), scales[v], biases[v]);
+      if constexpr (kResidual) {
+        const uint8_t* from = work.residual_codes + place + v * kLanes;
+        const Ints residual = v + 1 < Vectors ? load_bytes(from) : load_first_bytes(from, count - v * kLanes);
+        value = value + to_floats(residual - residual_zero) * residual_scale;
+      }
+      codes[v] = round_to_ints(value * inverse) + zero_point;
+    }
+    store_first_bytes(work.codes + place, codes, count);
+  }
+};
+
+// The same for a tile of sums in memory. Zero points are often 0, after a ReLU.
 template <bool kResidual, bool kZeroPoints, bool kWhole>
 OCTAVO_NOINLINE void round_pixel_rows(const Product& product, int64_t first_column, int64_t first_row,
                                       int64_t row_count, const int32_t* sums) {
-  const PixelWork work = product.epilogue.pixels;
-  Floats biases[kPanelVectors], scales[kPanelVectors];
-  OCTAVO_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    biases[v] = load(product.epilogue.bias + first_column + v * kLanes);
-    scales[v] = load(product.epilogue.column_scale + first_column + v * kLanes) *
-                splat(read<float>(product.rows.scales));
-  }
-  const Floats residual_scale = splat(work.residual_scale.scale), inverse = splat(1.0f / work.scale.scale);
-  const Ints residual_zero = splat(work.residual_scale.zero_point), zero_point = splat(work.scale.zero_point);
-  const int64_t left = product.columns - first_column;
+  const PixelRounding with(product, first_column);
+  const PixelWork& work = with.work;
   const auto round_rows = [&](auto rows, int64_t place, const int32_t* from) OCTAVO_INLINE_LAMBDA {
     constexpr int kCount = rows.value * kPanelVectors;
     const auto place_of = [&](int part) OCTAVO_INLINE_LAMBDA {
@@ -110,25 +136,28 @@ OCTAVO_NOINLINE void round_pixel_rows(const Product& product, int64_t first_colu
     };
     const auto for_parts = [&](const auto& visit) OCTAVO_INLINE_LAMBDA {
       OCTAVO_UNROLL for (int row = 0; row < rows.value; ++row) {
-        for_panel_vectors<kWhole>(
-            left, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA { visit(row * kPanelVectors + v, lanes); });
+        for_panel_vectors<kWhole>(with.count, [&](int v, auto lanes) OCTAVO_INLINE_LAMBDA {
+          visit(row * kPanelVectors + v, lanes);
+        });
       }
     };
     auto values = bundle_of<kCount>([&](int part) OCTAVO_INLINE_LAMBDA {
-      return fma(load_sums(from + part * kLanes), scales[part % kPanelVectors], biases[part % kPanelVectors]);
+      return fma(load_sums(from + part * kLanes), with.scales[part % kPanelVectors],
+                 with.biases[part % kPanelVectors]);
     });
     if constexpr (kResidual) {
       for_parts([&](int part, auto lanes) OCTAVO_INLINE_LAMBDA {
         const Ints residual = lanes.get(work.residual_codes + place_of(part));
         values.part[part] =
-            values.part[part] + to_floats(kZeroPoints ? residual - residual_zero : residual) * residual_scale;
+            values.part[part] +
+            to_floats(kZeroPoints ? residual - with.residual_zero : residual) * with.residual_scale;
       });
     }
-    values = values * inverse;
+    values = values * with.inverse;
     Ints codes[rows.value][kPanelVectors];
     OCTAVO_UNROLL for (int part = 0; part < kCount; ++part) {
       const Ints steps = round_to_ints(values.part[part]);
-      codes[part / kPanelVectors][part % kPanelVectors] = kZeroPoints ? steps + zero_point : steps;
+      codes[part / kPanelVectors][part % kPanelVectors] = kZeroPoints ? steps + with.zero_point : steps;
     }
     if constexpr (kWhole) {
       store_rows(work.codes + place, work.channels, codes);

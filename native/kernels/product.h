@@ -172,6 +172,11 @@ void multiply_float(const Product& product, int64_t panel) {
   }
 }
 
+template <size_t pack(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed)>
+size_t pack_bytes(const Matrix& matrix, Buffer& packed) {
+  return pack(static_cast<const int8_t*>(matrix.values), matrix.columns, matrix.depth, packed);
+}
+
 size_t no_scratch(int64_t) { return 0; }
 
 constexpr ProductKernel kFloatProduct = {kPanelWidth, kTileRows, 16 * kTileRows,

@@ -1,15 +1,13 @@
 // An instruction set's table of kernels. It comes after common.h and that set's own int8 product and `Runs`.
 #pragma once
 
-template <size_t pack(const int8_t* weights, int64_t columns, int64_t depth, Buffer& packed)>
-size_t pack_bytes(const Matrix& matrix, Buffer& packed) {
-  return pack(static_cast<const int8_t*>(matrix.values), matrix.columns, matrix.depth, packed);
-}
-
 // Convolutions' weights are like any others, unless the instruction set has a better way for them.
 #ifndef OCTAVO_OWN_FILTER_FORMAT
 constexpr WeightFormat kFilterFormat = {"int8 filters",        8,           0, kMaxInt8Depth,
                                         pack_bytes<pack_int8>, kInt8Product};
+#endif
+#ifndef OCTAVO_STACKED_DEPTHWISE
+constexpr ImageKernel kStackedDepthwise = {};
 #endif
 
 // runtime/lowering/weight_formats.py says which number formats each one serves.
@@ -34,6 +32,7 @@ constexpr Kernels kernel_table(const char* name) {
           kFloatProduct,
           kDepthwise<uint8_t>,
           kDepthwise<float>,
+          kStackedDepthwise,
           kSlidingDepthwise,
           Attention<Int8Attention<AttentionProducts<kPairsSaturate>>>::kKernel,
           Attention<FloatAttention>::kKernel,

@@ -35,12 +35,11 @@ struct Source {
 // Lays a block of pixels out as a kernel's rows.
 class Windows {
  public:
-  Windows(const Geometry& geometry, const Source& input, int64_t groups, bool depthwise, bool shares_scale)
-      : geometry_(geometry), input_(input), depthwise_(depthwise), shares_scale_(shares_scale) {
+  Windows(const Geometry& geometry, const Source& input, int64_t groups, bool depthwise, int64_t code_step)
+      : geometry_(geometry), input_(input), depthwise_(depthwise), shares_scale_(input.fixed) {
     pixel_bytes_ = geometry.channels * item_bytes(input.tensor.dtype);
     group_bytes_ = pixel_bytes_ / groups;
-    // Int8 kernels read whole vectors.
-    in_place_ = !depthwise && geometry.keeps_places && (!input.scales || group_bytes_ % kLanes == 0);
+    in_place_ = !depthwise && geometry.keeps_places && (!input.scales || group_bytes_ % code_step == 0);
     // An odd number of cache lines, so that a tile's rows do not fight over one set.
     row_bytes_ =
         depthwise ? geometry.taps * sizeof(void*) : (divide_up(geometry.taps * group_bytes_, 64) | 1) * 64;
@@ -332,14 +331,18 @@ Step convolution_step(Image input_image, Window window, Filters filters, Convolu
     const auto weights_of = [&](int64_t group) {
       return depthwise ? part_filters : filters.groups[group].data;
     };
+    const auto takes_images = [&](const ImageKernel& by) {
+      return convolve_images(call, by,
+                             {input.tensor.as<uint8_t>(), input.fixed ? input.fixed : input.scales,
+                              !input.fixed, result.shape[0], geometry.channels, channels, geometry.down(),
+                              geometry.across(), weights_of(0), whole, nullptr});
+    };
     const bool is_done =
         quantized && groups == 1 && geometry.is_flat() &&
-        convolve_images(call, depthwise ? kernels.sliding_depthwise : filters.groups[0].format->images,
-                        {input.tensor.as<uint8_t>(), input.fixed ? input.fixed : input.scales, !input.fixed,
-                         result.shape[0], geometry.channels, channels, geometry.down(), geometry.across(),
-                         weights_of(0), whole, nullptr});
+        (depthwise ? takes_images(kernels.stacked_depthwise) || takes_images(kernels.sliding_depthwise)
+                   : takes_images(filters.groups[0].format->images));
     if (!is_done) {
-      convolve_rows(call, kernel, Windows(geometry, input, groups, depthwise, input.fixed),
+      convolve_rows(call, kernel, Windows(geometry, input, groups, depthwise, kernel.code_step),
                     {rows, depth, columns, groups}, weights_of, whole);
     }
     // Samples whose codes have lost a NaN get it back in floats.

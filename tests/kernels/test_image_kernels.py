@@ -150,20 +150,43 @@ def test_depthwise_sums_are_exact(isa, drawn, spare, channels, kernel, stride, d
     assert_exact(isa, codes(2, *size, channels), zero_point, weights(channels, *kernel, 1), stride, dilation, padding)
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     numbers(),
-    st.sampled_from([16, 24, 64, 70]),
+    st.one_of(pairs(1, 4), pairs(1, 40)),
+    st.sampled_from([2, 16, 21, 40, 64, 72, 130]),
+    st.tuples(st.integers(1, 3), st.integers(1, 2)),
+    st.integers(1, 2),
+    st.tuples(pairs(0, 4), pairs(0, 4)),
+    st.integers(1, 5),
+)
+def test_3x3_depthwise_sums_are_exact(isa, drawn, size, channels, stride, down_gap, padding, threads):
+    zero_point, codes, weights = drawn
+    spans = zip(size, (2 * down_gap + 1, 3), padding, strict=True)
+    image = codes(2, *(max(length, reach - sum(margins)) for length, reach, margins in spans), channels)
+    assert_exact(isa, image, zero_point, weights(channels, 3, 3, 1), stride, (down_gap, 1), padding, threads)
+
+
+@settings(max_examples=80)
+@given(
+    numbers(),
+    st.sampled_from(["3x3", "pointwise", "depthwise"]),
+    pairs(1, 9),
+    st.sampled_from([6, 16, 24, 44, 64, 70]),
     st.sampled_from([1e-3, 1e-2, 1.0, 1e5]),
     st.sampled_from([0, 0, 100]),
     st.booleans(),
     st.sampled_from([(), (0,), (0, 254), (0, 254.6), (0, 255), (0.6, 300), (-99.4, 154.4)]),
 )
-def test_codes_from_the_epilogue_are_those_of_its_floats(isa, drawn, channels, scale, result_zero, shortcut, bounds):
+def test_codes_from_the_epilogue_are_those_of_its_floats(
+    isa, drawn, kind, size, channels, scale, result_zero, shortcut, bounds
+):
     zero_point, codes, weights = drawn
-    inputs = {"x": (codes(2, 5, 7, channels) - zero_point).astype(np.float32)}
+    inputs = {"x": (codes(2, *size, channels) - zero_point).astype(np.float32)}
     builder = with_inputs(**inputs)
-    value = convolution(builder, "x", weights(channels, 3, 3, channels), zero_point, scale)
+    side, padding = (1, NO_PADDING) if kind == "pointwise" else (3, ((1, 1), (1, 1)))
+    weight = weights(channels, side, side, 1 if kind == "depthwise" else channels)
+    value = convolution(builder, "x", weight, zero_point, scale, padding=padding)
     if shortcut:
         carrier = builder.emit("identity", "x", casts={"input": static_cast(builder, 1, zero_point)})
         value = builder.apply("add", value, carrier)
