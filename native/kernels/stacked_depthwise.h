@@ -1,4 +1,4 @@
-// 3x3 depthwise convolution on the codes of flat images, wholly in registers.
+// 3x3 depthwise convolution on the codes of flat images, in registers.
 //
 // A channel's three codes in one column of the window are stacked into a word, so that one `dot` takes a
 // column of the filter. Each stack is made once, and added to all the results along the line that it reaches.
@@ -31,7 +31,9 @@ struct StackedScratch {
 // A block is a band of one sample's lines, and a part is some of its panels.
 ImagePlan plan_bands(const ImageProduct& product, int threads) {
   const Slide down = product.down, across = product.across;
-  if (down.kernel != kSide || across.kernel != kSide || across.dilation > 1 || across.stride > 2) return {};
+  if (down.kernel != kSide || across.kernel != kSide || across.dilation > 1 || across.stride > 2 ||
+      !across.input)
+    return {};
   constexpr int64_t kBandBytes = 64 << 10, kTasksPerThread = 3;
   const int64_t bytes = down.input * across.input * product.channels;
   const int64_t bands = most(divide_up(bytes, kBandBytes), divide_up(threads, product.samples));

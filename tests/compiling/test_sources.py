@@ -167,6 +167,14 @@ def test_a_checkpoint_without_its_head_is_refused_and_an_untrained_pooler_is_dro
     assert octavo.compile(folders.folder("masked"), task="embedding", recipe="float").outputs == ["last_hidden_state"]
 
 
+def test_a_tokenizer_is_found_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny.tokenizer().save_pretrained(tmp_path / "words")
+    module, example = nn.EmbeddingBag(len(tiny.VOCABULARY), 3), (torch.ones(2, 4, dtype=torch.long),)
+    model = octavo.compile(module, example, tokenizer="~/words", task="embedding", recipe="float")
+    assert model.tokenizer.get_vocab() == tiny.tokenizer().get_vocab()
+
+
 def test_any_module_gets_predict_from_a_tokenizer_and_a_task():
     class Bag(nn.Module):
         def __init__(self):

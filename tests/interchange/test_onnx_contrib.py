@@ -116,7 +116,9 @@ def test_rotary_embedding(attributes, positions):
         (4, 64, 32, None, 1, "float linear"),
         (4, 48, 16, "packed", 0, "float linear"),
         (4, 64, 32, "float", 0, "float linear"),
-        (8, 64, 32, "packed", 0, "float linear"),
+        (8, 64, 32, "packed", 0, "int8 from floats linear"),
+        (4, 64, 32, "packed", 4, "int4 from floats linear"),
+        (4, 64, 32, "packed", 1, "float linear"),
     ],
 )
 def test_n_bit_products_keep_their_codes(bits, depth, block, zero_point, level, step):

@@ -167,6 +167,11 @@ def test_3x3_depthwise_sums_are_exact(isa, drawn, size, channels, stride, down_g
     assert_exact(isa, image, zero_point, weights(channels, 3, 3, 1), stride, (down_gap, 1), padding, threads)
 
 
+def test_an_image_of_no_width_gives_its_padding(isa):
+    image, weight = np.zeros((2, 3, 0, 130), np.int64), np.ones((130, 3, 3, 1), np.int64)
+    assert_exact(isa, image, 7, weight, padding=((1, 1), (2, 2)))
+
+
 @settings(max_examples=80)
 @given(
     numbers(),

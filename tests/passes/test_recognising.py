@@ -77,6 +77,15 @@ def test_a_tanh_between_scales_is_a_soft_cap(factor):
     assert (node.attrs["soft_cap"], node.attrs["scale"]) == (3, factor / 2)
 
 
+def test_a_factor_on_the_queries_joins_the_scale_from_either_side():
+    def scale(factored):
+        graph = graph_of(lambda b, q, k, v: attend(b, factored(b, q), k, v), q=HEADS, k=HEADS, v=HEADS)
+        return next(iter(applied(recognise_attention, graph).nodes_of("attention"))).attrs["scale"]
+
+    plain = scale(lambda b, q: q)
+    assert scale(lambda b, q: b.apply("mul", q, 4)) == scale(lambda b, q: b.apply("mul", 4, q)) == 4 * plain
+
+
 def test_heads_that_were_merged_into_the_batch_are_parted():
     def build(b, *operands):
         return attend(b, *(b.reshape(x, (BATCH * 3, TOKENS, 4)) for x in operands))

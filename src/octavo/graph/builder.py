@@ -172,6 +172,18 @@ class Builder:
     def broadcast(self, x: str, shape: Sequence[Size]) -> str:
         return x if self.shape(x) == tuple(shape) else self.emit("broadcast", x, shape=tuple(shape))
 
+    def filled(self, number: float, dtype: str, shape: Sequence[Size]) -> str:
+        return self.broadcast(self.scalar(number, dtype), shape)
+
+    def total(self, *terms: str | None) -> str:
+        """The sum of the terms that are given, in order."""
+        return functools.reduce(functools.partial(self.apply, "add"), filter(None, terms))
+
+    def wrapped(self, x: str, lowest: int, count: int) -> str:
+        """An integer's low bits, as one of `count` values from `lowest` on."""
+        turns = self.apply("floor_div", self.apply("add", x, -lowest), count)
+        return self.apply("sub", x, self.apply("mul", turns, count))
+
     def transpose(self, x: str, order: Sequence[int]) -> str:
         return x if list(order) == sorted(order) else self.emit("transpose", x, order=tuple(order))
 

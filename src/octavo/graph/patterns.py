@@ -59,7 +59,16 @@ def producer(values: Values, value: str, *kinds: str | Trait) -> Node | None:
     return node if fits else None
 
 
-def before_views(values: Values, name: str, *views: str) -> str:
+def scaled_by_number(values: Values, node: Node) -> tuple[str, float] | None:
+    """The operand of a product or a quotient with a number that is not zero, and the factor that it gets."""
+    orders = {"mul": [node.operands, node.operands[::-1]], "div": [node.operands]}
+    for inner, other in orders.get(node.kind, ()):
+        if number := number_in(values, other):
+            return inner, number if node.kind == "mul" else 1 / number
+    return None
+
+
+def before_views(values: Values, name: str, *views: str | Trait) -> str:
     """What a value was before any run of nodes of these kinds that have no casts."""
     while (node := producer(values, name, *views)) and not node.casts:
         name = node.input

@@ -16,6 +16,11 @@ from octavo.storage.generation_settings import GenerationSettings
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.registry import task_class
 
+MODULES_FILE, MODEL_FILE = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 PROCESSOR_FILE = "preprocessor_config.json"
 JOINT_PROCESSOR_FILE = "processor_config.json"  # where a processor of text and images saves that part
 TOKENIZER_FILES = (

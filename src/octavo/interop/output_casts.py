@@ -11,7 +11,6 @@ from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
 from octavo.graph.epilogues import Epilogue
 from octavo.graph.ir import Cast, Graph, Node, Trait
-from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
 from octavo.interop.shared_fits import change_nodes, static_cast, with_casts
 from octavo.interop.target import Fitted, cannot_hold
@@ -21,7 +20,7 @@ def is_integer_layer(node: Node) -> bool:
     return node.has(Trait.GEMM) and "input" in node.casts and isinstance(node.casts["input"].format.grid, Integer)
 
 
-def bounded(graph: Graph, layer: Node) -> list[Node]:
+def bounded(graph: Graph, layer: Node) -> Epilogue:
     """The layer, and the ReLU or the two halves of a hardtanh after it, which become bounds on its output."""
 
     def accepts(last: Node, bound: Node) -> bool:
@@ -30,22 +29,22 @@ def bounded(graph: Graph, layer: Node) -> list[Node]:
 
     epilogue = Epilogue(graph, layer, accepts)
     epilogue.take_bounds(finite=False)
-    return epilogue.chain
+    return epilogue
 
 
 def with_output_casts(graph: Graph, target: str, trait: Trait) -> Fitted | None:
     """Casts the output of each static layer that has this trait to 8 bits."""
-    chains = [
+    epilogues = [
         bounded(graph, node)
         for node in graph.nodes
         if node.has(trait) and is_integer_layer(node) and node.casts["input"].scale
     ]
-    needing = {chain[-1].name: chain for chain in chains if not _has_static_output(graph, chain[-1])}
+    needing = {one.last.name: one for one in epilogues if not _has_static_output(graph, one.last)}
 
     def change(builder: Builder, node: Node) -> Node | None:
         if node.name not in needing:
             return None
-        chain = needing[node.name]
+        chain, (floor, ceiling) = needing[node.name].chain, needing[node.name].bounds
         readers = {
             user.casts.get(slot or "") for user in graph.users[node.name] for slot in _slots_reading(user, node.name)
         }
@@ -55,11 +54,7 @@ def with_output_casts(graph: Graph, target: str, trait: Trait) -> Fitted | None:
         if chain[0].name not in graph.ranges:
             raise cannot_hold(target, chain[0], "the file has no range for its output", '"int8-static" or "int8"')
         lowest, highest = graph.ranges[chain[0].name]
-        for bound in chain[1:]:
-            number = 0.0 if bound.kind == "relu" else number_in(graph, bound.operands[1]) or 0.0
-            lowest, highest = (
-                (lowest, min(highest, number)) if bound.kind == "minimum" else (max(lowest, number), highest)
-            )
+        lowest, highest = max(lowest, floor), min(highest, ceiling)
         if (
             len(chain) == 1
             and (peaks := graph.peaks.get(node.name))

@@ -19,7 +19,7 @@ from octavo.graph.builder import Builder, rewrite
 from octavo.graph.interpreter import evaluate
 from octavo.graph.ir import Array, Cast, Graph, Node
 from octavo.graph.ops.record import expect
-from octavo.graph.patterns import producer
+from octavo.graph.patterns import before_views
 from octavo.graph.stored_casts import store_scaling
 
 
@@ -126,9 +126,7 @@ def with_coded_weights(graph: Graph, coded: Mapping[str, Coded]) -> Graph:
     made: dict[tuple[str, bool], tuple[str, Cast]] = {}
 
     def as_convolution(builder: Builder, node: Node) -> str | None:
-        name = node.weight
-        while view := producer(builder, name, "reshape", "transpose"):
-            name = view.input
+        name = before_views(builder, node.weight, "reshape", "transpose")
         filters = coded[name].as_filters() if name in coded else None
         if filters is None or not np.array_equal(filters.values(), evaluate(graph, [node.weight], {}, {})[0]):
             return None

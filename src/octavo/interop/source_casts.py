@@ -17,7 +17,7 @@ import numpy as np
 from octavo.formats import Format
 from octavo.graph.builder import Builder, rewrite
 from octavo.graph.ir import Array, Cast, Graph, Node
-from octavo.graph.patterns import producer
+from octavo.graph.patterns import before_views
 from octavo.interop.quantized import Coded, with_coded_weights
 
 CastInput: TypeAlias = Callable[[Builder, str], str]  # emits the cast of a layer's input, and gives its result
@@ -97,8 +97,7 @@ def with_source_casts(graph: Graph, layers: Sequence[QuantizedLayer]) -> Graph:
         if node.op not in ("linear", "matmul"):
             return None
         x, weight = node.operands[:2]
-        while turned := producer(builder, weight, "transpose"):
-            weight = turned.input
+        weight = before_views(builder, weight, "transpose")
         if (layer := found.get(weight)) is None:
             return None
         if layer.order is not None:

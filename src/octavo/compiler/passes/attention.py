@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +9,7 @@ from octavo.compiler.passes.heads import part_heads_from_batch
 from octavo.graph.builder import Builder, Declined, rewrite
 from octavo.graph.ir import Graph, Node, Trait
 from octavo.graph.ops.attention import HIDDEN, INT8_CASTS
-from octavo.graph.patterns import call, match, number_in, producer
+from octavo.graph.patterns import call, match, number_in, producer, scaled_by_number
 
 _DEEPEST = 12
 _LOWEST = -3e38  # about the least float32
@@ -83,10 +82,8 @@ def unscaled(builder: Builder, value: str) -> tuple[str, float]:
         inner, factor = unscaled(builder, view.input)
         return (value, 1) if factor == 1 else (builder.emit_like(view.with_operands(input=inner)), factor)
     node = producer(builder, value, "mul", "div")
-    number = number_in(builder, node.operands[1]) if node else None
-    if node is None or not number or builder.shape(node.input) != builder.shape(value):
-        return value, 1
-    return node.input, number if node.kind == "mul" else 1 / number
+    scaled = scaled_by_number(builder, node) if node else None
+    return scaled if scaled and builder.shape(scaled[0]) == builder.shape(value) else (value, 1)
 
 
 def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] = lambda x: x) -> str | Declined | None:
@@ -113,7 +110,7 @@ def as_attention(builder: Builder, node: Node, with_casts: Callable[[str], str] 
         return Declined("its queries, keys and values are not all [batch, heads, tokens, depth] with the same heads")
     if not all(isinstance(size, int) for size in (shapes[0][-1], shapes[2][-1], *shapes[0][1:-2])):
         return Declined("the number or the depth of its heads varies with the input")
-    bias = functools.reduce(functools.partial(builder.apply, "add"), scores.biases) if scores.biases else None
+    bias = builder.total(*scores.biases) if scores.biases else None
     scale = scores.scale * query_factor * key_factor
     return builder.attend(
         query, key, value, bias, scale, casts=INT8_CASTS if is_rounded else None, soft_cap=scores.soft_cap

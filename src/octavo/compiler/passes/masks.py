@@ -21,7 +21,7 @@ from octavo.graph.interpreter import run_node
 from octavo.graph.ir import Array, Graph, Node, Trait
 from octavo.graph.meanings import as_function_of, chain_sources, only_moves_ones
 from octavo.graph.ops.attention import HIDDEN
-from octavo.graph.patterns import call, match, number_in, producer
+from octavo.graph.patterns import before_views, call, match, number_in, producer
 from octavo.graph.sizes import Size
 
 # The lengths that are covered where a model sets no limit: by a stored table, and by the search for a mask's edges.
@@ -145,7 +145,7 @@ class _Reader:
 
     def attention(self) -> str:
         terms = [term for term, _ in self.unread]
-        bias = functools.reduce(functools.partial(self.builder.apply, "add"), terms) if terms else None
+        bias = self.builder.total(*terms) if terms else None
         node = with_positions(self.builder, self.node, self.positions) if self.positions else self.node
         return self.builder.emit_like(node.with_operands(bias=bias), **self.attrs)
 
@@ -261,14 +261,10 @@ class _Reader:
 
 
 def _is_all(builder: Builder, value: str, number: float) -> bool:
-    while node := producer(builder, value, "reshape", "broadcast"):
-        value = node.input
+    value = before_views(builder, value, "reshape", "broadcast")
     return value in builder.constants and bool((builder.constants[value] == number).all())
 
 
 def _plainest(builder: Builder, value: str) -> str:
     """The same value, without reshapes that cancel."""
-    shape = builder.shape(value)
-    while node := producer(builder, value, "reshape"):
-        value = node.input
-    return builder.reshape(value, shape)
+    return builder.reshape(before_views(builder, value, "reshape"), builder.shape(value))

@@ -17,7 +17,7 @@ from octavo.graph import sizes
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Array, Node
 from octavo.graph.ops.attention import POSITION_TABLES
-from octavo.graph.patterns import before_views, number_in, producer
+from octavo.graph.patterns import before_views, producer, scaled_by_number
 
 _DEEPEST = 16
 
@@ -66,11 +66,8 @@ class PositionReader:
             return self._terms(node.input, factor, is_turned, depth + 1)
         if node.op == "transpose" and node.attrs["order"] in ((0, 2, 1), (0, 1, 3, 2)):
             return self._terms(node.input, factor, not is_turned, depth + 1)
-        orders = {"mul": [node.operands, node.operands[::-1]], "div": [node.operands]}
-        for inner, other in orders.get(node.kind, ()):
-            if number := number_in(b, other):
-                return self._terms(inner, factor * (number if node.kind == "mul" else 1 / number), is_turned, depth + 1)
-        return None
+        scaled = scaled_by_number(b, node)
+        return self._terms(scaled[0], factor * scaled[1], is_turned, depth + 1) if scaled else None
 
     def _is_by_head(self, value: str, width: sizes.Size) -> bool:
         """Whether it has a matrix of this width, with a row for each token, for each sequence's each head."""

@@ -160,7 +160,7 @@ def _decide_position_tests(builder: Builder, node: Node) -> str | None:
     least = number_in(builder, found["least"]) if found else None
     if found is None or least is None or least > 0 or not _counts(builder, found["position"]):
         return None
-    return builder.broadcast(builder.scalar(True, "bool"), _result(builder, node).shape)
+    return builder.filled(True, "bool", _result(builder, node).shape)
 
 
 def _counts(builder: Builder, value: str) -> bool:

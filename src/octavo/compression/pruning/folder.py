@@ -13,9 +13,8 @@ import transformers
 from octavo.interop.huggingface.checkpoint import Checkpoint
 from octavo.interop.huggingface.decoder_heads import NO_PAD, whole_head_weights
 from octavo.interop.huggingface.repository import quietly
-from octavo.interop.huggingface.sentence_files import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES
 from octavo.interop.huggingface.side_files import processor_config
-from octavo.interop.imported import JOINT_PROCESSOR_FILE, PROCESSOR_FILE
+from octavo.interop.imported import JOINT_PROCESSOR_FILE, MODEL_FILE, MODULES_FILE, PROCESSOR_FILE, TRANSFORMER_FILES
 from octavo.support.atomic import new_folder
 
 _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")

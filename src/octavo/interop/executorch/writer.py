@@ -11,9 +11,9 @@ import torch
 from octavo.formats import BFLOAT16, FLOAT16, Scaled
 from octavo.graph.attention_parts import spell_out_attention
 from octavo.graph.casts import OUTPUT, byte_scaling, slot_at, stored_scaling
+from octavo.graph.epilogues import Epilogue
 from octavo.graph.ir import Array, Graph, Node, Trait, op_of
 from octavo.graph.ops.windows import as_filters
-from octavo.graph.patterns import number_in
 from octavo.graph.uncasting import stored_values
 from octavo.interop.executorch.fitting import fits_int8
 from octavo.interop.output_casts import bounded, is_integer_layer
@@ -40,8 +40,8 @@ class _Writer(Writer):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, as_dmx=False)
         gemms = (layer for layer in graph.nodes if layer.has(Trait.GEMM))
-        chains = [bounded(graph, layer) for layer in gemms if graph.stored.keys() >= {*layer.parameters}]
-        self._chains = {node.name: chain for chain in chains for node in chain}
+        epilogues = [bounded(graph, layer) for layer in gemms if graph.stored.keys() >= {*layer.parameters}]
+        self._epilogues = {node.name: one for one in epilogues for node in one.chain}
 
     def _tensor(self, array: Array | torch.Tensor) -> Ref:
         return self.table.attribute("", f"tensor_{len(self.table.attributes)}", lambda: array)
@@ -53,8 +53,8 @@ class _Writer(Writer):
         return self.table.call(f"{_QUANTIZED}.{name}.default", *arguments, name=name)
 
     def _node(self, node: Node) -> Ref:
-        if chain := self._chains.get(node.name):
-            return self._gemm(chain) if node is chain[0] else self.values[chain[0].name]
+        if epilogue := self._epilogues.get(node.name):
+            return self._gemm(epilogue) if node is epilogue.layer else self.values[epilogue.layer.name]
         if node.op == "embedding" and node.weight in self.graph.codes and fits_int8(node.casts["weight"].format):
             return self._cast(node, OUTPUT, self._lookup(node), node.name)
         operands = [name and self._operand(node, index) for index, name in enumerate(node.inputs)]
@@ -119,9 +119,9 @@ class _Writer(Writer):
         rows = call("torch.mul", rows, scale)
         return rows if node.optional("gain") is None else call("torch.mul", rows, self._operand(node, "gain"))
 
-    def _gemm(self, chain: list[Node]) -> Ref:
-        layer, last, call, stored = chain[0], chain[-1], self.table.call, self.graph.stored
-        last = next((node for node in reversed(chain) if OUTPUT in node.casts), last)
+    def _gemm(self, epilogue: Epilogue) -> Ref:
+        layer, chain, call, stored = epilogue.layer, epilogue.chain, self.table.call, self.graph.stored
+        last = next((node for node in reversed(chain) if OUTPUT in node.casts), epilogue.last)
         source, result = layer.casts.get("input"), last.casts.get(OUTPUT)
         is_integer = is_integer_layer(layer)
         is_static = is_integer and source is not None and source.scale is not None
@@ -141,8 +141,7 @@ class _Writer(Writer):
         else:
             y = call(f"{F}.linear", x, weight, bias)
         if len(chain) > 1:
-            bounds = {node.kind: number_in(self.graph, node.operands[-1]) for node in chain[1:]}
-            lowest, highest = 0.0 if "relu" in bounds else bounds.get("maximum", -np.inf), bounds.get("minimum", np.inf)
+            lowest, highest = epilogue.bounds
             y = call(f"{F}.relu", y) if (lowest, highest) == (0, np.inf) else call(f"{F}.hardtanh", y, lowest, highest)
         if is_static:
             y = self._static(y, last, OUTPUT)

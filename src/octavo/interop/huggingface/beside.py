@@ -16,10 +16,10 @@ from octavo.interop.huggingface.image_processor import load_preparation
 from octavo.interop.huggingface.image_settings import prepare_for_images
 from octavo.interop.huggingface.judges import tokenizing_with
 from octavo.interop.huggingface.repository import Repository
-from octavo.interop.huggingface.sentence_files import MODEL_FILE, ROUTER, Pipeline, check_pipeline, read_pipeline
+from octavo.interop.huggingface.sentence_files import ROUTER, Pipeline, check_pipeline, read_pipeline
 from octavo.interop.huggingface.task_settings import prepare_for_text
 from octavo.interop.huggingface.tokenizer import find_tokenizer, load_tokenizer
-from octavo.interop.imported import SourceOptions
+from octavo.interop.imported import MODEL_FILE, SourceOptions
 from octavo.interop.judge import Encode, pooled_output
 from octavo.storage.task_settings import TaskSettings
 from octavo.tasks.registry import task_class

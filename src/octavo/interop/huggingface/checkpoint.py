@@ -21,7 +21,6 @@ from octavo.interop.huggingface.image_processor import find_preparation
 from octavo.interop.huggingface.quantized import is_read_here
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.sentence_files import (
-    MODULES_FILE,
     SPARSE_STATIC,
     STATIC,
     Pipeline,
@@ -36,7 +35,7 @@ from octavo.interop.huggingface.static_embedding import load_static_embedding, l
 from octavo.interop.huggingface.timm_resnet import build_resnet, timm_works
 from octavo.interop.huggingface.tokenizer import find_tokenizer
 from octavo.interop.huggingface.towers import has_towers
-from octavo.interop.imported import is_large, is_transformer
+from octavo.interop.imported import MODULES_FILE, is_large, is_transformer
 from octavo.interop.pytorch.importer.lazy_tensor import load_weights
 from octavo.interop.source_casts import QuantizedLayer
 from octavo.storage.image_settings import Preparation

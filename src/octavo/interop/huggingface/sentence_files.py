@@ -10,14 +10,10 @@ from typing import Any, ClassVar
 from octavo.errors import OctavoError, unknown
 from octavo.interop.huggingface.repository import Repository
 from octavo.interop.huggingface.unread import report_settings, warn
+from octavo.interop.imported import MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES
 from octavo.tasks.registry import task_class
 from octavo.tasks.task import Role
 
-MODULES_FILE, MODEL_FILE = "modules.json", "config_sentence_transformers.json"
-TRANSFORMER_FILES = tuple(
-    f"sentence_{family}_config.json"
-    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-)
 STATIC, SPARSE_STATIC, ROUTER, MASK = "StaticEmbedding", "SparseStaticEmbedding", "Router", "MultiVectorMask"
 SPARSE, MULTI_VECTOR = "SparseEncoder", "MultiVectorEncoder"
 

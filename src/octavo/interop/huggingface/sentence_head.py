@@ -93,7 +93,7 @@ def _real_tokens(b: Builder, tokens: str) -> str:
         raise OctavoError(f"pooling takes [batch, tokens, features], but this model gives {b.types[tokens]}")
     shape = (*b.shape(tokens)[:2], 1)
     if "attention_mask" not in b.inputs:
-        return b.broadcast(b.scalar(True, "bool"), shape)
+        return b.filled(True, "bool", shape)
     return b.reshape(b.convert("attention_mask", "bool"), shape)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.graph.ir import Graph
+from octavo.interop.imported import MODEL_FILE, MODULES_FILE, PROCESSOR_FILE, TRANSFORMER_FILES
 from octavo.storage.generation_settings import GenerationSettings
 from octavo.storage.image_settings import RESAMPLINGS, Preparation
 from octavo.storage.task_settings import PROMPT_LENGTH, SCORES, TaskSettings
@@ -19,15 +20,12 @@ from octavo.tasks.task import Role
 
 _PROBLEMS = {"sigmoid": "multi_label_classification", "none": "regression"}
 _RECORD = ".octavo-files.json"  # the SHA-256 of each file that an export wrote
-_PROCESSOR = "preprocessor_config.json"
-_TOKENIZER_CONFIG, _MODULES = "tokenizer_config.json", "modules.json"
-_POOLING, _PROMPTS = "1_Pooling/config.json", "config_sentence_transformers.json"
-_TRANSFORMER = "sentence_bert_config.json"
+_TOKENIZER_CONFIG, _POOLING = "tokenizer_config.json", "1_Pooling/config.json"
 _GENERATION = "generation_config.json"
 _TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _FILES = (
-    *(_TRANSFORMER, "tokenizer.json", "config.json", _MODULES, _POOLING, _PROMPTS, _TOKENIZER_CONFIG, _PROCESSOR),
-    *(_GENERATION, *_TEMPLATES.values()),
+    *(TRANSFORMER_FILES[0], "tokenizer.json", "config.json", MODULES_FILE, _POOLING, MODEL_FILE),
+    *(_TOKENIZER_CONFIG, PROCESSOR_FILE, _GENERATION, *_TEMPLATES.values()),
 )
 
 
@@ -111,14 +109,14 @@ def _files(graph: Graph, settings: TaskSettings | None) -> tuple[dict[str, Any],
     if settings.expansion or settings.token_filter or settings.route_lengths or settings.max_active_dims:
         notes.append("The caller must do the model's own expansion, skipping or limits of tokens, as `inspect` lists.")
     files = {"config.json": _config(settings, describes_task)} | (_pipeline(settings, graph) if describes_task else {})
-    if settings.prompts and not files.get(_PROMPTS):
-        files[_PROMPTS] = _prompts(settings)
+    if settings.prompts and not files.get(MODEL_FILE):
+        files[MODEL_FILE] = _prompts(settings)
     if settings.image is None:
         files |= {"tokenizer.json": settings.tokenizer, _TOKENIZER_CONFIG: _tokenizer_config(settings, graph)}
     else:
-        files[_PROCESSOR] = processor_config(settings.image)
+        files[PROCESSOR_FILE] = processor_config(settings.image)
         if settings.image.rounds_margins:
-            notes.append(f"{_PROCESSOR} may put an image's crop one pixel from where timm does.")
+            notes.append(f"{PROCESSOR_FILE} may put an image's crop one pixel from where timm does.")
     return files, notes
 
 
@@ -189,7 +187,7 @@ def _pipeline(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
     processing = _processing(settings)
     if not (settings.pooling or processing):
         return {}
-    files = {_PROMPTS: _prompts(settings)} | ({_TRANSFORMER: processing} if processing else {})
+    files = {MODEL_FILE: _prompts(settings)} | ({TRANSFORMER_FILES[0]: processing} if processing else {})
     kinds = {"": "Transformer"}
     if settings.pooling:
         kinds |= {"1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if settings.normalized else {})
@@ -202,7 +200,7 @@ def _pipeline(settings: TaskSettings, graph: Graph) -> dict[str, Any]:
         {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for place, (path, kind) in enumerate(kinds.items())
     ]
-    return {_MODULES: listing, **files}
+    return {MODULES_FILE: listing, **files}
 
 
 def _prompts(settings: TaskSettings) -> dict[str, Any]:

@@ -37,14 +37,15 @@ def load_tokenizer(source: Any, trust_remote_code: bool) -> Any:
     """The tokenizer of a hub name, a folder, a tokenizer.json or a tokenizer object."""
     if not isinstance(source, str | os.PathLike):
         return source
+    source = os.path.expanduser(source)
     if Path(source).is_file():
         try:
-            return tokenizers.Tokenizer.from_file(os.fspath(source))
+            return tokenizers.Tokenizer.from_file(source)
         except Exception as error:
             raise OctavoError(f"{source} is not a tokenizer.json: {first_line(error)}") from error
-    tokenizer = find_tokenizer(Repository(os.fspath(source), trust_remote_code=trust_remote_code))
+    tokenizer = find_tokenizer(Repository(source, trust_remote_code=trust_remote_code))
     if tokenizer is None:
-        raise OctavoError(f"found no tokenizer in {os.fspath(source)!r}")
+        raise OctavoError(f"found no tokenizer in {source!r}")
     return tokenizer
 
 

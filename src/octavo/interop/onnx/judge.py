@@ -13,6 +13,7 @@ import onnx
 from octavo.graph.ir import Array, Graph
 from octavo.interop.judge import Encode, OutputJudge, Run
 from octavo.interop.onnx.importer.text_inputs import empty_cache_shape
+from octavo.interop.onnx.metadata import runtime_source
 
 _ROUNDED_TOLERANCE = 0.5  # two runtimes round apart, and a quantized model grows the difference to its own noise
 
@@ -40,8 +41,7 @@ def _open_in_runtime(path: Path, first_position: int) -> Run:
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.x64quantprecision", "1")  # or its int8 sums saturate without VNNI
-    source = onnx.load(path).SerializeToString() if path.suffix == ".textproto" else str(path)
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(runtime_source(path), options, providers=["CPUExecutionProvider"])
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
         given = {wanted.name: _input(wanted, inputs, first_position) for wanted in session.get_inputs()}

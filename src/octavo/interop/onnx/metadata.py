@@ -27,3 +27,10 @@ GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,
 
 def serialization_of(path: Path) -> str:
     return "textproto" if path.suffix == ".textproto" else "protobuf"
+
+
+def runtime_source(path: Path) -> str | bytes:
+    """What ONNX Runtime takes for a file. It cannot read the text form."""
+    import onnx
+
+    return onnx.load(path).SerializeToString() if serialization_of(path) == "textproto" else str(path)

@@ -1,4 +1,4 @@
-"""Turns a graph into native steps, at load time. No optimization here may change a bit of the result."""
+"""Turns a graph into native steps, on first use. Only `padded_scales` may change a bit of the result."""
 
 from __future__ import annotations
 

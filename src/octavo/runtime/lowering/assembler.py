@@ -37,7 +37,7 @@ class StepInfo:
     packed: bool = False
     native: bool = True
     multiply_adds: Size = 0  # may count in PACKED_TOKENS; attention's are as if every query saw every key
-    weight_bytes: int = 0  # as they are packed
+    weight_bytes: int = 0  # of a linear layer, as they are packed, for the benchmarks
     nodes: tuple[str, ...] = ()  # those that share its time
     by_row: bool = False  # whether it computes each row from the same row, so that it can be in a chain
 

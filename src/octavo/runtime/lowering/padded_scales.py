@@ -5,7 +5,6 @@ Nothing here changes a bit of an input that has no padding.
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 from octavo.formats import UINT8_SAMPLE
@@ -55,7 +54,7 @@ def _attend_to_shown_keys(builder: Builder, attention: Node, mask_terms: list[st
     shown no key weighs them all, in the source. So a second attention serves those, in the sequences that have any.
     """
     batch, keys, _ = builder.shape(attention.operand("key"))
-    mask = builder.with_rank(functools.reduce(functools.partial(builder.apply, "add"), mask_terms), 4)
+    mask = builder.with_rank(builder.total(*mask_terms), 4)
     rows, _, queries, columns = builder.shape(mask)
 
     def is_shown(highest: str, shape: Shape) -> str:

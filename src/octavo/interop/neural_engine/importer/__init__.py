@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from octavo.errors import OctavoError
+from octavo.errors import blaming
 from octavo.graph.ir import Graph
 from octavo.interop.neural_engine.dialect import CONF_FILE, WEIGHTS_FILE
 
@@ -31,7 +31,5 @@ def read(folder: Path, by_token: bool) -> Graph:
     from octavo.interop.neural_engine.importer.files import read_files
     from octavo.interop.neural_engine.importer.translate import translate
 
-    try:
+    with blaming(f"cannot read the Neural Engine model in {folder}"):
         return translate(read_files(*(folder / name for name in _FILES)), by_token)
-    except OctavoError as error:
-        raise OctavoError(f"cannot read the Neural Engine model in {folder}: {error}") from None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.errors import OctavoError, unknown
+from octavo.errors import OctavoError, blaming, unknown
 from octavo.graph.ir import Array
 from octavo.graph.ops.record import expect
 from octavo.interop.neural_engine.dialect import DTYPES
@@ -79,10 +79,8 @@ def read_files(conf: Path, weights: Path) -> Files:
 
     files = Files({}, {}, operators[1:-1], operators[-1].inputs)
     for name, record in entries[operators[0].name].get("output", {}).items():
-        try:
+        with blaming(f"the tensor {name!r}"):
             _add_tensor(files, name, _mapping(record, "its record"), data)
-        except OctavoError as error:
-            raise OctavoError(f"the tensor {name!r}: {error}") from None
     defined = set(operators[0].outputs)
     for operator in operators[1:]:
         for name in operator.inputs:
@@ -94,10 +92,8 @@ def read_files(conf: Path, weights: Path) -> Files:
 
 
 def _document(conf: Path) -> Any:
-    try:
+    with blaming(conf.name):
         return read_yaml(conf, only_text=True)
-    except OctavoError as error:
-        raise OctavoError(f"{conf.name}: {error}") from None
 
 
 def _mapping(value: Any, what: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Container
 from dataclasses import replace
 
-from octavo.errors import OctavoError, unknown
+from octavo.errors import blaming, unknown
 from octavo.graph import sizes
 from octavo.graph.ir import INPUT_DEFAULTS, Graph, Input, Limits, Origin, Type
 from octavo.graph.ops.attention import HIDDEN
@@ -26,7 +26,7 @@ def translate(files: Files, by_token: bool) -> Graph:
     tensors = Tensors(files)
     _declare_inputs(tensors)
     for operator in products.fuse_attention(files.operators, files.outputs):
-        try:
+        with blaming(str(operator)):
             if operator.kind not in _OPERATORS:
                 raise unknown("operator type", operator.kind, _OPERATORS)
             is_dynamic = operator.kind == "Quantize" and len(operator.outputs) == 3
@@ -36,8 +36,6 @@ def translate(files: Files, by_token: bool) -> Graph:
             expect(len(without_shape_source(operator)) >= least, f"it needs at least {least} inputs")
             tensors.builder.stand_for(operator.name, Origin(_module_of(operator), operator.kind, operator.name))
             translator(tensors, operator)
-        except OctavoError as error:
-            raise OctavoError(f"{operator}: {error}") from None
     outputs: dict[str, str] = {}
     for name in files.outputs:
         expect(name not in tensors.codings, f"the output {name!r} is 8-bit codes, and Octavo's outputs are floats")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from octavo.formats import SAME, UINT8_TOKEN, Format, Grid, Integer, Scaled
 from octavo.graph.builder import Builder
 from octavo.graph.casts import OUTPUT, byte_scaling, value_in
 from octavo.graph.ir import Graph, Node, Trait
-from octavo.graph.patterns import number_in
 from octavo.interop.onnx.exporter.document import ELEMENT_TYPES, element_type, is_half
 from octavo.interop.output_casts import bounded, with_output_casts
 from octavo.interop.shared_fits import change_nodes, with_casts
@@ -46,19 +47,17 @@ def add_output_casts(graph: Graph) -> Fitted | None:
 
 def drop_implied_bounds(graph: Graph) -> Fitted | None:
     """Drops a Max or a Min that the output's cast implies. The runtime would fuse only a ReLU into a convolution."""
-    chains = {chain[-1].name: chain for chain in (bounded(graph, node) for node in graph.nodes_of("conv")) if chain[1:]}
+    ends = {one.last.name: one for one in (bounded(graph, node) for node in graph.nodes_of("conv")) if one.chain[1:]}
 
     def change(builder: Builder, node: Node) -> Node | None:
-        cast = node.casts.get(OUTPUT) if node.name in chains and node.kind != "relu" else None
+        cast = node.casts.get(OUTPUT) if node.name in ends and node.kind != "relu" else None
         scaling = cast and byte_scaling(cast, graph.stored)
         if not scaling:
             return None
-        layer, *bounds = chains[node.name]
-        for bound in bounds:
-            code = round((number_in(graph, bound.operands[-1]) or 0) / scaling[0]) + scaling[1]
-            if code < 255 if bound.kind == "minimum" else code > 0:
-                return None
-        return with_casts(replace(builder.producers[layer.name], name=node.name), output=cast)
+        lowest, highest = (np.rint(bound / scaling[0]) + scaling[1] for bound in ends[node.name].bounds)
+        if lowest > 0 or highest < 255:
+            return None
+        return with_casts(replace(builder.producers[ends[node.name].layer.name], name=node.name), output=cast)
 
     return change_nodes(graph, change, "layer", "Bounds that the output's cast has already are dropped, in {}")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from octavo.errors import first_line
 from octavo.graph.ir import Trait
+from octavo.interop.onnx.metadata import runtime_source
 from octavo.interop.target import Export, NoRuntimeError, counted
 
 _INTEGER_KERNELS = (
@@ -19,7 +20,6 @@ _INTEGER_KERNELS = (
 
 def open_session(path: Path, optimized: Path | None = None) -> Any:
     try:
-        import onnx
         import onnxruntime
     except ImportError as error:
         raise NoRuntimeError("it is not installed") from error
@@ -29,8 +29,7 @@ def open_session(path: Path, optimized: Path | None = None) -> Any:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = str(optimized)
     try:
-        source = onnx.load(path).SerializeToString() if path.suffix == ".textproto" else str(path)
-        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(runtime_source(path), options, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise NoRuntimeError(f"it does not load the file ({first_line(error)})") from error
 

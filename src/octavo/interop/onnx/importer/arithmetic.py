@@ -15,7 +15,7 @@ from octavo.graph.sizes import Size
 from octavo.interop.onnx.importer.call import Call, Translator
 from octavo.interop.onnx.importer.values import Values, is_known
 from octavo.interop.pytorch.importer.aten import HANDLERS
-from octavo.interop.pytorch.importer.aten.activations import leaky
+from octavo.interop.pytorch.importer.aten.activations import SELU_ALPHA, SELU_SCALE, leaky
 
 _SAME_NAMES = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Mish Mul Neg Reciprocal Relu "
@@ -39,7 +39,6 @@ _COMPARISONS = {
     "Less": "lt",
     "LessOrEqual": "le",
 }
-_SELU_ALPHA, _SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
 
 def aten(name: str, v: Values, *operands: Any, dtype: str | None = None, **options: Any) -> str:
@@ -101,15 +100,8 @@ def _log1p(v: Values, c: Call) -> str:
 def _is_infinite(v: Values, c: Call) -> str:
     b, x = v.builder, v.tensor(c.inputs[0])
     ends = [end for end, name in ((math.inf, "detect_positive"), (-math.inf, "detect_negative")) if c.flag(name, True)]
-    never = b.broadcast(b.scalar(False, "bool"), b.shape(x))
+    never = b.filled(False, "bool", b.shape(x))
     return functools.reduce(functools.partial(b.apply, "or"), [b.apply("equal", x, end) for end in ends], never)
-
-
-def _exponential_unit(v: Values, x: Any, alpha: float, gamma: float = 1, width: float = 1) -> str:
-    """ELU, SELU and CELU: `gamma * alpha * expm1(x / width)` below zero, and `gamma * x` above."""
-    b, x = v.builder, v.tensor(x)
-    below = b.apply("mul", aten("expm1", v, b.apply("div", x, width)), alpha * gamma)
-    return b.apply("where", b.apply("less", x, 0), below, b.apply("mul", x, gamma))
 
 
 def hard_sigmoid(v: Values, x: Any, alpha: float, beta: float) -> str:
@@ -163,11 +155,11 @@ ARITHMETIC: dict[str, Translator] = {
     },
     "BitShift": _bit_shift,
     "BitwiseNot": lambda v, c: v.builder.apply("sub", -1, v.tensor(c.inputs[0])),
-    "Celu": lambda v, c: _exponential_unit(v, c.inputs[0], c.attrs.get("alpha", 1), width=c.attrs.get("alpha", 1)),
+    "Celu": lambda v, c: aten("celu", v, c.inputs[0], c.attrs.get("alpha", 1)),
     "Clip": lambda v, c: aten("clamp", v, *c.inputs),
     "Div": _div,
     "Einsum": _einsum,
-    "Elu": lambda v, c: _exponential_unit(v, c.inputs[0], c.attrs.get("alpha", 1)),
+    "Elu": lambda v, c: aten("elu", v, c.inputs[0], c.attrs.get("alpha", 1)),
     "Gelu": lambda v, c: aten("gelu", v, c.inputs[0], approximate=c.choice("approximate", "none", "tanh")),
     "Gemm": gemm,
     "HardSigmoid": lambda v, c: hard_sigmoid(v, c.inputs[0], c.attrs.get("alpha", 0.2), c.attrs.get("beta", 0.5)),
@@ -179,7 +171,7 @@ ARITHMETIC: dict[str, Translator] = {
     "Mod": _mod,
     "PRelu": lambda v, c: leaky(v.builder, *v.tensors(c.inputs, 2)),
     "Pow": _pow,
-    "Selu": lambda v, c: _exponential_unit(
-        v, c.inputs[0], c.attrs.get("alpha", _SELU_ALPHA), c.attrs.get("gamma", _SELU_GAMMA)
+    "Selu": lambda v, c: aten(
+        "elu", v, c.inputs[0], c.attrs.get("alpha", SELU_ALPHA), c.attrs.get("gamma", SELU_SCALE)
     ),
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +42,7 @@ def attend(b: Builder, operands: Sequence[str], biases: Sequence[str], scale: fl
     query, key, value = operands
     depth = b.shape(query)[-1]
     expect(isinstance(depth, int), "the depth of its heads depends on the input's size")
-    bias = functools.reduce(functools.partial(b.apply, "add"), biases) if biases else None
+    bias = b.total(*biases) if biases else None
     return b.attend(query, key, value, bias, sizes.evaluate(depth, {}) ** -0.5 if scale is None else scale, is_causal)
 
 

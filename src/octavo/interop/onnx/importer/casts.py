@@ -34,10 +34,8 @@ def integer_range(element_type: ir.DataType) -> tuple[int, int]:
 
 
 def _wrapped(b: Builder, x: str, element_type: ir.DataType) -> str:
-    """An integer's low bits, in two's complement."""
     lowest, highest = integer_range(element_type)
-    span = highest - lowest + 1
-    return b.apply("sub", x, b.apply("mul", b.apply("floor_div", b.apply("add", x, -lowest), span), span))
+    return b.wrapped(x, lowest, highest - lowest + 1)
 
 
 def unwrapped_ids(b: Builder, ids: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.graph import sizes
 from octavo.graph.ir import Trait, Type
 from octavo.graph.ops.record import expect
-from octavo.graph.patterns import producer
+from octavo.graph.patterns import before_views, producer
 from octavo.graph.sizes import Size
 from octavo.interop.onnx.importer.call import Call, Translator
 from octavo.interop.onnx.importer.casts import unwrapped_ids
@@ -87,9 +87,8 @@ def _slice(v: Values, c: Call) -> Any:
 def looked_up(v: Values, table: str, ids: str) -> str:
     """Rows of a table. If the ids count the tokens, the table's length limits how many there may be."""
     b, rows = v.builder, v.shape(table)[0]
-    source = ids = unwrapped_ids(b, ids)
-    while view := producer(b, source, Trait.VIEW):
-        source = view.input
+    ids = unwrapped_ids(b, ids)
+    source = before_views(b, ids, Trait.VIEW)
     if (counter := producer(b, source, "range")) and counter.attrs["step"] == 1:
         name, most = sizes.symbol_name(counter.attrs["length"]), rows - counter.attrs["start"]
         if name and isinstance(most, int) and most > 0:

@@ -117,7 +117,7 @@ def _recurrent(cell: str, v: Values, c: Call) -> list[str]:
         arrays = [weights[place], state_weights[place], *([] if biases is None else np.split(biases[place], 2))]
         parameters = [*(b.constant(array[order].astype(np.float32)) for array in arrays), None, None, None][:5]
         starts = [
-            b.broadcast(b.scalar(0, "float32"), (batch, width))
+            b.filled(0, "float32", (batch, width))
             if c.optional(index) is None
             else b.reshape(b.slice(v.tensor(c.inputs[index]), 1 - batch_axis, place, 1), (batch, width))
             for index in ((5, 6) if cell == "lstm" else (5,))

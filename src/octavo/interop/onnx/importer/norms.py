@@ -9,8 +9,7 @@ from octavo.graph.ops.record import broadcast_shapes, expect, expect_same, resiz
 from octavo.interop.onnx.importer.call import Call, Translator
 from octavo.interop.onnx.importer.values import Values
 from octavo.interop.pytorch.importer.aten import HANDLERS
-from octavo.interop.pytorch.importer.aten.norms import norm
-from octavo.interop.pytorch.importer.aten.reductions import mean_over
+from octavo.interop.pytorch.importer.aten.norms import moments, norm
 
 
 def layer_norm(centre: bool, v: Values, c: Call) -> Any:
@@ -28,10 +27,7 @@ def layer_norm(centre: bool, v: Values, c: Call) -> Any:
         result = b.apply("add", result, shift) if shift else result
     if not (centre and any(c.wanted[1:])):
         return result
-    mean = mean_over(b, x, range(axis, v.rank(x)))
-    centred = b.apply("sub", x, mean)
-    variance = mean_over(b, b.apply("mul", centred, centred), range(axis, v.rank(x)))
-    return [result, mean, b.apply("div", 1, b.apply("sqrt", b.apply("add", variance, epsilon)))]
+    return [result, *moments(b, x, range(axis, v.rank(x)), epsilon)]
 
 
 def _batch_norm(v: Values, c: Call) -> str:
@@ -50,13 +46,9 @@ def _group_norm(v: Values, c: Call) -> str:
 def _response_norm(v: Values, c: Call) -> str:
     """Local response norm, which divides by a power of the mean square of the channels nearby."""
     b, x, size = v.builder, v.tensor(c.inputs[0]), c.attrs["size"]
-    before, after = (
-        b.broadcast(b.scalar(0, "float32"), resized(b.shape(x), 1, count)) for count in ((size - 1) // 2, size // 2)
-    )
+    before, after = (b.filled(0, "float32", resized(b.shape(x), 1, count)) for count in ((size - 1) // 2, size // 2))
     squares = b.emit("concat", before, b.apply("mul", x, x), after, axis=1)
-    total = functools.reduce(
-        functools.partial(b.apply, "add"), (b.slice(squares, 1, start, b.shape(x)[1]) for start in range(size))
-    )
+    total = b.total(*(b.slice(squares, 1, start, b.shape(x)[1]) for start in range(size)))
     base = b.apply("add", b.apply("mul", total, c.attrs.get("alpha", 1e-4) / size), c.attrs.get("bias", 1))
     return b.apply("div", x, b.apply("pow", base, c.attrs.get("beta", 0.75)))
 

@@ -27,7 +27,7 @@ def _over(name: str, v: Values, x: str, axes: Sequence[int]) -> str:
     if any(b.shape(x)[axis] == 0 for axis in axes):
         result = _OF_NOTHING[name]
         expect(out.dtype != "int64" or math.isfinite(result), "it reduces no integers at all")
-        return b.broadcast(b.scalar(result > 0 if out.dtype == "bool" else result, out.dtype), out.shape)
+        return b.filled(result > 0 if out.dtype == "bool" else result, out.dtype, out.shape)
     return HANDLERS[name](b, out, x, list(axes)) if axes else x
 
 
@@ -102,7 +102,7 @@ def _running(name: str, v: Values, c: Call) -> str:
     axis = v.axis(v.number(c.inputs[1], "axis"), v.rank(x))
     sums = HANDLERS[f"cum{name}"](b, b.types[x], _flipped(v, x, axis) if is_reversed else x, axis)
     if c.flag("exclusive"):
-        first = b.broadcast(b.scalar(_OF_NOTHING[name], b.dtype(x)), resized(b.shape(x), axis, 1))
+        first = b.filled(_OF_NOTHING[name], b.dtype(x), resized(b.shape(x), axis, 1))
         sums = b.slice(b.emit("concat", first, sums, axis=axis), axis, 0, b.shape(x)[axis])
     return _flipped(v, sums, axis) if is_reversed else sums
 

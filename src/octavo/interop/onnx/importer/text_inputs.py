@@ -62,7 +62,7 @@ def supplied(v: Values, value: ir.Value, first: int) -> Any:
         return np.zeros((1,) * len(value.shape), value.dtype.numpy())
     shape = empty_cache_shape(list(value.shape), batch)
     expect(0 in shape, f"its cache {name!r} has a fixed length")
-    return b.broadcast(b.scalar(0, dtype_for(value.dtype)), shape)
+    return b.filled(0, dtype_for(value.dtype), shape)
 
 
 def empty_cache_shape(declared: Sequence[object], batch: Batch) -> list[int | Batch]:

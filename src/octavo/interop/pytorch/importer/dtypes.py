@@ -42,8 +42,7 @@ def narrowed(b: Builder, x: str, dtype: Any) -> str:
     if dtype in _ROUNDINGS:
         return b.apply(_ROUNDINGS[dtype], x)
     if dtype in _WRAPPING:
-        lowest, count = torch.iinfo(dtype).min, 2 ** torch.iinfo(dtype).bits
-        return b.apply("sub", x, b.apply("mul", b.apply("floor_div", b.apply("sub", x, lowest), count), count))
+        return b.wrapped(x, torch.iinfo(dtype).min, 2 ** torch.iinfo(dtype).bits)
     return x
 
 

@@ -25,7 +25,6 @@ from octavo.interop.onnx.importer.attention import (
     split_heads,
 )
 from octavo.interop.onnx.importer.call import Call, Translator
-from octavo.interop.onnx.importer.contrib.fused import plus
 from octavo.interop.onnx.importer.quantization import Scales, dequantized
 from octavo.interop.onnx.importer.values import Values
 
@@ -95,7 +94,7 @@ def _projected_attention(v: Values, c: Call, x: Any, weights: Sequence[Any], bia
     for weight in weights:
         width = sizes.evaluate(v.shape(weight)[1], {})
         part = None if bias is None else v.tensor(v.constant(bias, "bias")[start : start + width])
-        operands.append(split_heads(b, plus(b, matmul(v, x, weight), part), c.attrs["num_heads"]))
+        operands.append(split_heads(b, b.total(matmul(v, x, weight), part), c.attrs["num_heads"]))
         start += width
     if past is not None:  # keys and values, stacked
         for place in (0, 1):
@@ -134,7 +133,7 @@ def _multi_head_attention(v: Values, c: Call) -> list[str]:
     for x in (query, key, value):
         if v.rank(x) == 3:  # keys and values that come by head have had their bias
             width = sizes.evaluate(b.shape(x)[2], {})
-            x = split_heads(b, plus(b, x, bias and b.slice(bias, 0, start, width)), c.attrs["num_heads"])
+            x = split_heads(b, b.total(x, bias and b.slice(bias, 0, start, width)), c.attrs["num_heads"])
             start += width
         operands.append(x)
     operands[1:] = after_cache(v, past_key, operands[1]), after_cache(v, past_value, operands[2])

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from octavo.formats import Integer
-from octavo.graph.ir import Array
+from octavo.formats import INT8_GROUPS, Integer
+from octavo.graph.builder import Builder
+from octavo.graph.ir import Array, Cast
 from octavo.graph.ops.record import expect
 from octavo.interop.onnx.importer.call import Call, Translator
 from octavo.interop.onnx.importer.indexing import looked_up
@@ -15,7 +16,7 @@ from octavo.interop.onnx.importer.quantization import Scales, dequantized
 from octavo.interop.onnx.importer.values import Values
 from octavo.interop.quantized import Coded, cast_dynamically
 
-_INT4_RUN = 32  # the int4 kernel takes blocks that are a multiple of this
+_RUN = 32  # the integer kernels take blocks that are a multiple of this
 _FLOAT_ACCURACY_LEVELS = (1, 2, 3)  # which ask for an input of at least 16 bits
 
 # What bitsandbytes' 4-bit codes stand for. FP4's are in twelfths, and its last eight are the negatives of these.
@@ -34,11 +35,13 @@ def _unpacked(packed: Array, bits: int) -> Array:
     return codes.reshape(*packed.shape[:-1], -1)
 
 
-def _fits_a_kernel(weight: Coded) -> bool:
-    """Whether an integer kernel takes a weight: signed 4-bit codes in whole runs, or 8-bit ones with a scale a row."""
-    block, depth = weight.block[1], weight.elements.shape[1]
-    is_symmetric = bool((weight.zero_point == 2 ** (weight.grid.bits - 1)).all())
-    return is_symmetric and (block % _INT4_RUN == 0 if weight.grid.bits <= 4 else block >= depth)
+def _rounded_input(b: Builder, x: str, weight: Coded) -> str:
+    """The input with the cast that gives the layer an integer kernel, if one takes the weight's blocks."""
+    block, depth, bits = weight.block[1], weight.elements.shape[1], weight.grid.bits
+    is_in_runs, is_symmetric = block % _RUN == 0, (weight.zero_point == 2 ** (bits - 1)).all()
+    if is_symmetric and (is_in_runs if bits <= 4 else block >= depth):
+        return cast_dynamically(b, x, "token", symmetric=False)
+    return b.cast(x, Cast(INT8_GROUPS)) if is_in_runs or block >= depth else x
 
 
 def _n_bit_product(v: Values, c: Call) -> str:
@@ -55,11 +58,10 @@ def _n_bit_product(v: Values, c: Call) -> str:
         expect(is_in_order, "Octavo does not support its input g_idx, which reorders its blocks")
     codes = _unpacked(packed.reshape(outputs, -1), bits)[:, :depth]
     weight = Coded.of(codes, Integer(bits, signed=False), v.constant(c.inputs[2], "scale"), zero_point, (1, block))
-    if c.choice("accuracy_level", 0, 4, *_FLOAT_ACCURACY_LEVELS) not in _FLOAT_ACCURACY_LEVELS and _fits_a_kernel(
-        weight
-    ):
-        x = cast_dynamically(b, x, "token", symmetric=False)
+    takes_floats = c.choice("accuracy_level", 0, 4, *_FLOAT_ACCURACY_LEVELS) in _FLOAT_ACCURACY_LEVELS
     stored = weight.values() if (weight.zero_point % 1).any() else weight  # our zero points are whole codes
+    if stored is weight and not takes_floats:
+        x = _rounded_input(b, x, weight)
     return b.emit("linear", x, v.tensor(stored), None if c.optional(5) is None else v.tensor(c.inputs[5]))
 
 

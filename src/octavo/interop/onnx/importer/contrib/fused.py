@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from octavo.graph.builder import Builder
 from octavo.graph.ops.record import expect
 from octavo.interop.onnx.importer.arithmetic import aten, gemm, hard_sigmoid, matmul, turned
 from octavo.interop.onnx.importer.call import ABSENT, Call, Translator, Typed
@@ -22,15 +21,10 @@ _EPSILON = 1e-12
 _ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "LeakyRelu", "HardSigmoid", "Clip")
 
 
-def plus(b: Builder, *terms: str | None) -> str:
-    """The sum of the terms that are present."""
-    return functools.reduce(functools.partial(b.apply, "add"), filter(None, terms))
-
-
 def _skip_norm(centre: bool, v: Values, c: Call) -> list[Any]:
     b, (x, skip, gain, *rest) = v.builder, v.tensors(c.inputs, 5 if centre else 4)
     shift, bias = rest if centre else (None, *rest)
-    total = plus(b, x, bias, skip)
+    total = b.total(x, bias, skip)
     result = norm(b, total, b.shape(total)[-1:], gain, shift, c.attrs.get("epsilon", _EPSILON), centre)
     return [result, ABSENT, ABSENT, total] if any(c.wanted[1:]) else [result]
 
@@ -42,14 +36,14 @@ def embed_and_norm(v: Values, c: Call) -> list[Any]:
     c.choice("mask_index_type", 1, 0)  # 0 only says that nothing reads the lengths
     positions = positions or b.reshape(b.range(tokens), (1, tokens))
     lookups = ((ids, words), (segments, kinds), (positions, places))
-    total = plus(b, *(at and looked_up(v, table, at) for at, table in lookups))
-    lengths = b.reshape(b.reduce("sum", mask, 1), (batch,)) if mask else b.broadcast(b.scalar(0, "int64"), (batch,))
+    total = b.total(*(at and looked_up(v, table, at) for at, table in lookups))
+    lengths = b.reshape(b.reduce("sum", mask, 1), (batch,)) if mask else b.filled(0, "int64", (batch,))
     result = norm(b, total, b.shape(total)[-1:], gain, shift, c.attrs.get("epsilon", _EPSILON), True)
     return [result, Typed(lengths, ir.DataType.INT32), total]
 
 
 def _biased(function: str, count: int, v: Values, c: Call) -> str:
-    return v.builder.apply(function, plus(v.builder, *v.tensors(c.inputs, count)))
+    return v.builder.apply(function, v.builder.total(*v.tensors(c.inputs, count)))
 
 
 def _quick_gelu(v: Values, c: Call) -> str:
@@ -82,12 +76,12 @@ def _fused_gemm(v: Values, c: Call) -> str:
 
 def _fused_convolution(v: Values, c: Call) -> str:
     *operands, shortcut = v.tensors(c.inputs, 4)
-    result = plus(v.builder, convolution(v, replace(c, inputs=operands)), shortcut)
+    result = v.builder.total(convolution(v, replace(c, inputs=operands)), shortcut)
     return _activated(v, result, c.choice("activation", None, *_ACTIVATIONS), c.attrs.get("activation_params", ()))
 
 
 FUSED: dict[str, Translator] = {
-    "BiasAdd": lambda v, c: plus(v.builder, *v.tensors(c.inputs, 3)),
+    "BiasAdd": lambda v, c: v.builder.total(*v.tensors(c.inputs, 3)),
     "BiasGelu": functools.partial(_biased, "gelu", 2),
     "EmbedLayerNormalization": embed_and_norm,
     "FastGelu": functools.partial(_biased, "gelu_tanh", 2),

@@ -8,7 +8,7 @@ from typing import Any
 
 from octavo.interop.onnx.importer.arithmetic import aten, gemm, matmul
 from octavo.interop.onnx.importer.call import Call, Translator, Typed
-from octavo.interop.onnx.importer.contrib.fused import embed_and_norm, plus
+from octavo.interop.onnx.importer.contrib.fused import embed_and_norm
 from octavo.interop.onnx.importer.integer_products import dequantized_bias, operand_at, result_at
 from octavo.interop.onnx.importer.layers import LAYERS, global_pool
 from octavo.interop.onnx.importer.quantization import QUANTIZATION, Scales, dequantized, dynamic_codes
@@ -17,7 +17,7 @@ from octavo.interop.onnx.importer.values import Values
 
 
 def _biased_product(v: Values, x: Any, weight: Any, bias: Any) -> str:
-    return plus(v.builder, matmul(v, x, weight), None if bias is None else v.tensor(bias))
+    return v.builder.total(matmul(v, x, weight), None if bias is None else v.tensor(bias))
 
 
 def _dynamic_product(v: Values, c: Call) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 from octavo.graph.builder import Builder
 from octavo.graph.ir import Type
 from octavo.graph.ops.record import expect
-from octavo.interop.pytorch.importer.aten.elementwise import clamp, log1p
+from octavo.interop.pytorch.importer.aten.elementwise import clamp, expm1, log1p
 from octavo.interop.pytorch.importer.aten.registry import along, axis_of, handles
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _MISH_IS_IDENTITY = 20.0  # from here on, in float32
 
 
@@ -30,11 +30,11 @@ handles("prelu")(lambda b, out, x, slope: leaky(b, x, along(b, slope, 1, out.ran
 
 @handles("elu")
 def _elu(b: Builder, out: Type, x: str, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> str:
-    below = b.apply("mul", b.apply("sub", b.apply("exp", b.apply("mul", x, input_scale)), 1), alpha * scale)
+    below = b.apply("mul", expm1(b, b.apply("mul", x, input_scale)), alpha * scale)
     return b.apply("where", b.apply("less", x, 0), below, b.apply("mul", x, scale))
 
 
-handles("selu")(lambda b, out, x: _elu(b, out, x, _SELU_ALPHA, _SELU_SCALE))
+handles("selu")(lambda b, out, x: _elu(b, out, x, SELU_ALPHA, SELU_SCALE))
 handles("celu")(lambda b, out, x, alpha=1: _elu(b, out, x, alpha, 1, 1 / alpha))
 
 

@@ -119,7 +119,7 @@ def log1p(b: Builder, x: str) -> str:
 
 
 @of_floats("expm1")
-def _expm1(b: Builder, x: str) -> str:
+def expm1(b: Builder, x: str) -> str:
     """`exp(x) - 1`, through tanh so that nothing cancels near zero."""
     return b.apply("mul", b.apply("tanh", b.apply("mul", x, 0.5)), b.apply("add", b.apply("exp", x), 1))
 

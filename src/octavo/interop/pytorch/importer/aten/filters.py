@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from octavo.graph.builder import Builder
 from octavo.graph.ops.record import resized
 from octavo.graph.sizes import Size
@@ -51,7 +49,7 @@ def interpolate_along(b: Builder, x: str, axis: int, sources: str, cubic: float 
         b.apply("mul", b.emit("gather", x, clamped_index(b, place, length), axis=axis), along(b, weight, axis, rank))
         for place, weight in taps(b, sources, cubic)
     ]
-    return functools.reduce(functools.partial(b.apply, "add"), terms)
+    return b.total(*terms)
 
 
 def antialias_along(

@@ -42,7 +42,7 @@ def grid_sample(b: Builder, x: str, grid: str, mode: str, padding: str, corners:
             inside = functools.reduce(functools.partial(b.apply, "and"), (is_inside(b, *place) for place in places))
             picked = b.apply("where", inside, picked, 0.0)
         terms.append(b.apply("mul", picked, weight))
-    return b.transpose(functools.reduce(functools.partial(b.apply, "add"), terms), (0, rank - 1, *range(1, rank - 1)))
+    return b.transpose(b.total(*terms), (0, rank - 1, *range(1, rank - 1)))
 
 
 def _taps_along(b: Builder, coordinates: str, length: Size, mode: str, padding: str, corners: bool) -> list[_Tap]:

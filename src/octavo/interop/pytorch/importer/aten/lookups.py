@@ -50,7 +50,7 @@ def _embedding_bag(
     else:
         bags = _RaggedBags(b, ids, offsets, out[0].shape[0])
     column = (*b.shape(ids), 1)
-    rows, counted = b.emit("embedding", ids, table, None), b.broadcast(b.scalar(True, "bool"), column)
+    rows, counted = b.emit("embedding", ids, table, None), b.filled(True, "bool", column)
     if per_sample_weights is not None:
         rows = b.apply("mul", rows, b.reshape(per_sample_weights, column))
     if padding_idx is not None:
@@ -107,7 +107,7 @@ class _RaggedBags:
     def sums(self, rows: str) -> str:
         """Each bag's sum, as a difference of running sums. A second pass adds what the first lost to rounding."""
         b, parts = self.b, []
-        zero = b.broadcast(b.scalar(0, b.dtype(rows)), (1, b.shape(rows)[1]))
+        zero = b.filled(0, b.dtype(rows), (1, b.shape(rows)[1]))
         for _ in range(2 if b.dtype(rows) == "float32" else 1):
             after = b.emit("cumsum", rows, axis=0)
             before = b.emit("concat", zero, after, axis=0)

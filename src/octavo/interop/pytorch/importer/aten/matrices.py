@@ -78,7 +78,7 @@ def _factorised(b: Builder, matrix: str, pivot: bool = True) -> _Factors:
     expect(pivot, "without pivoting")
     (height, width), batch = _sides(b, matrix), b.shape(matrix)[:-2]
     rows, columns = np.indices((height, width), sparse=True)
-    pivots = b.broadcast(b.scalar(0, "int64"), (*batch, min(height, width)))
+    pivots = b.filled(0, "int64", (*batch, min(height, width)))
     for k in range(min(height, width)):
         candidates = _where(b, rows >= k, b.apply("abs", _column(b, matrix, k)), -1.0)
         largest = first_place_of("max", b, Type("int64", (*batch, 1, 1)), candidates, -2)
@@ -125,7 +125,7 @@ def _solved(b: Builder, factors: _Factors, right: str, transposed: bool = False)
 
 def _first_failure(b: Builder, out: Type, is_sound: str) -> str:
     """LAPACK's `info`: the first place on the diagonal that is not sound, counted from 1, or else 0."""
-    start = b.broadcast(b.scalar(True, "bool"), (*out.shape, 1))
+    start = b.filled(True, "bool", (*out.shape, 1))
     return first_place_of("min", b, out, b.emit("concat", start, is_sound, axis=out.rank), -1)
 
 

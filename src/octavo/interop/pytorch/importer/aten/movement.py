@@ -186,7 +186,7 @@ def take_along(b: Builder, x: str, axis: int, index: str) -> str:
 @handles("gather")
 def _gather(b: Builder, out: Type, x: str, dim: int, index: str, sparse_grad: bool = False) -> str:
     if 0 in out.shape:  # an empty index may have any rank
-        return b.broadcast(b.scalar(0, out.dtype), out.shape)
+        return b.filled(0, out.dtype, out.shape)
     return take_along(b, x, axis_of(b, x, dim), b.with_rank(index, b.types[x].rank))
 
 

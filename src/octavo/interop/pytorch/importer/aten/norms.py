@@ -94,12 +94,16 @@ def _group_norm(
 # The forms that give their statistics too.
 
 
-def _statistics(b: Builder, out: Type, x: str, axes: Sequence[int], epsilon: float) -> list[str]:
+def moments(b: Builder, x: str, axes: Sequence[int], epsilon: float) -> list[str]:
     """The mean, and the reciprocal of the deviation."""
     mean = mean_over(b, x, axes)
     centred = b.apply("sub", x, mean)
     deviation = b.apply("sqrt", b.apply("add", mean_over(b, b.apply("mul", centred, centred), axes), epsilon))
-    return [b.reshape(mean, out.shape), b.reshape(b.apply("div", 1, deviation), out.shape)]
+    return [mean, b.apply("div", 1, deviation)]
+
+
+def _statistics(b: Builder, out: Type, x: str, axes: Sequence[int], epsilon: float) -> list[str]:
+    return [b.reshape(part, out.shape) for part in moments(b, x, axes, epsilon)]
 
 
 @handles("native_layer_norm")

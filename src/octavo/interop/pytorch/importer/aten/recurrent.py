@@ -33,7 +33,7 @@ def run_direction(
         is_first = b.reshape(b.apply("equal", b.range(steps), b.size_value(first)), (steps, 1))
         carried = b.reshape(b.emit("linear", start[0], state_weight, None), (batch, 1, gate_width))
         gates = b.apply("add", gates, b.apply("where", is_first, carried, 0.0))
-        start = [b.broadcast(b.scalar(0, "float32"), b.shape(start[1])), start[1]]
+        start = [b.filled(0, "float32", b.shape(start[1])), start[1]]
         state_weight = b.constant(b.constants[state_weight] @ b.constants[projection], f"{state_weight}:projected")
     state_bias = state_bias or b.constant(np.zeros(sizes.evaluate(gate_width, {}), np.float32))
     begun = b.emit("concat", *start, axis=1) if start[1:] else start[0]

@@ -118,7 +118,7 @@ def product(b: Builder, out: Type, x: str, dim: Any = None, keepdim: bool = Fals
     for axis in _axes(b, x, dim):
         expect(isinstance(b.shape(x)[axis], int), "along an axis that varies")
         if b.shape(x)[axis] == 0:
-            return b.broadcast(b.scalar(1, out.dtype), out.shape)
+            return b.filled(1, out.dtype, out.shape)
         while (length := sizes.evaluate(b.shape(x)[axis], {})) > 1:
             half = length // 2
             pairs = b.apply("mul", b.slice(x, axis, 0, half), b.slice(x, axis, half, half))

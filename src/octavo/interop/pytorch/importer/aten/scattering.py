@@ -39,7 +39,7 @@ def scatter_along(
         return b.convert(scatter_along(b, x, axis, index, updates, reduction, includes_self), "bool")
 
     def full(number: int, like: str) -> str:
-        return b.broadcast(b.scalar(number, dtype), b.shape(like))
+        return b.filled(number, dtype, b.shape(like))
 
     if not includes_self:
         x = scatter_along(b, x, axis, index, full(_NEUTRAL[reduction], index) if reduction in _NEUTRAL else updates)

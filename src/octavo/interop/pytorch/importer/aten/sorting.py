@@ -79,7 +79,7 @@ def _search_sorted(
     dtype, axis, length = common_dtype(b, [sequence, values, 0]), b.types[sequence].rank - 1, b.shape(sequence)[-1]
     sequence, values = b.convert(sequence, dtype), as_value(b, values, dtype)
     sequence = take_along(b, sequence, axis, sorter) if sorter else sequence
-    places, end = b.broadcast(b.scalar(0, "int64"), out.shape), b.size_value(length)
+    places, end = b.filled(0, "int64", out.shape), b.size_value(length)
     for step in reversed(powers_of_two(length)):
         tried = b.apply("minimum", b.apply("add", places, step), end)
         before = b.apply("sub", tried, 1)

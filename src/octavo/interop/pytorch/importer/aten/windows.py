@@ -184,7 +184,7 @@ def _avg_pool(
         counted |= {"before": (0,) * axes, "after": overhang}
     count: Any = divisor_override or math.prod(window["kernel"])
     if not divisor_override and any(counted["before"] + counted["after"]):
-        count = b.emit("pool", b.broadcast(b.scalar(1, "float32"), (1, *places, 1)), reduction="sum", **counted)
+        count = b.emit("pool", b.filled(1, "float32", (1, *places, 1)), reduction="sum", **counted)
     return _channels_first(b, b.apply("div", b.emit("pool", x, reduction="sum", **window), count), out)
 
 
