@@ -3,23 +3,40 @@
 
 constexpr float kSmallestScale = 1.17549435e-38f;  // the least normal float, whose reciprocal is finite
 
-OCTAVO_INLINE void normalize_row(const RowWork& work, const float* input, float* output) {
-  const int64_t width = work.width;
-  Floats mean = splat(0.0f);
-  if (work.centre) {
-    Floats sum = splat(0.0f);
-    for_each_vector(width, [&](int64_t at, auto lanes) { sum = sum + lanes.get(input + at); });
-    mean = splat(sum_lanes(sum) / static_cast<float>(width));
-  }
-  Floats squares = splat(0.0f);
-  for_each_vector(width, [&](int64_t at, auto lanes) {
-    const Floats centred = lanes.keep(lanes.get(input + at) - mean, 0.0f);
-    squares = fma(centred, centred, squares);
+struct Moments {
+  float mean, inverse_deviation;
+};
+
+// A row's sums are one chain each, which would leave the CPU waiting, so several rows go side by side.
+constexpr int kNormedRows = 4;
+
+template <int Rows>
+OCTAVO_INLINE void find_moments(const RowWork& work, const float* input, Moments* found) {
+  const int64_t width = work.width, stride = work.input_stride;
+  const auto mean_of = [&](const auto& add) OCTAVO_INLINE_LAMBDA {
+    auto sums = bundle_of<Rows>([](int) { return splat(0.0f); });
+    for_each_vector(width, [&](int64_t at, auto lanes) OCTAVO_INLINE_LAMBDA {
+      OCTAVO_UNROLL for (int r = 0; r < Rows; ++r) sums.part[r] =
+          add(sums.part[r], lanes.get(input + r * stride + at), r, lanes);
+    });
+    return bundle_of<Rows>(
+        [&](int r) OCTAVO_INLINE_LAMBDA { return sum_lanes(sums.part[r]) / static_cast<float>(width); });
+  };
+  Bundle<float, Rows> means = {};
+  if (work.centre)
+    means = mean_of([](Floats sum, Floats value, int, auto) OCTAVO_INLINE_LAMBDA { return sum + value; });
+  const auto variances = mean_of([&](Floats sum, Floats value, int r, auto lanes) OCTAVO_INLINE_LAMBDA {
+    const Floats centred = lanes.keep(value - splat(means.part[r]), 0.0f);
+    return fma(centred, centred, sum);
   });
-  const float variance = sum_lanes(squares) / static_cast<float>(width);
-  const Floats inverse_deviation = splat(1.0f / __builtin_sqrtf(variance + work.epsilon));
+  OCTAVO_UNROLL for (int r = 0; r < Rows; ++r)
+      found[r] = {means.part[r], 1.0f / __builtin_sqrtf(variances.part[r] + work.epsilon)};
+}
+
+OCTAVO_INLINE void normalize_row(const RowWork& work, Moments moments, const float* input, float* output) {
+  const Floats mean = splat(moments.mean), inverse_deviation = splat(moments.inverse_deviation);
   const float *gain = work.gain, *shift = work.shift;
-  for_each_vector(width, [&](int64_t at, auto lanes) {
+  for_each_vector(work.width, [&](int64_t at, auto lanes) {
     const Floats standard = (lanes.get(input + at) - mean) * inverse_deviation;
     lanes.put(output + at, fma(standard, lanes.get(gain + at), lanes.get(shift + at)));
   });
@@ -97,9 +114,18 @@ OCTAVO_INLINE void quantize_row(const RowWork& work, const float* input, const f
     const Floats inverse = splat(1.0f / row.scale);
     const Ints zero_point = symmetric ? splat(128) : round_to_ints(splat(below) * inverse);
     row.zero_point = static_cast<int32_t>(first_lane(to_floats(zero_point)));
-    for_each_vector(width, [&](int64_t at, auto lanes) {
+    const auto codes_at = [&](int64_t at, auto lanes) OCTAVO_INLINE_LAMBDA {
       __builtin_prefetch(next_row + at, 0, 2);  // this pass has its own row in cache, and leaves memory idle
-      store_bytes(codes + at, round_to_ints(lanes.get(input + at) * inverse) + zero_point);
+      return round_to_ints(lanes.get(input + at) * inverse) + zero_point;
+    };
+    const int64_t whole = width - width % kPanelWidth;
+    for (int64_t at = 0; at < whole; at += kPanelWidth) {
+      store_bytes(codes + at, bundle_of<kPanelVectors>([&](int v) OCTAVO_INLINE_LAMBDA {
+                                return codes_at(at + v * kLanes, AllLanes{});
+                              }).part);
+    }
+    for_each_vector(width - whole, [&](int64_t at, auto lanes) {
+      store_bytes(codes + whole + at, codes_at(whole + at, lanes));
     });
   } else {
     row = kSpoiledRow;  // also by infinity, which leaves no finite scale
@@ -125,6 +151,7 @@ OCTAVO_NOINLINE void gate_row(const RowWork& work, const float* gate, const floa
 }
 
 void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
+  Moments moments[kNormedRows];
   for (int64_t row = begin; row < end; ++row) {
     const float* values = work.input + row * work.input_stride;
     float* output = work.output ? work.output + row * work.output_stride : scratch_row;
@@ -132,7 +159,13 @@ void rows(const RowWork& work, int64_t begin, int64_t end, float* scratch_row) {
       gate_row(work, work.gate + row * work.input_stride, values, output);
       values = output;
     } else if (work.normalize) {
-      normalize_row(work, values, output);
+      const int64_t place = (row - begin) % kNormedRows;
+      if (row - place + kNormedRows > end) {
+        find_moments<1>(work, values, moments + place);
+      } else if (place == 0) {
+        find_moments<kNormedRows>(work, values, moments);
+      }
+      normalize_row(work, moments[place], values, output);
       values = output;
     }
     if (!work.quantizing.codes) continue;
