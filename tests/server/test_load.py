@@ -74,10 +74,13 @@ def test_a_large_request_lets_small_ones_by_and_is_dropped_when_its_client_leave
         assert slow_server.post("/embed", json={"inputs": "a"}).status_code == 200
         assert slow_server.post("/embed", json={"inputs": ["a"] * 3}).status_code == 429
     slow_server.wait_for("octavo_queued_items", lambda count: count == 0)
-    slow_server.post("/embed", json={"inputs": "a"})
-    done = slow_server.metric("octavo_items_total")
-    slow_server.post("/embed", json={"inputs": "a"})
-    assert slow_server.metric("octavo_items_total") == done + 1 < len(LONG)
+
+    def is_alone(done):
+        slow_server.post("/embed", json={"inputs": "a"})
+        return slow_server.metric("octavo_items_total") == done + 1
+
+    slow_server.wait_for("octavo_items_total", is_alone)  # a batch that was running may still finish
+    assert slow_server.metric("octavo_items_total") < len(LONG)
 
 
 def test_sigterm_finishes_what_was_accepted(slow_server):
