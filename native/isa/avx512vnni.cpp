@@ -161,12 +161,8 @@ OCTAVO_INLINE Ints dot(Ints sums, Ints unsigned_words, Ints signed_words) {
 #endif
 }
 
-OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[4]) {
-  __m512i line[4];
-  OCTAVO_UNROLL for (int i = 0; i < 4; ++i) line[i] = _mm512_loadu_si512(lines[i]);
-#ifndef OCTAVO_EMULATE_AVX512
-  asm("" : "+v"(line[0]), "+v"(line[1]), "+v"(line[2]), "+v"(line[3]));  // or GCC loads some twice
-#endif
+// Each lane gets one byte of every line. Bytes keep to their quarter of the register.
+OCTAVO_INLINE void unpack_lines(const __m512i (&line)[4], Ints (&words)[4]) {
   const __m512i low01 = _mm512_unpacklo_epi8(line[0], line[1]),
                 low23 = _mm512_unpacklo_epi8(line[2], line[3]);
   const __m512i high01 = _mm512_unpackhi_epi8(line[0], line[1]),
@@ -175,6 +171,15 @@ OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[4]
   words[1] = {_mm512_unpackhi_epi16(low01, low23)};
   words[2] = {_mm512_unpacklo_epi16(high01, high23)};
   words[3] = {_mm512_unpackhi_epi16(high01, high23)};
+}
+
+OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[4]) {
+  __m512i line[4];
+  OCTAVO_UNROLL for (int i = 0; i < 4; ++i) line[i] = _mm512_loadu_si512(lines[i]);
+#ifndef OCTAVO_EMULATE_AVX512
+  asm("" : "+v"(line[0]), "+v"(line[1]), "+v"(line[2]), "+v"(line[3]));  // or GCC loads some twice
+#endif
+  unpack_lines(line, words);
 }
 
 OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[2]) {
@@ -206,13 +211,7 @@ OCTAVO_INLINE void interleave(const uint8_t* const (&lines)[4], Ints (&words)[1]
 OCTAVO_INLINE void stack_lines(const uint8_t* const (&lines)[3], Ints (&words)[kPanelVectors]) {
   __m512i line[3];
   OCTAVO_UNROLL for (int i = 0; i < 3; ++i) line[i] = across_quarters(_mm512_loadu_si512(lines[i]));
-  const __m512i low01 = _mm512_unpacklo_epi8(line[0], line[1]), low2 = _mm512_unpacklo_epi8(line[2], line[2]);
-  const __m512i high01 = _mm512_unpackhi_epi8(line[0], line[1]),
-                high2 = _mm512_unpackhi_epi8(line[2], line[2]);
-  words[0] = {_mm512_unpacklo_epi16(low01, low2)};
-  words[1] = {_mm512_unpackhi_epi16(low01, low2)};
-  words[2] = {_mm512_unpacklo_epi16(high01, high2)};
-  words[3] = {_mm512_unpackhi_epi16(high01, high2)};
+  unpack_lines({line[0], line[1], line[2], line[2]}, words);
 }
 
 OCTAVO_INLINE Ints dot_bytes(const Ints& sums, const Ints& unsigned_words, const Ints& signed_words) {

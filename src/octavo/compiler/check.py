@@ -20,7 +20,7 @@ Inputs = Sequence[Mapping[str, Array]]
 POOR_SQNR = 20.0  # dB; a cosine of 0.995
 _POOR_ITEM_SQNR, _POOR_COSINE, _POOR_KL = 10.0, 0.95, 0.2
 _LEAST_FLOAT_SQNR = 60.0
-_LIKELY_SPEED_UP = 20  # an idle Zen 5 gives up to 18
+_LIKELY_SPEED_UP = 20  # an idle Zen 5 gives DistilBERT about 13
 
 
 @dataclass(frozen=True)
