@@ -27,6 +27,11 @@ def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would put the files with the fewest tests last, however long
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keeps bytes out of tests' names. An archive's hold the time, and xdist's workers must agree on every name."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     places = {name: place for place, name in enumerate((*FIRST, None, *LAST))}
     items.sort(key=lambda item: places.get(item.path.parent.name, places[None]))
