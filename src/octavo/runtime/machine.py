@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from octavo import _core
 from octavo.support import system
 
-# The least work for each thread in an average step: about 4 µs, which is several barriers.
+# The least work for each thread in an average step, in multiply-adds: microseconds, or several barriers.
 _WORK_PER_THREAD = 400_000
 # A core's second thread adds little arithmetic, and as much to a barrier as any other.
 _MORE_FOR_SIBLINGS = 8
