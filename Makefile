@@ -135,9 +135,9 @@ $(VENV)/.group-%: pyproject.toml constraints.txt $(VENV)/.created
 
 INSTALL = PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation -C cmake.define.OCTAVO_WERROR=$(if $(CI),ON,OFF) \
 	-C cmake.define.OCTAVO_QUICK=$(if $(filter %.demo,$@),ON,OFF) --editable
-# PyTorch downloads while the native core builds.
+# PyTorch downloads while the native core builds. Its own dependencies come next, so pip should not yet miss them.
 CORE_AND_TORCH = ($(BIN)/python scripts/install_torch.py --quiet --no-compile; $(PIP) --no-deps torch) & \
-	$(INSTALL) . ; built=$$?; wait; exit $$built
+	$(INSTALL) . --no-warn-conflicts; built=$$?; wait; exit $$built
 
 $(VENV)/.core: $(VENV)/.group-build CMakeLists.txt $(NATIVE)
 	$(CORE_AND_TORCH)
