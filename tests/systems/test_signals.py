@@ -25,6 +25,7 @@ INTERRUPTED = """
 import signal, sys, threading, octavo
 model = octavo.load(sys.argv[1])
 before = model.predict(["a cat"])
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
 try:
     while True:
