@@ -153,14 +153,17 @@ def test_each_request_is_logged_without_its_text_and_the_docs_need_no_other_host
         server.post("/models/secret", json={"inputs": "the", "parameters": {"secret": 1}})
         server.get("/secret")
     text = (tmp_path / "log").read_text()
-    lines = list(map(json.loads, text.splitlines()))[4:]
+    # A line is written when its request's work ends, which for a file is after its last byte. So order is free.
+    lines = sorted(map(json.loads, text.splitlines()), key=lambda line: (line["route"], line["status"]))
     assert "secret" not in text
     assert [(line["route"], line["status"]) for line in lines] == [
+        ("/docs", 200),
         ("/embed", 200),
         ("/models/NAME", 422),
+        *[("other", 200)] * len(links),
         ("other", 404),
     ]
-    assert (lines[0]["model"], lines[0]["items"], lines[0]["tokens"]) == ("embedder", 2, 12)
+    assert (lines[1]["model"], lines[1]["items"], lines[1]["tokens"]) == ("embedder", 2, 12)
 
 
 def test_an_image_is_never_read_as_text(server, models):
