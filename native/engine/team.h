@@ -28,7 +28,8 @@ class Team {
 
   // Runs task(index, seat) for each index below `count`; `seat` tells the team's threads apart. Each seat
   // starts on its own consecutive share, so data stays in one core's cache from step to step, and then takes
-  // from the ends of the others'. Nobody waits for a worker that has yet to wake. Tasks must not throw.
+  // from the ends of the others'. Nobody waits for a worker that has yet to wake. Tasks must not throw, nor
+  // wait for each other: one may be left until the caller has finished its own.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     if (size() == 1 || count == 1) {

@@ -1,5 +1,7 @@
 // The pool's sharing of threads among calls, and their placement on made-up machines. A failure may be a
 // hang.
+#include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
@@ -17,25 +19,24 @@ void check(bool holds, const char* what) {
   std::_Exit(1);
 }
 
-template <class Ready>
-void wait_until(const Ready& ready) {
-  while (!ready()) std::this_thread::yield();
-}
-
-// Ends only if every seat has a thread, and calls `visit` on each.
-template <class Visit>
-void meet(Team& team, const Visit& visit) {
-  std::atomic<int> arrived{0};
-  team.for_each(team.size(), [&](int64_t, int seat) {
-    visit(seat);
-    ++arrived;
-    wait_until([&] { return arrived == team.size(); });
-  });
+// Deals rounds of tasks until every seat has run one. Any one round may miss a seat whose task was stolen.
+void meet(Team& team) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<std::atomic<bool>> has_run(team.size());
+  const auto all_have = [&] { return std::find(has_run.begin(), has_run.end(), false) == has_run.end(); };
+  for (const auto deadline = Clock::now() + std::chrono::minutes(1); !all_have();) {
+    check(Clock::now() < deadline, "every seat has a thread");
+    const auto end_of_round = Clock::now() + std::chrono::milliseconds(50);
+    team.for_each(team.size(), [&](int64_t, int seat) {
+      has_run[seat] = true;
+      while (!all_have() && Clock::now() < end_of_round) std::this_thread::yield();
+    });
+  }
 }
 
 int size_at_next_step(TeamLease& lease) {
   lease.between_steps();
-  meet(lease.team(), [](int) {});
+  meet(lease.team());
   return lease.team().size();
 }
 
@@ -53,7 +54,7 @@ void calls_share_the_cpus_evenly() {
 
 void a_thread_is_lent_and_returned_within_a_step() {
   TeamLease lease(2, 2);
-  meet(lease.team(), [](int) {});
+  meet(lease.team());
   {
     const TeamLease other(2, 2);
     check(other.team().size() == 1, "the second call has one of two CPUs");
@@ -62,7 +63,7 @@ void a_thread_is_lent_and_returned_within_a_step() {
       std::this_thread::yield();
     });
   }
-  meet(lease.team(), [](int) {});
+  meet(lease.team());
 }
 
 void a_call_waits_for_its_like_and_not_for_a_far_larger_one() {

@@ -38,7 +38,7 @@ def test_addresses_and_undefined_behaviour():
 def test_threads():
     need("g++")
     folder = build("thread", CMAKE_CXX_COMPILER="g++", OCTAVO_SANITIZE="thread")
-    run(folder / "teams", TSAN_OPTIONS="halt_on_error=1")
+    run(folder / "teams", seconds=300, TSAN_OPTIONS="halt_on_error=1")
     runtime = run("g++", "-print-file-name=libtsan.so").strip()
     # NumPy's BLAS has threads of its own, which are not instrumented.
     settings = {"LD_PRELOAD": runtime, "TSAN_OPTIONS": "halt_on_error=1", "OPENBLAS_NUM_THREADS": 1}
